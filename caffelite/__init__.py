@@ -1,0 +1,1 @@
+"""Caffe as a pure-Python package."""

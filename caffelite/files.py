@@ -1,0 +1,45 @@
+"""Reading with clear errors, and writing that never leaves half a file."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from caffelite.errors import FileError
+
+StrPath = str | os.PathLike[str]
+
+
+def describe(path: StrPath) -> str:
+    """A path for a message. Caffe resolves relative paths against the working directory, which surprises people."""
+    return os.fspath(path) if Path(path).is_absolute() else f"{os.fspath(path)} (relative to {Path.cwd()})"
+
+
+def read_bytes(path: StrPath) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise FileError(f"Could not open file {describe(path)}: {error.strerror}") from error
+
+
+@contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Give a path beside `path` to write to. It takes the place of `path` only if the block succeeds."""
+    target = Path(path).resolve()
+    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
+    try:
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise FileError(f"Could not write {describe(path)}: {error.strerror or error}") from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def write_bytes(path: StrPath, content: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content)
