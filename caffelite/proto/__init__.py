@@ -1,0 +1,1 @@
+"""Caffe's messages and the files that hold them."""
