@@ -5,6 +5,7 @@ caffe.proto, and would refuse a protobuf runtime older than protoc. So only the 
 """
 
 import base64
+import re
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,9 @@ for _name, _enum in DESCRIPTOR.enum_types_by_name.items():
     globals().update(globals()[_name].items())
 '''
 
+# Parts of the stub that say nothing: names as bytes, linter notes, oneofs (there are none) and unused aliases.
+CLUTTER = re.compile(r', b"\w+"|  # noqa: \w+|^ *(def WhichOneof|V: _TypeAlias).*\n', re.MULTILINE)
+
 
 def protoc(*arguments: str) -> None:
     subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *arguments, "caffe.proto"], check=True)
@@ -60,6 +64,8 @@ def main() -> None:
         (schema,) = FileDescriptorSet.FromString(compiled.read_bytes()).file
     packed = base64.b64encode(zlib.compress(schema.SerializeToString(), level=9)).decode()
     (PACKAGE / "caffe_pb2.py").write_text(MODULE.format(schema=textwrap.fill(packed, 120)))
+    stub = PACKAGE / "caffe_pb2.pyi"
+    stub.write_text(CLUTTER.sub("", stub.read_text()))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,6 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 class _Phase:
     ValueType = _typing.NewType("ValueType", _builtins.int)
-    V: _TypeAlias = ValueType  # noqa: Y015
 
 class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
@@ -32,7 +31,7 @@ class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper): ...
 
 TRAIN: Phase.ValueType  # 0
 TEST: Phase.ValueType  # 1
-Global___Phase: _TypeAlias = Phase  # noqa: Y015
+Global___Phase: _TypeAlias = Phase
 
 @_typing.final
 class BlobShape(_message.Message):
@@ -46,13 +45,12 @@ class BlobShape(_message.Message):
         *,
         dim: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dim", b"dim"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dim"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___BlobShape: _TypeAlias = BlobShape  # noqa: Y015
+Global___BlobShape: _TypeAlias = BlobShape
 
 @_typing.final
 class BlobProto(_message.Message):
@@ -94,13 +92,12 @@ class BlobProto(_message.Message):
         height: _builtins.int | None = ...,
         width: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "height", b"height", "num", b"num", "shape", b"shape", "width", b"width"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["channels", "height", "num", "shape", "width"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "data", b"data", "diff", b"diff", "double_data", b"double_data", "double_diff", b"double_diff", "height", b"height", "num", b"num", "shape", b"shape", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channels", "data", "diff", "double_data", "double_diff", "height", "num", "shape", "width"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___BlobProto: _TypeAlias = BlobProto  # noqa: Y015
+Global___BlobProto: _TypeAlias = BlobProto
 
 @_typing.final
 class BlobProtoVector(_message.Message):
@@ -114,13 +111,12 @@ class BlobProtoVector(_message.Message):
         *,
         blobs: _abc.Iterable[Global___BlobProto] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___BlobProtoVector: _TypeAlias = BlobProtoVector  # noqa: Y015
+Global___BlobProtoVector: _TypeAlias = BlobProtoVector
 
 @_typing.final
 class Datum(_message.Message):
@@ -152,13 +148,12 @@ class Datum(_message.Message):
         float_data: _abc.Iterable[_builtins.float] | None = ...,
         encoded: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "data", b"data", "encoded", b"encoded", "height", b"height", "label", b"label", "width", b"width"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["channels", "data", "encoded", "height", "label", "width"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "data", b"data", "encoded", b"encoded", "float_data", b"float_data", "height", b"height", "label", b"label", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channels", "data", "encoded", "float_data", "height", "label", "width"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Datum: _TypeAlias = Datum  # noqa: Y015
+Global___Datum: _TypeAlias = Datum
 
 @_typing.final
 class NetParameter(_message.Message):
@@ -201,13 +196,12 @@ class NetParameter(_message.Message):
         layer: _abc.Iterable[Global___LayerParameter] | None = ...,
         layers: _abc.Iterable[Global___V1LayerParameter] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["debug_info", b"debug_info", "force_backward", b"force_backward", "name", b"name", "state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["debug_info", "force_backward", "name", "state"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["debug_info", b"debug_info", "force_backward", b"force_backward", "input", b"input", "input_dim", b"input_dim", "input_shape", b"input_shape", "layer", b"layer", "layers", b"layers", "name", b"name", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["debug_info", "force_backward", "input", "input_dim", "input_shape", "layer", "layers", "name", "state"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___NetParameter: _TypeAlias = NetParameter  # noqa: Y015
+Global___NetParameter: _TypeAlias = NetParameter
 
 @_typing.final
 class NetState(_message.Message):
@@ -227,13 +221,12 @@ class NetState(_message.Message):
         level: _builtins.int | None = ...,
         stage: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["level", b"level", "phase", b"phase"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["level", "phase"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["level", b"level", "phase", b"phase", "stage", b"stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["level", "phase", "stage"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___NetState: _TypeAlias = NetState  # noqa: Y015
+Global___NetState: _TypeAlias = NetState
 
 @_typing.final
 class NetStateRule(_message.Message):
@@ -260,13 +253,12 @@ class NetStateRule(_message.Message):
         stage: _abc.Iterable[_builtins.str] | None = ...,
         not_stage: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["max_level", b"max_level", "min_level", b"min_level", "phase", b"phase"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_level", "min_level", "phase"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_level", b"max_level", "min_level", b"min_level", "not_stage", b"not_stage", "phase", b"phase", "stage", b"stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_level", "min_level", "not_stage", "phase", "stage"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___NetStateRule: _TypeAlias = NetStateRule  # noqa: Y015
+Global___NetStateRule: _TypeAlias = NetStateRule
 
 @_typing.final
 class LayerParameter(_message.Message):
@@ -517,13 +509,12 @@ class LayerParameter(_message.Message):
         tile_param: Global___TileParameter | None = ...,
         window_data_param: Global___WindowDataParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_param", b"crop_param", "data_param", b"data_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "parameter_param", b"parameter_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reshape_param", b"reshape_param", "scale_param", b"scale_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "type", b"type", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "log_param", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "parameter_param", "phase", "pooling_param", "power_param", "prelu_param", "python_param", "recurrent_param", "reduction_param", "relu6_param", "relu_param", "reshape_param", "scale_param", "sigmoid_param", "slice_param", "softmax_param", "spp_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "window_data_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bottom", b"bottom", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_param", b"crop_param", "data_param", b"data_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "param", b"param", "parameter_param", b"parameter_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "propagate_down", b"propagate_down", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reshape_param", b"reshape_param", "scale_param", b"scale_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "type", b"type", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bottom", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "log_param", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "param", "parameter_param", "phase", "pooling_param", "power_param", "prelu_param", "propagate_down", "python_param", "recurrent_param", "reduction_param", "relu6_param", "relu_param", "reshape_param", "scale_param", "sigmoid_param", "slice_param", "softmax_param", "spp_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "window_data_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___LayerParameter: _TypeAlias = LayerParameter  # noqa: Y015
+Global___LayerParameter: _TypeAlias = LayerParameter
 
 @_typing.final
 class ParamSpec(_message.Message):
@@ -531,7 +522,6 @@ class ParamSpec(_message.Message):
 
     class _DimCheckMode:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _DimCheckModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ParamSpec._DimCheckMode.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -558,13 +548,12 @@ class ParamSpec(_message.Message):
         lr_mult: _builtins.float | None = ...,
         decay_mult: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["decay_mult", b"decay_mult", "lr_mult", b"lr_mult", "name", b"name", "share_mode", b"share_mode"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decay_mult", "lr_mult", "name", "share_mode"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decay_mult", b"decay_mult", "lr_mult", b"lr_mult", "name", b"name", "share_mode", b"share_mode"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decay_mult", "lr_mult", "name", "share_mode"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ParamSpec: _TypeAlias = ParamSpec  # noqa: Y015
+Global___ParamSpec: _TypeAlias = ParamSpec
 
 @_typing.final
 class FillerParameter(_message.Message):
@@ -572,7 +561,6 @@ class FillerParameter(_message.Message):
 
     class _VarianceNorm:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _VarianceNormEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[FillerParameter._VarianceNorm.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -613,13 +601,12 @@ class FillerParameter(_message.Message):
         sparse: _builtins.int | None = ...,
         variance_norm: Global___FillerParameter.VarianceNorm.ValueType | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["max", b"max", "mean", b"mean", "min", b"min", "sparse", b"sparse", "std", b"std", "type", b"type", "value", b"value", "variance_norm", b"variance_norm"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max", "mean", "min", "sparse", "std", "type", "value", "variance_norm"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max", b"max", "mean", b"mean", "min", b"min", "sparse", b"sparse", "std", b"std", "type", b"type", "value", b"value", "variance_norm", b"variance_norm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max", "mean", "min", "sparse", "std", "type", "value", "variance_norm"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___FillerParameter: _TypeAlias = FillerParameter  # noqa: Y015
+Global___FillerParameter: _TypeAlias = FillerParameter
 
 @_typing.final
 class SolverParameter(_message.Message):
@@ -627,7 +614,6 @@ class SolverParameter(_message.Message):
 
     class _SnapshotFormat:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _SnapshotFormatEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[SolverParameter._SnapshotFormat.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -640,7 +626,6 @@ class SolverParameter(_message.Message):
 
     class _SolverMode:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _SolverModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[SolverParameter._SolverMode.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -653,7 +638,6 @@ class SolverParameter(_message.Message):
 
     class _SolverType:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _SolverTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[SolverParameter._SolverType.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -814,13 +798,12 @@ class SolverParameter(_message.Message):
         weights: _abc.Iterable[_builtins.str] | None = ...,
         stop_on_divergence: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "delta", b"delta", "device_id", b"device_id", "display", b"display", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "power", b"power", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "stop_on_divergence", b"stop_on_divergence", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "gamma", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "momentum", "momentum2", "net", "net_param", "power", "random_seed", "regularization_type", "rms_decay", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stop_on_divergence", "test_compute_loss", "test_initialization", "test_interval", "train_net", "train_net_param", "train_state", "type", "weight_decay"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "delta", b"delta", "device_id", b"device_id", "display", b"display", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "power", b"power", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "stepvalue", b"stepvalue", "stop_on_divergence", b"stop_on_divergence", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "test_iter", b"test_iter", "test_net", b"test_net", "test_net_param", b"test_net_param", "test_state", b"test_state", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "weight_decay", b"weight_decay", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "gamma", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "momentum", "momentum2", "net", "net_param", "power", "random_seed", "regularization_type", "rms_decay", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stepvalue", "stop_on_divergence", "test_compute_loss", "test_initialization", "test_interval", "test_iter", "test_net", "test_net_param", "test_state", "train_net", "train_net_param", "train_state", "type", "weight_decay", "weights"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SolverParameter: _TypeAlias = SolverParameter  # noqa: Y015
+Global___SolverParameter: _TypeAlias = SolverParameter
 
 @_typing.final
 class SolverState(_message.Message):
@@ -843,13 +826,12 @@ class SolverState(_message.Message):
         history: _abc.Iterable[Global___BlobProto] | None = ...,
         current_step: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["current_step", b"current_step", "iter", b"iter", "learned_net", b"learned_net"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["current_step", "iter", "learned_net"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["current_step", b"current_step", "history", b"history", "iter", b"iter", "learned_net", b"learned_net"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["current_step", "history", "iter", "learned_net"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SolverState: _TypeAlias = SolverState  # noqa: Y015
+Global___SolverState: _TypeAlias = SolverState
 
 @_typing.final
 class TransformationParameter(_message.Message):
@@ -881,13 +863,12 @@ class TransformationParameter(_message.Message):
         force_color: _builtins.bool | None = ...,
         force_gray: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_size", b"crop_size", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mirror", b"mirror", "scale", b"scale"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_size", "force_color", "force_gray", "mean_file", "mirror", "scale"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_size", b"crop_size", "force_color", b"force_color", "force_gray", b"force_gray", "mean_file", b"mean_file", "mean_value", b"mean_value", "mirror", b"mirror", "scale", b"scale"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_size", "force_color", "force_gray", "mean_file", "mean_value", "mirror", "scale"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___TransformationParameter: _TypeAlias = TransformationParameter  # noqa: Y015
+Global___TransformationParameter: _TypeAlias = TransformationParameter
 
 @_typing.final
 class DataParameter(_message.Message):
@@ -895,7 +876,6 @@ class DataParameter(_message.Message):
 
     class _DB:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _DBEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[DataParameter._DB.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -943,13 +923,12 @@ class DataParameter(_message.Message):
         prefetch: _builtins.int | None = ...,
         shuffle: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "batch_size", b"batch_size", "crop_size", b"crop_size", "force_encoded_color", b"force_encoded_color", "mean_file", b"mean_file", "mirror", b"mirror", "prefetch", b"prefetch", "rand_skip", b"rand_skip", "scale", b"scale", "shuffle", b"shuffle", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["backend", "batch_size", "crop_size", "force_encoded_color", "mean_file", "mirror", "prefetch", "rand_skip", "scale", "shuffle", "source"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "batch_size", b"batch_size", "crop_size", b"crop_size", "force_encoded_color", b"force_encoded_color", "mean_file", b"mean_file", "mirror", b"mirror", "prefetch", b"prefetch", "rand_skip", b"rand_skip", "scale", b"scale", "shuffle", b"shuffle", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", "batch_size", "crop_size", "force_encoded_color", "mean_file", "mirror", "prefetch", "rand_skip", "scale", "shuffle", "source"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DataParameter: _TypeAlias = DataParameter  # noqa: Y015
+Global___DataParameter: _TypeAlias = DataParameter
 
 @_typing.final
 class DummyDataParameter(_message.Message):
@@ -983,13 +962,12 @@ class DummyDataParameter(_message.Message):
         height: _abc.Iterable[_builtins.int] | None = ...,
         width: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "data_filler", b"data_filler", "height", b"height", "num", b"num", "shape", b"shape", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channels", "data_filler", "height", "num", "shape", "width"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DummyDataParameter: _TypeAlias = DummyDataParameter  # noqa: Y015
+Global___DummyDataParameter: _TypeAlias = DummyDataParameter
 
 @_typing.final
 class HDF5DataParameter(_message.Message):
@@ -1008,13 +986,12 @@ class HDF5DataParameter(_message.Message):
         batch_size: _builtins.int | None = ...,
         shuffle: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "shuffle", b"shuffle", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", "shuffle", "source"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "shuffle", b"shuffle", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", "shuffle", "source"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___HDF5DataParameter: _TypeAlias = HDF5DataParameter  # noqa: Y015
+Global___HDF5DataParameter: _TypeAlias = HDF5DataParameter
 
 @_typing.final
 class HDF5OutputParameter(_message.Message):
@@ -1027,13 +1004,12 @@ class HDF5OutputParameter(_message.Message):
         *,
         file_name: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["file_name", b"file_name"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["file_name"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file_name", b"file_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file_name"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___HDF5OutputParameter: _TypeAlias = HDF5OutputParameter  # noqa: Y015
+Global___HDF5OutputParameter: _TypeAlias = HDF5OutputParameter
 
 @_typing.final
 class ImageDataParameter(_message.Message):
@@ -1079,13 +1055,12 @@ class ImageDataParameter(_message.Message):
         mirror: _builtins.bool | None = ...,
         root_folder: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "crop_size", b"crop_size", "is_color", b"is_color", "mean_file", b"mean_file", "mirror", b"mirror", "new_height", b"new_height", "new_width", b"new_width", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "scale", b"scale", "shuffle", b"shuffle", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "is_color", "mean_file", "mirror", "new_height", "new_width", "rand_skip", "root_folder", "scale", "shuffle", "source"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "crop_size", b"crop_size", "is_color", b"is_color", "mean_file", b"mean_file", "mirror", b"mirror", "new_height", b"new_height", "new_width", b"new_width", "rand_skip", b"rand_skip", "root_folder", b"root_folder", "scale", b"scale", "shuffle", b"shuffle", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "is_color", "mean_file", "mirror", "new_height", "new_width", "rand_skip", "root_folder", "scale", "shuffle", "source"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ImageDataParameter: _TypeAlias = ImageDataParameter  # noqa: Y015
+Global___ImageDataParameter: _TypeAlias = ImageDataParameter
 
 @_typing.final
 class InputParameter(_message.Message):
@@ -1099,13 +1074,12 @@ class InputParameter(_message.Message):
         *,
         shape: _abc.Iterable[Global___BlobShape] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["shape"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___InputParameter: _TypeAlias = InputParameter  # noqa: Y015
+Global___InputParameter: _TypeAlias = InputParameter
 
 @_typing.final
 class MemoryDataParameter(_message.Message):
@@ -1127,13 +1101,12 @@ class MemoryDataParameter(_message.Message):
         height: _builtins.int | None = ...,
         width: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "channels", b"channels", "height", b"height", "width", b"width"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", "channels", "height", "width"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "channels", b"channels", "height", b"height", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", "channels", "height", "width"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___MemoryDataParameter: _TypeAlias = MemoryDataParameter  # noqa: Y015
+Global___MemoryDataParameter: _TypeAlias = MemoryDataParameter
 
 @_typing.final
 class WindowDataParameter(_message.Message):
@@ -1182,13 +1155,12 @@ class WindowDataParameter(_message.Message):
         cache_images: _builtins.bool | None = ...,
         root_folder: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "bg_threshold", b"bg_threshold", "cache_images", b"cache_images", "context_pad", b"context_pad", "crop_mode", b"crop_mode", "crop_size", b"crop_size", "fg_fraction", b"fg_fraction", "fg_threshold", b"fg_threshold", "mean_file", b"mean_file", "mirror", b"mirror", "root_folder", b"root_folder", "scale", b"scale", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", "bg_threshold", "cache_images", "context_pad", "crop_mode", "crop_size", "fg_fraction", "fg_threshold", "mean_file", "mirror", "root_folder", "scale", "source"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "bg_threshold", b"bg_threshold", "cache_images", b"cache_images", "context_pad", b"context_pad", "crop_mode", b"crop_mode", "crop_size", b"crop_size", "fg_fraction", b"fg_fraction", "fg_threshold", b"fg_threshold", "mean_file", b"mean_file", "mirror", b"mirror", "root_folder", b"root_folder", "scale", b"scale", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", "bg_threshold", "cache_images", "context_pad", "crop_mode", "crop_size", "fg_fraction", "fg_threshold", "mean_file", "mirror", "root_folder", "scale", "source"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___WindowDataParameter: _TypeAlias = WindowDataParameter  # noqa: Y015
+Global___WindowDataParameter: _TypeAlias = WindowDataParameter
 
 @_typing.final
 class BiasParameter(_message.Message):
@@ -1208,13 +1180,12 @@ class BiasParameter(_message.Message):
         num_axes: _builtins.int | None = ...,
         filler: Global___FillerParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "filler", b"filler", "num_axes", b"num_axes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "filler", "num_axes"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "filler", b"filler", "num_axes", b"num_axes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "filler", "num_axes"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___BiasParameter: _TypeAlias = BiasParameter  # noqa: Y015
+Global___BiasParameter: _TypeAlias = BiasParameter
 
 @_typing.final
 class ConvolutionParameter(_message.Message):
@@ -1222,7 +1193,6 @@ class ConvolutionParameter(_message.Message):
 
     class _Engine:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _EngineEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ConvolutionParameter._Engine.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -1299,13 +1269,12 @@ class ConvolutionParameter(_message.Message):
         axis: _builtins.int | None = ...,
         force_nd_im2col: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "engine", b"engine", "force_nd_im2col", b"force_nd_im2col", "group", b"group", "kernel_h", b"kernel_h", "kernel_w", b"kernel_w", "num_output", b"num_output", "pad_h", b"pad_h", "pad_w", b"pad_w", "stride_h", b"stride_h", "stride_w", b"stride_w", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "engine", "force_nd_im2col", "group", "kernel_h", "kernel_w", "num_output", "pad_h", "pad_w", "stride_h", "stride_w", "weight_filler"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "dilation", b"dilation", "engine", b"engine", "force_nd_im2col", b"force_nd_im2col", "group", b"group", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "num_output", b"num_output", "pad", b"pad", "pad_h", b"pad_h", "pad_w", b"pad_w", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "dilation", "engine", "force_nd_im2col", "group", "kernel_h", "kernel_size", "kernel_w", "num_output", "pad", "pad_h", "pad_w", "stride", "stride_h", "stride_w", "weight_filler"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ConvolutionParameter: _TypeAlias = ConvolutionParameter  # noqa: Y015
+Global___ConvolutionParameter: _TypeAlias = ConvolutionParameter
 
 @_typing.final
 class EmbedParameter(_message.Message):
@@ -1332,13 +1301,12 @@ class EmbedParameter(_message.Message):
         weight_filler: Global___FillerParameter | None = ...,
         bias_filler: Global___FillerParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["bias_filler", b"bias_filler", "bias_term", b"bias_term", "input_dim", b"input_dim", "num_output", b"num_output", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "bias_term", "input_dim", "num_output", "weight_filler"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias_filler", b"bias_filler", "bias_term", b"bias_term", "input_dim", b"input_dim", "num_output", b"num_output", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "bias_term", "input_dim", "num_output", "weight_filler"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___EmbedParameter: _TypeAlias = EmbedParameter  # noqa: Y015
+Global___EmbedParameter: _TypeAlias = EmbedParameter
 
 @_typing.final
 class InnerProductParameter(_message.Message):
@@ -1368,13 +1336,12 @@ class InnerProductParameter(_message.Message):
         axis: _builtins.int | None = ...,
         transpose: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "num_output", b"num_output", "transpose", b"transpose", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "num_output", "transpose", "weight_filler"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "num_output", b"num_output", "transpose", b"transpose", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "num_output", "transpose", "weight_filler"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___InnerProductParameter: _TypeAlias = InnerProductParameter  # noqa: Y015
+Global___InnerProductParameter: _TypeAlias = InnerProductParameter
 
 @_typing.final
 class ParameterParameter(_message.Message):
@@ -1388,13 +1355,12 @@ class ParameterParameter(_message.Message):
         *,
         shape: Global___BlobShape | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shape"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["shape"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ParameterParameter: _TypeAlias = ParameterParameter  # noqa: Y015
+Global___ParameterParameter: _TypeAlias = ParameterParameter
 
 @_typing.final
 class RecurrentParameter(_message.Message):
@@ -1421,13 +1387,12 @@ class RecurrentParameter(_message.Message):
         debug_info: _builtins.bool | None = ...,
         expose_hidden: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["bias_filler", b"bias_filler", "debug_info", b"debug_info", "expose_hidden", b"expose_hidden", "num_output", b"num_output", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "debug_info", "expose_hidden", "num_output", "weight_filler"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias_filler", b"bias_filler", "debug_info", b"debug_info", "expose_hidden", b"expose_hidden", "num_output", b"num_output", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "debug_info", "expose_hidden", "num_output", "weight_filler"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RecurrentParameter: _TypeAlias = RecurrentParameter  # noqa: Y015
+Global___RecurrentParameter: _TypeAlias = RecurrentParameter
 
 @_typing.final
 class ScaleParameter(_message.Message):
@@ -1454,13 +1419,12 @@ class ScaleParameter(_message.Message):
         bias_term: _builtins.bool | None = ...,
         bias_filler: Global___FillerParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "filler", b"filler", "num_axes", b"num_axes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "filler", "num_axes"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "bias_filler", b"bias_filler", "bias_term", b"bias_term", "filler", b"filler", "num_axes", b"num_axes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "filler", "num_axes"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ScaleParameter: _TypeAlias = ScaleParameter  # noqa: Y015
+Global___ScaleParameter: _TypeAlias = ScaleParameter
 
 @_typing.final
 class BatchNormParameter(_message.Message):
@@ -1479,13 +1443,12 @@ class BatchNormParameter(_message.Message):
         moving_average_fraction: _builtins.float | None = ...,
         eps: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["eps", b"eps", "moving_average_fraction", b"moving_average_fraction", "use_global_stats", b"use_global_stats"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["eps", "moving_average_fraction", "use_global_stats"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["eps", b"eps", "moving_average_fraction", b"moving_average_fraction", "use_global_stats", b"use_global_stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["eps", "moving_average_fraction", "use_global_stats"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___BatchNormParameter: _TypeAlias = BatchNormParameter  # noqa: Y015
+Global___BatchNormParameter: _TypeAlias = BatchNormParameter
 
 @_typing.final
 class LRNParameter(_message.Message):
@@ -1493,7 +1456,6 @@ class LRNParameter(_message.Message):
 
     class _NormRegion:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _NormRegionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[LRNParameter._NormRegion.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -1506,7 +1468,6 @@ class LRNParameter(_message.Message):
 
     class _Engine:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _EngineEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[LRNParameter._Engine.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -1541,13 +1502,12 @@ class LRNParameter(_message.Message):
         k: _builtins.float | None = ...,
         engine: Global___LRNParameter.Engine.ValueType | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha", "beta", b"beta", "engine", b"engine", "k", b"k", "local_size", b"local_size", "norm_region", b"norm_region"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alpha", "beta", "engine", "k", "local_size", "norm_region"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha", "beta", b"beta", "engine", b"engine", "k", b"k", "local_size", b"local_size", "norm_region", b"norm_region"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", "beta", "engine", "k", "local_size", "norm_region"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___LRNParameter: _TypeAlias = LRNParameter  # noqa: Y015
+Global___LRNParameter: _TypeAlias = LRNParameter
 
 @_typing.final
 class MVNParameter(_message.Message):
@@ -1566,13 +1526,12 @@ class MVNParameter(_message.Message):
         across_channels: _builtins.bool | None = ...,
         eps: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["across_channels", b"across_channels", "eps", b"eps", "normalize_variance", b"normalize_variance"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["across_channels", "eps", "normalize_variance"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["across_channels", b"across_channels", "eps", b"eps", "normalize_variance", b"normalize_variance"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["across_channels", "eps", "normalize_variance"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___MVNParameter: _TypeAlias = MVNParameter  # noqa: Y015
+Global___MVNParameter: _TypeAlias = MVNParameter
 
 @_typing.final
 class PoolingParameter(_message.Message):
@@ -1580,7 +1539,6 @@ class PoolingParameter(_message.Message):
 
     class _PoolMethod:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _PoolMethodEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[PoolingParameter._PoolMethod.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -1595,7 +1553,6 @@ class PoolingParameter(_message.Message):
 
     class _Engine:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _EngineEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[PoolingParameter._Engine.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -1610,7 +1567,6 @@ class PoolingParameter(_message.Message):
 
     class _RoundMode:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _RoundModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[PoolingParameter._RoundMode.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -1667,13 +1623,12 @@ class PoolingParameter(_message.Message):
         round_mode: Global___PoolingParameter.RoundMode.ValueType | None = ...,
         ceil_mode: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", b"ceil_mode", "engine", b"engine", "global_pooling", b"global_pooling", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", "engine", "global_pooling", "kernel_h", "kernel_size", "kernel_w", "pad", "pad_h", "pad_w", "pool", "round_mode", "stride", "stride_h", "stride_w"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", b"ceil_mode", "engine", b"engine", "global_pooling", b"global_pooling", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", "engine", "global_pooling", "kernel_h", "kernel_size", "kernel_w", "pad", "pad_h", "pad_w", "pool", "round_mode", "stride", "stride_h", "stride_w"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PoolingParameter: _TypeAlias = PoolingParameter  # noqa: Y015
+Global___PoolingParameter: _TypeAlias = PoolingParameter
 
 @_typing.final
 class SoftmaxParameter(_message.Message):
@@ -1681,7 +1636,6 @@ class SoftmaxParameter(_message.Message):
 
     class _Engine:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _EngineEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[SoftmaxParameter._Engine.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -1704,13 +1658,12 @@ class SoftmaxParameter(_message.Message):
         engine: Global___SoftmaxParameter.Engine.ValueType | None = ...,
         axis: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "engine", b"engine"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "engine"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "engine", b"engine"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "engine"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SoftmaxParameter: _TypeAlias = SoftmaxParameter  # noqa: Y015
+Global___SoftmaxParameter: _TypeAlias = SoftmaxParameter
 
 @_typing.final
 class SPPParameter(_message.Message):
@@ -1718,7 +1671,6 @@ class SPPParameter(_message.Message):
 
     class _PoolMethod:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _PoolMethodEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[SPPParameter._PoolMethod.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -1733,7 +1685,6 @@ class SPPParameter(_message.Message):
 
     class _Engine:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _EngineEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[SPPParameter._Engine.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -1759,13 +1710,12 @@ class SPPParameter(_message.Message):
         pool: Global___SPPParameter.PoolMethod.ValueType | None = ...,
         engine: Global___SPPParameter.Engine.ValueType | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "pool", b"pool", "pyramid_height", b"pyramid_height"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["engine", "pool", "pyramid_height"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "pool", b"pool", "pyramid_height", b"pyramid_height"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", "pool", "pyramid_height"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SPPParameter: _TypeAlias = SPPParameter  # noqa: Y015
+Global___SPPParameter: _TypeAlias = SPPParameter
 
 @_typing.final
 class ClipParameter(_message.Message):
@@ -1781,13 +1731,12 @@ class ClipParameter(_message.Message):
         min: _builtins.float | None = ...,
         max: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["max", b"max", "min", b"min"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max", "min"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max", b"max", "min", b"min"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max", "min"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ClipParameter: _TypeAlias = ClipParameter  # noqa: Y015
+Global___ClipParameter: _TypeAlias = ClipParameter
 
 @_typing.final
 class DropoutParameter(_message.Message):
@@ -1800,13 +1749,12 @@ class DropoutParameter(_message.Message):
         *,
         dropout_ratio: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["dropout_ratio", b"dropout_ratio"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["dropout_ratio"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropout_ratio", b"dropout_ratio"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropout_ratio"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DropoutParameter: _TypeAlias = DropoutParameter  # noqa: Y015
+Global___DropoutParameter: _TypeAlias = DropoutParameter
 
 @_typing.final
 class EltwiseParameter(_message.Message):
@@ -1814,7 +1762,6 @@ class EltwiseParameter(_message.Message):
 
     class _EltwiseOp:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _EltwiseOpEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[EltwiseParameter._EltwiseOp.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -1841,13 +1788,12 @@ class EltwiseParameter(_message.Message):
         coeff: _abc.Iterable[_builtins.float] | None = ...,
         stable_prod_grad: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["operation", b"operation", "stable_prod_grad", b"stable_prod_grad"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["operation", "stable_prod_grad"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["coeff", b"coeff", "operation", b"operation", "stable_prod_grad", b"stable_prod_grad"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coeff", "operation", "stable_prod_grad"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___EltwiseParameter: _TypeAlias = EltwiseParameter  # noqa: Y015
+Global___EltwiseParameter: _TypeAlias = EltwiseParameter
 
 @_typing.final
 class ELUParameter(_message.Message):
@@ -1860,13 +1806,12 @@ class ELUParameter(_message.Message):
         *,
         alpha: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alpha"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ELUParameter: _TypeAlias = ELUParameter  # noqa: Y015
+Global___ELUParameter: _TypeAlias = ELUParameter
 
 @_typing.final
 class ExpParameter(_message.Message):
@@ -1885,13 +1830,12 @@ class ExpParameter(_message.Message):
         scale: _builtins.float | None = ...,
         shift: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "scale", b"scale", "shift", b"shift"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["base", "scale", "shift"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "scale", b"scale", "shift", b"shift"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", "scale", "shift"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ExpParameter: _TypeAlias = ExpParameter  # noqa: Y015
+Global___ExpParameter: _TypeAlias = ExpParameter
 
 @_typing.final
 class LogParameter(_message.Message):
@@ -1910,13 +1854,12 @@ class LogParameter(_message.Message):
         scale: _builtins.float | None = ...,
         shift: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "scale", b"scale", "shift", b"shift"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["base", "scale", "shift"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "scale", b"scale", "shift", b"shift"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", "scale", "shift"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___LogParameter: _TypeAlias = LogParameter  # noqa: Y015
+Global___LogParameter: _TypeAlias = LogParameter
 
 @_typing.final
 class PowerParameter(_message.Message):
@@ -1935,13 +1878,12 @@ class PowerParameter(_message.Message):
         scale: _builtins.float | None = ...,
         shift: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["power", b"power", "scale", b"scale", "shift", b"shift"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["power", "scale", "shift"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["power", b"power", "scale", b"scale", "shift", b"shift"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["power", "scale", "shift"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PowerParameter: _TypeAlias = PowerParameter  # noqa: Y015
+Global___PowerParameter: _TypeAlias = PowerParameter
 
 @_typing.final
 class PReLUParameter(_message.Message):
@@ -1958,13 +1900,12 @@ class PReLUParameter(_message.Message):
         filler: Global___FillerParameter | None = ...,
         channel_shared: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["channel_shared", b"channel_shared", "filler", b"filler"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["channel_shared", "filler"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_shared", b"channel_shared", "filler", b"filler"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_shared", "filler"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PReLUParameter: _TypeAlias = PReLUParameter  # noqa: Y015
+Global___PReLUParameter: _TypeAlias = PReLUParameter
 
 @_typing.final
 class ReLUParameter(_message.Message):
@@ -1972,7 +1913,6 @@ class ReLUParameter(_message.Message):
 
     class _Engine:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _EngineEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ReLUParameter._Engine.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -1995,13 +1935,12 @@ class ReLUParameter(_message.Message):
         negative_slope: _builtins.float | None = ...,
         engine: Global___ReLUParameter.Engine.ValueType | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "negative_slope", b"negative_slope"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["engine", "negative_slope"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "negative_slope", b"negative_slope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", "negative_slope"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ReLUParameter: _TypeAlias = ReLUParameter  # noqa: Y015
+Global___ReLUParameter: _TypeAlias = ReLUParameter
 
 @_typing.final
 class ReLU6Parameter(_message.Message):
@@ -2014,13 +1953,12 @@ class ReLU6Parameter(_message.Message):
         *,
         negative_slope: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["negative_slope", b"negative_slope"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["negative_slope"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["negative_slope", b"negative_slope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["negative_slope"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ReLU6Parameter: _TypeAlias = ReLU6Parameter  # noqa: Y015
+Global___ReLU6Parameter: _TypeAlias = ReLU6Parameter
 
 @_typing.final
 class SigmoidParameter(_message.Message):
@@ -2028,7 +1966,6 @@ class SigmoidParameter(_message.Message):
 
     class _Engine:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _EngineEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[SigmoidParameter._Engine.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -2048,13 +1985,12 @@ class SigmoidParameter(_message.Message):
         *,
         engine: Global___SigmoidParameter.Engine.ValueType | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["engine"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SigmoidParameter: _TypeAlias = SigmoidParameter  # noqa: Y015
+Global___SigmoidParameter: _TypeAlias = SigmoidParameter
 
 @_typing.final
 class SwishParameter(_message.Message):
@@ -2067,13 +2003,12 @@ class SwishParameter(_message.Message):
         *,
         beta: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["beta", b"beta"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["beta"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beta", b"beta"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beta"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SwishParameter: _TypeAlias = SwishParameter  # noqa: Y015
+Global___SwishParameter: _TypeAlias = SwishParameter
 
 @_typing.final
 class TanHParameter(_message.Message):
@@ -2081,7 +2016,6 @@ class TanHParameter(_message.Message):
 
     class _Engine:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _EngineEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[TanHParameter._Engine.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -2101,13 +2035,12 @@ class TanHParameter(_message.Message):
         *,
         engine: Global___TanHParameter.Engine.ValueType | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["engine"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___TanHParameter: _TypeAlias = TanHParameter  # noqa: Y015
+Global___TanHParameter: _TypeAlias = TanHParameter
 
 @_typing.final
 class ThresholdParameter(_message.Message):
@@ -2120,13 +2053,12 @@ class ThresholdParameter(_message.Message):
         *,
         threshold: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["threshold", b"threshold"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["threshold"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["threshold", b"threshold"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["threshold"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ThresholdParameter: _TypeAlias = ThresholdParameter  # noqa: Y015
+Global___ThresholdParameter: _TypeAlias = ThresholdParameter
 
 @_typing.final
 class ArgMaxParameter(_message.Message):
@@ -2145,13 +2077,12 @@ class ArgMaxParameter(_message.Message):
         top_k: _builtins.int | None = ...,
         axis: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "out_max_val", b"out_max_val", "top_k", b"top_k"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "out_max_val", "top_k"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "out_max_val", b"out_max_val", "top_k", b"top_k"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "out_max_val", "top_k"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ArgMaxParameter: _TypeAlias = ArgMaxParameter  # noqa: Y015
+Global___ArgMaxParameter: _TypeAlias = ArgMaxParameter
 
 @_typing.final
 class ConcatParameter(_message.Message):
@@ -2167,13 +2098,12 @@ class ConcatParameter(_message.Message):
         axis: _builtins.int | None = ...,
         concat_dim: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "concat_dim", b"concat_dim"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "concat_dim"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "concat_dim", b"concat_dim"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "concat_dim"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ConcatParameter: _TypeAlias = ConcatParameter  # noqa: Y015
+Global___ConcatParameter: _TypeAlias = ConcatParameter
 
 @_typing.final
 class CropParameter(_message.Message):
@@ -2190,13 +2120,12 @@ class CropParameter(_message.Message):
         axis: _builtins.int | None = ...,
         offset: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "offset", b"offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "offset"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___CropParameter: _TypeAlias = CropParameter  # noqa: Y015
+Global___CropParameter: _TypeAlias = CropParameter
 
 @_typing.final
 class FlattenParameter(_message.Message):
@@ -2212,13 +2141,12 @@ class FlattenParameter(_message.Message):
         axis: _builtins.int | None = ...,
         end_axis: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "end_axis", b"end_axis"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "end_axis"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "end_axis", b"end_axis"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "end_axis"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___FlattenParameter: _TypeAlias = FlattenParameter  # noqa: Y015
+Global___FlattenParameter: _TypeAlias = FlattenParameter
 
 @_typing.final
 class ReductionParameter(_message.Message):
@@ -2226,7 +2154,6 @@ class ReductionParameter(_message.Message):
 
     class _ReductionOp:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _ReductionOpEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ReductionParameter._ReductionOp.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -2254,13 +2181,12 @@ class ReductionParameter(_message.Message):
         axis: _builtins.int | None = ...,
         coeff: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "coeff", b"coeff", "operation", b"operation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "coeff", "operation"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "coeff", b"coeff", "operation", b"operation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "coeff", "operation"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ReductionParameter: _TypeAlias = ReductionParameter  # noqa: Y015
+Global___ReductionParameter: _TypeAlias = ReductionParameter
 
 @_typing.final
 class ReshapeParameter(_message.Message):
@@ -2280,13 +2206,12 @@ class ReshapeParameter(_message.Message):
         axis: _builtins.int | None = ...,
         num_axes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "num_axes", b"num_axes", "shape", b"shape"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "num_axes", "shape"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "num_axes", b"num_axes", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "num_axes", "shape"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ReshapeParameter: _TypeAlias = ReshapeParameter  # noqa: Y015
+Global___ReshapeParameter: _TypeAlias = ReshapeParameter
 
 @_typing.final
 class SliceParameter(_message.Message):
@@ -2306,13 +2231,12 @@ class SliceParameter(_message.Message):
         slice_point: _abc.Iterable[_builtins.int] | None = ...,
         slice_dim: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "slice_dim", b"slice_dim"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "slice_dim"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "slice_dim", b"slice_dim", "slice_point", b"slice_point"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "slice_dim", "slice_point"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SliceParameter: _TypeAlias = SliceParameter  # noqa: Y015
+Global___SliceParameter: _TypeAlias = SliceParameter
 
 @_typing.final
 class TileParameter(_message.Message):
@@ -2328,13 +2252,12 @@ class TileParameter(_message.Message):
         axis: _builtins.int | None = ...,
         tiles: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "tiles", b"tiles"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "tiles"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "tiles"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___TileParameter: _TypeAlias = TileParameter  # noqa: Y015
+Global___TileParameter: _TypeAlias = TileParameter
 
 @_typing.final
 class LossParameter(_message.Message):
@@ -2342,7 +2265,6 @@ class LossParameter(_message.Message):
 
     class _NormalizationMode:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _NormalizationModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[LossParameter._NormalizationMode.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -2370,13 +2292,12 @@ class LossParameter(_message.Message):
         normalization: Global___LossParameter.NormalizationMode.ValueType | None = ...,
         normalize: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", b"ignore_label", "normalization", b"normalization", "normalize", b"normalize"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", "normalization", "normalize"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ignore_label", b"ignore_label", "normalization", b"normalization", "normalize", b"normalize"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ignore_label", "normalization", "normalize"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___LossParameter: _TypeAlias = LossParameter  # noqa: Y015
+Global___LossParameter: _TypeAlias = LossParameter
 
 @_typing.final
 class AccuracyParameter(_message.Message):
@@ -2395,13 +2316,12 @@ class AccuracyParameter(_message.Message):
         axis: _builtins.int | None = ...,
         ignore_label: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "ignore_label", b"ignore_label", "top_k", b"top_k"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "ignore_label", "top_k"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "ignore_label", b"ignore_label", "top_k", b"top_k"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "ignore_label", "top_k"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___AccuracyParameter: _TypeAlias = AccuracyParameter  # noqa: Y015
+Global___AccuracyParameter: _TypeAlias = AccuracyParameter
 
 @_typing.final
 class ContrastiveLossParameter(_message.Message):
@@ -2417,13 +2337,12 @@ class ContrastiveLossParameter(_message.Message):
         margin: _builtins.float | None = ...,
         legacy_version: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["legacy_version", b"legacy_version", "margin", b"margin"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["legacy_version", "margin"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["legacy_version", b"legacy_version", "margin", b"margin"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["legacy_version", "margin"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ContrastiveLossParameter: _TypeAlias = ContrastiveLossParameter  # noqa: Y015
+Global___ContrastiveLossParameter: _TypeAlias = ContrastiveLossParameter
 
 @_typing.final
 class HingeLossParameter(_message.Message):
@@ -2431,7 +2350,6 @@ class HingeLossParameter(_message.Message):
 
     class _Norm:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _NormEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[HingeLossParameter._Norm.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -2449,13 +2367,12 @@ class HingeLossParameter(_message.Message):
         *,
         norm: Global___HingeLossParameter.Norm.ValueType | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["norm", b"norm"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["norm"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["norm", b"norm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["norm"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___HingeLossParameter: _TypeAlias = HingeLossParameter  # noqa: Y015
+Global___HingeLossParameter: _TypeAlias = HingeLossParameter
 
 @_typing.final
 class InfogainLossParameter(_message.Message):
@@ -2471,13 +2388,12 @@ class InfogainLossParameter(_message.Message):
         source: _builtins.str | None = ...,
         axis: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "source"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "source"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___InfogainLossParameter: _TypeAlias = InfogainLossParameter  # noqa: Y015
+Global___InfogainLossParameter: _TypeAlias = InfogainLossParameter
 
 @_typing.final
 class PythonParameter(_message.Message):
@@ -2499,13 +2415,12 @@ class PythonParameter(_message.Message):
         param_str: _builtins.str | None = ...,
         share_in_parallel: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["layer", b"layer", "module", b"module", "param_str", b"param_str", "share_in_parallel", b"share_in_parallel"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["layer", "module", "param_str", "share_in_parallel"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["layer", b"layer", "module", b"module", "param_str", b"param_str", "share_in_parallel", b"share_in_parallel"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layer", "module", "param_str", "share_in_parallel"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PythonParameter: _TypeAlias = PythonParameter  # noqa: Y015
+Global___PythonParameter: _TypeAlias = PythonParameter
 
 @_typing.final
 class V1LayerParameter(_message.Message):
@@ -2513,7 +2428,6 @@ class V1LayerParameter(_message.Message):
 
     class _LayerType:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _LayerTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[V1LayerParameter._LayerType.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -2602,7 +2516,6 @@ class V1LayerParameter(_message.Message):
 
     class _DimCheckMode:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _DimCheckModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[V1LayerParameter._DimCheckMode.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -2787,13 +2700,12 @@ class V1LayerParameter(_message.Message):
         loss_param: Global___LossParameter | None = ...,
         layer: Global___V0LayerParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "data_param", b"data_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "exp_param", b"exp_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "layer", b"layer", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "pooling_param", b"pooling_param", "power_param", b"power_param", "relu_param", b"relu_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "transform_param", b"transform_param", "type", b"type", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "concat_param", "contrastive_loss_param", "convolution_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "exp_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "layer", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "pooling_param", "power_param", "relu_param", "sigmoid_param", "slice_param", "softmax_param", "tanh_param", "threshold_param", "transform_param", "type", "window_data_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", b"accuracy_param", "argmax_param", b"argmax_param", "blob_share_mode", b"blob_share_mode", "blobs", b"blobs", "blobs_lr", b"blobs_lr", "bottom", b"bottom", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "data_param", b"data_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "exclude", b"exclude", "exp_param", b"exp_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "layer", b"layer", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "mvn_param", b"mvn_param", "name", b"name", "param", b"param", "pooling_param", b"pooling_param", "power_param", b"power_param", "relu_param", b"relu_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "top", b"top", "transform_param", b"transform_param", "type", b"type", "weight_decay", b"weight_decay", "window_data_param", b"window_data_param"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "blob_share_mode", "blobs", "blobs_lr", "bottom", "concat_param", "contrastive_loss_param", "convolution_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "exclude", "exp_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "layer", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "param", "pooling_param", "power_param", "relu_param", "sigmoid_param", "slice_param", "softmax_param", "tanh_param", "threshold_param", "top", "transform_param", "type", "weight_decay", "window_data_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___V1LayerParameter: _TypeAlias = V1LayerParameter  # noqa: Y015
+Global___V1LayerParameter: _TypeAlias = V1LayerParameter
 
 @_typing.final
 class V0LayerParameter(_message.Message):
@@ -2801,7 +2713,6 @@ class V0LayerParameter(_message.Message):
 
     class _PoolMethod:
         ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
 
     class _PoolMethodEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[V0LayerParameter._PoolMethod.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
@@ -2938,10 +2849,9 @@ class V0LayerParameter(_message.Message):
         concat_dim: _builtins.int | None = ...,
         hdf5_output_param: Global___HDF5OutputParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha", "batchsize", b"batchsize", "beta", b"beta", "bias_filler", b"bias_filler", "biasterm", b"biasterm", "concat_dim", b"concat_dim", "cropsize", b"cropsize", "det_bg_threshold", b"det_bg_threshold", "det_context_pad", b"det_context_pad", "det_crop_mode", b"det_crop_mode", "det_fg_fraction", b"det_fg_fraction", "det_fg_threshold", b"det_fg_threshold", "dropout_ratio", b"dropout_ratio", "group", b"group", "hdf5_output_param", b"hdf5_output_param", "k", b"k", "kernelsize", b"kernelsize", "local_size", b"local_size", "meanfile", b"meanfile", "mirror", b"mirror", "name", b"name", "new_channels", b"new_channels", "new_height", b"new_height", "new_num", b"new_num", "new_width", b"new_width", "num_output", b"num_output", "pad", b"pad", "pool", b"pool", "rand_skip", b"rand_skip", "scale", b"scale", "shuffle_images", b"shuffle_images", "source", b"source", "stride", b"stride", "type", b"type", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alpha", "batchsize", "beta", "bias_filler", "biasterm", "concat_dim", "cropsize", "det_bg_threshold", "det_context_pad", "det_crop_mode", "det_fg_fraction", "det_fg_threshold", "dropout_ratio", "group", "hdf5_output_param", "k", "kernelsize", "local_size", "meanfile", "mirror", "name", "new_channels", "new_height", "new_num", "new_width", "num_output", "pad", "pool", "rand_skip", "scale", "shuffle_images", "source", "stride", "type", "weight_filler"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", b"alpha", "batchsize", b"batchsize", "beta", b"beta", "bias_filler", b"bias_filler", "biasterm", b"biasterm", "blobs", b"blobs", "blobs_lr", b"blobs_lr", "concat_dim", b"concat_dim", "cropsize", b"cropsize", "det_bg_threshold", b"det_bg_threshold", "det_context_pad", b"det_context_pad", "det_crop_mode", b"det_crop_mode", "det_fg_fraction", b"det_fg_fraction", "det_fg_threshold", b"det_fg_threshold", "dropout_ratio", b"dropout_ratio", "group", b"group", "hdf5_output_param", b"hdf5_output_param", "k", b"k", "kernelsize", b"kernelsize", "local_size", b"local_size", "meanfile", b"meanfile", "mirror", b"mirror", "name", b"name", "new_channels", b"new_channels", "new_height", b"new_height", "new_num", b"new_num", "new_width", b"new_width", "num_output", b"num_output", "pad", b"pad", "pool", b"pool", "rand_skip", b"rand_skip", "scale", b"scale", "shuffle_images", b"shuffle_images", "source", b"source", "stride", b"stride", "type", b"type", "weight_decay", b"weight_decay", "weight_filler", b"weight_filler"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", "batchsize", "beta", "bias_filler", "biasterm", "blobs", "blobs_lr", "concat_dim", "cropsize", "det_bg_threshold", "det_context_pad", "det_crop_mode", "det_fg_fraction", "det_fg_threshold", "dropout_ratio", "group", "hdf5_output_param", "k", "kernelsize", "local_size", "meanfile", "mirror", "name", "new_channels", "new_height", "new_num", "new_width", "num_output", "pad", "pool", "rand_skip", "scale", "shuffle_images", "source", "stride", "type", "weight_decay", "weight_filler"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___V0LayerParameter: _TypeAlias = V0LayerParameter  # noqa: Y015
+Global___V0LayerParameter: _TypeAlias = V0LayerParameter

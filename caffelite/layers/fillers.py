@@ -1,0 +1,109 @@
+"""The first values of learned blobs, as a FillerParameter describes them."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from caffelite import rng
+from caffelite.errors import DefinitionError, did_you_mean
+from caffelite.proto.caffe_pb2 import FillerParameter
+
+Shape = tuple[int, ...]
+Array = NDArray[np.float32]
+
+
+def fill(shape: Shape, filler: FillerParameter, key: int) -> Array:
+    """A new array. The same key gives the same values."""
+    check(shape, filler)
+    # Zeros come from the system as untouched pages, which cost nothing if stored weights replace them.
+    if 0 in shape or (filler.type == "constant" and filler.value == 0):
+        return np.zeros(shape, np.float32)
+    return _FILLERS[filler.type](shape, filler, rng.generator(key))
+
+
+def check(shape: Shape, filler: FillerParameter) -> None:
+    """Raise what `fill` would, without drawing anything."""
+    if filler.type not in _FILLERS:
+        hint = did_you_mean(filler.type, _FILLERS) or f" The fillers are {', '.join(_FILLERS)}."
+        raise DefinitionError(f"Unknown filler name: {filler.type}.{hint}")
+    if filler.sparse != -1 and filler.type != "gaussian":
+        raise DefinitionError(f"only the gaussian filler can be sparse, not {filler.type}.")
+    if not -1 <= filler.sparse <= _axis(shape, 0):
+        raise DefinitionError(f"sparse is {filler.sparse}, but must be between 0 and the {_axis(shape, 0)} outputs.")
+    if filler.type == "uniform" and not filler.min <= filler.max:
+        raise DefinitionError(f"the uniform filler's min ({filler.min:g}) is above its max ({filler.max:g}).")
+    if filler.type == "gaussian" and not filler.std >= 0:
+        raise DefinitionError(f"the gaussian filler's std ({filler.std:g}) is negative.")
+    if filler.type == "bilinear" and len(shape) < 3:
+        raise DefinitionError(f"the bilinear filler makes convolution kernels, but the blob's shape is {shape}.")
+
+
+def _constant(shape: Shape, filler: FillerParameter, random: Generator) -> Array:
+    return np.full(shape, filler.value, np.float32)
+
+
+def _uniform(shape: Shape, filler: FillerParameter, random: Generator) -> Array:
+    return _stretch(random.random(shape, np.float32), filler.max - filler.min, filler.min)
+
+
+def _gaussian(shape: Shape, filler: FillerParameter, random: Generator) -> Array:
+    values = _stretch(random.standard_normal(shape, np.float32), filler.std, filler.mean)
+    if filler.sparse >= 0:
+        values *= random.random(shape, np.float32) < filler.sparse / _axis(shape, 0)
+    return values
+
+
+def _xavier(shape: Shape, filler: FillerParameter, random: Generator) -> Array:
+    """Uniform with variance 1 / fan (Glorot and Bengio, 2010)."""
+    limit = math.sqrt(3 / _fan(shape, filler))
+    return _stretch(random.random(shape, np.float32), 2 * limit, -limit)
+
+
+def _msra(shape: Shape, filler: FillerParameter, random: Generator) -> Array:
+    """Normal with variance 2 / fan (He et al., 2015)."""
+    return _stretch(random.standard_normal(shape, np.float32), math.sqrt(2 / _fan(shape, filler)), 0)
+
+
+def _positive_unitball(shape: Shape, filler: FillerParameter, random: Generator) -> Array:
+    """Positive values that sum to 1 for each output."""
+    rows = _stretch(random.random(shape, np.float32), -1, 1).reshape(_axis(shape, 0), -1)  # in (0, 1]
+    rows /= rows.sum(axis=1, keepdims=True)
+    return rows.reshape(shape)
+
+
+def _bilinear(shape: Shape, filler: FillerParameter, random: Generator) -> Array:
+    """The kernel with which a Deconvolution interpolates: a tent along each spatial axis."""
+    values = np.ones(shape, np.float32)
+    for position, size in zip(np.indices(shape[2:], sparse=True), shape[2:], strict=True):
+        values *= 1 - abs(position - (size - 1) / 2) / math.ceil(size / 2)
+    return values
+
+
+_FILLERS: dict[str, Callable[[Shape, FillerParameter, Generator], Array]] = {
+    "constant": _constant,
+    "uniform": _uniform,
+    "gaussian": _gaussian,
+    "xavier": _xavier,
+    "msra": _msra,
+    "positive_unitball": _positive_unitball,
+    "bilinear": _bilinear,
+}
+
+
+def _stretch(values: Array, scale: float, shift: float) -> Array:
+    values *= scale
+    values += shift
+    return values
+
+
+def _fan(shape: Shape, filler: FillerParameter) -> float:
+    fan_in, fan_out = (math.prod(shape) / _axis(shape, axis) for axis in (0, 1))
+    fans = {filler.FAN_IN: fan_in, filler.FAN_OUT: fan_out, filler.AVERAGE: (fan_in + fan_out) / 2}
+    return fans[filler.variance_norm]
+
+
+def _axis(shape: Shape, axis: int) -> int:
+    return shape[axis] if axis < len(shape) else 1

@@ -1,0 +1,80 @@
+"""Nets, solvers and layers from a path, from prototxt text or from a message."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from caffelite.errors import DefinitionError, blaming
+from caffelite.files import StrPath
+from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, SolverParameter
+from caffelite.proto.copying import copy_by_name
+from caffelite.proto.outline import outline
+from caffelite.proto.text import parse_text, read_text
+from caffelite.proto.upgrade import upgrade_in_place, upgrade_solver
+
+M = TypeVar("M", bound=Message)
+
+Source = StrPath | Message
+
+# A second line, `field: `, `field:"` or `field {`: the marks of a prototxt, which a mistyped path does not have.
+_PROTOTXT = re.compile(r"""\n\s*\S|\w\s*:[\s"']|\w\s+[{<]""")
+
+
+@dataclass(frozen=True)
+class NetDefinition:
+    """An upgraded net, and where it was written."""
+
+    param: NetParameter
+    origin: str
+    lines: Sequence[int | None] = ()
+
+    def where(self, index: int) -> str:
+        """The file and line of `param.layer[index]`, as far as they are known."""
+        line = self.lines[index] if index < len(self.lines) else None
+        return f"{self.origin}:{line}" if line else self.origin
+
+
+def read_net(source: Source) -> NetDefinition:
+    net, origin, text = _read(source, NetParameter)
+    with blaming(origin):
+        written_as = upgrade_in_place(net)
+    spans = outline(text)
+    return NetDefinition(net, origin, [spans[i].start[0] if spans and i is not None else None for i in written_as])
+
+
+def read_solver(source: Source) -> SolverParameter:
+    solver, origin, _ = _read(source, SolverParameter)
+    with blaming(origin):
+        return upgrade_solver(solver)
+
+
+def read_layer(source: str | Message) -> LayerParameter:
+    """One layer, from a message or from its fields as text, with or without `layer { }` around them."""
+    if isinstance(source, Message):
+        return _read(source, LayerParameter)[0]
+    if not outline(source):
+        return parse_text(source, LayerParameter)
+    net = parse_text(source, NetParameter)
+    upgrade_in_place(net)
+    if len(net.layer) != 1:
+        raise DefinitionError(f"expected one layer, but the text defines {len(net.layer)}.")
+    return net.layer[0]
+
+
+def _read(source: Source, message_type: type[M]) -> tuple[M, str, str]:
+    """A message of our own, a name for its source, and its text if it had any."""
+    if isinstance(source, Message):
+        if source.DESCRIPTOR.name != message_type.__name__:
+            raise DefinitionError(f"expected a {message_type.__name__}, but got a {source.DESCRIPTOR.name}.")
+        message = message_type()
+        copy_by_name(source, message)
+        return message, f"<{message_type.__name__}>", ""
+    if isinstance(source, str) and _PROTOTXT.search(source) and not os.path.exists(source):  # noqa: PTH110
+        origin, text = "<text>", source  # (Path.exists would raise on a name this long)
+    else:
+        origin, text = os.fspath(source), read_text(source)
+    return parse_text(text, message_type, origin), origin, text

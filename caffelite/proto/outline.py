@@ -1,0 +1,41 @@
+"""Where the layers are in a prototxt, which protobuf's parser does not tell."""
+
+import re
+from dataclasses import dataclass
+
+_TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|\w+|[{}<>]""")
+
+
+@dataclass
+class LayerSpan:
+    """From a layer's opening brace to its closing one, as (line, column) counted from 1."""
+
+    start: tuple[int, int]
+    end: tuple[int, int] | None = None  # if the block is never closed
+    name: str | None = None
+
+
+def outline(text: str) -> list[LayerSpan]:
+    """The `layer` and `layers` blocks in order. The text need not be valid."""
+    spans: list[LayerSpan] = []
+    blocks: list[str] = []  # the fields whose braces are open
+    depth = None  # of the layer that is open
+    word = ""
+    for line, content in enumerate(text.split("\n"), 1):
+        for match in _TOKEN.finditer(content):
+            token = match[0]
+            if token in "{<":
+                if depth is None and word in ("layer", "layers"):
+                    depth = len(blocks)
+                    spans.append(LayerSpan((line, match.end())))
+                blocks.append(word)
+            elif token in "}>":
+                word = blocks.pop() if blocks else ""  # the field's name again, for the next item of a [list]
+                if depth == len(blocks):
+                    depth, spans[-1].end = None, (line, match.end())
+            elif token[0] in "\"'":
+                if depth is not None and word == "name" and blocks[-1] in ("layer", "layers"):
+                    spans[-1].name = spans[-1].name or token[1:-1]
+            elif token[0] != "#":
+                word = token
+    return spans

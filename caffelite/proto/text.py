@@ -1,0 +1,100 @@
+"""Messages in prototxt form, with errors that say where and what to write instead."""
+
+import io
+import os
+import re
+from typing import TypeVar
+
+from google.protobuf import text_format
+from google.protobuf.message import Message
+
+from caffelite.errors import DefinitionError, did_you_mean
+from caffelite.files import StrPath, read_bytes, write_bytes
+from caffelite.proto import caffe_pb2
+from caffelite.proto.diagnosis import check_text
+from caffelite.proto.forks import fork_of, fork_of_field
+from caffelite.proto.outline import outline
+
+M = TypeVar("M", bound=Message)
+
+_SCHEMA = caffe_pb2.DESCRIPTOR
+
+
+def read_text(path: StrPath) -> str:
+    content = read_bytes(path)
+    check_text(content, os.fspath(path))
+    # Caffe allows any bytes in comments.
+    return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", errors="replace").read()
+
+
+def write_text(path: StrPath, message: Message) -> None:
+    write_bytes(path, text_format.MessageToString(message).encode())
+
+
+def parse_text(text: str, message_type: type[M], origin: str = "<text>") -> M:
+    """Parse a prototxt as it is written, without upgrades. `origin` names it in errors."""
+    message = message_type()
+    try:
+        text_format.Parse(text.removeprefix("\ufeff"), message)
+    except text_format.ParseError as error:
+        place = _place(text, origin, error.GetLine(), error.GetColumn())
+        raise DefinitionError(f"{place}: {_cause(error)}") from None
+    if missing := message.FindInitializationErrors():  # type: ignore[attr-defined]
+        layer = re.match(r"layer\[(\d+)]\.(.*)", missing[0])
+        place = _place(text, origin, *outline(text)[int(layer[1])].start) if layer else origin
+        raise DefinitionError(f"{place}: the required field {layer[2] if layer else missing[0]} is missing.")
+    return message
+
+
+def unknown_field(name: str, message_name: str) -> str:
+    """Say that a message has no such field, and what was probably meant."""
+    complaint = f"unknown field '{name}' in {message_name}."
+    if fork := fork_of_field(name):
+        return f"{complaint} It comes from a fork of Caffe: {fork}."
+    messages = _SCHEMA.message_types_by_name
+    owners = [owner for owner, message in messages.items() if name in message.fields_by_name]
+    if message_name == "NetParameter" and "SolverParameter" in owners:
+        return f"{complaint} This looks like a solver, where a net is expected."
+    if message_name == "SolverParameter" and "NetParameter" in owners:
+        return f"{complaint} This looks like a net, where a solver is expected."
+    if message_name == "NetParameter" and "LayerParameter" in owners:
+        return f"{complaint} It belongs inside a layer: check the braces above it."
+    if message_name == "LayerParameter" and name == "layer":
+        return f"{complaint} The layer above it lacks a closing brace."
+    if message_name == "LayerParameter" and "V1LayerParameter" in owners:
+        return f"{complaint} It belongs to the old `layers` syntax; write param {{ lr_mult: ... decay_mult: ... }}."
+    fields = messages[message_name].fields_by_name
+    homes = [home for home, field in fields.items() if field.message_type and field.message_type.name in owners]
+    if homes:
+        return f"{complaint} It belongs inside {' or '.join(homes)}."
+    return complaint + did_you_mean(name, fields)
+
+
+def _place(text: str, origin: str, line: int | None, column: int | None) -> str:
+    if line is None:
+        return origin
+    position = (line, column or 1)
+    around = [span for span in outline(text) if span.start <= position <= (span.end or position)]
+    return f"{origin}:{line}: layer '{around[0].name}'" if around and around[0].name else f"{origin}:{line}"
+
+
+def _cause(error: text_format.ParseError) -> str:
+    # Protobuf starts with the position and, at times, the whole line, which may be the whole net.
+    cause = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))
+    if match := re.match(r'Message type "caffe\.(\w+)" has no field named "(.*)"', cause):
+        return unknown_field(match[2], match[1])
+    if match := re.match(r'Enum type "caffe\.([\w.]+)" has no value named (.*)\.', cause):
+        return _unknown_value(match[2], match[1])
+    return cause
+
+
+def _unknown_value(value: str, enum_name: str) -> str:
+    complaint = f"{value} is not a value of {enum_name}."
+    known = list(_SCHEMA.pool.FindEnumTypeByName(f"caffe.{enum_name}").values_by_name)
+    if enum_name != "V1LayerParameter.LayerType":
+        return f"{complaint} Write one of {', '.join(known)}, without quotes."
+    if fork := fork_of(value):
+        return f"{complaint} It comes from a fork of Caffe: {fork}."
+    if value.startswith(('"', "'")):
+        return f"{complaint} A quoted type belongs in a `layer` block, not in the old `layers`."
+    return complaint + did_you_mean(value, known)
