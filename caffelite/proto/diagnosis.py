@@ -11,6 +11,8 @@ from caffelite.errors import FormatError
 from caffelite.proto import wire
 from caffelite.proto.caffe_pb2 import BlobProto, NetParameter, SolverState
 
+_HEAD = 4096  # bytes enough to tell text from binary
+
 _SIGNATURES = {
     rb"\s*\Z": "is empty.",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": (
@@ -34,7 +36,7 @@ _KINDS: dict[type[Message], tuple[str, str]] = {
 def check_text(content: bytes, origin: str) -> None:
     """Raise if this is not a text file, or is one that stands in for the real file."""
     _check_signature(content, origin)
-    if not _is_text(content):
+    if not _is_text(re.sub(rb"#.*", b"", content[:_HEAD])):  # comments may hold any bytes
         name, advice = _KINDS[kind] if (kind := _kind(content)) else ("a binary file", "")
         raise FormatError(f"{origin} is {name}, not a prototxt. {advice}".strip())
 
@@ -47,14 +49,15 @@ def decoding(content: bytes, message_type: type[Message], origin: str) -> Iterat
     """
     _check_signature(content, origin)
     wanted = _KINDS[message_type][0] if message_type in _KINDS else f"a binary {message_type.__name__}"
-    if _is_text(content):
-        raise FormatError(f"{origin} is a text file, such as a prototxt, not {wanted}.")
-    if message_type in _KINDS and (kind := _kind(content)) and kind is not message_type:
+    kind = None if _is_text(content) else _kind(content)
+    if kind and kind is not message_type and message_type in _KINDS:
         name, advice = _KINDS[kind]
         raise FormatError(f"{origin} is {name}, not {wanted}. {advice}")
     try:
         yield
     except DecodeError as error:
+        if _is_text(content):  # not checked sooner, because packed floats can pass for text
+            raise FormatError(f"{origin} is a text file, such as a prototxt, not {wanted}.") from error
         raise FormatError(f"{origin} is truncated or corrupt ({len(content)} bytes), or is not {wanted}.") from error
 
 
@@ -65,7 +68,7 @@ def _check_signature(content: bytes, origin: str) -> None:
 
 
 def _is_text(content: bytes) -> bool:
-    return not re.search(rb"[\x00-\x08\x0e-\x19]", content[:4096])
+    return not re.search(rb"[\x00-\x08\x0e-\x19]", content[:_HEAD])
 
 
 def _kind(content: bytes) -> type[Message] | None:

@@ -85,7 +85,9 @@ def _cause(error: text_format.ParseError) -> str:
         return unknown_field(match[2], match[1])
     if match := re.match(r'Enum type "caffe\.([\w.]+)" has no value named (.*)\.', cause):
         return _unknown_value(match[2], match[1])
-    return cause
+    if match := re.match(r"Expected string but found: '(\w+)'", cause):
+        return f'expected text in quotes, but found {match[1]}. Did you mean "{match[1]}"?'
+    return cause[:200]
 
 
 def _unknown_value(value: str, enum_name: str) -> str:
