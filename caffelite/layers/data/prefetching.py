@@ -1,0 +1,72 @@
+"""The base of layers that read their batches ahead, on a thread."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from caffelite import rng
+from caffelite.data import Prefetcher
+from caffelite.data.transformer import Floats, Shape
+from caffelite.engine import Blob
+from caffelite.errors import FormatError
+from caffelite.layers.base import Layer
+
+
+class Keys(NamedTuple):
+    """All that is random in a stream of batches."""
+
+    order: int  # which records come when: skipping and shuffling
+    transform: int  # crops and mirroring
+
+
+class Feed(ABC):
+    """Where a layer's batches come from. It runs on the prefetch thread, so it must not refer to the layer."""
+
+    prefetch = 4  # how many batches to keep ready
+
+    @abstractmethod
+    def shapes(self) -> Sequence[Shape]:
+        """The shapes that the tops have until the first batch."""
+
+    @abstractmethod
+    def batches(self, keys: Keys, first: int) -> Iterator[Sequence[Floats]]:
+        """New C-contiguous arrays for the tops, from batch number `first` on, decided by `keys` and number alone."""
+
+
+class PrefetchingLayer(Layer):
+    """Hands a feed's batches to the tops without a copy. Tops that the definition leaves out are dropped."""
+
+    # A net gives all of its layers one key before setting them up, so that paired sources stay in step.
+    order_key: int | None = None
+
+    def open_feed(self) -> Feed:
+        raise NotImplementedError
+
+    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        self.check_counts(bottom, top)
+        self._feed = self.open_feed()
+        for blob, shape in zip(top, self._feed.shapes(), strict=False):
+            blob.reshape(*shape)
+        self._start(Keys(rng.new_key() if self.order_key is None else self.order_key, rng.new_key()), 0)
+
+    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        for blob, array in zip(top, next(self._batches), strict=False):
+            blob.adopt(array)
+
+    def save_state(self) -> list[int]:
+        return [*self._keys, self._batches.position]
+
+    def load_state(self, state: Sequence[int]) -> None:
+        if len(state) != 3 or min(state) < 0:
+            raise FormatError(f"The saved state {list(state)} is not that of a data layer")
+        order, transform, position = state
+        self._start(Keys(order, transform), position)
+
+    def skip(self, passes: int) -> None:
+        self._batches.seek(passes)
+
+    def _start(self, keys: Keys, position: int) -> None:
+        self._keys = keys
+        self._batches = Prefetcher(partial(self._feed.batches, keys), self._feed.prefetch)
+        self._batches.seek(position)
