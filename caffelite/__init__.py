@@ -1,1 +1,45 @@
-"""Caffe as a pure-Python package."""
+"""Caffe as a pure-Python package. `import caffelite as caffe` and go on as before.
+
+Names load on first use, so that a program which only reads a database does not pay for the engine.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from caffelite._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from caffelite.engine import Blob as Blob
+    from caffelite.errors import CaffeError as CaffeError
+    from caffelite.layers import TEST as TEST
+    from caffelite.layers import TRAIN as TRAIN
+    from caffelite.layers import Layer as Layer
+    from caffelite.layers import layer_type_list as layer_type_list
+    from caffelite.log import init_log as init_log
+    from caffelite.net import Net as Net
+    from caffelite.rng import set_random_seed as set_random_seed
+
+_EXPORTS = {
+    "engine": ["Blob"],
+    "errors": ["CaffeError"],
+    "layers": ["TEST", "TRAIN", "Layer", "layer_type_list"],
+    "log": ["init_log"],
+    "net": ["Net"],
+    "rng": ["set_random_seed"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+_SUBMODULES = ["db", "proto"]
+__all__ = [*_HOMES, *_SUBMODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

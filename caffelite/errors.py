@@ -52,7 +52,8 @@ def blaming(place: str) -> Iterator[None]:
     try:
         yield
     except CaffeError as error:
-        error.args = (f"{place}: {error}",)
+        if place:
+            error.args = (f"{place}: {error}",)
         raise
 
 

@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
+import caffelite
 from caffelite.db import BACKENDS
+from caffelite.jit import available_targets, using
 
 
 @pytest.fixture(params=BACKENDS)
@@ -19,3 +21,15 @@ def corpus():
     if not folder:
         pytest.skip("CAFFELITE_CORPUS does not name a folder of other people's Caffe files")
     return Path(folder)
+
+
+@pytest.fixture(params=available_targets(), ids=lambda target: f"{target.bits}bit")
+def target(request):
+    """Runs the test once per vector width that this CPU can execute."""
+    with using(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    caffelite.set_random_seed(1701)

@@ -1,0 +1,38 @@
+"""Blobs, the ops that layers are written in, and what turns a graph of them into a fast pass."""
+
+from caffelite.engine.tensor import Operand, Shape, Tensor, canonical_axis  # isort: skip  (the ops build on it)
+from caffelite.engine.autodiff import gradients, with_gradient
+from caffelite.engine.blob import Blob
+from caffelite.engine.cpu import StepTime, Workspace
+from caffelite.engine.graph import Graph, Role, current_graph
+from caffelite.engine.memory import Array
+from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, linear
+from caffelite.engine.ops.leaves import constant, full, positions, uniform
+from caffelite.engine.ops.normalization import ChannelNorm, Softmax
+from caffelite.engine.ops.pointwise import (
+    affine,
+    equal,
+    exp,
+    fma,
+    log,
+    maximum,
+    minimum,
+    sigmoid,
+    sign,
+    sqrt,
+    tanh,
+    truncate,
+    where,
+)  # fmt: skip
+from caffelite.engine.ops.pooling import Pool
+from caffelite.engine.ops.views import concatenate, pad, slide
+from caffelite.engine.passes import Action, Pass, Traced, schedule
+from caffelite.kernels.window import Window
+
+__all__ = [
+    "Action", "Array", "Blob", "ChannelNorm", "Convolution", "Graph", "Operand", "Pass", "Pool", "Role", "Shape",
+    "Softmax", "StepTime", "Tensor", "Traced", "TransposedConvolution", "Window", "Workspace", "affine",
+    "canonical_axis", "concatenate", "constant", "current_graph", "equal", "exp", "fma", "full", "gradients", "linear",
+    "log", "maximum", "minimum", "pad", "positions", "schedule", "sigmoid", "sign", "slide", "sqrt", "tanh",
+    "truncate", "uniform", "where", "with_gradient",
+]  # fmt: skip

@@ -1,0 +1,6 @@
+"""The CPU back end. A graph is lowered to ops that kernels exist for, fused into steps, given memory, and linked."""
+
+from caffelite.engine.cpu.plan import StepTime, Workspace
+from caffelite.engine.cpu.program import Program, Request
+
+__all__ = ["Program", "Request", "StepTime", "Workspace"]

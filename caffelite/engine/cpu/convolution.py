@@ -1,0 +1,173 @@
+"""Choosing an algorithm for each convolution, and laying out its operands.
+
+Packing and transforming weights is graph like any other, so it is done once if they stay and in each pass if they learn.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from math import gcd, prod
+
+import numpy as np
+
+from caffelite.engine.cpu.primitives import Copy, Product, Stencil, Winograd
+from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
+from caffelite.engine.ops.leaves import constant, full
+from caffelite.engine.ops.reductions import Reduce
+from caffelite.engine.ops.views import Ranges, Slice, ViewOp, assemble, pad, slide
+from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
+from caffelite.jit import current_target
+from caffelite.kernels.blocks import ceil_div
+from caffelite.kernels.reductions import FOLDS
+from caffelite.kernels.stencil import MOST_TAPS
+from caffelite.kernels.tile import choose_tile, panel_width
+from caffelite.kernels.toom_cook import Filtering
+from caffelite.kernels.window import Window
+from caffelite.kernels.winograd import FLOATS_PER_CYCLE_FROM_MEMORY, L2_FLOATS, Problem, best_cut
+
+_NARROW = 8
+"""With fewer channels than this, as in a photo, a pixel is too short a run and the planes are read where they lie."""
+_NOMINAL_THREADS = 2
+"""Algorithms round differently, so their choice must not depend on the real number of threads."""
+
+
+def convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    outputs, channels, *taps = weights.shape
+    if not x.count or not weights.count:
+        return full(op.result_shape(x, weights), 0)
+    if channels == 1 and outputs == op.groups and fits_stencil(x, op.windows):
+        return over_channels("sum", x, op.windows, op.space, _dense(weights.reshape(outputs, *taps).transpose(1, 2, 0)))
+    if problem := _winograd_problem(op, x, weights):
+        return _winograd(problem, op, x, weights)
+    if x.shape[1] >= _NARROW and x.order != channels_last(x.ndim):
+        x = pixelwise(x)
+    patches, depth = _patches(x, op.windows, op.space, op.groups)
+    a = patches.transpose(
+        1, 0, *range(3, 1 + x.ndim), *(axis + 1 if axis == 1 else axis - 1 + x.ndim for axis in depth)
+    )
+    b = weights.reshape(op.groups, outputs // op.groups, channels, *taps).transpose(0, *(axis + 1 for axis in depth), 1)
+    return _contract(a, b, batch_rank=1)
+
+
+def convolve_transposed(op: TransposedConvolution, x: Tensor, weights: Tensor) -> Tensor:
+    """Cells that are a whole stride apart meet the same taps. So each such phase is a convolution at stride 1."""
+    inputs, columns, *taps = weights.shape
+    grouped = weights.reshape(op.groups, inputs // op.groups, columns, *taps)
+    swapped = grouped.transpose(0, 2, 1, *range(3, grouped.ndim))
+    shape = op.result_shape(x, weights)
+    parts: list[tuple[Ranges, Tensor]] = []
+    for phase in itertools.product(*map(_phases, op.windows, op.space)):
+        cells, chosen, windows = zip(*phase, strict=True) if phase else ((), (), ())
+        kernel = Slice((*map(range, swapped.shape[:3]), *chosen))(swapped)
+        kernel = kernel.reshape(op.groups * columns, inputs // op.groups, *kernel.shape[3:])
+        part = convolve(Convolution(windows, tuple(map(len, cells)), op.groups), x, kernel)
+        parts.append(((*map(range, shape[:2]), *cells), part))
+    return assemble(shape, parts)
+
+
+def _phases(window: Window, size: int) -> Iterator[tuple[range, range, Window]]:
+    """For each phase of an axis: its cells, the taps that reach them from last to first, and their window on the input."""
+    stride, dilation = window.stride, window.dilation
+    period = stride // gcd(stride, dilation)
+    for first in range(min(stride, size)):
+        reaching = (t for t in range(min(period, window.size)) if (first + window.pad - t * dilation) % stride == 0)
+        taps = range(next(reaching, window.size), window.size, period)[::-1]
+        lead = (taps[0] * dilation - first - window.pad) // stride if taps else 0
+        yield range(first, size, stride), taps, Window(len(taps), 1, period * dilation // stride, lead)
+
+
+def weight_gradient(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
+    """A product whose depth is all pixels. Where that is too deep for the cache, parts of the batch are summed after."""
+    shape = outputs, channels, *taps = op.result_shape(x, dy)
+    images, _, *space = dy.shape
+    if not x.count or not dy.count:
+        return full(shape, 0)
+    if not space and op.groups == 1:
+        return _contract(dy.transpose(1, 0), x, batch_rank=0)
+    if x.shape[1] >= _NARROW and x.order != channels_last(x.ndim):
+        x = pixelwise(x)
+    patches, rows = _patches(x, op.windows, tuple(space), op.groups)
+    dy = dy if dy.order == channels_last(dy.ndim) else pixelwise(dy)
+    if channels == 1 and outputs == op.groups:
+        terms = patches.reshape(*dy.shape, *taps) * dy.aligned(0, dy.ndim + len(taps))
+        return _dense(terms.sum(range(2, dy.ndim)).sum([0]).reshape(*shape))
+
+    columns, pixels = outputs // op.groups, list(range(4, 4 + len(space)))
+    depth = max(L2_FLOATS // (2 * (channels + min(columns, 64))), prod(taps) * channels)
+    together = max(n for n in range(1, images + 1) if images % n == 0 and (n == 1 or n * prod(space) <= depth))
+    chunks = images // together
+    a = patches.reshape(chunks, together, *patches.shape[1:])
+    a = a.transpose(0, 2, *(3 if axis == 1 else axis + x.ndim for axis in rows), 1, *pixels)
+    b = dy.reshape(chunks, together, op.groups, columns, *space).transpose(0, 2, 1, *pixels, 3)
+    partial = _contract(a, b, batch_rank=2)
+    total = partial.reshape(partial.shape[0], chunks, outputs, *partial.shape[2:]).sum([1])
+    places = {axis: 2 + number if number else 0 for number, axis in enumerate(rows)}
+    return _dense(total.transpose(1, 2, *(places[axis] for axis in range(1, x.ndim))).reshape(*shape))
+
+
+def fits_stencil(x: Tensor, windows: Sequence[Window]) -> bool:
+    return len(windows) == 2 and x.shape[1] >= 4 and prod(window.size for window in windows) <= MOST_TAPS
+
+
+def over_channels(fold: str, x: Tensor, windows: Sequence[Window], space: Shape, *weights: Tensor) -> Tensor:
+    down, across = windows
+    return Stencil(fold, (down, across), space)(pixelwise(x), constant(np.full(x.shape[1], FOLDS[fold][0])), *weights)
+
+
+def pixelwise(x: Tensor) -> Tensor:
+    """x with each pixel's channels next to each other."""
+    order = channels_last(x.ndim)
+    return x if x.order == order and not isinstance(x.op, ViewOp) else Copy(order)(x)
+
+
+def _dense(x: Tensor) -> Tensor:
+    return Copy(plain(x.ndim))(x)
+
+
+def _patches(x: Tensor, windows: Sequence[Window], space: Shape, groups: int) -> tuple[Tensor, list[int]]:
+    """x as (image, group, channel, *space, *taps), and a kernel's axes (1 and up) in the order that they lie in x."""
+    taps = slide(x, windows, space)
+    patches = taps.reshape(x.shape[0], groups, x.shape[1] // groups, *taps.shape[2:])
+    spatial = list(range(2, x.ndim))
+    return patches, [1, *spatial] if x.shape[1] < _NARROW else [*spatial, 1]
+
+
+def _panels(b: Tensor, batch_rank: int) -> Tensor:
+    """b (*batch, *depth, columns) as (batch, panel, depth, width)."""
+    *outer, columns = b.shape
+    width = panel_width(columns, current_target())
+    count = ceil_div(columns, width)
+    split = pad(b, len(outer), [0], [count * width]).reshape(*outer, count, width)
+    packed = _dense(split.transpose(*range(batch_rank), len(outer), *range(batch_rank, len(outer)), len(outer) + 1))
+    return packed.reshape(prod(outer[:batch_rank]), count, prod(outer[batch_rank:]), width)
+
+
+def _contract(a: Tensor, b: Tensor, batch_rank: int) -> Tensor:
+    """a (*batch, *rows, *depth) times b (*batch, *depth, columns), as in `Product`."""
+    return Product(batch_rank, b.ndim - batch_rank - 1, b.shape[-1])(a, _panels(b, batch_rank))
+
+
+def _winograd_problem(op: Convolution, x: Tensor, weights: Tensor) -> Problem | None:
+    """The Winograd algorithm that the cost model expects to be fastest, if it beats the direct product."""
+    outputs, channels, *taps = weights.shape
+    if len(taps) != 2 or prod(taps) == 1 or channels < _NARROW or any(w[1:3] != (1, 1) for w in op.windows):
+        return None
+    target, columns, shape = current_target(), outputs // op.groups, (x.shape[0], *op.space)
+    width = panel_width(columns, target)
+    tile = choose_tile(prod(shape), width, target)
+    steps = op.groups * ceil_div(columns, width) * ceil_div(prod(shape), tile.rows) * (channels * prod(taps) + 8)
+    direct = max(steps * tile.cycles, weights.count / FLOATS_PER_CYCLE_FROM_MEMORY) / _NOMINAL_THREADS
+    pairs = itertools.product(*map(Filtering.choices, taps))
+    problems = [Problem(down, across, shape, op.groups, channels, columns) for down, across in pairs]
+    costs = {problem: best_cut(problem, _NOMINAL_THREADS, target).cycles for problem in problems}
+    return min((problem for problem in problems if costs[problem] < direct), key=costs.__getitem__, default=None)
+
+
+def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    groups, channels, taps = problem.groups, problem.channels, prod(weights.shape[2:])
+    packed = _panels(weights.reshape(groups, problem.columns, channels, taps).transpose(0, 3, 2, 1), batch_rank=1)
+    _, count, _, width = packed.shape
+    matrix = constant(np.kron(problem.down.filter_matrix(), problem.across.filter_matrix()))
+    terms = packed.reshape(groups, count, 1, taps, channels * width) * matrix.aligned(2, 5)
+    transformed = Reduce("sum", (3,), plain(5))(terms).reshape(groups, count, problem.points, channels, width)
+    pads = op.windows[0].pad, op.windows[1].pad
+    return Winograd(problem, pads)(pixelwise(x), constant(np.zeros(x.shape[1])), transformed)

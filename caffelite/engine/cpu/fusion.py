@@ -1,0 +1,144 @@
+"""Grouping a graph's nodes into kernels.
+
+Pointwise ops are inlined into what reads them, and what must be stored is computed, where possible, as the epilogue of
+the kernel that makes its last input. None of this changes how any value is rounded.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Container, Sequence
+from dataclasses import dataclass, field
+
+from caffelite.engine.cpu.primitives import Kernel
+from caffelite.engine.ops.leaves import Literal
+from caffelite.engine.ops.pointwise import Pointwise
+from caffelite.engine.ops.reductions import Reduce
+from caffelite.engine.ops.views import ViewOp
+from caffelite.engine.tensor import Tensor, topological
+from caffelite.kernels.formula import Formula, Operand
+
+_LONGEST_FORMULA = 24
+_COSTLY = {"divide", "sqrt", "exp", "log", "tanh", "sigmoid", "power"}
+
+
+@dataclass(eq=False)
+class Expression:
+    """Pointwise nodes in order, and the tensors from outside that they read."""
+
+    nodes: dict[Tensor, None] = field(default_factory=dict)
+    operands: dict[Tensor, None] = field(default_factory=dict)
+
+    def formula(self, results: Sequence[Tensor], given: Tensor | None = None) -> Formula:
+        values = ([] if given is None else [given]) + [*self.operands, *self.nodes]
+        numbers = {tensor: number for number, tensor in enumerate(values)}
+
+        def refer(x: Tensor) -> Operand:
+            return x.op.value if isinstance(x.op, Literal) else numbers[x]
+
+        instructions = [(x.op.function, tuple(map(refer, x.inputs))) for x in self.nodes if isinstance(x.op, Pointwise)]
+        return Formula(tuple(instructions), tuple(map(refer, results)))
+
+
+@dataclass(eq=False)
+class Group:
+    """What one kernel computes: an anchor, unless the kernel is a plain map, and pointwise nodes after it."""
+
+    anchor: Tensor | None
+    members: list[Tensor]
+    """The anchor and the pointwise nodes that others may read. In the end, only those that others do read."""
+    epilogue: Expression = field(default_factory=Expression)
+    terms: Expression = field(default_factory=Expression)
+    """What a reduction evaluates for each element."""
+
+    def absorb(self, node: Tensor, expression: Expression) -> None:
+        self.epilogue.operands |= {x: None for x in expression.operands if x not in self.members}
+        self.epilogue.nodes |= expression.nodes
+        self.members.append(node)
+
+    @property
+    def reads(self) -> list[Tensor]:
+        direct = self.anchor.inputs if self.anchor is not None and isinstance(self.anchor.op, Kernel) else ()
+        return [*direct, *self.terms.operands, *self.epilogue.operands]
+
+
+def fuse(roots: Sequence[Tensor], given: Container[Tensor]) -> list[Group | Tensor]:
+    """The groups, and the nodes that belong to none, in an order in which they can run."""
+    nodes = [node for node in topological(roots, stop=given) if not isinstance(node.op, Literal)]
+    inlined = _inlined(nodes, set(roots))
+    sequence: list[Group | Tensor] = []
+    ready: dict[Tensor, int] = {}  # where in the sequence each tensor is complete
+    for node in nodes:
+        if node in inlined:
+            continue
+        ready[node] = len(sequence)
+        if isinstance(node.op, Pointwise):
+            expression = _expression(node.inputs, inlined)
+            expression.nodes[node] = None
+            last = max((ready.get(x, -1) for x in expression.operands), default=-1)
+            host = sequence[last] if last >= 0 else None
+            latest = [x for x in expression.operands if ready.get(x) == last]
+            if isinstance(host, Group) and _can_absorb(host, node, latest):
+                ready[node] = last
+            else:
+                sequence.append(host := Group(None, []))
+            host.absorb(node, expression)
+        elif isinstance(node.op, Reduce):
+            sequence.append(Group(node, [node], terms=_expression(node.inputs, inlined)))
+        elif isinstance(node.op, ViewOp):
+            ready[node] = ready.get(node.inputs[0], -1)
+        else:
+            sequence.append(Group(node, [node]) if isinstance(node.op, Kernel) else node)
+
+    read = {x for item in sequence for x in (item.reads if isinstance(item, Group) else item.inputs)}
+    read.update(roots, (node.inputs[0] for node in nodes if isinstance(node.op, ViewOp)))
+    for item in sequence:
+        if isinstance(item, Group):
+            item.members = [member for member in item.members if member in read]
+    return sequence
+
+
+def _can_absorb(group: Group, node: Tensor, latest: Collection[Tensor]) -> bool:
+    first = group.members[0]
+    alike = first.shape == node.shape and first.order == node.order
+    return alike and len(group.epilogue.nodes) < _LONGEST_FORMULA and all(x in group.members for x in latest)
+
+
+def _inlined(nodes: Sequence[Tensor], roots: Container[Tensor]) -> set[Tensor]:
+    """The pointwise nodes that are computed by each kernel that needs them, and not stored."""
+    users: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
+    for node in nodes:
+        for x in node.inputs:
+            users[x].append(node)
+
+    owners: dict[Tensor, set[Tensor]] = {}  # the nodes that are stored with an inlined node's help
+    lengths: defaultdict[Tensor, int] = defaultdict(int)
+    for node in reversed(nodes):
+        if not isinstance(node.op, Pointwise) or node in roots or not all(_can_inline(node, u) for u in users[node]):
+            continue
+        mine = set().union(*(owners.get(user, {user}) for user in users[node]))
+        # Storing a cheap function of one array instead of that array would save nothing.
+        cheap = node.op.function not in _COSTLY and len({x for x in node.inputs if x.count == node.count}) < 2
+        if (len(mine) == 1 or cheap) and all(lengths[owner] < _LONGEST_FORMULA for owner in mine):
+            owners[node] = mine
+            for owner in mine:
+                lengths[owner] += 1
+    return set(owners)
+
+
+def _can_inline(node: Tensor, user: Tensor) -> bool:
+    return isinstance(user.op, Reduce) or (isinstance(user.op, Pointwise) and user.shape == node.shape)
+
+
+def _expression(tensors: Sequence[Tensor], inlined: Container[Tensor]) -> Expression:
+    expression = Expression()
+
+    def visit(x: Tensor) -> None:
+        if x in inlined and x not in expression.nodes:
+            for operand in x.inputs:
+                visit(operand)
+            expression.nodes[x] = None
+        elif x not in inlined and not isinstance(x.op, Literal):
+            expression.operands[x] = None
+
+    for tensor in tensors:
+        visit(tensor)
+    return expression

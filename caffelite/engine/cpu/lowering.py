@@ -1,0 +1,41 @@
+"""From the ops that layers use to those that this back end has kernels for."""
+
+from functools import singledispatch
+
+from caffelite.engine.cpu import convolution
+from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
+from caffelite.engine.ops.pooling import Pool
+from caffelite.engine.ops.reductions import Reduce
+from caffelite.engine.tensor import Op, Tensor
+
+_LONG_REDUCTION = 1024
+
+
+@singledispatch
+def lower(op: Op, *inputs: Tensor) -> Tensor:
+    """The op's result, from inputs that are lowered already."""
+    simpler = op.decompose(*inputs)
+    return op(*inputs) if simpler is None else simpler
+
+
+lower.register(Convolution, convolution.convolve)
+lower.register(TransposedConvolution, convolution.convolve_transposed)
+lower.register(WeightGradient, convolution.weight_gradient)
+
+
+@lower.register(Pool)
+def _pool(op: Pool, x: Tensor) -> Tensor:
+    if not convolution.fits_stencil(x, op.windows) or op.space == (1, 1):
+        return op.decompose(x)
+    y = convolution.over_channels(op.fold, x, op.windows, op.space)
+    return y * op.shares(x.shape[2:]) if op.average else y
+
+
+@lower.register(Reduce)
+def _reduce(op: Reduce, x: Tensor) -> Tensor:
+    """A long reduction leaves its outermost axis for last. That gives threads their tasks, and rounds less."""
+    axes = [axis for axis in x.order if axis in op.axes]
+    if len(axes) > 1 and x.count >= _LONG_REDUCTION * op(x).count:
+        x = Reduce(op.fold, tuple(sorted(axes[1:])))(x)
+        return Reduce(op.fold, (axes[0],), op.order)(x)
+    return op(x)

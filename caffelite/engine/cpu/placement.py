@@ -1,0 +1,153 @@
+"""Giving each tensor of a fused graph its place in memory, and each group its launch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from caffelite.engine.cpu.fusion import Group, fuse
+from caffelite.engine.cpu.primitives import Copy, Kernel
+from caffelite.engine.ops.leaves import Literal, Noise
+from caffelite.engine.ops.reductions import Reduce
+from caffelite.engine.ops.views import Assemble, Ranges, ViewOp
+from caffelite.engine.tensor import Order, Tensor, channels_last
+from caffelite.jit import Launch, Target
+from caffelite.kernels import maps, noise, reductions
+from caffelite.kernels.formula import Formula, Fusion
+from caffelite.kernels.region import Region
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: int
+
+
+class Step(NamedTuple):
+    launch: Launch
+    algorithm: str
+    multiply_adds: int
+    computes: Sequence[Tensor]
+
+
+class Placement:
+    """The steps that compute each result into a buffer of its own, dense in the order that comes with it."""
+
+    def __init__(self, results: Sequence[tuple[Tensor, Order]], given: Mapping[Tensor, Buffer], target: Target) -> None:
+        self.steps: list[Step] = []
+        self.outputs: list[Buffer] = []
+        self._target = target
+        self._regions = {x: Region.dense(buffer, x.shape, x.order) for x, buffer in given.items()}
+        self._taken = set(given.values())
+
+        sequence = fuse([tensor for tensor, _ in results], given)
+        self._reserve(sequence)
+        for item in sequence:
+            if isinstance(item, Group):
+                self._run(item)
+            else:
+                self._move(item)
+        for tensor, order in results:
+            self.outputs.append(self._output(tensor, order))
+
+    def _reserve(self, sequence: Sequence[Group | Tensor]) -> None:
+        """Have the parts of an assembled tensor computed right where they belong, so that nothing is left to copy."""
+        stored = {member for item in sequence if isinstance(item, Group) for member in item.members}
+        for node in reversed(sequence):
+            if isinstance(node, Tensor) and isinstance(node.op, Assemble):
+                whole = self._region(node)
+                for part, place in zip(node.inputs, node.op.places, strict=True):
+                    computed = part in stored or isinstance(part.op, Assemble)
+                    if computed and part not in self._regions and _keeps_vectors(part, whole, place):
+                        self._regions[part] = whole.sliced(place)
+
+    def _region(self, tensor: Tensor) -> Region:
+        views: list[Tensor] = []
+        while tensor not in self._regions and isinstance(tensor.op, ViewOp):
+            views.append(tensor)
+            (tensor,) = tensor.inputs
+        if tensor not in self._regions:
+            self._regions[tensor] = _fresh(tensor)
+            if isinstance(tensor.op, Literal):
+                self._copy(tensor, self._regions[tensor])
+        for node in reversed(views):
+            assert isinstance(node.op, ViewOp)
+            (x,) = node.inputs
+            view = node.op.view(self._regions[x])
+            if view is None:  # a reshape that x's strides cannot express
+                view = _fresh(node)
+                self._copy(x, view.reshaped(x.shape) or view, node)
+            self._regions[node] = view
+        return self._regions[views[0] if views else tensor]
+
+    def _run(self, group: Group) -> None:
+        anchor, shape = group.anchor, group.members[0].shape
+        operands = tuple(self._region(x).broadcast(shape) for x in group.epilogue.operands)
+        out = Fusion(group.epilogue.formula(group.members, anchor), operands, tuple(map(self._region, group.members)))
+        if not group.members[0].count:
+            return
+        algorithm, multiply_adds = "map", 0
+        if anchor is None:
+            launch = maps.apply(out, self._target)
+        elif isinstance(anchor.op, Reduce):
+            (x,) = anchor.inputs
+            arrays = [self._region(operand).broadcast(x.shape) for operand in group.terms.operands]
+            terms = Fusion(group.terms.formula([x]), tuple(arrays or [out.results[0].broadcast(x.shape)]), ())
+            launch, algorithm = (
+                reductions.reduce(anchor.op.fold, terms, anchor.op.axes, out, self._target),
+                anchor.op.fold,
+            )
+        else:
+            assert isinstance(anchor.op, Kernel)
+            out = out.each(lambda region: region.transposed(channels_last(len(shape))))
+            launch = anchor.op.launch([self._region(x) for x in anchor.inputs], out, self._target)
+            algorithm, multiply_adds = anchor.op.describe(anchor)
+        computes = [*group.terms.nodes, *([] if anchor is None else [anchor]), *group.epilogue.nodes]
+        self.steps.append(Step(launch, algorithm, multiply_adds, computes))
+
+    def _move(self, node: Tensor) -> None:
+        match node.op:
+            case Assemble(places=places):
+                for part, place in zip(node.inputs, places, strict=True):
+                    self._copy(part, self._region(node).sliced(place), node)
+            case Copy():
+                source = self._region(*node.inputs)
+                if source.coincides(Region.dense(source.buffer, node.shape, node.order)._replace(offset=source.offset)):
+                    self._regions[node] = _fresh(node)._replace(buffer=source.buffer, offset=source.offset)
+                else:
+                    self._copy(node.inputs[0], self._region(node), node)
+            case Noise():
+                seed, y = self._region(*node.inputs), self._region(node)
+                if node.count:
+                    self.steps.append(Step(noise.uniform(seed, y, self._target), "noise", 0, [node]))
+            case _:
+                raise NotImplementedError(f"the CPU back end cannot run {node!r}")
+
+    def _copy(self, x: Tensor, destination: Region, purpose: Tensor | None = None) -> None:
+        if not destination.size:
+            return
+        computes = [x if purpose is None else purpose]
+        if isinstance(x.op, Literal):
+            fill = Fusion(Formula(results=(x.op.value,)), (), (destination,))
+            self.steps.append(Step(maps.apply(fill, self._target), "fill", 0, computes))
+        elif not (source := self._region(x)).coincides(destination):
+            self.steps.append(Step(maps.copy(source, destination, self._target), "copy", 0, computes))
+
+    def _output(self, tensor: Tensor, order: Order) -> Buffer:
+        region = self._region(tensor)
+        buffer = region.buffer
+        assert isinstance(buffer, Buffer)
+        whole = buffer.size == tensor.count and region.coincides(Region.dense(buffer, tensor.shape, order))
+        if buffer in self._taken or not whole:
+            buffer = Buffer(tensor.count)
+            self._copy(tensor, Region.dense(buffer, tensor.shape, order))
+        self._taken.add(buffer)
+        return buffer
+
+
+def _fresh(tensor: Tensor) -> Region:
+    return Region.dense(Buffer(tensor.count), tensor.shape, tensor.order)
+
+
+def _keeps_vectors(part: Tensor, whole: Region, place: Ranges) -> bool:
+    """Whether the part's innermost axis would still be contiguous."""
+    innermost = [axis for axis in part.order if part.shape[axis] > 1][-1:]
+    return all(whole.sliced(place).strides[axis] == 1 for axis in innermost)

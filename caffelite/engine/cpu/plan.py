@@ -1,0 +1,80 @@
+"""A fused graph, linked and ready to run."""
+
+from collections.abc import Hashable, Sequence
+from statistics import median
+from time import perf_counter
+from typing import NamedTuple
+
+from caffelite.engine.cpu import arena
+from caffelite.engine.cpu.placement import Buffer, Placement
+from caffelite.engine.memory import Memory
+from caffelite.engine.tensor import Order, Tensor
+from caffelite.jit import Routine, Target, team
+
+
+class StepTime(NamedTuple):
+    parts: tuple[str, ...]
+    """The layers that the step works for, its main one first."""
+    algorithm: str
+    multiply_adds: int
+    seconds: float
+
+
+class Workspace:
+    """Memory that plans use while they run and that holds nothing in between. All of a net's plans share one."""
+
+    def __init__(self) -> None:
+        self._memory = Memory.empty(0, reusable=False)
+
+    def reserve(self, size: int) -> int:
+        if self._memory.size < size:
+            self._memory = Memory.empty(size, reusable=False)
+        return self._memory.address
+
+
+class Plan:
+    def __init__(self, results: Sequence[tuple[Tensor, Order]], given: Sequence[Tensor], target: Target) -> None:
+        inputs = {tensor: Buffer(tensor.count) for tensor in given}
+        placement = Placement(results, inputs, target)
+        bases = {buffer: number for number, buffer in enumerate([*placement.outputs, *inputs.values()], 1)}
+        launches = [step.launch for step in placement.steps]
+        temporaries = [[b for b in launch.buffers if isinstance(b, Buffer) and b not in bases] for launch in launches]
+        offsets, self._arena = arena.pack(temporaries)
+
+        def locate(buffer: Hashable) -> tuple[int, int]:
+            assert isinstance(buffer, Buffer)
+            return (bases[buffer], 0) if buffer in bases else (0, offsets[buffer])
+
+        self.steps = [step[1:] for step in placement.steps]
+        self._routine = Routine(launches, locate, 1 + len(bases), target)
+        self._sizes = [buffer.size for buffer in placement.outputs]
+
+    def bind(self, first: int, inputs: Sequence[Memory]) -> None:
+        """Say where the given tensors from number `first` on are. The caller keeps them alive while they are used."""
+        self._routine.bind(1 + len(self._sizes) + first, [memory.address for memory in inputs])
+
+    def run(self, workspace: Workspace) -> list[Memory]:
+        outputs = [Memory.empty(size) for size in self._sizes]
+        self._routine.run(self._bind_outputs(workspace, outputs))
+        return outputs
+
+    def time_steps(self, workspace: Workspace, repeats: int) -> list[float]:
+        """Each step's median time. The steps run in their usual order, so that each finds the caches as it would."""
+        outputs = [Memory.empty(size) for size in self._sizes]
+        scratch, times = self._bind_outputs(workspace, outputs), [[0.0] * repeats for _ in self.steps]
+        try:
+            for repeat in range(repeats):
+                for number, samples in enumerate(times):
+                    self._routine.select(number, number + 1)
+                    start = perf_counter()
+                    self._routine.run(scratch)
+                    samples[repeat] = perf_counter() - start
+        finally:
+            self._routine.select(0, len(self.steps))
+        return list(map(median, times))
+
+    def _bind_outputs(self, workspace: Workspace, outputs: Sequence[Memory]) -> int:
+        """Returns the address of the threads' scratch memory, which follows the arena."""
+        start = workspace.reserve(self._arena + self._routine.scratch * team().size)
+        self._routine.bind(0, [start, *[memory.address for memory in outputs]])
+        return start + 4 * self._arena

@@ -1,0 +1,104 @@
+"""The ops that only this back end has: one for each kernel that computes in a way of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last
+from caffelite.jit import Launch, Target
+from caffelite.kernels.formula import Fusion
+from caffelite.kernels.product import product
+from caffelite.kernels.region import Region
+from caffelite.kernels.stencil import stencil
+from caffelite.kernels.window import Window
+from caffelite.kernels.winograd import Problem, winograd
+
+
+@dataclass(frozen=True)
+class Copy(Op):
+    """The input, dense in this order."""
+
+    order: Order
+
+    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
+        return self.order
+
+
+class Kernel(Op):
+    """Its result comes channels last, and passes through an epilogue."""
+
+    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
+        return channels_last(len(shape))
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+        """`out` has its channel axis last."""
+        raise NotImplementedError
+
+    def describe(self, y: Tensor) -> tuple[str, int]:
+        """The algorithm, and how many multiply-adds the direct one would take."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Product(Kernel):
+    """a (*batch, *rows, *depth) times packed panels. The result is (first row axis, batch x columns, other row axes)."""
+
+    batch_rank: int
+    depth_rank: int
+    columns: int
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        shape = inputs[0].shape
+        first, *others = shape[self.batch_rank : len(shape) - self.depth_rank]
+        return first, prod(shape[: self.batch_rank]) * self.columns, *others
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+        a, panels = inputs
+        rows, batch = len(out.results[0].shape) - 1, a.shape[: self.batch_rank]
+        axes = *range(rows, rows + len(batch)), *range(rows), rows + len(batch)
+        out = out.each(lambda region: region.split(rows, (*batch, self.columns)).transposed(axes))
+        return product(a, panels, out, self.batch_rank, target)
+
+    def describe(self, y: Tensor) -> tuple[str, int]:
+        return "product", y.count * y.inputs[1].shape[2]
+
+
+@dataclass(frozen=True)
+class Winograd(Kernel):
+    """Inputs: x, a pixel of zeros, and the transformed weights."""
+
+    problem: Problem
+    pads: tuple[int, int]
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        images, *space = self.problem.shape
+        return images, self.problem.groups * self.problem.columns, *space
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+        x, zeros, weights = inputs
+        return winograd(self.problem, x.transposed(channels_last(4)), zeros, weights, self.pads, out, target)
+
+    def describe(self, y: Tensor) -> tuple[str, int]:
+        (m, r), (n, s) = self.problem.down, self.problem.across
+        return f"winograd F({m}x{n}, {r}x{s})", y.count * self.problem.channels * r * s
+
+
+@dataclass(frozen=True)
+class Stencil(Kernel):
+    """Inputs: x, the pixel that lies outside it, and for a weighted sum the weights as (y, x, channel)."""
+
+    fold: str
+    windows: tuple[Window, Window]
+    space: Shape
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        return *inputs[0].shape[:2], *self.space
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+        x, outside, *weights = inputs
+        taps = weights[0] if weights else None
+        return stencil(self.fold, x.transposed(channels_last(4)), outside, taps, self.windows, out, target)
+
+    def describe(self, y: Tensor) -> tuple[str, int]:
+        taps = self.windows[0].size * self.windows[1].size
+        return ("depthwise", y.count * taps) if len(y.inputs) > 2 else (f"{self.fold} pool", 0)

@@ -1,0 +1,136 @@
+"""Tracing a pass: what it reads from blobs, and what it writes to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import Enum, auto
+from math import prod
+from typing import NamedTuple
+
+from caffelite.engine.blob import Blob, checked_shape
+from caffelite.engine.memory import Array, Layout
+from caffelite.engine.ops.leaves import Source
+from caffelite.engine.storage import Storage
+from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
+from caffelite.errors import ShapeError, blaming
+
+
+class Role(Enum):
+    """What a written value is for, which decides when it is computed."""
+
+    RESULT = auto()
+    """Stored by every pass."""
+    DATA = auto()
+    """Like a DIFF, computed when it is read. Who reads several probably wants all of that role."""
+    DIFF = auto()
+    HIDDEN = auto()
+    """Computed when another pass needs it."""
+
+
+class Write(NamedTuple):
+    tensor: Tensor
+    role: Role
+    layout: Layout
+
+
+class Check(NamedTuple):
+    tensor: Tensor
+    inspect: Callable[[Array], None]
+    place: str
+
+
+def layout_for(blob: Blob, shape: Shape) -> Layout:
+    return shape if blob.channels_last and len(shape) > 3 and shape[1] > 1 and prod(shape[2:]) > 1 else None
+
+
+class Graph:
+    """Blobs are variables here, and tensors their values: a read gives what was last written, as in Caffe."""
+
+    def __init__(self) -> None:
+        self.sources: dict[Tensor, tuple[Storage, Layout]] = {}
+        self.writes: dict[Storage, Write] = {}
+        self.shapes: dict[Blob, Shape] = {}
+        """The shapes that the pass gives to blobs."""
+        self.assumed: dict[Blob, None] = {}
+        """The blobs whose present shapes the trace depends on."""
+        self.touched: set[Blob] = set()
+        self.checks: list[Check] = []
+        self.parts: list[tuple[str, list[Tensor]]] = []
+        """The name of each part of the trace, with what it wrote."""
+        self._place = ""
+        self._muted = False
+
+    @contextmanager
+    def part(self, name: str, place: str) -> Iterator[None]:
+        """Trace one layer or the like. Layers reach the graph through `current_graph`, and errors name the place."""
+        token, self._place = _current.set(self), place
+        self.parts.append((name, []))
+        try:
+            with blaming(place):
+                yield
+        finally:
+            _current.reset(token)
+
+    @contextmanager
+    def without_effects(self) -> Iterator[None]:
+        """Ignore writes and checks, while a layer is traced only for its gradient."""
+        self._muted = True
+        try:
+            yield
+        finally:
+            self._muted = False
+
+    def shape(self, blob: Blob) -> Shape:
+        if blob in self.shapes:
+            return self.shapes[blob]
+        self.assumed[blob] = None
+        return blob.shape
+
+    def reshape(self, blob: Blob, shape: Shape) -> None:
+        self.shapes[blob] = checked_shape(shape)
+
+    def read(self, blob: Blob, *, learned: bool = False) -> Tensor:
+        """A blob's data. What depends only on `learned` blobs is computed when they change, not in every pass."""
+        return self._read(blob, blob.data_storage, tuple(self.shape(blob)), learned)
+
+    def read_diff(self, blob: Blob, shape: Shape | None = None) -> Tensor:
+        return self._read(blob, blob.diff_storage, tuple(self.shape(blob)) if shape is None else shape, learned=False)
+
+    def write(self, blob: Blob, tensor: Tensor, role: Role = Role.RESULT) -> None:
+        if not self._muted:
+            self.reshape(blob, tensor.shape)
+            self._write(blob, blob.data_storage, tensor, role)
+
+    def write_diff(self, blob: Blob, tensor: Tensor, role: Role = Role.DIFF) -> None:
+        self._write(blob, blob.diff_storage, tensor, role)
+
+    def check(self, tensor: Tensor, inspect: Callable[[Array], None]) -> None:
+        """Have `inspect` look at the tensor's value after the pass. If it raises, no blob changes."""
+        if not self._muted:
+            self.checks.append(Check(tensor, inspect, self._place))
+
+    def _read(self, blob: Blob, storage: Storage, shape: Shape, learned: bool) -> Tensor:
+        self.touched.add(blob)
+        if storage in self.writes:
+            written = self.writes[storage].tensor
+            if written.count != prod(shape):
+                raise ShapeError(f"a blob of shape {shape} shares its elements with one of shape {written.shape}")
+            return written.reshape(*shape)
+        layout = layout_for(blob, shape)
+        source = Source(shape, storage.serial, (channels_last if layout else plain)(len(shape)), learned)()
+        self.sources[source] = storage, layout
+        return source
+
+    def _write(self, blob: Blob, storage: Storage, tensor: Tensor, role: Role) -> None:
+        self.touched.add(blob)
+        self.writes[storage] = Write(tensor, role, layout_for(blob, tensor.shape))
+        self.parts[-1][1].append(tensor)
+
+
+_current: ContextVar[Graph] = ContextVar("graph")
+
+
+def current_graph() -> Graph:
+    return _current.get()

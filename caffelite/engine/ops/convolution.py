@@ -1,0 +1,73 @@
+"""Convolution and its two gradients. Tensors are (batch, channel, *space), with any number of spatial axes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last, plain
+from caffelite.kernels.window import Window
+
+
+@dataclass(frozen=True)
+class Convolution(Op):
+    """Cross-correlation of x with weights (outputs, channels / groups, *taps). With no space, it is x Wᵀ."""
+
+    windows: tuple[Window, ...] = ()
+    space: Shape = ()
+    """The spatial sizes of the result."""
+    groups: int = 1
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        x, weights = inputs
+        return x.shape[0], weights.shape[0], *self.space
+
+    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
+        return channels_last(len(shape))
+
+    def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+        x, weights = inputs
+        transposed = TransposedConvolution(self.windows, x.shape[2:], self.groups)
+        return transposed(dy, weights), WeightGradient(self.windows, self.groups)(x, dy)
+
+
+@dataclass(frozen=True)
+class TransposedConvolution(Op):
+    """The adjoint of Convolution with the same weights: its data gradient, and Caffe's Deconvolution."""
+
+    windows: tuple[Window, ...] = ()
+    space: Shape = ()
+    groups: int = 1
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        x, weights = inputs
+        return x.shape[0], weights.shape[1] * self.groups, *self.space
+
+    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
+        return channels_last(len(shape))
+
+    def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+        x, weights = inputs
+        convolution = Convolution(self.windows, x.shape[2:], self.groups)
+        return convolution(dy, weights), WeightGradient(self.windows, self.groups)(dy, x)
+
+
+@dataclass(frozen=True)
+class WeightGradient(Op):
+    """The gradient of Convolution's weights, from its input x and the gradient dy of its result."""
+
+    windows: tuple[Window, ...]
+    groups: int
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        x, dy = inputs
+        return dy.shape[1], x.shape[1] // self.groups, *(window.size for window in self.windows)
+
+    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
+        return plain(len(shape))
+
+
+def linear(x: Tensor, weights: Tensor, *, transposed: bool = False) -> Tensor:
+    """x Wᵀ, or x W if the weights are `transposed`, on the last axis of x."""
+    *outer, depth = x.shape
+    y = (TransposedConvolution if transposed else Convolution)()(x.reshape(prod(outer), depth), weights)
+    return y.reshape(*outer, y.shape[1])

@@ -1,0 +1,48 @@
+"""Softmax and local response normalisation, which other back ends and formats know by name."""
+
+from dataclasses import dataclass
+
+from caffelite.engine.ops.pointwise import exp, fma
+from caffelite.engine.ops.reductions import Reduce
+from caffelite.engine.ops.views import slide
+from caffelite.engine.tensor import Op, Tensor
+from caffelite.kernels.window import Window
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    axis: int
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        powers = exp(x - x.max([self.axis]))
+        return powers / powers.sum([self.axis])
+
+    def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
+        return [y * (dy - (y * dy).sum([self.axis]))]
+
+
+@dataclass(frozen=True)
+class ChannelNorm(Op):
+    """y = x (k + alpha / size * the sum of x² over the `size` nearest channels) ^ -beta."""
+
+    size: int
+    alpha: float
+    beta: float
+    k: float
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        return x * self._base(x) ** -self.beta
+
+    def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
+        (x,) = inputs
+        base = self._base(x)
+        return [dy * base**-self.beta - 2 * self.alpha * self.beta / self.size * x * self._nearby(dy * y / base)]
+
+    def _base(self, x: Tensor) -> Tensor:
+        return fma(self._nearby(x * x), self.alpha / self.size, self.k)
+
+    def _nearby(self, x: Tensor) -> Tensor:
+        taps = slide(x, [Window(self.size, pad=self.size // 2)], x.shape[1:2], axis=1)
+        return Reduce("sum", (x.ndim,))(taps).reshape(*x.shape)

@@ -1,0 +1,103 @@
+"""Pooling and its gradient. Tensors are (batch, channel, *space), with any number of spatial axes."""
+
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+
+import numpy as np
+
+from caffelite.engine.ops.leaves import constant
+from caffelite.engine.ops.pointwise import equal, where
+from caffelite.engine.ops.reductions import Reduce
+from caffelite.engine.ops.views import pad, slide
+from caffelite.engine.tensor import Op, Shape, Tensor
+from caffelite.kernels.reductions import FOLDS, LARGEST
+from caffelite.kernels.window import Window
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """The maximum or the average of each window. An average counts padding, but not what hangs over beyond it."""
+
+    average: bool
+    windows: tuple[Window, ...]
+    space: Shape
+    """The spatial sizes of the result."""
+    pads_after: tuple[int, ...]
+
+    @property
+    def fold(self) -> str:
+        return "sum" if self.average else "max"
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        return *inputs[0].shape[:2], *self.space
+
+    def taps(self, x: Tensor) -> Tensor:
+        """x as (batch, channel, *result's space, *taps), padded with a number that changes no result."""
+        return slide(x, self.windows, self.space, fill=FOLDS[self.fold][0])
+
+    def shares(self, space: Shape) -> Tensor:
+        """The weight of a cell in each window's average, for an input of this size."""
+        lengths = []
+        for window, outputs, size, after in zip(self.windows, self.space, space, self.pads_after, strict=True):
+            starts = np.arange(outputs) * window.stride - window.pad
+            lengths.append(np.clip(size + after - starts, 1, window.size))
+        return constant(1 / reduce(np.multiply.outer, lengths))
+
+    def winners(self, x: Tensor, y: Tensor) -> Tensor:
+        """For each maximum y, the number of the first tap that has it, in row-major order."""
+        taps = self.taps(x)
+        sizes = taps.shape[x.ndim :]
+        numbers = constant(np.arange(prod(sizes)).reshape(sizes))
+        candidates = where(equal(taps, y.aligned(0, taps.ndim)), numbers, LARGEST)
+        return candidates.min(range(x.ndim, taps.ndim)).reshape(*y.shape)
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        taps = self.taps(x)
+        y = Reduce(self.fold, tuple(range(x.ndim, taps.ndim)))(taps).reshape(*self.result_shape(x))
+        return y * self.shares(x.shape[2:]) if self.average else y
+
+    def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
+        (x,) = inputs
+        if self.average:
+            return [Unpool(self.windows, x.shape[2:])(dy * self.shares(x.shape[2:]))]
+        return [Unpool(self.windows, x.shape[2:])(dy, self.winners(x, y))]
+
+
+@dataclass(frozen=True)
+class Unpool(Op):
+    """Add each value to all cells of its window or, given `Pool.winners` as a second input, to that cell alone."""
+
+    windows: tuple[Window, ...]
+    space: Shape
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        return *inputs[0].shape[:2], *self.space
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        """As a gather: padded cell q * stride + r is tap r + j * stride of window q - j, for the few j that exist."""
+        values, *winners = inputs
+        rank = len(self.windows)
+        strides = [
+            w.stride if outputs > 1 else w.size for w, outputs in zip(self.windows, values.shape[2:], strict=True)
+        ]
+        overlaps = [-(-w.size // stride) for w, stride in zip(self.windows, strides, strict=True)]
+        quotients = tuple(-(-(size + w.pad) // s) for size, w, s in zip(self.space, self.windows, strides, strict=True))
+
+        def by_cell(x: Tensor) -> Tensor:
+            """Axes: batch, channel, (q, 1) for each axis, then j counting down for each axis."""
+            taps = slide(x, [Window(n, pad=n - 1) for n in overlaps], quotients)
+            return taps.reshape(*x.shape[:2], *(size for q in quotients for size in (q, 1)), *overlaps)
+
+        grids = np.indices([*(size for stride in strides for size in (1, stride)), *overlaps])
+        taps = [grids[2 * a + 1] + (overlaps[a] - 1 - grids[2 * rank + a]) * strides[a] for a in range(rank)]
+        sizes = [window.size for window in self.windows]
+        exists = np.all([tap < size for tap, size in zip(taps, sizes, strict=True)], axis=0)
+        numbers = constant(np.where(exists, np.ravel_multi_index(taps, sizes, mode="clip"), -1))
+        terms = where(equal(by_cell(*winners), numbers) if winners else constant(exists), by_cell(values), 0)
+
+        overlap_axes = tuple(range(2 + 2 * rank, terms.ndim))
+        cells = Reduce("sum", overlap_axes, order=(0, *range(2, terms.ndim), 1))(terms)
+        padded = cells.reshape(*values.shape[:2], *(q * stride for q, stride in zip(quotients, strides, strict=True)))
+        return pad(padded, 2, [-window.pad for window in self.windows], self.space)

@@ -1,0 +1,171 @@
+"""Running a traced stretch of a net on blobs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from caffelite.engine.blob import Blob
+from caffelite.engine.cpu import Program, StepTime, Workspace
+from caffelite.engine.graph import Graph, Role
+from caffelite.engine.memory import Layout, Value
+from caffelite.engine.recent import Recent
+from caffelite.engine.replay import Replay
+from caffelite.engine.storage import Storage
+from caffelite.engine.tensor import Shape
+from caffelite.errors import CaffeError, blaming
+
+_SHAPES_REMEMBERED = 64
+_PASSES_UNREAD = 3
+"""After this many passes in which nobody read it, a blob that was stored for its readers is left pending again."""
+
+
+class Traced(NamedTuple):
+    """A part of a pass that is written in ops."""
+
+    name: str
+    place: str
+    trace: Callable[[Graph], None]
+    before: Callable[[], None] | None = None
+    """Python that sets the part's own inputs, such as a seed or a learning rate, before each run."""
+
+
+class Pass:
+    """Traced parts, run as one program. They are traced once for each set of input shapes."""
+
+    def __init__(self, parts: Sequence[Traced], workspace: Workspace) -> None:
+        self._parts, self._workspace = parts, workspace
+        self._preludes = [part.before for part in parts if part.before]
+        self._assumed: list[Blob] = []
+        self._bindings: Recent[tuple[Shape, ...], _Binding] = Recent(_SHAPES_REMEMBERED)
+        self._key: list[Shape] = []
+        self._sharings = -1
+        self._latest: _Binding
+
+    def __call__(self) -> None:
+        for prelude in self._preludes:
+            prelude()
+        if self._sharings != Blob.sharings or [blob.shape for blob in self._assumed] != self._key:
+            self._select()
+        self._latest.run()
+
+    def profile(self, repeats: int) -> list[StepTime]:
+        """Run the pass, and then time each of its steps without changing any blob."""
+        self()
+        self._select()
+        return self._latest.profile(repeats)
+
+    def _select(self) -> None:
+        binding = self._bindings.find(tuple([blob.shape for blob in self._assumed]))
+        if binding is None or not binding.still_applies():
+            graph = Graph()
+            for name, place, trace, _ in self._parts:
+                with graph.part(name, place):
+                    trace(graph)
+            binding = _Binding(graph, self._workspace)
+            if self._assumed != list(graph.assumed):
+                self._assumed, self._bindings = list(graph.assumed), Recent(_SHAPES_REMEMBERED)
+            self._bindings.keep(tuple([blob.shape for blob in self._assumed]), binding)
+        self._latest, self._sharings, self._key = binding, Blob.sharings, [blob.shape for blob in self._assumed]
+
+
+class _Binding:
+    """A program, with the storages that it reads and writes."""
+
+    def __init__(self, graph: Graph, workspace: Workspace) -> None:
+        writes, self._checks, self._shapes = graph.writes, graph.checks, list(graph.shapes.items())
+        results = [check.tensor for check in graph.checks] + [write.tensor for write in writes.values()]
+        changed = {source for source, (storage, _) in graph.sources.items() if storage in writes}
+        self._program = Program(results, changed, graph.parts, workspace)
+        self._sources = [(*graph.sources[source], source.count) for source in self._program.sources]
+        self._storages = [(blob, blob.data_storage, blob.diff_storage) for blob in graph.touched]
+
+        carried = {storage for storage, _, _ in self._sources}  # the next run reads these, so they must be stored
+        self._writes = {
+            storage: (result, write) for result, (storage, write) in enumerate(writes.items(), len(graph.checks))
+        }
+        self._always = {s: write.layout for s, write in writes.items() if write.role is Role.RESULT or s in carried}
+        self._by_serial = {storage.serial: storage for storage in writes}
+        self._for_readers: dict[Storage, tuple[Layout, int]] = {}
+        """What else is stored: in which layout, and for how many passes it has gone unread."""
+        self._requests: dict[int, Layout] = {}
+        self._earlier_requests: set[int] = set()
+        self._choose_plan()
+
+    def still_applies(self) -> bool:
+        return all(blob.data_storage is data and blob.diff_storage is diff for blob, data, diff in self._storages)
+
+    def run(self) -> None:
+        if self._requests or self._earlier_requests or self._for_readers:
+            self._follow_readers()
+        inputs = self._inputs()
+        outputs = self._plan.run(inputs)
+        for (tensor, inspect, place), value in zip(self._checks, outputs, strict=False):
+            try:
+                inspect(value.memory.array[: tensor.count].reshape(tensor.shape))
+            except CaffeError:
+                with blaming(place):
+                    raise
+        for blob, shape in self._shapes:
+            blob.shape = shape
+        watched = [s for s, value in zip(self._stored, outputs[len(self._checks) :], strict=True) if s.replace(value)]
+        if self._pending:
+            replay = Replay(self._program, inputs, self._pending_results, self._requests)
+            watched += [storage for storage in self._pending if storage.replace(replay)]
+        if watched:
+            _compute_together((storage, None) for storage in watched)
+            for storage in watched:
+                storage.refresh(self._writes[storage][1].tensor.count)
+
+    def profile(self, repeats: int) -> list[StepTime]:
+        return self._plan.profile(self._inputs(), repeats)
+
+    def _inputs(self) -> list[Value]:
+        _compute_together([(storage, layout) for storage, layout, _ in self._activations if storage.pending])
+        return [storage.value(count, layout) for storage, layout, count in self._sources]
+
+    def _follow_readers(self) -> None:
+        """Store what was read after both of the last two runs, until the reading stops."""
+        before = set(self._for_readers)
+        aged = {s: (layout, 0 if s.was_read else unread + 1) for s, (layout, unread) in self._for_readers.items()}
+        self._for_readers = {storage: entry for storage, entry in aged.items() if entry[1] < _PASSES_UNREAD}
+        for serial in self._earlier_requests & self._requests.keys():
+            self._for_readers[self._by_serial[serial]] = self._requests[serial], 0
+        self._earlier_requests = set(self._requests)
+        self._requests.clear()
+        if before != self._for_readers.keys():
+            self._choose_plan()
+
+    def _choose_plan(self) -> None:
+        stored = self._always | {storage: layout for storage, (layout, _) in self._for_readers.items()}
+        self._stored = [storage for storage in self._writes if storage in stored]
+        self._pending = [storage for storage in self._writes if storage not in stored]
+        self._pending_results = {s.serial: (self._writes[s][0], self._writes[s][1].role) for s in self._pending}
+        request = self._program.request
+        checked = map(partial(request, layout=None), range(len(self._checks)))
+        self._plan = self._program.plan((*checked, *(request(self._writes[s][0], stored[s]) for s in self._stored)))
+        self._activations = [
+            entry for entry, source in zip(self._sources, self._program.sources, strict=True) if not source.learned
+        ]
+
+
+def _compute_together(wanted: Iterable[tuple[Storage, Layout]]) -> None:
+    """Have each replay that stands in any of these storages compute all of its share in one run."""
+    shares: dict[Replay, list[tuple[int, Layout]]] = {}
+    for storage, layout in wanted:
+        if isinstance(replay := storage.pending, Replay):
+            shares.setdefault(replay, []).append((storage.serial, layout))
+    for replay, share in shares.items():
+        replay.compute(share)
+
+
+Action = Traced | Callable[[], None]
+
+
+def schedule(actions: Iterable[Action], workspace: Workspace) -> list[Callable[[], None]]:
+    """Functions to call in turn: each stretch of traced actions becomes one Pass between the Python ones."""
+    calls: list[Callable[[], None]] = []
+    for traced, stretch in groupby(actions, lambda action: isinstance(action, Traced)):
+        parts: list[Any] = list(stretch)
+        calls += [Pass(parts, workspace)] if traced else parts
+    return calls

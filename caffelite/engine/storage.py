@@ -1,0 +1,137 @@
+"""What stands behind a blob's `data` or `diff`: the one place where users' arrays and the engine's values meet.
+
+The promise is that an array from a blob always holds what Caffe would have there, and that a write to it is always seen.
+
+The engine deals only in immutable Values. So a pass that may have to be replayed just holds on to the Values that it
+read, and whatever is derived from a Value, such as packed weights, is right for as long as that Value is current.
+Users get *host* memory instead. It is a Value's own if nobody else holds that Value, and otherwise a copy. While there
+is host memory, it is the truth. Arrays on it keep a lease alive: once the lease is gone the memory simply becomes the
+next Value, and until then it is compared before each pass that reads it and refreshed after each that writes it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from math import prod
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffelite.engine.memory import Array, Layout, Memory, Value
+
+
+class Pending(Protocol):
+    """A value that is computed only if somebody reads it."""
+
+    def resolve(self, storage: int, layout: Layout) -> Value:
+        """The value for the storage with this serial, preferably in this layout."""
+
+
+class _Lease:
+    """The base of every array, view and sub-view that users get."""
+
+    __slots__ = ("__array_interface__", "__weakref__", "live", "memory")
+
+    def __init__(self, memory: Memory, live: bool) -> None:
+        self.memory, self.live = memory, live
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "=f4",
+            "shape": (memory.size,),
+            "data": (memory.address, False),
+        }
+
+
+class Storage:
+    __slots__ = ("_host", "_lease", "_state", "serial", "shared", "was_read")
+    _serials = itertools.count()
+
+    def __init__(self) -> None:
+        self.serial = next(self._serials)
+        self.shared = False
+        """Whether several blobs use it, in which case growing keeps what it holds."""
+        self.was_read = False
+        """Whether anything has read it since a pass wrote it."""
+        self._state: Value | Pending | None = None
+        self._host: Memory | None = None
+        self._lease: weakref.ref[_Lease] | None = None
+
+    @property
+    def pending(self) -> Pending | None:
+        return None if self._host is not None or isinstance(self._state, Value) else self._state
+
+    def value(self, count: int, layout: Layout) -> Value:
+        """For the engine: what it holds now, as at least `count` floats."""
+        self.was_read = True
+        if self._host is not None:
+            self._collect(self._host, count)
+        state = self._state
+        if not isinstance(state, Value):
+            state = Value(Memory.zeros(count), layout) if state is None else state.resolve(self.serial, layout)
+        if state.memory.size < count:
+            grown = Memory.zeros(count)
+            if self.shared:
+                state = state.converted(None)
+                grown.array[: state.memory.size] = state.memory.array
+            state = Value(grown)
+        self._state = state = state if state.layout == layout else state.converted(layout)
+        return state
+
+    def replace(self, state: Value | Pending) -> bool:
+        """For the engine: hold this from now on. If True is returned, users are watching and `refresh` must follow."""
+        self._state, self.was_read = state, False
+        if self._host is None:
+            return False
+        lease, self._host = self._lease and self._lease(), None
+        return lease is not None and lease.live
+
+    def refresh(self, count: int) -> None:
+        lease = self._lease and self._lease()
+        if lease is not None and count <= lease.memory.size:
+            lease.memory.array[:count] = self.value(count, None).memory.array[:count]
+            self._host = lease.memory
+
+    def array(self, shape: tuple[int, ...], *, live: bool = True) -> Array:
+        """For users: a writable array. It follows later passes if it is `live`, and otherwise keeps its values."""
+        count, host = prod(shape), self._host
+        lease = self._lease() if self._lease and host is not None else None
+        if host is None or host.size < count:
+            self._host, lease = self._release(count), None
+        elif lease is not None and lease.live != live:
+            if lease.live:
+                return host.array[:count].reshape(shape).copy()
+            self._host, lease = host.copy(), None
+        if lease is None:
+            assert self._host is not None
+            lease = _Lease(self._host, live)
+            self._lease = weakref.ref(lease)
+        return np.asarray(lease)[:count].reshape(shape)
+
+    def assign(self, shape: tuple[int, ...], values: ArrayLike) -> None:
+        """Like `array(shape)[...] = values`, without first fetching what is about to be overwritten."""
+        memory = Memory.empty(prod(shape))
+        memory.array.reshape(shape)[...] = values
+        self.put(Value(memory), memory.size)
+
+    def put(self, state: Value | Pending, count: int) -> None:
+        if self.replace(state):
+            self.refresh(count)
+
+    def _collect(self, host: Memory, count: int) -> None:
+        """Make the state agree with the host memory."""
+        state = self._state
+        if self._lease is None or self._lease() is None:
+            self._state, self._host = Value(host), None
+        elif not (isinstance(state, Value) and state.layout is None and state.memory.holds_the_same(host)):
+            self._state = Value(host.copy())
+        if host.size < count:
+            self._host = None
+
+    def _release(self, count: int) -> Memory:
+        """Give up the current value for memory with its content that can be written."""
+        value = self.value(count, None)
+        memory, witness, self._state = value.memory, weakref.ref(value), None
+        del value
+        return memory if witness() is None else memory.copy()

@@ -1,0 +1,41 @@
+"""Compiled code on disk. A cache that is missing, read-only or damaged costs only time."""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+
+def directory() -> Path:
+    """`CAFFELITE_CACHE`, or else a folder in the user's cache."""
+    if chosen := os.environ.get("CAFFELITE_CACHE"):
+        return Path(chosen)
+    return Path(
+        os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache", "caffelite"
+    )
+
+
+def load(key: str) -> bytes | None:
+    with suppress(OSError, RuntimeError), (directory() / key).open("rb") as file:
+        seal, content = file.read(hashlib.sha256().digest_size), file.read()
+        if _is_private(os.fstat(file.fileno())) and seal == _seal(key, content):
+            return content
+    return None
+
+
+def store(key: str, content: bytes) -> None:
+    with suppress(OSError, RuntimeError):
+        directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=directory(), delete=False) as draft:
+            draft.write(_seal(key, content) + content)
+        Path(draft.name).replace(directory() / key)
+
+
+def _seal(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Whether only this user can have written the file, which is about to be executed."""
+    return not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)

@@ -1,0 +1,82 @@
+"""From a traced function to the address of its machine code, by way of the caches in memory and on disk."""
+
+import hashlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from caffelite.jit import cache as disk
+from caffelite.jit.target import Target, available_targets
+
+_addresses: dict[tuple[str, Target], int] = {}
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of another thread's call
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def function_address(signature: str, module: str, assembly: Callable[[str, Target], str], target: Target) -> int:
+    """Where a function can be called. `assembly(name, target)` is asked for only if no cache knows the signature.
+
+    `module` is where the function is defined: a change to any source beside it, or to the tracer, outdates the code.
+    """
+    with _lock:
+        if (signature, target) not in _addresses:
+            identity = signature, target, _source_digest(module), _source_digest(__name__), _llvm().llvm_version_info
+            name = f"k{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+            code = disk.load(name)
+            if code is None:
+                code = object_code(assembly(name, target), target)
+                disk.store(name, code)
+            _engine().add_object_file(_llvm().ObjectFileRef.from_data(code))
+            _engine().finalize_object()
+            _addresses[signature, target] = _engine().get_function_address(name)
+        return _addresses[signature, target]
+
+
+def loaded_functions() -> int:
+    """How many functions this process has compiled or taken from the disk."""
+    return len(_addresses)
+
+
+def object_code(assembly: str, target: Target) -> bytes:
+    llvm, machine = _llvm(), _machine(target)
+    module = llvm.parse_assembly(assembly)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()  # kernels are scheduled by hand, so a few cheap passes do
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    return bytes(machine.emit_object(module))
+
+
+@cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+def _new_machine(target: Target) -> Any:
+    return _llvm().Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, jit=True)
+
+
+_machine = cache(_new_machine)
+
+
+@cache
+def _engine() -> Any:
+    return _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _new_machine(available_targets()[0]))
+
+
+@cache
+def _source_digest(module: str) -> str:
+    folder = Path(sys.modules[module].__file__ or "").parent
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()

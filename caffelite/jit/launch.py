@@ -1,0 +1,97 @@
+"""A kernel together with its arguments.
+
+A kernel is a Python function `kernel(task, *arguments)` that does one of a launch's independent tasks. Its arguments
+are any nesting of tuples and Bundles. An Address or a Runtime in them is passed when the kernel runs; everything else
+is fixed in its code, and with the kernel's name makes the signature by which that code is cached.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import Any, NamedTuple
+
+from caffelite.jit.ir import trace
+from caffelite.jit.scalars import Int, Pointer
+from caffelite.jit.target import Target
+from caffelite.jit.views import Address, Bundle
+from caffelite.jit.words import Words, pointer_to
+
+Locator = Callable[[Hashable], tuple[int, int]]
+"""Gives a buffer's place: which of a run's base addresses it is relative to, and how many floats beyond that."""
+
+
+class Runtime(int):
+    """An integer argument that the kernel is not specialised on. It receives an Int."""
+
+
+class Task(NamedTuple):
+    number: Int
+    scratch: Pointer
+    """Memory that belongs to the running thread, aligned to a cache line."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Callable[..., None]
+    tasks: int
+    arguments: tuple[Any, ...]
+    scratch: int = 0
+    """Floats that each thread needs."""
+
+    @cached_property
+    def _parts(self) -> tuple[str, list[Runtime | Address]]:
+        passed: list[Runtime | Address] = []
+
+        def take(leaf: Runtime | Address) -> object:
+            passed.append(leaf)
+            return ...
+
+        return f"{self.kernel.__module__}.{self.kernel.__name__}{_replace(self.arguments, take)!r}", passed
+
+    @property
+    def signature(self) -> str:
+        return self._parts[0]
+
+    @property
+    def buffers(self) -> list[Hashable]:
+        return [leaf.buffer for leaf in self._parts[1] if isinstance(leaf, Address)]
+
+    def words(self, locate: Locator) -> list[int]:
+        """The run-time arguments, as the kernel reads them."""
+        words: list[int] = []
+        for leaf in self._parts[1]:
+            if isinstance(leaf, Address):
+                base, offset = locate(leaf.buffer)
+                words += base, offset + leaf.offset
+            else:
+                words.append(leaf)
+        return words
+
+    def assembly(self, name: str, target: Target) -> str:
+        words, bases, position = Words(Pointer("%words")), Words(Pointer("%bases")), count()
+
+        def receive(leaf: Runtime | Address) -> object:
+            word = words.constant(next(position))
+            if isinstance(leaf, Runtime):
+                return word
+            return pointer_to(bases.constant(word)).advanced(words.constant(next(position)), "float")
+
+        def body() -> None:
+            self.kernel(Task(Int("%task"), Pointer("%scratch")), *_replace(self.arguments, receive))
+
+        return trace(name, ["ptr %words", "ptr %bases", "i64 %task", "ptr %scratch"], body, target)
+
+
+def _replace(argument: Any, leaf: Callable[[Runtime | Address], object]) -> Any:
+    """The argument with `leaf` applied to each of its run-time parts, in a fixed order."""
+    kind = type(argument)
+    if kind is Runtime or kind is Address:
+        return leaf(argument)
+    if kind is tuple:
+        return tuple([_replace(item, leaf) for item in argument])
+    if isinstance(argument, Bundle):
+        return kind(*[_replace(field, leaf) for field in vars(argument).values()])
+    return argument

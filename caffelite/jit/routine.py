@@ -1,0 +1,50 @@
+"""A sequence of launches, compiled and ready to run in one native call."""
+
+import ctypes
+from collections.abc import Sequence
+from itertools import accumulate, chain
+
+import numpy as np
+
+from caffelite.jit.compiler import function_address
+from caffelite.jit.launch import Launch, Locator
+from caffelite.jit.scheduler import Job
+from caffelite.jit.target import Target
+from caffelite.jit.threads import team
+
+_SCRATCH, _BASES = int(Job.SCRATCH), int(Job.BASES)
+_PAGE = 1024  # floats
+
+
+class Routine:
+    """Each launch finishes before the next begins. One Python thread may run a routine at a time."""
+
+    def __init__(self, launches: Sequence[Launch], locate: Locator, bases: int, target: Target) -> None:
+        steps = [
+            [function_address(launch.signature, launch.kernel.__module__, launch.assembly, target), launch.tasks]
+            + launch.words(locate)
+            for launch in launches
+        ]
+        self._words = np.fromiter(chain.from_iterable(steps), np.int64)
+        self._steps = np.fromiter(
+            accumulate((8 * len(step) for step in steps), initial=self._words.ctypes.data), np.int64
+        )
+        self._parallel = any(launch.tasks > 1 for launch in launches)
+        self.scratch = -(-max((launch.scratch for launch in launches), default=0) // _PAGE) * _PAGE
+        """Floats of scratch memory that each of the team's threads needs."""
+        self._job = (ctypes.c_int64 * (Job.BASES + bases))()
+        self._address = ctypes.addressof(self._job)
+        self._job[Job.SCRATCH_STRIDE] = self.scratch
+        self.select(0, len(steps))
+
+    def select(self, first: int, stop: int) -> None:
+        """Make `run` take only these launches."""
+        self._job[Job.STEPS], self._job[Job.COUNT] = self._steps[first:].ctypes.data, stop - first
+
+    def bind(self, first: int, addresses: list[int]) -> None:
+        """Set the base addresses from number `first` on. They stay until they are set again."""
+        self._job[_BASES + first : _BASES + first + len(addresses)] = addresses
+
+    def run(self, scratch: int) -> None:
+        self._job[_SCRATCH] = scratch
+        team().run(self._address, self._parallel)

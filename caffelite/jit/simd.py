@@ -1,0 +1,191 @@
+"""Vectors in a kernel, each as wide as the target's registers: of floats, of conditions and of bits."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from caffelite.jit.ir import code
+from caffelite.jit.scalars import Index, Int, Traced
+
+
+def lane_count() -> int:
+    return code().target.lanes
+
+
+class _Vector(Traced):
+    element: str
+
+    @property
+    def type(self) -> str:  # type: ignore[override]
+        return f"<{lane_count()} x {self.element}>"
+
+    @classmethod
+    def _splat(cls, scalar: str) -> str:
+        blank = cls("poison")
+        first = cls(code().compute(f"insertelement {blank}, {cls.element} {scalar}, i32 0"))
+        return code().compute(f"shufflevector {first}, {blank}, {Bits('zeroinitializer')}")
+
+
+class Mask(_Vector):
+    """A condition for each lane."""
+
+    element = "i1"
+
+    @staticmethod
+    def first(count: Index) -> Mask:
+        return Bits.lane_numbers().less_than(Bits.of(count))
+
+    def __and__(self, other: Mask) -> Mask:
+        return self._binary("and", other)
+
+    def select(self, yes: Real, no: Real) -> Vec:
+        return Vec(code().compute(f"select {self}, {Vec.of(yes)}, {Vec.of(no)}"))
+
+
+def _bitwise(instruction: str) -> Callable[[Bits, Bits | Index], Bits]:
+    return lambda self, other: self._binary(instruction, Bits.of(other))
+
+
+class Bits(_Vector):
+    """A 32-bit integer in each lane. Arithmetic wraps, and `>>` shifts zeros in."""
+
+    element = "i32"
+
+    @staticmethod
+    def of(value: Bits | Index) -> Bits:
+        if isinstance(value, Bits):
+            return value
+        return Bits(Bits._splat(code().compute(f"trunc {Int.of(value)} to i32")))
+
+    @staticmethod
+    def listing(numbers: Sequence[int]) -> Bits:
+        return Bits(f"<{', '.join(f'i32 {number}' for number in numbers)}>")
+
+    @staticmethod
+    def lane_numbers() -> Bits:
+        return Bits.listing(range(lane_count()))
+
+    __add__ = _bitwise("add")
+    __sub__ = _bitwise("sub")
+    __mul__ = _bitwise("mul")
+    __and__ = _bitwise("and")
+    __or__ = _bitwise("or")
+    __xor__ = _bitwise("xor")
+    __lshift__ = _bitwise("shl")
+    __rshift__ = _bitwise("lshr")
+
+    def less_than(self, other: Bits) -> Mask:
+        return Mask(code().compute(f"icmp slt {self}, {other.name}"))
+
+    def to_float(self) -> Vec:
+        return Vec(code().compute(f"sitofp {self} to {Vec('').type}"))
+
+    def reinterpret(self) -> Vec:
+        return Vec(code().compute(f"bitcast {self} to {Vec('').type}"))
+
+
+def _arithmetic(instruction: str) -> tuple[Callable[[Vec, Real], Vec], Callable[[Vec, Real], Vec]]:
+    return (
+        lambda self, other: self._binary(instruction, Vec.of(other)),
+        lambda self, other: Vec.of(other)._binary(instruction, self),
+    )
+
+
+def _comparison(predicate: str) -> Callable[[Vec, Real], Mask]:
+    return lambda self, other: Mask(code().compute(f"fcmp {predicate} {self}, {Vec.of(other).name}"))
+
+
+class Vec(_Vector):
+    """A float in each lane.
+
+    Every operation rounds as written: only `fma` fuses. So a formula gives the same bits in whichever kernel it runs.
+    """
+
+    element = "float"
+
+    @staticmethod
+    def of(value: Real) -> Vec:
+        if isinstance(value, Vec):
+            return value
+        with np.errstate(over="ignore"):
+            return Vec(f"splat (float 0x{struct.pack('>d', np.float32(value)).hex()})")
+
+    @staticmethod
+    def splat(scalar: str) -> Vec:
+        return Vec(Vec._splat(scalar))
+
+    __add__, __radd__ = _arithmetic("fadd")
+    __sub__, __rsub__ = _arithmetic("fsub")
+    __mul__, __rmul__ = _arithmetic("fmul")
+    __truediv__, __rtruediv__ = _arithmetic("fdiv")
+    __lt__ = _comparison("olt")
+    __le__ = _comparison("ole")
+    __gt__ = _comparison("ogt")
+    __ge__ = _comparison("oge")
+    equals = _comparison("oeq")
+    differs = _comparison("une")
+
+    def __neg__(self) -> Vec:
+        return Vec(code().compute(f"fneg {self}"))
+
+    def __abs__(self) -> Vec:
+        return _intrinsic("fabs", self)
+
+    def bits(self) -> Bits:
+        return Bits(code().compute(f"bitcast {self} to {Bits('').type}"))
+
+    def shuffle(self, other: Vec, lanes: Sequence[int]) -> Vec:
+        """The given lanes of this vector followed by `other`."""
+        return Vec(code().compute(f"shufflevector {self}, {other}, {Bits.listing(lanes)}"))
+
+
+Real: TypeAlias = Vec | float
+
+
+def _intrinsic(name: str, *arguments: Real) -> Vec:
+    return Vec(code().compute(code().intrinsic(f"{name}.v{lane_count()}f32", Vec("").type, *map(Vec.of, arguments))))
+
+
+def fma(a: Real, b: Real, c: Real) -> Vec:
+    """a * b + c, in one instruction where the target has it."""
+    return _intrinsic("fmuladd", a, b, c)
+
+
+def sqrt(x: Real) -> Vec:
+    return _intrinsic("sqrt", x)
+
+
+def copysign(magnitude: Real, sign: Real) -> Vec:
+    return _intrinsic("copysign", magnitude, sign)
+
+
+def maximum(a: Real, b: Real) -> Vec:
+    """As C++'s std::max, `a` unless `b` is greater: a NaN stays in `a` and loses in `b`."""
+    return (Vec.of(a) < b).select(b, a)
+
+
+def minimum(a: Real, b: Real) -> Vec:
+    """`a` unless `b` is less."""
+    return (Vec.of(b) < a).select(b, a)
+
+
+def across_lanes(combine: Callable[[Vec, Vec], Vec], x: Vec) -> Vec:
+    """All lanes of x combined, in every lane."""
+    distance = lane_count()
+    while distance := distance // 2:
+        x = combine(x, x.shuffle(x, [lane ^ distance for lane in range(lane_count())]))
+    return x
+
+
+def transposed(rows: Sequence[Vec]) -> list[Vec]:
+    """The columns of a square of vectors. Each round interleaves the first half of the rows with the second."""
+    lanes, half = lane_count(), lane_count() // 2
+    low = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
+    high = [lane + half for lane in low]
+    for _ in range(lanes.bit_length() - 1):
+        rows = [a.shuffle(b, part) for a, b in zip(rows[:half], rows[half:], strict=True) for part in (low, high)]
+    return list(rows)

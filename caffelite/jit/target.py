@@ -1,0 +1,77 @@
+"""The machine that kernels are traced for."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+
+from caffelite.errors import CaffeError
+
+
+@dataclass(frozen=True)
+class Target:
+    """An instruction set. Kernels ask it only for `lanes` and `registers`; the rest is for LLVM."""
+
+    lanes: int
+    """Floats in a vector."""
+    registers: int
+    """Vector registers."""
+    triple: str
+    cpu: str
+    features: str = ""
+
+    @property
+    def bits(self) -> int:
+        return 32 * self.lanes
+
+
+@cache
+def available_targets() -> tuple[Target, ...]:
+    """This CPU's own instruction set, and then each narrower one that it can run."""
+    import llvmlite.binding as llvm
+
+    triple, cpu, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    if not triple.startswith("x86_64"):
+        return (Target(4, 32, triple, cpu, features.flatten()),)
+    lanes = 16 if features.get("avx512vl") else 8 if features.get("avx2") and features.get("fma") else 4
+    host = Target(lanes, 32 if lanes == 16 else 16, triple, cpu, features.flatten())
+    narrower = Target(8, 16, triple, "x86-64-v3"), Target(4, 16, triple, "x86-64-v2")
+    return host, *(target for target in narrower if target.lanes < lanes)
+
+
+_chosen: ContextVar[Target | None] = ContextVar("target", default=None)
+
+
+def current_target() -> Target:
+    """The target of the innermost `using` block, or else the widest that `CAFFELITE_VECTOR_BITS` allows."""
+    return _chosen.get() or _default_target()
+
+
+@contextmanager
+def using(target: Target) -> Iterator[Target]:
+    token = _chosen.set(target)
+    try:
+        yield target
+    finally:
+        _chosen.reset(token)
+
+
+@cache
+def _default_target() -> Target:
+    bits = _setting("CAFFELITE_VECTOR_BITS", least=128)
+    return next(target for target in available_targets() if bits is None or target.bits <= bits)
+
+
+def thread_count() -> int:
+    """`CAFFELITE_THREADS`, or else the number of cores that this process may run on."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return _setting("CAFFELITE_THREADS", least=1) or cores
+
+
+def _setting(name: str, least: int) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if text and not (text.isdecimal() and least <= int(text) <= 4096):
+        raise CaffeError(f"{name} must be a whole number from {least} to 4096, not '{text}'")
+    return int(text) if text else None

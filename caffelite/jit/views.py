@@ -1,0 +1,115 @@
+"""Arrays in a kernel: strided views that are indexed by coordinates and read and written a vector at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from caffelite.jit.control import loop, when
+from caffelite.jit.ir import code
+from caffelite.jit.scalars import Bool, Index, Int, Pointer
+from caffelite.jit.simd import Bits, Mask, Vec, lane_count
+
+
+class Bundle:
+    """The base of dataclasses that carry a kernel's arguments. Their fields may hold run-time values."""
+
+
+class Address(NamedTuple):
+    """Where an argument starts: `offset` floats into a buffer. The kernel receives a Pointer in its place."""
+
+    buffer: Hashable
+    offset: int
+
+
+class Lanes(NamedTuple):
+    """A vector's worth of neighbouring positions on an axis. At an edge, only the first `count` of them exist."""
+
+    start: Index
+    count: Index | None = None
+
+    @property
+    def mask(self) -> Mask:
+        return Mask.first(lane_count() if self.count is None else self.count)
+
+
+def vectors(start: Index, stop: Index, *, whole: bool = False) -> Iterator[Lanes]:
+    """Loop from `start` to `stop` by vectors. Unless they are known to come out `whole`, a masked one follows."""
+    left_over = 0 if whole else (stop - start) % lane_count()
+    for position in loop(start, stop - left_over, lane_count()):
+        yield Lanes(position)
+    if isinstance(left_over, Int):
+        with when(left_over > 0):
+            yield Lanes(stop - left_over, left_over)
+    elif left_over:
+        yield Lanes(stop - left_over, left_over)
+
+
+@dataclass(frozen=True)
+class View(Bundle):
+    """Floats in memory. Nothing checks bounds here: shapes are validated before a kernel is launched."""
+
+    start: Pointer | Address
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+
+    @property
+    def pointer(self) -> Pointer:
+        assert isinstance(self.start, Pointer), "a view can be used only inside a kernel"
+        return self.start
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> View:
+        """The part at these coordinates on the leading axes."""
+        coordinates = index if isinstance(index, tuple) else (index,)
+        pointer = self.pointer
+        for coordinate, stride in zip(coordinates, self.strides[: len(coordinates)], strict=True):
+            if not _is(stride, 0):
+                pointer = pointer.advanced(coordinate * stride, "float")
+        return View(pointer, self.shape[len(coordinates) :], self.strides[len(coordinates) :])
+
+    def shifted(self, count: Index) -> View:
+        """This view, starting `count` places further along its first axis."""
+        return replace(self, start=self[count].pointer)
+
+    def only_if(self, condition: Bool, otherwise: View) -> View:
+        """This view or another with the same strides, chosen without a branch."""
+        return replace(self, start=condition.select(self.pointer, otherwise.pointer))
+
+    def splat(self) -> Vec:
+        """The first element, in every lane."""
+        return Vec.splat(code().fetch(f"load float, {self.pointer}"))
+
+    def load(self, lanes: Lanes) -> Vec:
+        """A vector from a view with one axis. Lanes beyond the edge are not read and hold anything."""
+        (stride,), vector = self.strides, Vec("").type
+        if _is(stride, 0):
+            return self.splat()
+        if _is(stride, 1) and lanes.count is None:
+            return Vec(code().fetch(f"load {vector}, {self[lanes.start].pointer}, align 4"))
+        name, where = self._masked("load", "gather", lanes)
+        return Vec(code().fetch(code().intrinsic(name, vector, where, "i32 4", lanes.mask, Vec.of(0.0))))
+
+    def store(self, lanes: Lanes, value: Vec) -> None:
+        (stride,) = self.strides
+        if _is(stride, 1) and lanes.count is None:
+            code().do(f"store {value}, {self[lanes.start].pointer}, align 4")
+        else:
+            name, where = self._masked("store", "scatter", lanes)
+            code().do(code().intrinsic(name, "void", value, where, "i32 4", lanes.mask))
+
+    def prefetch(self) -> None:
+        """Ask for the first element's cache line to be brought into L2. Any address is allowed."""
+        code().do(code().intrinsic("prefetch.p0", "void", self.pointer, "i32 0", "i32 2", "i32 1"))
+
+    def _masked(self, contiguous: str, strided: str, lanes: Lanes) -> tuple[str, str]:
+        """The intrinsic that reaches these lanes, and its address argument."""
+        n, first = lane_count(), self[lanes.start].pointer
+        if _is(self.strides[0], 1):
+            return f"masked.{contiguous}.v{n}f32.p0", str(first)
+        pointers = code().compute(f"getelementptr float, {first}, {Bits.lane_numbers() * self.strides[0]}")
+        return f"masked.{strided}.v{n}f32.v{n}p0", f"<{n} x ptr> {pointers}"
+
+
+def _is(index: Index, number: int) -> bool:
+    return isinstance(index, int) and index == number

@@ -1,0 +1,55 @@
+"""A formula applied to every element, and copies from one layout to another."""
+
+from caffelite.jit import Index, Lanes, Launch, Target, Task, Vec, View, lane_count, least, transposed, vectors, when
+from caffelite.kernels.blocks import Blocks, sweep
+from caffelite.kernels.formula import Formula, Fusion
+from caffelite.kernels.region import Region, coalesced
+
+
+def apply(fusion: Fusion[Region], target: Target) -> Launch:
+    """Walk the elements in the order of the first result."""
+    order = fusion.results[0].order
+    fusion = fusion.holding(coalesced([region.transposed(order) for region in fusion.arrays], 0, len(order)))
+    effort = len(fusion.arrays) / 2 + len(fusion.formula.instructions) / 4
+    blocks = Blocks.of(fusion.results[0].shape, effort=effort, granules=[target.lanes])
+    return Launch(_apply, blocks.tasks, (blocks, fusion.each(Region.view)))
+
+
+def _apply(task: Task, blocks: Blocks, fusion: Fusion[View]) -> None:
+    *outer, inner = blocks.spans(task)
+    for at in sweep(outer):
+        row = fusion[at]
+        for lanes in vectors(*inner):
+            row.finish(lanes)
+
+
+def copy(source: Region, destination: Region, target: Target) -> Launch:
+    order = destination.order
+    x, y = coalesced([source.transposed(order), destination.transposed(order)], 0, len(order))
+    if 1 not in x.strides[:-1] or x.strides[-1] in (0, 1) or y.strides[-1] != 1:
+        return apply(Fusion(Formula(), (x,), (y,)), target)
+    across, along = x.strides.index(1), len(x.shape) - 1  # the axes on which x and y are contiguous
+    others = [axis for axis in range(along) if axis != across]
+    x, y = x.transposed([*others, along, across]), y.transposed([*others, across, along])
+    blocks = Blocks.of(y.shape, effort=3, granules=[target.lanes] * 2)
+    return Launch(_transpose, blocks.tasks, (blocks, x.view(), y.view()))
+
+
+def _transpose(task: Task, blocks: Blocks, x: View, y: View) -> None:
+    """y[..., i, j] = x[..., j, i], a square of registers at a time."""
+    *outer, rows, columns = blocks.spans(task)
+    for at in sweep(outer):
+        for i in vectors(*rows):
+            for j in vectors(*columns):
+                square = [x[at][j.start + _clamped(lane, j)].load(i) for lane in range(lane_count())]
+                _store_rows(y[at].shifted(i.start), i, j, transposed(square))
+
+
+def _clamped(lane: int, lanes: Lanes) -> Index:
+    return lane if lanes.count is None else least(lane, lanes.count - 1)
+
+
+def _store_rows(y: View, rows: Lanes, columns: Lanes, values: list[Vec]) -> None:
+    for row, value in enumerate(values):
+        with when(rows.count is None or row < rows.count):
+            y[row].store(columns, value)

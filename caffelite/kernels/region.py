@@ -1,0 +1,110 @@
+"""Where an array will lie in memory, as known when a pass is planned."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from math import prod
+from typing import NamedTuple
+
+from caffelite.jit import Address, Runtime, View
+
+Shape = tuple[int, ...]
+
+
+class Region(NamedTuple):
+    """A strided part of a buffer, measured in floats."""
+
+    buffer: Hashable
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    @staticmethod
+    def dense(buffer: Hashable, shape: Shape, order: Sequence[int] | None = None) -> Region:
+        """A whole buffer, with the axes nested in `order` from the outermost in."""
+        strides, stride = [0] * len(shape), 1
+        for axis in reversed(range(len(shape)) if order is None else order):
+            strides[axis], stride = stride, stride * max(shape[axis], 1)
+        return Region(buffer, 0, shape, tuple(strides))
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def order(self) -> Shape:
+        """The axes from the outermost in memory to the innermost."""
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: (-abs(self.strides[axis]), self.shape[axis] == 1)))
+
+    def coincides(self, other: Region) -> bool:
+        """Whether each element is in the same place in both."""
+        steps = zip(self.shape, self.strides, other.strides, strict=True)
+        return self[:3] == other[:3] and all(size == 1 or a == b for size, a, b in steps)
+
+    def transposed(self, axes: Sequence[int]) -> Region:
+        """These axes in this order. An axis that is left out is fixed at 0."""
+        shape, strides = self.shape, self.strides
+        return Region(self.buffer, self.offset, tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]))
+
+    def sliced(self, ranges: Sequence[range]) -> Region:
+        offset = self.offset + sum(part.start * stride for part, stride in zip(ranges, self.strides, strict=True))
+        strides = tuple(part.step * stride for part, stride in zip(ranges, self.strides, strict=True))
+        return Region(self.buffer, offset, tuple(map(len, ranges)), strides)
+
+    def broadcast(self, shape: Shape) -> Region:
+        if not self.shape:
+            return Region(self.buffer, self.offset, shape, (0,) * len(shape))
+        strides = tuple([0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)])
+        return Region(self.buffer, self.offset, shape, strides)
+
+    def reshaped(self, shape: Shape) -> Region | None:
+        """The same elements in the same row-major order, or None if strides cannot express that."""
+        if not self.size:
+            return Region.dense(self.buffer, shape)
+        (merged,) = coalesced([self], 0, len(self.shape))
+        runs, strides = list(zip(merged.shape, merged.strides, strict=True)), []
+        left, stride = 1, 1
+        for size in reversed(shape):
+            if left == 1 and size > 1:
+                left, stride = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return Region(self.buffer, self.offset, shape, tuple(reversed(strides)))
+
+    def split(self, axis: int, sizes: Shape) -> Region:
+        """One axis as several."""
+        strides = tuple(self.strides[axis] * stride for stride in Region.dense(None, sizes).strides)
+        return self._replace(
+            shape=self.shape[:axis] + sizes + self.shape[axis + 1 :],
+            strides=self.strides[:axis] + strides + self.strides[axis + 1 :],
+        )
+
+    def view(self) -> View:
+        """This region as a kernel's argument, which fixes only what is broadcast and whether vectors are contiguous."""
+        strides: list[int] = [Runtime(stride) if stride else 0 for stride in self.strides]
+        if strides and (strides[-1] == 1 or (strides[-1] and self.shape[-1] == 1)):
+            strides[-1] = 1
+        return View(Address(self.buffer, self.offset), tuple(map(Runtime, self.shape)), tuple(strides))
+
+
+def coalesced(regions: Sequence[Region], start: int, stop: int) -> list[Region]:
+    """Regions with axes `start` to `stop` merged as far as all of them allow, but into one axis at least."""
+    sizes: list[int] = []
+    steps: list[list[int]] = []  # for each merged axis, every region's stride
+    for axis in range(start, stop):
+        size, strides = regions[0].shape[axis], [region.strides[axis] for region in regions]
+        if size == 1:
+            continue
+        if steps and steps[-1] == [stride * size for stride in strides]:
+            size *= sizes.pop()
+            steps.pop()
+        sizes.append(size)
+        steps.append(strides)
+    if not sizes:
+        sizes, steps = [1], [[1] * len(regions)]
+    return [
+        Region(buffer, offset, (*shape[:start], *sizes, *shape[stop:]), (*old[:start], *new, *old[stop:]))
+        for (buffer, offset, shape, old), new in zip(regions, zip(*steps, strict=True), strict=True)
+    ]

@@ -1,0 +1,21 @@
+"""Dropout."""
+
+from caffelite.engine import Tensor, where
+from caffelite.errors import DefinitionError
+from caffelite.layers.base import TRAIN
+from caffelite.layers.random_layer import RandomLayer
+from caffelite.proto.caffe_pb2 import DropoutParameter
+
+
+class Dropout(RandomLayer, type="Dropout", bottoms=1, tops=1):
+    """In training, zeroes a random `dropout_ratio` of the elements and scales the rest to keep the mean."""
+
+    param: DropoutParameter
+
+    def value(self, x: Tensor) -> Tensor:
+        if self.phase != TRAIN:
+            return x
+        ratio = self.param.dropout_ratio
+        if not 0 <= ratio < 1:
+            raise DefinitionError(f"dropout_ratio must be at least 0 and less than 1, not {ratio:g}")
+        return where(self.uniform(x) >= ratio, x * (1 / (1 - ratio)), 0)

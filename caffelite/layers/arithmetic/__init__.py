@@ -1,0 +1,1 @@
+"""Sums and products of blobs and parameters."""

@@ -1,0 +1,28 @@
+"""Blobs of one shape, combined element by element."""
+
+import operator
+from functools import reduce
+
+from caffelite.engine import Tensor, maximum
+from caffelite.errors import DefinitionError, ShapeError
+from caffelite.layers.op_layer import OpLayer
+from caffelite.proto.caffe_pb2 import EltwiseParameter
+
+
+class Eltwise(OpLayer, type="Eltwise", bottoms=(2, None), tops=1):
+    """The sum (weighted by `coeff`), product or maximum of the bottoms."""
+
+    param: EltwiseParameter
+
+    def value(self, *xs: Tensor) -> Tensor:
+        operation, coefficients = self.param.operation, list(self.param.coeff)
+        if len({x.shape for x in xs}) > 1:
+            raise ShapeError("all bottoms must have the same shape")
+        if coefficients and (len(coefficients) != len(xs) or operation == EltwiseParameter.PROD):
+            raise DefinitionError(f"coeff is for a SUM, and must be given once for each of the {len(xs)} bottoms")
+        if operation == EltwiseParameter.PROD:
+            return reduce(operator.mul, xs)
+        if operation == EltwiseParameter.MAX:
+            # As in Caffe, the second bottom wins a tie with the first, and later ones lose theirs.
+            return reduce(lambda best, x: maximum(x, best), xs[2:], maximum(*xs[:2]))
+        return reduce(operator.add, map(operator.mul, xs, coefficients or [1.0] * len(xs)))

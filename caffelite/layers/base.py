@@ -1,0 +1,113 @@
+"""What every layer is, and the registry of layer types."""
+
+from __future__ import annotations
+
+import builtins
+import inspect
+from collections.abc import Sequence
+from typing import Any, ClassVar, SupportsIndex
+
+from caffelite.engine import Blob
+from caffelite.errors import DefinitionError, did_you_mean
+from caffelite.proto import caffe_pb2, fork_of, read_layer
+from caffelite.proto.caffe_pb2 import LayerParameter
+
+TRAIN: int = caffe_pb2.TRAIN
+TEST: int = caffe_pb2.TEST
+
+Count = int | tuple[int, int | None]
+"""How many bottoms or tops a layer takes: exactly, or at least and at most."""
+
+_registry: dict[str, type[Layer]] = {}
+_FIELDS = {field.message_type.name: field.name for field in LayerParameter.DESCRIPTOR.fields if field.message_type}
+
+
+class BlobList(list[Blob]):
+    def add_blob(self, *dims: SupportsIndex) -> None:
+        self.append(Blob(dims))
+
+
+class Layer:
+    """A step from bottom blobs to top blobs. Subclass this to write one in NumPy, or OpLayer to write one in ops.
+
+        class Negate(Layer, type="Negate", bottoms=1, tops=1): ...
+
+    registers the type for prototxts. An annotation such as `param: ReLUParameter` makes `self.param` that message.
+    """
+
+    type: ClassVar[str] = ""
+    param: Any
+    is_loss: ClassVar[bool] = False
+    """Whether the first top counts towards the loss unless the definition says otherwise."""
+    labels: ClassVar[tuple[int, ...]] = ()
+    """The bottoms that `force_backward` leaves without a gradient."""
+    _counts: ClassVar[dict[str, Count]] = {"bottom": (0, None), "top": (0, None)}
+    _field: ClassVar[str] = ""
+
+    def __init_subclass__(cls, type: str = "", bottoms: Count | None = None, tops: Count | None = None) -> None:
+        given = {"bottom": bottoms, "top": tops}
+        cls._counts = cls._counts | {side: count for side, count in given.items() if count is not None}
+        if message := inspect.get_annotations(cls).get("param"):
+            cls._field = _FIELDS.get(getattr(message, "__name__", message), "")
+        if type:
+            cls.type, _registry[type] = type, cls
+
+    def __init__(self, param: LayerParameter | str = "") -> None:
+        """Take the layer's definition, as a message or as the text of its fields."""
+        self.layer_param = read_layer(param or LayerParameter())
+        self.name, self.phase = self.layer_param.name, int(self.layer_param.phase)
+        if self._field:
+            self.param = getattr(self.layer_param, self._field)
+        self.blobs = BlobList(Blob() for _ in self.layer_param.blobs)
+        """The parameters: weights, biases and the like."""
+        for blob, stored in zip(self.blobs, self.layer_param.blobs, strict=True):
+            blob.from_proto(stored)
+        self.self_sufficient = bool(self.blobs)
+        """Whether its definition alone gives it meaningful parameters, so that it needs none from a weights file."""
+        self.layer_param.ClearField("blobs")
+
+    def __repr__(self) -> str:
+        return f"<{self.type or builtins.type(self).__name__} layer '{self.name}'>"
+
+    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Once, before all else: check the definition, make the parameters and shape the tops."""
+
+    def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Shape the tops to fit the bottoms. A net calls it after `setup` and before every `forward`."""
+
+    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Compute the tops' data."""
+
+    def backward(self, top: Sequence[Blob], propagate_down: Sequence[bool], bottom: Sequence[Blob]) -> None:
+        """From the tops' diffs, overwrite the diffs of the chosen bottoms and add to those of the parameters."""
+
+    def save_state(self) -> list[int]:
+        """What, besides its parameters, the layer needs to go on exactly where it is: a position, a random key."""
+        return []
+
+    def load_state(self, state: Sequence[int]) -> None:
+        """The inverse of `save_state`."""
+
+    def skip(self, passes: int) -> None:
+        """Go to where the layer would be after this many forward passes from its start."""
+
+    def check_counts(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        for (side, count), blobs in zip(self._counts.items(), (bottom, top), strict=True):
+            least, most = (count, count) if isinstance(count, int) else count
+            if len(blobs) < least or (most is not None and len(blobs) > most):
+                wanted = f"at least {least}" if most is None else f"{least} to {most}" if most > least else least
+                raise DefinitionError(f"{self.type} takes {wanted} {side} blob(s), not {len(blobs)}")
+
+
+def layer_type_list() -> list[str]:
+    return sorted(_registry)
+
+
+def create_layer(param: LayerParameter | str) -> Layer:
+    """A layer of the type that its definition names."""
+    name = (read_layer(param) if isinstance(param, str) else param).type
+    if name in _registry:
+        return _registry[name](param)
+    if fork := fork_of(name):
+        raise DefinitionError(f"Unknown layer type: {name}. It belongs to {fork}, and is not supported.")
+    raise DefinitionError(f"Unknown layer type: {name}.{did_you_mean(name, _registry)}")

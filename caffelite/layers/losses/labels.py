@@ -1,0 +1,60 @@
+"""Class labels, as losses and scores see them."""
+
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from caffelite.engine import (
+    Array,
+    Tensor,
+    canonical_axis,
+    constant,
+    current_graph,
+    equal,
+    full,
+    maximum,
+    positions,
+    truncate,
+)
+from caffelite.errors import DataError, ShapeError
+from caffelite.proto.caffe_pb2 import AccuracyParameter, LossParameter
+
+
+class Labels:
+    """One label for each position of `scores` outside its class axis. Labels that are out of range stop the pass."""
+
+    def __init__(self, labels: Tensor, scores: Tensor, axis: int, param: LossParameter | AccuracyParameter) -> None:
+        self.axis = axis = canonical_axis(axis, scores.shape)
+        shape, classes = (*scores.shape[:axis], 1, *scores.shape[axis + 1 :]), scores.shape[axis]
+        if labels.count != prod(shape):
+            raise ShapeError(
+                f"with {classes} classes on axis {axis} there must be {prod(shape)} labels, not {labels.count}"
+            )
+        ignored = param.ignore_label if param.HasField("ignore_label") else None
+        current_graph().check(labels, partial(_check_range, classes, ignored))
+        whole = truncate(labels.reshape(*shape))
+        self.counted = full(shape, 1) if ignored is None else 1 - equal(whole, ignored)
+        """1 at each position whose label is not ignored."""
+        self.one_hot = equal(positions(scores.shape, axis), whole) * self.counted
+
+
+def _check_range(classes: int, ignored: int | None, labels: Array) -> None:
+    if labels.size and not (labels.min() >= 0 and labels.max() < classes):
+        whole = np.trunc(labels)
+        wrong = labels[~((whole >= 0) & (whole < classes) | (whole == ignored))]
+        if wrong.size:
+            raise DataError(f"label {wrong[0]:g} is outside the range 0..{classes - 1} of its {classes} classes")
+
+
+def normalizer(param: LossParameter, counted: Tensor, batch: int, default: int = LossParameter.VALID) -> Tensor:
+    """What a loss that is summed over the `counted` positions is divided by."""
+    mode = default
+    if param.HasField("normalization"):
+        mode = param.normalization
+    elif param.HasField("normalize"):
+        mode = LossParameter.VALID if param.normalize else LossParameter.BATCH_SIZE
+    if mode == LossParameter.VALID and param.HasField("ignore_label"):
+        return maximum(counted.sum().reshape(), 1)
+    sizes: dict[int, int] = {LossParameter.BATCH_SIZE: batch, LossParameter.NONE: 1}
+    return constant(max(sizes.get(mode, counted.count), 1))

@@ -1,0 +1,29 @@
+"""The loss for choosing one class."""
+
+from math import prod
+
+import numpy as np
+
+from caffelite.engine import Softmax, Tensor, log, maximum, where, with_gradient
+from caffelite.layers.losses.labels import Labels, normalizer
+from caffelite.layers.op_layer import OpLayer
+from caffelite.proto.caffe_pb2 import LossParameter
+
+_SMALLEST = float(np.finfo(np.float32).smallest_normal)
+
+
+class SoftmaxWithLoss(OpLayer, type="SoftmaxWithLoss", bottoms=2, tops=(1, 2)):
+    """The mean of -log softmax(x)[label]. A second top receives the probabilities."""
+
+    param: LossParameter
+    is_loss = True
+    labels = (1,)
+
+    def value(self, x: Tensor, label: Tensor) -> list[Tensor]:
+        labels = Labels(label, x, self.layer_param.softmax_param.axis, self.param)
+        p = Softmax(labels.axis)(x)
+        chosen = where(labels.one_hot, p, 0).sum([labels.axis])
+        total = where(labels.counted, -log(maximum(chosen, _SMALLEST)), 0).sum().reshape()
+        divisor = normalizer(self.param, labels.counted, batch=prod(x.shape[: labels.axis]))
+        errors = where(labels.counted, p - labels.one_hot, 0)
+        return [with_gradient(total / divisor, [x], lambda _, weight: [errors * (weight / divisor)]), p]

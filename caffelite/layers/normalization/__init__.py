@@ -1,0 +1,1 @@
+"""Layers that divide by a statistic of their input."""

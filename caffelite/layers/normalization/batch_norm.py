@@ -1,0 +1,51 @@
+"""Batch normalisation."""
+
+from collections.abc import Iterator
+
+from caffelite.engine import Shape, Tensor, affine, constant, current_graph, equal, sqrt, where, with_gradient
+from caffelite.errors import ShapeError
+from caffelite.layers.base import TEST
+from caffelite.layers.op_layer import Learned, OpLayer
+from caffelite.proto.caffe_pb2 import BatchNormParameter
+
+
+def standardized(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """x with zero mean and unit variance in each channel, and the mean and the biased variance that it had."""
+    axes = [axis for axis in range(x.ndim) if axis != 1]
+    mean = x.mean(axes)
+    variance = ((x - mean) * (x - mean)).mean(axes)
+    scale = 1 / sqrt(variance + eps)
+    y = with_gradient((x - mean) * scale, [x], lambda y, dy: [(dy - dy.mean(axes) - y * (dy * y).mean(axes)) * scale])
+    return y, mean, variance
+
+
+class BatchNorm(OpLayer, type="BatchNorm", bottoms=1, tops=1):
+    """y = (x - mean) / sqrt(variance + eps) in each channel, by the batch's statistics or by the stored ones.
+
+    The blobs are running sums of the means and of the variances, and the total weight of those sums.
+    """
+
+    param: BatchNormParameter
+
+    def parameters(self, *shapes: Shape) -> Iterator[Learned]:
+        specs = self.layer_param.param
+        for number, shape in enumerate([shapes[0][1:2] or (1,)] * 2 + [(1,)]):
+            (specs[number] if number < len(specs) else specs.add()).lr_mult = 0  # no solver may touch statistics
+            yield Learned(shape)
+
+    def value(self, x: Tensor, means: Tensor, variances: Tensor, weight: Tensor) -> Tensor:
+        param = self.param
+        if not x.ndim or {means.shape, variances.shape} != {x.shape[1:2] or (1,)}:
+            raise ShapeError(f"the statistics are for {means.count} channels")
+        if param.use_global_stats if param.HasField("use_global_stats") else self.phase == TEST:
+            share = where(equal(weight, 0), 0, 1 / weight)
+            scale = 1 / sqrt(variances * share + param.eps)
+            return affine(x, *(c.aligned(min(1, x.ndim - 1), x.ndim) for c in (scale, -means * share * scale)))
+
+        y, mean, variance = standardized(x, param.eps)
+        samples = x.count // max(means.count, 1)
+        unbiased = variance * constant(samples / (samples - 1) if samples > 1 else 1)
+        news = mean.reshape(*means.shape), unbiased.reshape(*means.shape), 1
+        for blob, old, new in zip(self.blobs, (means, variances, weight), news, strict=True):
+            current_graph().write(blob, old * param.moving_average_fraction + new)
+        return y

@@ -1,0 +1,23 @@
+"""Local response normalisation."""
+
+from caffelite.engine import ChannelNorm, Pool, Tensor, Window, fma
+from caffelite.errors import DefinitionError, ShapeError
+from caffelite.layers.op_layer import OpLayer
+from caffelite.proto.caffe_pb2 import LRNParameter
+
+
+class LRN(OpLayer, type="LRN", bottoms=1, tops=1):
+    """y = x (k + alpha * the mean of x² nearby) ^ -beta: across channels, or within each, where k is 1."""
+
+    param: LRNParameter
+
+    def value(self, x: Tensor) -> Tensor:
+        param, size = self.param, self.param.local_size
+        if size % 2 == 0:
+            raise DefinitionError(f"local_size must be odd, not {size}")
+        if x.ndim != 4:
+            raise ShapeError("the bottom must have 4 axes")
+        if param.norm_region == LRNParameter.ACROSS_CHANNELS:
+            return ChannelNorm(size, param.alpha, param.beta, param.k)(x)
+        nearby = Pool(True, (Window(size, pad=size // 2),) * 2, x.shape[2:], (size // 2,) * 2)
+        return x * fma(nearby(x * x), param.alpha, 1) ** -param.beta

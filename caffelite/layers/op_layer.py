@@ -1,0 +1,155 @@
+"""Layers that are written as a function of symbolic tensors. Shapes, gradients and speed follow from that function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import ClassVar, NamedTuple
+
+from caffelite import rng
+from caffelite.engine import Blob, Graph, Pass, Role, Shape, Tensor, Traced, Workspace, full, gradients, with_gradient
+from caffelite.engine.ops.leaves import Placeholder
+from caffelite.engine.tensor import rewrite
+from caffelite.errors import DefinitionError, ShapeError
+from caffelite.layers import fillers
+from caffelite.layers.base import Layer
+from caffelite.proto.caffe_pb2 import FillerParameter
+
+
+class Learned(NamedTuple):
+    """A parameter blob, and how it starts."""
+
+    shape: Shape
+    filler: FillerParameter = FillerParameter()
+
+
+class OpLayer(Layer):
+    """Subclasses write `value`, and `parameters` if they have any."""
+
+    value: Callable[..., Tensor | Sequence[Tensor]]
+    """The tops, from the bottoms followed by the parameters."""
+    shares_data: ClassVar[bool] = False
+    """Whether the tops are the first bottom's elements in the same order, so that they can be the same memory."""
+    advance: Callable[[], None] | None = None
+    """If a layer defines it, it runs before each forward pass: to draw a new seed, say."""
+    top_count = 1
+
+    def parameters(self, *shapes: Shape) -> Iterable[Learned]:
+        """Check the definition against the bottoms' shapes, and say which parameters the layer has."""
+        return ()
+
+    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        self.check_counts(bottom, top)
+        self.top_count = len(top)
+        self._make_blobs(list(self.parameters(*[blob.shape for blob in bottom])))
+        self._passes: dict[tuple[object, ...], Pass] = {}
+        self._overwritten = {blob: Blob() for blob in bottom if blob in top}
+        self.reshape(bottom, top)
+
+    def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        graph = Graph()
+        with graph.part(self.name, ""):
+            tops = self._tops(_placeholders([blob.shape for blob in (*bottom, *self.blobs)]))
+        for blob, tensor in zip(top, tops, strict=True):
+            blob.reshape(tensor.shape)
+
+    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        if self.advance:
+            self.advance()
+        trace = partial(self.trace_forward, bottom=bottom, top=top, overwritten=self._overwritten)
+        self._run_alone(trace, "forward", *bottom, *top)
+
+    def backward(self, top: Sequence[Blob], propagate_down: Sequence[bool], bottom: Sequence[Blob]) -> None:
+        wanted, seen = [*propagate_down, *[True] * len(self.blobs)], [self._overwritten.get(b, b) for b in bottom]
+        trace = partial(self.trace_backward, top=top, bottom=bottom, wanted=wanted, seen=[*seen, *top])
+        self._run_alone(trace, "backward", *bottom, *top, *propagate_down)
+
+    def trace_forward(
+        self,
+        graph: Graph,
+        bottom: Sequence[Blob],
+        top: Sequence[Blob],
+        overwritten: dict[Blob, Blob],
+        role: Callable[[Blob], Role] = lambda blob: Role.RESULT,
+    ) -> None:
+        """`overwritten` says where to keep, for the gradient, the value of each bottom that is also a top."""
+        inputs = [graph.read(blob) for blob in bottom] + [graph.read(blob, learned=True) for blob in self.blobs]
+        for blob, keep in overwritten.items():
+            graph.write(keep, graph.read(blob), Role.HIDDEN)
+        for blob, tensor in zip(top, self._tops(inputs), strict=True):
+            if self.shares_data and blob is not bottom[0] and blob.data_storage is bottom[0].data_storage:
+                graph.reshape(blob, tensor.shape)
+            else:
+                graph.write(blob, tensor, role(blob))
+
+    def trace_backward(
+        self,
+        graph: Graph,
+        top: Sequence[Blob],
+        bottom: Sequence[Blob],
+        wanted: Sequence[bool],
+        seen: Sequence[Blob],
+        role: Callable[[Blob], Role] = lambda blob: Role.RESULT,
+    ) -> None:
+        """`wanted` is for the bottoms and parameters. `seen` holds the data that the bottoms and tops had."""
+        data = [graph.read(blob) for blob in seen]
+        inputs = data[: len(bottom)] + [graph.read(blob, learned=True) for blob in self.blobs]
+        xs = _placeholders([x.shape for x in inputs])
+        with graph.without_effects():
+            ys = self._tops(xs)
+        if [y.shape for y in ys] != [y.shape for y in data[len(bottom) :]]:
+            raise ShapeError("the bottoms have changed shape since the last forward pass")
+        dxs = gradients(ys, [graph.read_diff(blob, y.shape) for blob, y in zip(top, ys, strict=True)], xs)
+
+        # Where the gradient needs a top, it takes the one that the forward pass made.
+        actual = dict(zip(ys, data[len(bottom) :], strict=True)) | dict(zip(xs, inputs, strict=True))
+        for number, (blob, x, dx) in enumerate(zip([*bottom, *self.blobs], xs, dxs, strict=True)):
+            if wanted[number] and (dx is not None or number < len(bottom)):
+                (dx,) = [full(x.shape, 0)] if dx is None else rewrite([dx], actual)
+                graph.write_diff(blob, dx if number < len(bottom) else graph.read_diff(blob) + dx, role(blob))
+
+    def _tops(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        tops = self.value(*inputs)
+        return [tops] if isinstance(tops, Tensor) else tops[: self.top_count]
+
+    def _run_alone(self, trace: Callable[[Graph], None], *key: object) -> None:
+        if key not in self._passes:
+            self._passes = dict(list(self._passes.items())[-3:])
+            self._passes[key] = Pass([Traced(self.name, repr(self).strip("<>"), trace)], Workspace())
+        self._passes[key]()
+
+    def _make_blobs(self, learned: Sequence[Learned]) -> None:
+        if self.blobs:  # the definition brought them, or the layer is set up again
+            shapes = [blob.shape for blob in self.blobs]
+            if len(shapes) != len(learned) or not all(map(_fits, self.blobs, (shape for shape, _ in learned))):
+                raise DefinitionError(f"its blobs have shapes {shapes}, but must be {[shape for shape, _ in learned]}")
+            for blob, (shape, _) in zip(self.blobs, learned, strict=True):
+                blob.reshape(shape)
+            return
+        for shape, filler in learned:
+            self.blobs.append(Blob(shape))
+            fillers.check(shape, filler)
+            self.blobs[-1].defer(partial(fillers.fill, shape, filler, rng.new_key()))
+        frozen = sum(spec.lr_mult == 0 for spec in self.layer_param.param) == len(learned)
+        designed = [f.type == "bilinear" or (f.type == "constant" and f.value != 0) for _, f in learned[:1]]
+        self.self_sufficient = frozen and all(designed)
+
+
+class Elementwise(OpLayer, bottoms=1, tops=1):
+    """y = formula(x). It runs alone or inside the kernel of the layer before it."""
+
+    formula: Callable[[Tensor], Tensor]
+    gradient: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    """dx from (x, y, dy), for where the chain rule is not what Caffe does or keeps more than it needs."""
+
+    def value(self, x: Tensor) -> Tensor:
+        y, gradient = self.formula(x), self.gradient
+        return with_gradient(y, [x], lambda y, dy: [gradient(x, y, dy)]) if gradient else y
+
+
+def _placeholders(shapes: Sequence[Shape]) -> list[Tensor]:
+    return [Placeholder(tuple(shape), number)() for number, shape in enumerate(shapes)]
+
+
+def _fits(blob: Blob, shape: Shape) -> bool:
+    return blob.shape in (shape, (1,) * (4 - len(shape)) + shape)

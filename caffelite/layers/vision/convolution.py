@@ -1,0 +1,71 @@
+"""Convolution."""
+
+from collections.abc import Iterator
+from math import prod
+
+from caffelite import engine
+from caffelite.engine import Shape, Tensor, Window, affine, canonical_axis
+from caffelite.errors import DefinitionError, ShapeError
+from caffelite.layers.op_layer import Learned, OpLayer
+from caffelite.layers.vision.geometry import per_axis
+from caffelite.proto.caffe_pb2 import ConvolutionParameter
+
+
+def convolution_windows(param: ConvolutionParameter, rank: int) -> tuple[Window, ...]:
+    settings = {"kernel_size": None, "stride": 1, "dilation": 1, "pad": 0}
+    return tuple(map(Window, *(per_axis(param, field, rank, default) for field, default in settings.items())))
+
+
+def convolved_space(windows: tuple[Window, ...], space: Shape) -> Shape:
+    """Caffe divides towards zero, so a window that is less than a stride too large still gives one output."""
+    sizes = tuple(int((size + 2 * w.pad - w.extent) / w.stride) + 1 for w, size in zip(windows, space, strict=True))
+    if min(sizes, default=1) < 1:
+        raise ShapeError(f"a kernel that spans {tuple(w.extent for w in windows)} does not fit into {space}")
+    return sizes
+
+
+class Convolution(OpLayer, type="Convolution", bottoms=(1, None), tops=(1, None)):
+    """Cross-correlation over all axes after `axis`, plus a bias. Several bottoms share the weights, each with a top."""
+
+    param: ConvolutionParameter
+
+    def parameters(self, *shapes: Shape) -> Iterator[Learned]:
+        param, shape = self.param, shapes[0]
+        if len(shapes) != self.top_count:
+            raise DefinitionError(f"each bottom needs a top, but there are {len(shapes)} and {self.top_count}")
+        axis = canonical_axis(param.axis, shape)
+        self.windows = convolution_windows(param, len(shape) - axis - 1)
+        if not param.num_output:
+            raise DefinitionError("num_output is missing")
+        if not param.group or shape[axis] % param.group or param.num_output % param.group:
+            raise DefinitionError(
+                f"group {param.group} must divide both {shape[axis]} channels and num_output {param.num_output}"
+            )
+        yield Learned((*self.weight_channels(shape[axis]), *(w.size for w in self.windows)), param.weight_filler)
+        if param.bias_term:
+            yield Learned((param.num_output,), param.bias_filler)
+
+    def weight_channels(self, channels: int) -> tuple[int, int]:
+        return self.param.num_output, channels // self.param.group
+
+    def convolve(self, x: Tensor, weights: Tensor) -> Tensor:
+        return engine.Convolution(self.windows, convolved_space(self.windows, x.shape[2:]), self.param.group)(
+            x, weights
+        )
+
+    def value(self, *inputs: Tensor) -> list[Tensor]:
+        return [self._value(x, *inputs[self.top_count :]) for x in inputs[: self.top_count]]
+
+    def _value(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+        axis, taps = canonical_axis(self.param.axis, x.shape), tuple(window.size for window in self.windows)
+        channels, *space = x.shape[axis:]
+        if (
+            len(space) != len(taps)
+            or channels % self.param.group
+            or weights.shape != (*self.weight_channels(channels), *taps)
+        ):
+            raise ShapeError(f"weights of shape {weights.shape} do not fit {channels} channels of size {tuple(space)}")
+        y = self.convolve(x.reshape(prod(x.shape[:axis]), channels, *space), weights)
+        if bias is not None:
+            y = affine(y, shift=bias.reshape(y.shape[1]).aligned(1, y.ndim))
+        return y.reshape(*x.shape[:axis], *y.shape[1:])

@@ -1,0 +1,33 @@
+"""Reading a window's size, stride and padding from a layer's definition."""
+
+from collections.abc import Sequence
+
+from google.protobuf.message import Message
+
+from caffelite.errors import DefinitionError
+
+
+def per_axis(param: Message, field: str, rank: int, default: int | None = None) -> Sequence[int]:
+    """A setting for each spatial axis: `field` once or once for each, or for two axes its `_h` and `_w` forms."""
+    stem, fields = field.removesuffix("_size"), param.DESCRIPTOR.fields_by_name
+    pair = [name for name in (f"{stem}_h", f"{stem}_w") if name in fields]
+    value = getattr(param, field)
+    given = list(value) if fields[field].is_repeated else [value] * param.HasField(field)
+
+    if any(map(param.HasField, pair)):
+        if given or rank != 2:
+            raise DefinitionError(f"{' and '.join(pair)} are for two spatial axes, and in place of {field}")
+        if default != 0 and not all(map(param.HasField, pair)):
+            raise DefinitionError(f"{' and '.join(pair)} must be given together")
+        given = [getattr(param, name) for name in pair]
+    elif not given and default is None and rank:
+        raise DefinitionError(f"{field} is missing")
+    elif len(given) <= 1:
+        given = (given or [default]) * rank
+    elif len(given) != rank:
+        raise DefinitionError(
+            f"{field} must be given once, or once for each of {rank} spatial axes, not {len(given)} times"
+        )
+    if default != 0 and 0 in given:
+        raise DefinitionError(f"{field} must not be 0")
+    return given

@@ -1,0 +1,103 @@
+"""A layer in its place in a net, and what it adds to a forward or a backward pass."""
+
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from caffelite.engine import Action, Blob, Graph, Role, Traced
+from caffelite.errors import CaffeError, ShapeError, blaming
+from caffelite.layers import Layer, OpLayer
+from caffelite.net.gradient_flow import Flow
+
+
+@dataclass(eq=False)
+class Version:
+    """One of the values that a blob takes in turn as layers work on it in place."""
+
+    name: str
+    blob: Blob
+    kept: Blob | None = None
+    """If a later layer overwrites it: where it is kept for the backward pass. This shares the blob's diff."""
+
+
+@dataclass(eq=False)
+class Site:
+    layer: Layer
+    place: str
+    """For errors: the file, the line and the layer."""
+    bottoms: list[Version]
+    tops: list[Version]
+    loss_weights: list[float]
+    flow: Flow = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.bottom, self.top = [v.blob for v in self.bottoms], [v.blob for v in self.tops]
+        self.overwrites = [version for version in self.bottoms if version.blob in self.top]
+
+    def does(self, *verbs: str) -> bool:
+        """Whether the layer does anything for any of these verbs."""
+        return any(getattr(type(self.layer), verb) is not getattr(Layer, verb) for verb in verbs)
+
+    def setup(self) -> None:
+        with blaming(self.place), self._showing_bottoms(lambda blob: blob.shape):
+            self.layer.setup(self.bottom, self.top)
+        if not isinstance(self.layer, OpLayer):
+            self.reshape()
+
+    def reshape(self) -> None:
+        with blaming(self.place), self._showing_bottoms(lambda blob: blob.shape):
+            self.layer.reshape(self.bottom, self.top)
+
+    def forward(self, role: Callable[[Blob], Role]) -> list[Action]:
+        layer, kept = self.layer, {v.blob: v.kept for v in self.overwrites if v.kept is not None}
+        if not isinstance(layer, OpLayer):
+            return [partial(self._forward_in_python, kept)] * self.does("reshape", "forward")
+
+        def trace(graph: Graph) -> None:
+            with self._showing_bottoms(graph.shape):
+                layer.trace_forward(graph, self.bottom, self.top, kept, role)
+
+        return [Traced(layer.name, self.place, trace, layer.advance)]
+
+    def backward(self, role: Callable[[Blob], Role], intact: Container[Version]) -> list[Action]:
+        """`intact` are the versions whose in-place successor has not run since they were written."""
+        layer = self.layer
+        if not self.flow.needed or not self.does("backward"):
+            return []
+        bottom, top = (
+            [v.blob if v.kept is None or v in intact else v.kept for v in side] for side in (self.bottoms, self.tops)
+        )
+        if not isinstance(layer, OpLayer):
+            return [partial(self._backward_in_python, top, bottom)]
+        wanted = self.flow.bottoms + self.flow.params
+        trace = partial(
+            layer.trace_backward, top=self.top, bottom=self.bottom, wanted=wanted, seen=bottom + top, role=role
+        )
+        return [Traced(layer.name, self.place, trace)]
+
+    def _forward_in_python(self, kept: dict[Blob, Blob]) -> None:
+        for blob, keep in kept.items():
+            keep.copy_from(blob)
+        try:
+            self.layer.reshape(self.bottom, self.top)
+            self.layer.forward(self.bottom, self.top)
+        except CaffeError:
+            with blaming(self.place), self._showing_bottoms(lambda blob: blob.shape):
+                raise
+
+    def _backward_in_python(self, top: list[Blob], bottom: list[Blob]) -> None:
+        try:
+            self.layer.backward(top, self.flow.bottoms, bottom)
+        except CaffeError:
+            with blaming(self.place):
+                raise
+
+    @contextmanager
+    def _showing_bottoms(self, shape: Callable[[Blob], tuple[int, ...]]) -> Iterator[None]:
+        try:
+            yield
+        except ShapeError as error:
+            if self.bottoms:
+                error.args = (f"{error} (bottoms: {', '.join(f'{v.name!r} {shape(v.blob)}' for v in self.bottoms)})",)
+            raise

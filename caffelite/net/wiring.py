@@ -1,0 +1,164 @@
+"""Building a net from its definition, and composing its passes."""
+
+from collections import OrderedDict
+from collections.abc import Container, Iterable
+
+from caffelite import rng
+from caffelite.engine import Action, Blob, Graph, Role, Tensor, full
+from caffelite.errors import DefinitionError, blaming
+from caffelite.layers import Layer, OpLayer, create_layer
+from caffelite.layers.data.input import Input
+from caffelite.layers.data.prefetching import PrefetchingLayer
+from caffelite.net import report
+from caffelite.net.filtering import is_included
+from caffelite.net.gradient_flow import FlowLayer, gradient_flow
+from caffelite.net.parameters import Parameters
+from caffelite.net.site import Site, Version
+from caffelite.net.splits import insert_splits
+from caffelite.proto import NetDefinition
+from caffelite.proto.caffe_pb2 import LayerParameter, NetState
+
+_UNNAMED = "(automatic)"
+"""Caffe's name for the top of a loss layer that is given none."""
+
+
+class Wiring:
+    """The layers in order, and the blobs between them."""
+
+    def __init__(self, definition: NetDefinition, state: NetState) -> None:
+        self.definition, self.state = definition, state
+        self.sites: list[Site] = []
+        self.blobs: OrderedDict[str, Blob] = OrderedDict()
+        self.parameters = Parameters()
+        self._latest: dict[str, Version] = {}
+        self._unread: set[str] = set()
+        self._order_key = rng.new_key()
+
+        included = [n for n, layer in enumerate(definition.param.layer) if self._includes(n, layer)]
+        layers = insert_splits([definition.param.layer[n] for n in included], lambda n: definition.where(included[n]))
+        flows = [self._add(layer, _place(definition, included[n], layer)) for layer, n in layers]
+        for site, flow in zip(self.sites, gradient_flow(flows, definition.param.force_backward), strict=True):
+            site.flow = flow
+
+        self.inputs = [top.name for site in self.sites if isinstance(site.layer, Input) for top in site.tops]
+        self.outputs = sorted(self._unread, key=str.encode)
+        self.losses = [
+            (site, top) for site in self.sites for top, w in zip(site.tops, site.loss_weights, strict=True) if w
+        ]
+        self._share_views()
+        self._choose_layouts()
+        report.describe(self.sites, self.outputs)
+
+    def forward(self, first: int = 0, last: int | None = None, wanted: Iterable[Blob] = ()) -> list[Action]:
+        """The pass through these layers, both included. It stores the `wanted` blobs besides outputs and losses."""
+        results = self._for_python | {blob.data_storage for blob in wanted}
+
+        def role(blob: Blob) -> Role:
+            return Role.RESULT if blob.data_storage in results else Role.DATA
+
+        # A view that comes before the start still has to follow its bottom's shape.
+        sites = [site for site in self.sites[:first] if site in self._views] + self.between(first, last)
+        return [action for site in sites for action in site.forward(role)]
+
+    def backward(
+        self, first: int = 0, last: int | None = None, wanted: Iterable[Blob] = (), intact: Container[Version] = ()
+    ) -> list[Action]:
+        """The pass from layer `last` down to `first`."""
+        results = {*wanted, *(top for site in self.sites if not isinstance(site.layer, OpLayer) for top in site.top)}
+
+        def role(blob: Blob) -> Role:
+            return Role.RESULT if blob in results else Role.DIFF
+
+        return [action for site in reversed(self.between(first, last)) for action in site.backward(role, intact)]
+
+    def weighted_losses(self, graph: Graph) -> list[tuple[Site, Tensor]]:
+        """Each loss top's share of the total. As in Caffe, its weight is whatever its diff holds."""
+        return [(site, (graph.read(top.blob) * graph.read_diff(top.blob)).sum().reshape()) for site, top in self.losses]
+
+    def clear_diffs(self, graph: Graph) -> None:
+        for parameter in self.parameters:
+            graph.write_diff(parameter.blob, full(graph.shape(parameter.blob), 0))
+
+    def between(self, first: int, last: int | None) -> list[Site]:
+        return self.sites[first : None if last is None else last + 1]
+
+    def _includes(self, number: int, layer: LayerParameter) -> bool:
+        with blaming(_place(self.definition, number, layer)):
+            return is_included(layer, self.state)
+
+    def _add(self, param: LayerParameter, place: str) -> FlowLayer:
+        if not param.HasField("phase"):
+            param.phase = self.state.phase
+        with blaming(place):
+            layer = create_layer(param)
+            bottoms = [self._latest[name] for name in param.bottom]
+            self._unread.difference_update(param.bottom)
+            tops = [self._new_version(name, bottoms[number : number + 1]) for number, name in enumerate(param.top)]
+            if layer.is_loss and not tops:
+                self.blobs[_UNNAMED] = Blob()
+                tops.append(Version(_UNNAMED, self.blobs[_UNNAMED]))
+            site = Site(layer, place, bottoms, tops, _loss_weights(layer, len(tops)))
+        if isinstance(layer, PrefetchingLayer):
+            layer.order_key = self._order_key
+        site.setup()
+        for blob, weight in zip(site.top, site.loss_weights, strict=True):
+            if weight:
+                blob.diff_storage.assign(blob.shape, weight)
+        self.sites.append(site)
+        with blaming(place):
+            learns = [spec.lr_mult != 0 for spec in self.parameters.add(layer)]
+            forcible = [number not in layer.labels for number in range(len(bottoms))]
+            return FlowLayer(
+                param.bottom, [top.name for top in tops], site.loss_weights, param.propagate_down, learns, forcible
+            )
+
+    def _new_version(self, name: str, opposite: list[Version]) -> Version:
+        """A top. It is in place if the bottom in the same position has its name."""
+        if name not in self.blobs:
+            self.blobs[name] = Blob()
+        elif opposite and opposite[0].name == name:
+            opposite[0].kept = kept = Blob(self.blobs[name].shape)
+            kept.share_diff(self.blobs[name])
+        else:
+            raise DefinitionError(
+                f"Top blob '{name}' produced by multiple sources. A layer can work in place only on the bottom in the "
+                "same position, and only if no other layer reads that blob."
+            )
+        self._latest[name] = Version(name, self.blobs[name])
+        self._unread.add(name)
+        return self._latest[name]
+
+    def _share_views(self) -> None:
+        """Let the tops of Split and the like be their bottom's memory, unless a layer then changes them in place."""
+        self._views: set[Site] = set()
+        for site in self.sites:
+            if isinstance(site.layer, OpLayer) and site.layer.shares_data and not site.overwrites:
+                for top in site.tops:
+                    if top.kept is None:
+                        top.blob.share_data(site.bottom[0])
+                if all(top.kept is None for top in site.tops):
+                    self._views.add(site)
+
+    def _choose_layouts(self) -> None:
+        in_python = [
+            blob for site in self.sites if not isinstance(site.layer, OpLayer) for blob in site.bottom + site.top
+        ]
+        ends = [self.blobs[name] for name in self.outputs] + [top.blob for _, top in self.losses]
+        self._for_python = {blob.data_storage for blob in in_python + ends}
+        for version in (version for site in self.sites for version in site.tops):
+            version.blob.channels_last = version.blob.data_storage not in self._for_python
+            if version.kept is not None:
+                version.kept.channels_last = version.blob.channels_last
+
+
+def _place(definition: NetDefinition, number: int, layer: LayerParameter) -> str:
+    return f"{definition.where(number)}: layer '{layer.name}'"
+
+
+def _loss_weights(layer: Layer, tops: int) -> list[float]:
+    weights = layer.layer_param.loss_weight
+    if layer.is_loss and not weights:
+        weights.extend([1] + [0] * (tops - 1))
+    if len(weights) not in (0, tops):
+        raise DefinitionError(f"loss_weight must be given once for each of the {tops} tops, or not at all")
+    return list(weights) or [0.0] * tops
