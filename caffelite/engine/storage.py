@@ -1,6 +1,6 @@
 """What stands behind a blob's `data` or `diff`: the one place where users' arrays and the engine's values meet.
 
-The promise is that an array from a blob always holds what Caffe would have there, and that a write to it is always seen.
+The promise: an array from a blob always holds what Caffe would have there, and a write to it is always seen.
 
 The engine deals only in immutable Values. So a pass that may have to be replayed just holds on to the Values that it
 read, and whatever is derived from a Value, such as packed weights, is right for as long as that Value is current.
@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Callable
 from math import prod
 from typing import Protocol
 
@@ -44,6 +45,10 @@ class _Lease:
         }
 
 
+def _no_lease() -> None:
+    return None
+
+
 class Storage:
     __slots__ = ("_host", "_lease", "_state", "serial", "shared", "was_read")
     _serials = itertools.count()
@@ -56,7 +61,7 @@ class Storage:
         """Whether anything has read it since a pass wrote it."""
         self._state: Value | Pending | None = None
         self._host: Memory | None = None
-        self._lease: weakref.ref[_Lease] | None = None
+        self._lease: Callable[[], _Lease | None] = _no_lease
 
     @property
     def pending(self) -> Pending | None:
@@ -84,11 +89,11 @@ class Storage:
         self._state, self.was_read = state, False
         if self._host is None:
             return False
-        lease, self._host = self._lease and self._lease(), None
+        lease, self._host = self._lease(), None
         return lease is not None and lease.live
 
     def refresh(self, count: int) -> None:
-        lease = self._lease and self._lease()
+        lease = self._lease()
         if lease is not None and count <= lease.memory.size:
             lease.memory.array[:count] = self.value(count, None).memory.array[:count]
             self._host = lease.memory
@@ -96,7 +101,7 @@ class Storage:
     def array(self, shape: tuple[int, ...], *, live: bool = True) -> Array:
         """For users: a writable array. It follows later passes if it is `live`, and otherwise keeps its values."""
         count, host = prod(shape), self._host
-        lease = self._lease() if self._lease and host is not None else None
+        lease = None if host is None else self._lease()
         if host is None or host.size < count:
             self._host, lease = self._release(count), None
         elif lease is not None and lease.live != live:
@@ -122,7 +127,7 @@ class Storage:
     def _collect(self, host: Memory, count: int) -> None:
         """Make the state agree with the host memory."""
         state = self._state
-        if self._lease is None or self._lease() is None:
+        if self._lease() is None:
             self._state, self._host = Value(host), None
         elif not (isinstance(state, Value) and state.layout is None and state.memory.holds_the_same(host)):
             self._state = Value(host.copy())

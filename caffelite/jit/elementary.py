@@ -1,4 +1,4 @@
-"""Exponentials, logarithms and powers of vectors, good to a few units in the last place, infinities and NaN included."""
+"""Exponentials, logarithms and powers of vectors, good to a few units in the last place, and at the extremes."""
 
 import math
 from collections.abc import Sequence

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from itertools import accumulate, chain
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +22,11 @@ class Routine:
 
     def __init__(self, launches: Sequence[Launch], locate: Locator, bases: int, target: Target) -> None:
         steps = [
-            [function_address(launch.signature, launch.kernel.__module__, launch.assembly, target), launch.tasks]
-            + launch.words(locate)
+            [
+                function_address(launch.signature, launch.kernel.__module__, launch.assembly, target),
+                launch.tasks,
+                *launch.words(locate),
+            ]
             for launch in launches
         ]
         self._words = np.fromiter(chain.from_iterable(steps), np.int64)
@@ -41,7 +45,7 @@ class Routine:
         """Make `run` take only these launches."""
         self._job[Job.STEPS], self._job[Job.COUNT] = self._steps[first:].ctypes.data, stop - first
 
-    def bind(self, first: int, addresses: list[int]) -> None:
+    def bind(self, first: int, addresses: list[Any]) -> None:
         """Set the base addresses from number `first` on. They stay until they are set again."""
         self._job[_BASES + first : _BASES + first + len(addresses)] = addresses
 

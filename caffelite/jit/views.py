@@ -23,7 +23,8 @@ class Address(NamedTuple):
     offset: int
 
 
-class Lanes(NamedTuple):
+@dataclass(frozen=True)
+class Lanes:
     """A vector's worth of neighbouring positions on an axis. At an edge, only the first `count` of them exist."""
 
     start: Index

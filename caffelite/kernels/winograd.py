@@ -138,9 +138,9 @@ def winograd(
         tasks=tasks,
         block_height=Runtime(height * tile.rows),
     )
-    out = out.each(lambda region: region.split(3, (problem.groups, problem.columns)).view())
+    grouped = out.each(lambda region: region.split(3, (problem.groups, problem.columns)).view())
     scratch = height * tile.rows * sum(_patch_stride(problem.points, n) for n in (problem.channels, width))
-    return Launch(_winograd, prod(tasks), (schedule, Image(x.view(), zeros.view()), weights.view(), out), scratch)
+    return Launch(_winograd, prod(tasks), (schedule, Image(x.view(), zeros.view()), weights.view(), grouped), scratch)
 
 
 def _padded(channels: int) -> int:

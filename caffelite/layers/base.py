@@ -48,7 +48,7 @@ class Layer:
         given = {"bottom": bottoms, "top": tops}
         cls._counts = cls._counts | {side: count for side, count in given.items() if count is not None}
         if message := inspect.get_annotations(cls).get("param"):
-            cls._field = _FIELDS.get(getattr(message, "__name__", message), "")
+            cls._field = _FIELDS.get(str(getattr(message, "__name__", message)), "")
         if type:
             cls.type, _registry[type] = type, cls
 

@@ -6,7 +6,6 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
@@ -55,15 +54,19 @@ class Net:
     ) -> None:
         if isinstance(phase, str | bytes | os.PathLike):
             weights, phase, level = phase, TEST if level is None else level, None
-        if not isinstance(phase, Integral) or phase not in (TRAIN, TEST):
+        if phase not in (TRAIN, TEST):
             raise DefinitionError(f"the phase must be TRAIN or TEST, not {phase!r}")
         definition = network_file if isinstance(network_file, NetDefinition) else read_net(network_file)
         state = NetState(phase=Phase.Name(Phase.ValueType(phase)), level=level or 0)
         state.stage.extend([*definition.param.state.stage, *([stages] if isinstance(stages, str) else stages or ())])
 
-        self.name, self.phase = definition.param.name, int(phase)
-        self.wiring, self.workspace = Wiring(definition, state), Workspace()
-        self.blobs, self.inputs, self.outputs = self.wiring.blobs, self.wiring.inputs, self.wiring.outputs
+        self.name: str = definition.param.name
+        self.phase: int = int(phase)
+        self.wiring: Wiring = Wiring(definition, state)
+        self.workspace: Workspace = Workspace()
+        self.blobs: OrderedDict[str, Blob] = self.wiring.blobs
+        self.inputs: list[str] = self.wiring.inputs
+        self.outputs: list[str] = self.wiring.outputs
         self.layers: list[Layer] = [site.layer for site in self.wiring.sites]
         self._runs: Recent[tuple[object, ...], _Run] = Recent(4 * len(self.layers) + 8)
         self._intact: frozenset[Version] = frozenset()

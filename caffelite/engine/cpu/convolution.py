@@ -1,6 +1,6 @@
 """Choosing an algorithm for each convolution, and laying out its operands.
 
-Packing and transforming weights is graph like any other, so it is done once if they stay and in each pass if they learn.
+Packing and transforming weights is graph like any other, done once if they stay and in each pass if they learn.
 """
 
 import itertools
@@ -65,7 +65,7 @@ def convolve_transposed(op: TransposedConvolution, x: Tensor, weights: Tensor) -
 
 
 def _phases(window: Window, size: int) -> Iterator[tuple[range, range, Window]]:
-    """For each phase of an axis: its cells, the taps that reach them from last to first, and their window on the input."""
+    """Each phase of an axis: its cells, the taps that reach them from last to first, and their window."""
     stride, dilation = window.stride, window.dilation
     period = stride // gcd(stride, dilation)
     for first in range(min(stride, size)):
@@ -76,7 +76,7 @@ def _phases(window: Window, size: int) -> Iterator[tuple[range, range, Window]]:
 
 
 def weight_gradient(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
-    """A product whose depth is all pixels. Where that is too deep for the cache, parts of the batch are summed after."""
+    """A product whose depth is all pixels. If that is too deep for the cache, parts of the batch are summed."""
     shape = outputs, channels, *taps = op.result_shape(x, dy)
     images, _, *space = dy.shape
     if not x.count or not dy.count:

@@ -41,7 +41,7 @@ class Kernel(Op):
 
 @dataclass(frozen=True)
 class Product(Kernel):
-    """a (*batch, *rows, *depth) times packed panels. The result is (first row axis, batch x columns, other row axes)."""
+    """a (*batch, *rows, *depth) times packed panels. It gives (first row axis, batch x columns, other rows)."""
 
     batch_rank: int
     depth_rank: int

@@ -33,7 +33,7 @@ class Program:
         parts: Sequence[tuple[str, Sequence[Tensor]]],
         workspace: Workspace,
     ) -> None:
-        """`changed` are the sources that the pass itself replaces, so that nothing derived from them is worth keeping."""
+        """`changed` are the sources that the pass replaces, so that nothing derived from them is worth keeping."""
         lowered: dict[Tensor, Tensor] = {}
         self._results = rewrite(results, lowered, lower)
         self._parts = [(name, [lowered[x] for x in written if x in lowered]) for name, written in parts]

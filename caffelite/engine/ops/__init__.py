@@ -1,1 +1,1 @@
-"""The ops. Each states its result's shape and its gradient; `caffelite.engine` exports the functions that layers use."""
+"""The ops. Each states its result's shape and its gradient; `caffelite.engine` exports what layers use."""

@@ -25,4 +25,5 @@ class Eltwise(OpLayer, type="Eltwise", bottoms=(2, None), tops=1):
         if operation == EltwiseParameter.MAX:
             # As in Caffe, the second bottom wins a tie with the first, and later ones lose theirs.
             return reduce(lambda best, x: maximum(x, best), xs[2:], maximum(*xs[:2]))
-        return reduce(operator.add, map(operator.mul, xs, coefficients or [1.0] * len(xs)))
+        first, *others = (x * c for x, c in zip(xs, coefficients or [1.0] * len(xs), strict=True))
+        return sum(others, first)

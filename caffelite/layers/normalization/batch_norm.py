@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from caffelite.engine import Shape, Tensor, affine, constant, current_graph, equal, sqrt, where, with_gradient
+from caffelite.engine import Shape, Tensor, affine, constant, current_graph, equal, full, sqrt, where, with_gradient
 from caffelite.errors import ShapeError
 from caffelite.layers.base import TEST
 from caffelite.layers.op_layer import Learned, OpLayer
@@ -45,7 +45,7 @@ class BatchNorm(OpLayer, type="BatchNorm", bottoms=1, tops=1):
         y, mean, variance = standardized(x, param.eps)
         samples = x.count // max(means.count, 1)
         unbiased = variance * constant(samples / (samples - 1) if samples > 1 else 1)
-        news = mean.reshape(*means.shape), unbiased.reshape(*means.shape), 1
+        news = mean.reshape(*means.shape), unbiased.reshape(*means.shape), full((1,), 1)
         for blob, old, new in zip(self.blobs, (means, variances, weight), news, strict=True):
             current_graph().write(blob, old * param.moving_average_fraction + new)
         return y

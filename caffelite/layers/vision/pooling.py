@@ -57,5 +57,5 @@ class Pooling(OpLayer, type="Pooling", bottoms=1, tops=1):
             self._warned = True
             warn(
                 f"The last window of Pooling layer '{self.name}' lies wholly outside its input, and gives "
-                f"{'0' if self.param.pool else '-3.4e38'}. Unless trained weights depend on that, set round_mode: FLOOR."
+                f"{'0' if self.param.pool else '-3.4e38'}. Unless the weights depend on that, set round_mode: FLOOR."
             )
