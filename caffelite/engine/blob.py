@@ -65,8 +65,9 @@ class Blob:
 
     def reshape(self, *dims: SupportsIndex | Iterable[SupportsIndex]) -> None:
         """Take the sizes one by one or as a sequence. The flat content stays if it fits, and is otherwise zeroed."""
-        if dims != self.shape or not dims:
-            sizes = dims[0] if len(dims) == 1 and np.ndim(dims[0]) else dims  # type: ignore[arg-type]
+        together = len(dims) == 1 and type(dims[0]) is not int and np.iterable(dims[0])
+        sizes = tuple(dims[0]) if together else dims  # type: ignore[arg-type]
+        if sizes != self.shape or not sizes:
             self.shape = checked_shape(sizes)  # type: ignore[arg-type]
 
     def reshape_like(self, other: Blob) -> None:

@@ -57,7 +57,7 @@ class Net:
         if phase not in (TRAIN, TEST):
             raise DefinitionError(f"the phase must be TRAIN or TEST, not {phase!r}")
         definition = network_file if isinstance(network_file, NetDefinition) else read_net(network_file)
-        state = NetState(phase=Phase.Name(Phase.ValueType(phase)), level=level or 0)
+        state = NetState(phase=Phase.ValueType(phase), level=level or 0)
         state.stage.extend([*definition.param.state.stage, *([stages] if isinstance(stages, str) else stages or ())])
 
         self.name: str = definition.param.name

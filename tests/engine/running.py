@@ -1,0 +1,48 @@
+"""Running a function of tensors on arrays."""
+
+import numpy as np
+
+from caffelite.engine import Blob, Pass, Traced, Workspace, gradients
+
+
+def as_pass(function, arrays, *, learned=(), channels_last=False):
+    inputs, outputs = [Blob() for _ in arrays], []
+    for blob, array in zip(inputs, arrays, strict=True):
+        blob.adopt(np.array(array, np.float32))
+        blob.channels_last = channels_last
+
+    def trace(graph):
+        results = function(*(graph.read(blob, learned=n in learned) for n, blob in enumerate(inputs)))
+        results = results if isinstance(results, list | tuple) else [results]
+        outputs[:] = [Blob() for _ in results]
+        for blob, tensor in zip(outputs, results, strict=True):
+            graph.write(blob, tensor)
+
+    return Pass([Traced("test", "", trace)], Workspace()), outputs
+
+
+def evaluate(function, *arrays, **options):
+    run, outputs = as_pass(function, arrays, **options)
+    run()
+    return outputs[0].data if len(outputs) == 1 else [blob.data for blob in outputs]
+
+
+def with_gradients(function):
+    """From f(*xs) to g(dy, *xs) = [y, *dxs]."""
+
+    def both(dy, *xs):
+        y = function(*xs)
+        return [y, *gradients([y], [dy], xs)]
+
+    return both
+
+
+def steps(function, *arrays, **options):
+    """The algorithm of each step of the function's plan."""
+    return [step.algorithm for step in as_pass(function, arrays, **options)[0].profile(1)]
+
+
+def assert_near(actual, expected, tolerance=1e-5):
+    """Within `tolerance` of the largest expected value."""
+    assert actual.shape == np.shape(expected)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max(initial=0))

@@ -1,0 +1,112 @@
+"""Convolution and pooling, forward and backward, against loops over the taps."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from caffelite.engine import Convolution, Pool, Window, affine, maximum
+from caffelite.engine.cpu import convolution
+from caffelite.kernels.toom_cook import Filtering
+from caffelite.kernels.winograd import Problem
+from tests.engine.running import assert_near, evaluate, steps, with_gradients
+
+
+def cells(windows, space, outputs):
+    """For each tap: its index, and the outputs and the input cells that it joins."""
+    for tap in itertools.product(*(range(window.size) for window in windows)):
+        at = [np.arange(n) * w.stride + t * w.dilation - w.pad for w, t, n in zip(windows, tap, outputs, strict=True)]
+        inside = [(a >= 0) & (a < size) for a, size in zip(at, space, strict=True)]
+        ys = np.ix_(*map(np.flatnonzero, inside))
+        yield (..., *tap), (..., *ys), (..., *np.ix_(*(a[keep] for a, keep in zip(at, inside, strict=True))))
+
+
+def naive_convolution(op, dy, x, w):
+    xg, wg, dyg = (a.reshape(*a.shape[:n], op.groups, -1, *a.shape[n + 1 :]) for a, n in ((x, 1), (w, 0), (dy, 1)))
+    y, dx, dw = np.zeros(dyg.shape), np.zeros(xg.shape), np.zeros(wg.shape)
+    for tap, ys, xs in cells(op.windows, x.shape[2:], op.space):
+        y[ys] += np.einsum("ngc...,goc->ngo...", xg[xs], wg[tap])
+        dx[xs] += np.einsum("ngo...,goc->ngc...", dyg[ys], wg[tap])
+        flat = [a.reshape(*a.shape[:3], -1) for a in (dyg[ys], xg[xs])]
+        dw[tap] = np.einsum("ngop,ngcp->goc", *flat)
+    return y.reshape(dy.shape), dx.reshape(x.shape), dw.reshape(w.shape)
+
+
+def random_geometry(random, dilated):
+    windows, space, outputs = [], [], []
+    for _ in range(random.choice([1, 2, 2, 2, 2, 3])):
+        size, stride = int(random.integers(1, 6)), int(random.choice([1, 1, 1, 2, 3]))
+        window = Window(size, stride, int(random.choice([1, 1, 1, 2])) if dilated else 1, int(random.integers(size)))
+        windows.append(window)
+        space.append(int(random.integers(window.extent, window.extent + 12)))
+        outputs.append((space[-1] + 2 * window.pad - window.extent) // stride + 1)
+    return tuple(windows), tuple(space), tuple(outputs)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_convolution_and_its_gradients(seed, target):
+    random = np.random.default_rng([seed, target.lanes])
+    windows, space, outputs = random_geometry(random, dilated=True)
+    groups, channels, columns = [(1, 3, 20), (1, 17, 33), (2, 9, 5), (19, 1, 1), (1, 32, 64), (3, 1, 2)][seed % 6]
+    images = int(random.integers(1, 4))
+    x = random.standard_normal((images, groups * channels, *space))
+    w = random.standard_normal((groups * columns, channels, *(window.size for window in windows)))
+    dy = random.standard_normal((images, groups * columns, *outputs))
+    op = Convolution(windows, outputs, groups)
+    results = evaluate(with_gradients(op), dy, x, w, channels_last=seed % 4 == 0)
+    for actual, expected in zip(results, naive_convolution(op, dy, x, w), strict=True):
+        assert_near(actual, expected, 3e-5)
+
+
+def test_a_deep_weight_gradient_is_summed_in_parts():
+    random = np.random.default_rng(0)
+    op = Convolution((Window(3, pad=1),) * 2, (30, 30))
+    arrays = [random.standard_normal(shape) for shape in [(12, 24, 30, 30), (12, 16, 30, 30), (24, 16, 3, 3)]]
+    assert "sum" in steps(lambda *xs: with_gradients(op)(*xs)[2], *arrays)
+    assert_near(evaluate(with_gradients(op), *arrays)[2], naive_convolution(op, *arrays)[2])
+
+
+FILTERINGS = [
+    ((2, 3), (2, 3)),
+    ((4, 3), (4, 3)),
+    ((6, 3), (6, 3)),
+    ((4, 3), (6, 3)),
+    ((4, 5), (2, 5)),
+    ((1, 1), (2, 7)),
+    ((6, 3), (1, 1)),
+    ((3, 2), (5, 4)),
+]
+
+
+@pytest.mark.parametrize(("down", "across"), FILTERINGS, ids=str)
+def test_winograd_with_partial_patches_ragged_channels_groups_and_an_epilogue(down, across, target, monkeypatch):
+    random = np.random.default_rng(0)
+    op = Convolution((Window(down[1], pad=down[1] // 2), Window(across[1])), (13, 11), groups=2)
+    problem = Problem(Filtering(*down), Filtering(*across), (3, 13, 11), 2, 21, 70)
+    monkeypatch.setattr(convolution, "_winograd_problem", lambda *_: problem)
+    x = random.standard_normal((3, 42, 13, 10 + across[1]))
+    w, residual = random.standard_normal((140, 21, down[1], across[1])), random.standard_normal((3, 140, 13, 11))
+    y = evaluate(lambda x, w, r: maximum(affine(op(x, w), 2, 1) + r, 0), x, w, residual, channels_last=True)
+    assert_near(y, np.maximum(2 * naive_convolution(op, residual, x, w)[0] + 1 + residual, 0), 3e-5)
+
+
+@pytest.mark.parametrize("average", [False, True], ids=["max", "average"])
+@pytest.mark.parametrize("seed", range(6))
+def test_pooling_and_its_gradient(seed, average, target):
+    random = np.random.default_rng([seed, target.lanes, 1])
+    windows, space, outputs = random_geometry(random, dilated=False)
+    x = random.integers(-3, 3, (2, [1, 20, 16][seed % 3], *space)).astype(float)  # with many ties
+    dy = random.standard_normal((*x.shape[:2], *outputs))
+    y, dx = np.full(dy.shape, 0.0 if average else -np.inf), np.zeros(x.shape)
+    share = 1 / np.prod([window.size for window in windows])
+    for _, ys, xs in cells(windows, space, outputs):
+        y[ys] = y[ys] + share * x[xs] if average else np.maximum(y[ys], x[xs])
+    unclaimed = np.ones(y.shape, bool)
+    for _, ys, xs in cells(windows, space, outputs):
+        wins = unclaimed[ys] & (x[xs] == y[ys])
+        dx[xs] += dy[ys] * (share if average else wins)
+        unclaimed[ys] &= ~wins
+
+    op = Pool(average, windows, outputs, tuple(window.pad for window in windows))
+    for actual, expected in zip(evaluate(with_gradients(op), dy, x, channels_last=seed % 2), (y, dx), strict=True):
+        assert_near(actual, expected)
