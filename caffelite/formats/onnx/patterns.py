@@ -1,0 +1,55 @@
+"""Groups of ops that are one operator in ONNX. Runtimes have their fast kernels for these forms."""
+
+from collections.abc import Mapping
+
+from caffelite.engine import Convolution, Tensor, TransposedConvolution
+from caffelite.engine.ops.leaves import Literal
+from caffelite.engine.ops.pointwise import Affine, Pointwise
+from caffelite.formats.onnx.operator import node
+from caffelite.formats.onnx.windows import convolution
+
+
+def recognise(y: Tensor, readers: Mapping[Tensor, int]) -> Tensor:
+    """y as one operator if it is the end of such a group, and otherwise y itself."""
+    match y:
+        case Tensor(learned=True):
+            return y
+        case Tensor(op=Affine(), inputs=(x, scale, shift)) if readers[x] == 1:
+            return _folded(y, x, scale, shift)
+        case Tensor(op=Pointwise("maximum"), inputs=(x, Tensor(op=Literal((), 0)))):
+            return node("Relu", y.shape, x)
+        case Tensor(
+            op=Pointwise("minimum"),
+            inputs=(
+                Tensor(op=Pointwise("maximum"), inputs=(x, Tensor(op=Literal(())) as low)),
+                Tensor(op=Literal(())) as high,
+            ),
+        ):
+            return node("Clip", y.shape, x, low, high)
+        case Tensor(
+            op=Pointwise("where"),
+            inputs=(
+                Tensor(op=Pointwise("less"), inputs=(Tensor(op=Literal((), 0)), tested)),
+                x,
+                Tensor(op=Pointwise("multiply"), inputs=(Tensor(op=Literal((), slope)), scaled)),
+            ),
+        ) if tested is x is scaled:
+            return node("LeakyRelu", y.shape, x, alpha=slope)
+    return y
+
+
+def _folded(y: Tensor, product: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """y = product * scale + shift as a convolution with scaled weights and a bias, where it is one."""
+    op = product.op
+    if not isinstance(op, Convolution | TransposedConvolution):
+        return y
+    (x, weights), outputs = product.inputs, product.shape[1]
+    per_channel = (1, outputs, *[1] * len(op.windows))
+    if not weights.learned or not all(c.learned and c.shape in ((), per_channel) for c in (scale, shift)):
+        return y
+    scale, shift = (c.broadcast(per_channel).reshape(outputs) for c in (scale, shift))
+    if isinstance(op, Convolution):
+        return convolution(op, x, weights * scale.aligned(0, weights.ndim), shift)
+    grouped = weights.reshape(op.groups, weights.shape[0] // op.groups, *weights.shape[1:])
+    scaled = grouped * scale.reshape(op.groups, 1, outputs // op.groups).aligned(0, grouped.ndim)
+    return convolution(op, x, scaled.reshape(*weights.shape), shift)
