@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 from caffelite._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from caffelite.device import set_device as set_device
+    from caffelite.device import set_mode_cpu as set_mode_cpu
+    from caffelite.device import set_mode_gpu as set_mode_gpu
     from caffelite.engine import Blob as Blob
     from caffelite.errors import CaffeError as CaffeError
     from caffelite.layers import TEST as TEST
@@ -18,14 +21,18 @@ if TYPE_CHECKING:
     from caffelite.log import init_log as init_log
     from caffelite.net import Net as Net
     from caffelite.rng import set_random_seed as set_random_seed
+    from caffelite.solvers import SGDSolver as SGDSolver
+    from caffelite.solvers import get_solver as get_solver
 
 _EXPORTS = {
+    "device": ["set_device", "set_mode_cpu", "set_mode_gpu"],
     "engine": ["Blob"],
     "errors": ["CaffeError"],
     "layers": ["TEST", "TRAIN", "Layer", "layer_type_list"],
     "log": ["init_log"],
     "net": ["Net"],
     "rng": ["set_random_seed"],
+    "solvers": ["SGDSolver", "get_solver"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 _SUBMODULES = ["db", "proto"]

@@ -813,11 +813,14 @@ class SolverState(_message.Message):
     LEARNED_NET_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
     CURRENT_STEP_FIELD_NUMBER: _builtins.int
+    LAYER_STATE_FIELD_NUMBER: _builtins.int
     iter: _builtins.int
     learned_net: _builtins.str
     current_step: _builtins.int
     @_builtins.property
     def history(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlobProto]: ...
+    @_builtins.property
+    def layer_state(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerState]: ...
     def __init__(
         self,
         *,
@@ -825,13 +828,39 @@ class SolverState(_message.Message):
         learned_net: _builtins.str | None = ...,
         history: _abc.Iterable[Global___BlobProto] | None = ...,
         current_step: _builtins.int | None = ...,
+        layer_state: _abc.Iterable[Global___LayerState] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["current_step", "iter", "learned_net"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["current_step", "history", "iter", "learned_net"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["current_step", "history", "iter", "layer_state", "learned_net"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___SolverState: _TypeAlias = SolverState
+
+@_typing.final
+class LayerState(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NET_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    net: _builtins.int
+    name: _builtins.str
+    @_builtins.property
+    def value(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        net: _builtins.int | None = ...,
+        name: _builtins.str | None = ...,
+        value: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["name", "net"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", "net", "value"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___LayerState: _TypeAlias = LayerState
 
 @_typing.final
 class TransformationParameter(_message.Message):

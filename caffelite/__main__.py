@@ -1,0 +1,5 @@
+import sys
+
+from caffelite.cli import main
+
+sys.exit(main())

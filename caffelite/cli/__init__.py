@@ -1,0 +1,64 @@
+"""The command line. Each command is a module with a `configure` and a `run`, whose docstring is its help."""
+
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from types import ModuleType
+
+from caffelite import __version__
+from caffelite.cli.flags import Parser
+from caffelite.errors import CaffeError, CaffeWarning, did_you_mean
+
+COMMANDS = ("train", "test", "time", "demo")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if {"-version", "--version"} & set(arguments):
+        print(f"caffelite version {__version__}")
+        return 0
+    name = _take_command(arguments)
+    if name is None:
+        print(_overview())
+        return 0
+    if name not in COMMANDS:
+        print(f"caffelite: unknown command '{name}'.{did_you_mean(name, COMMANDS)}\n\n{_overview()}", file=sys.stderr)
+        return 2
+    command = _load(name)
+    parser = Parser(f"caffelite {name}", command.__doc__)
+    command.configure(parser)
+    with warnings.catch_warnings(action="default", category=CaffeWarning):
+        warnings.showwarning = _show_warning
+        try:
+            command.run(parser.parse(arguments))
+        except (CaffeError, OSError) as error:
+            print(f"caffelite: error: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            print("caffelite: interrupted", file=sys.stderr)
+            return 130
+    return 0
+
+
+def _take_command(arguments: list[str]) -> str | None:
+    """Remove and return the first word that is neither a flag nor a flag's value: gflags allows flags anywhere."""
+    for index, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
+        is_value = before.startswith("-") and "=" not in before and before.lstrip("-") not in ("h", "help")
+        if not word.startswith("-") and not is_value:
+            return arguments.pop(index)
+    return next((arguments.pop(index) for index, word in enumerate(arguments) if word in COMMANDS), None)
+
+
+def _load(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:8}{(_load(name).__doc__ or name).splitlines()[0]}" for name in COMMANDS)
+    return f"usage: caffelite COMMAND [flags]\n\n{commands}\n\n`caffelite COMMAND --help` lists a command's flags."
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"caffelite: warning: {message}", file=sys.stderr)

@@ -1,0 +1,67 @@
+"""Caffe's gflags syntax on argparse, and the flags that several commands share."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from caffelite import device, log
+
+
+class Parser(ArgumentParser):
+    """Takes `-flag v`, `--flag v`, `-flag=v` and `--flag=v`; for switches `-flag`, `-noflag` and `-flag=false`."""
+
+    def __init__(self, prog: str, description: str | None) -> None:
+        super().__init__(prog, description=description, formatter_class=RawDescriptionHelpFormatter, allow_abbrev=False)
+        self._flags: set[str] = set()
+        self._spellings = {"help": "--help"}
+
+    def flag(self, name: str, value: str, help: str, **options: Any) -> None:
+        self._flags.add(name)
+        default = " (default: %(default)s)" if options.get("default") else ""
+        self.add_argument(f"-{name}", metavar=value, help=help + default, **options)
+
+    def switch(self, name: str, help: str, default: bool = False) -> None:
+        self._spellings |= {name: f"-{name}=true", f"no{name}": f"-{name}=false"}
+        self.flag(name, "=true|false", help, type=_boolean, nargs="?", default=default)
+
+    def parse(self, arguments: Sequence[str]) -> Namespace:
+        return self.parse_args([self._respell(word) for word in arguments])
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
+
+    def _respell(self, word: str) -> str:
+        bare = word.lstrip("-")
+        if bare == word:
+            return word
+        return self._spellings.get(bare, f"-{bare}" if bare.partition("=")[0] in self._flags else word)
+
+
+def add_net_flags(parser: Parser) -> None:
+    parser.flag("level", "N", "the net's level, for include and exclude rules", type=int)
+    parser.flag("stage", "A,B", "the net's stages, for include and exclude rules", type=comma_list, default=[])
+    parser.flag("gpu", "IDS", "accepted for Caffe's scripts: it warns, and runs on the CPU")
+
+
+def start_as_caffe(flags: Namespace) -> None:
+    """Log all that Caffe's tool logs, and choose the device."""
+    log.init_log()
+    if flags.gpu:
+        device.set_mode_gpu()
+
+
+def comma_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"must be a whole number of at least 1, not '{text}'")
+    return int(text)
+
+
+def _boolean(text: str) -> bool:
+    yes, no = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
+    if text.lower() not in yes + no:
+        raise ArgumentTypeError(f"must be true or false, not '{text}'")
+    return text.lower() in yes

@@ -1,0 +1,46 @@
+"""Score a trained net: the mean of each of its outputs over some batches.
+
+example:
+  caffelite test -model train_test.prototxt -weights lenet_iter_500.caffemodel -iterations 10
+"""
+
+import warnings
+from argparse import Namespace
+from pathlib import Path
+
+from caffelite.cli.flags import Parser, add_net_flags, comma_list, positive, start_as_caffe
+from caffelite.errors import CaffeWarning, WeightsError
+from caffelite.layers import TEST
+from caffelite.log import logger
+from caffelite.net import Net
+from caffelite.solvers.scores import Scores, describe, evaluate
+
+
+def configure(parser: Parser) -> None:
+    parser.flag("model", "FILE", "the net's prototxt", type=Path, required=True)
+    parser.flag("weights", "A,B", "the caffemodels to score", type=comma_list, required=True)
+    parser.flag("iterations", "N", "how many batches to run", type=positive, default=50)
+    parser.switch("strict", "refuse to score if a layer gets no weights; -nostrict only warns", default=True)
+    add_net_flags(parser)
+
+
+def run(flags: Namespace) -> None:
+    if not flags.weights:
+        raise WeightsError("-weights names no file to score")
+    start_as_caffe(flags)
+    net = Net(flags.model, TEST, flags.level, flags.stage)
+    try:
+        with warnings.catch_warnings(action="error" if flags.strict else "default", category=CaffeWarning):
+            net.copy_from(*flags.weights)
+    except CaffeWarning as complaint:
+        raise WeightsError(f"{complaint} Pass -nostrict to score the net anyway.") from None
+    logger.info(f"Running for {flags.iterations} iterations.")
+    loss, means = evaluate(net, flags.iterations, _log_batch)
+    logger.info(f"Loss: {loss:g}")
+    for line in describe(means, net.blob_loss_weights):
+        logger.info(line)
+
+
+def _log_batch(batch: int, scores: Scores) -> None:
+    for line in describe(scores, {}):
+        logger.info(f"Batch {batch}, {line}")

@@ -1,0 +1,62 @@
+"""Time a net's forward and backward passes, layer by layer.
+
+Layers are fused into steps. A step's time goes to its main layer, and the others in it show 0.
+
+example:
+  caffelite time -model deploy.prototxt -phase TEST -iterations 100
+"""
+
+from argparse import Namespace
+from pathlib import Path
+
+from caffelite.cli.flags import Parser, add_net_flags, comma_list, positive, start_as_caffe
+from caffelite.log import logger
+from caffelite.net import Net
+from caffelite.proto.caffe_pb2 import Phase
+from caffelite.solvers.timing import Timing, time_net
+
+
+def configure(parser: Parser) -> None:
+    parser.flag("model", "FILE", "the net's prototxt", type=Path, required=True)
+    parser.flag("iterations", "N", "how many passes to time", type=positive, default=50)
+    parser.flag("phase", "TRAIN|TEST", "the net's phase", type=str.upper, choices=Phase.keys(), default="TRAIN")
+    parser.flag("weights", "A,B", "caffemodels to load first", type=comma_list, default=[])
+    add_net_flags(parser)
+
+
+def run(flags: Namespace) -> None:
+    start_as_caffe(flags)
+    net = Net(flags.model, Phase.Value(flags.phase), flags.level, flags.stage)
+    if flags.weights:
+        net.copy_from(*flags.weights)
+    logger.info("*** Benchmark begins ***")
+    logger.info(f"Testing for {flags.iterations} iterations.")
+    forward, backward = time_net(net, flags.iterations)
+    passes = {"forward": forward, "backward": backward}
+    logger.info("Average time per layer: ")
+    for layer in net.layers:
+        for direction, timing in passes.items():
+            logger.info(f"{layer.name:>10}\t{direction}: {1000 * timing.of(layer.name):g} ms.")
+    both = forward.seconds + backward.seconds
+    logger.info(f"Average Forward pass: {1000 * forward.seconds:g} ms.")
+    logger.info(f"Average Backward pass: {1000 * backward.seconds:g} ms.")
+    logger.info(f"Average Forward-Backward: {1000 * both:g} ms.")
+    logger.info(f"Total Time: {1000 * both * flags.iterations:g} ms.")
+    logger.info("*** Benchmark ends ***")
+    for direction, timing in passes.items():
+        if timing.steps:
+            _print_steps(f"Steps of the {direction} pass", timing)
+
+
+def _print_steps(title: str, timing: Timing) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    words = [Column(header, overflow="fold") for header in ("Layers", "Algorithm")]
+    numbers = [Column(header, justify="right") for header in ("ms", "Share", "GFLOP/s")]
+    table, total = Table(*words, *numbers, title=title, box=box.SIMPLE_HEAD), sum(s.seconds for s in timing.steps)
+    for layers, algorithm, multiply_adds, seconds in timing.steps:
+        speed = f"{2e-9 * multiply_adds / seconds:.0f}" if multiply_adds else ""
+        table.add_row(", ".join(layers), algorithm, f"{1000 * seconds:.3f}", f"{seconds / total:.0%}", speed)
+    Console(markup=False, emoji=False, highlight=False).print(table)

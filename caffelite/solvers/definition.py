@@ -1,0 +1,80 @@
+"""A solver's definition: checking it, and building the nets that it names."""
+
+import os
+from pathlib import Path
+
+from google.protobuf.message import Message
+
+from caffelite.errors import DefinitionError, blaming
+from caffelite.files import StrPath
+from caffelite.net import Net
+from caffelite.proto import NetDefinition, read_net, read_solver
+from caffelite.proto.caffe_pb2 import TEST, TRAIN, NetParameter, NetState, Phase, SolverParameter
+
+Source = StrPath | Message
+
+_LEAST = {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snapshot": 0, "test_interval": 0}
+
+
+def load_definition(source: Source) -> SolverParameter:
+    """A checked copy of a solver (a path, prototxt text or a message), with its snapshot prefix filled in."""
+    param = read_solver(source)
+    path = "" if isinstance(source, Message) or not os.path.isfile(source) else os.fspath(source)  # noqa: PTH113
+    with blaming(path):
+        _check(param)
+    default, prefix = Path(path or "solver").with_suffix(""), param.snapshot_prefix
+    if not prefix or Path(prefix).is_dir():
+        param.snapshot_prefix = str(Path(prefix, default.name) if prefix else default)
+    return param
+
+
+def build_nets(param: SolverParameter) -> tuple[Net, list[Net]]:
+    """The train net, and the test nets, which use its very weights. All start from the definition's `weights`."""
+    train = _read(*_given(param, "net", "net_param", "train_net", "train_net_param"))
+    tests = [_read(source) for source in (*param.test_net_param, *param.test_net)]
+    tests += [train] * (len(param.test_iter) - len(tests))
+    states = list(param.test_state) or [NetState()] * len(tests)
+    net = _build(train, TRAIN, param.train_state)
+    test_nets = [_build(test, TEST, state) for test, state in zip(tests, states, strict=True)]
+    for test_net in test_nets:
+        test_net.share_with(net)
+    if weights := [path.strip() for entry in param.weights for path in entry.split(",") if path.strip()]:
+        trained = {parameter.blob.data_storage for parameter in net.wiring.parameters}
+        net.copy_from(*weights)
+        for test_net in test_nets:
+            if any(parameter.blob.data_storage not in trained for parameter in test_net.wiring.parameters):
+                test_net.copy_from(*weights)
+    return net, test_nets
+
+
+def _check(param: SolverParameter) -> None:
+    if len(_given(param, "net", "net_param", "train_net", "train_net_param")) != 1:
+        raise DefinitionError("a solver needs exactly one of net, net_param, train_net and train_net_param")
+    for field, least in _LEAST.items():
+        if getattr(param, field) < least:
+            raise DefinitionError(f"{field} must be at least {least}, not {getattr(param, field)}")
+    if param.regularization_type not in ("L1", "L2"):
+        raise DefinitionError(f'regularization_type must be "L1" or "L2", not "{param.regularization_type}"')
+
+    listed, tests = len(param.test_net) + len(param.test_net_param), len(param.test_iter)
+    if tests < listed or (tests > listed and not _given(param, "net", "net_param")):
+        raise DefinitionError(f"test_iter must be given once for each of the {listed} test nets, not {tests} times")
+    if len(param.test_state) not in (0, tests):
+        raise DefinitionError(f"test_state must be given once for each of the {tests} test nets, or not at all")
+    if tests and not param.test_interval:
+        raise DefinitionError("a solver with a test_iter needs a test_interval")
+
+
+def _given(param: SolverParameter, *fields: str) -> list[str | NetParameter]:
+    return [value for field, value in param.ListFields() if field.name in fields]
+
+
+def _read(source: str | NetParameter) -> NetDefinition:
+    return read_net(Path(source) if isinstance(source, str) else source)
+
+
+def _build(definition: NetDefinition, phase: Phase.ValueType, solvers_state: NetState) -> Net:
+    state = NetState(phase=phase)
+    state.MergeFrom(definition.param.state)
+    state.MergeFrom(solvers_state)
+    return Net(definition, state.phase, state.level, solvers_state.stage)

@@ -1,0 +1,40 @@
+"""A net's outputs as scores: their means over batches, and the way Caffe logs them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from caffelite.errors import ShapeError
+from caffelite.net import Net
+
+Scores = Mapping[str, NDArray[np.floating[Any]]]
+
+
+def evaluate(net: Net, batches: int, each: Callable[[int, Scores], None] | None = None) -> tuple[float, Scores]:
+    """The means of the loss and of every output over the next batches. `each` sees every batch's number and outputs."""
+    loss, totals = 0.0, dict[str, NDArray[np.float64]]()
+    for batch in range(batches):
+        loss += net._forward(0, len(net.layers) - 1)
+        scores = outputs(net)
+        for name, values in scores.items():
+            total = totals.setdefault(name, np.zeros(values.shape))
+            if total.shape != values.shape:
+                raise ShapeError(f"output '{name}' has no mean: its shape went from {total.shape} to {values.shape}")
+            total += values
+        if each:
+            each(batch, scores)
+    return loss / max(batches, 1), {name: np.asarray(total / batches) for name, total in totals.items()}
+
+
+def outputs(net: Net) -> Scores:
+    return {name: net.blobs[name].peek() for name in net.outputs}
+
+
+def describe(scores: Scores, loss_weights: Mapping[str, float]) -> Iterator[str]:
+    """A line for each element, such as `loss = 0.5 (* 2 = 1 loss)`."""
+    for name, values in scores.items():
+        weight = loss_weights.get(name)
+        for value in values.ravel().tolist():
+            yield f"{name} = {value:g}" + (f" (* {weight:g} = {weight * value:g} loss)" if weight else "")

@@ -1,0 +1,84 @@
+"""Snapshots: a caffemodel, and a solverstate with all else that training needs to go on. BVLC Caffe reads both."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from caffelite.errors import FileError, WeightsError, blaming, warn
+from caffelite.files import StrPath, describe
+from caffelite.log import logger
+from caffelite.proto import decode_blob, read_binary, write_binary
+from caffelite.proto.caffe_pb2 import SolverParameter, SolverState
+
+if TYPE_CHECKING:
+    from caffelite.solvers.solver import Solver
+
+
+def check_writable(param: SolverParameter) -> None:
+    """Fail now, rather than after the training that the snapshot was to keep."""
+    folder = Path(f"{param.snapshot_prefix}_iter").parent
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        cause = "is not writable" if folder.is_dir() else "does not exist"
+        raise FileError(f'Cannot write to snapshot_prefix "{param.snapshot_prefix}": folder {describe(folder)} {cause}')
+
+
+def save(solver: Solver) -> str:
+    """Write both files, and return the caffemodel's path."""
+    param = solver.param
+    if param.snapshot_format == SolverParameter.HDF5:
+        warn("snapshot_format: HDF5 is not supported: writing binary snapshots.")
+    stem = f"{param.snapshot_prefix}_iter_{solver.iter}"
+    state = SolverState(iter=solver.iter, learned_net=f"{stem}.caffemodel", current_step=solver.current_step)
+    for blob in solver.history:
+        blob.to_proto(into=state.history.add())
+    for number, net in enumerate([solver.net, *solver.test_nets]):
+        for layer in net.layers:
+            if values := layer.save_state():
+                state.layer_state.add(net=number, name=layer.name, value=values)
+
+    logger.info(f"Snapshotting to binary proto file {state.learned_net}")
+    write_binary(state.learned_net, solver.net.to_proto(param.snapshot_diff))
+    logger.info(f"Snapshotting solver state to binary proto file {stem}.solverstate")
+    write_binary(f"{stem}.solverstate", state)
+    return state.learned_net
+
+
+def restore(solver: Solver, path: StrPath) -> None:
+    state = read_binary(path, SolverState)
+    with blaming(os.fspath(path)):
+        history = [decode_blob(proto) for proto in state.history]
+        if len(history) != len(solver.history):
+            raise WeightsError(
+                f"it holds {len(history)} history blobs, but this net and solver type need {len(solver.history)}"
+            )
+        for number, (stored, blob) in enumerate(zip(history, solver.history, strict=True)):
+            if not stored.fits(blob.shape):
+                raise WeightsError(f"history blob {number} has shape {stored.data.shape}, but must be {blob.shape}")
+        if state.learned_net:
+            solver.net.copy_from(_locate(Path(state.learned_net), beside=Path(path)))
+        for stored, blob in zip(history, solver.history, strict=True):
+            blob.assign(stored.data.reshape(blob.shape))
+        solver.iter, solver.current_step = state.iter, state.current_step
+        _restore_layers(solver, state)
+
+
+def _locate(weights: Path, beside: Path) -> Path:
+    """A solverstate holds its caffemodel's path as it was written, but the two are often moved together."""
+    moved = beside.with_name(weights.name)
+    return moved if moved.exists() and not weights.exists() else weights
+
+
+def _restore_layers(solver: Solver, state: SolverState) -> None:
+    """A layer without a saved state, as in all of BVLC's files, goes to where training would have taken it."""
+    saved = defaultdict(list)
+    for entry in state.layer_state:
+        saved[entry.net, entry.name].append(entry.value)
+    for number, net in enumerate([solver.net, *solver.test_nets]):
+        for layer in net.layers:
+            if layer.save_state() and saved[number, layer.name]:
+                layer.load_state(saved[number, layer.name].pop(0))
+            elif net is solver.net:
+                layer.skip(state.iter * solver.param.iter_size)

@@ -1,0 +1,210 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from statistics import fmean
+from time import perf_counter
+from typing import ClassVar
+
+import numpy as np
+
+from caffelite import device, rng
+from caffelite.engine import Array, Graph, Traced, schedule
+from caffelite.errors import DefinitionError, DivergenceError, did_you_mean
+from caffelite.files import StrPath
+from caffelite.log import logger
+from caffelite.proto.caffe_pb2 import SolverParameter
+from caffelite.solvers import rates, scores, snapshots
+from caffelite.solvers.definition import Source, build_nets, load_definition
+from caffelite.solvers.update import Rule, Update
+
+_registry: dict[str, type[Solver]] = {}
+_DIVERGENCE_ADVICE = "Try a lower base_lr or clip_gradients, or set stop_on_divergence: false to go on regardless."
+
+
+class Solver:
+    """Trains a net as a solver definition says, which is a prototxt's path, its text or a SolverParameter.
+
+    A subclass gives the `rule`. It is traced into one engine pass with the net's forward and backward passes.
+    """
+
+    type: ClassVar[str]
+    rule: Rule
+    histories: ClassVar[int] = 1
+    """How many tensors the rule keeps for each parameter."""
+
+    def __init_subclass__(cls, type: str = "") -> None:
+        if type:
+            cls.type, _registry[type] = type, cls
+
+    def __init__(self, source: Source) -> None:
+        self.param = param = load_definition(source)
+        if param.HasField("solver_mode") and param.solver_mode == SolverParameter.GPU:
+            device.set_mode_gpu()
+        if param.snapshot:
+            snapshots.check_writable(param)
+        if param.random_seed >= 0:
+            rng.set_random_seed(param.random_seed)
+        self.net, self.test_nets = build_nets(param)
+        self.iter = 0
+        self.current_step = 0
+        """How often the rate has dropped under the step and multistep policies."""
+        self.after_iteration: list[Callable[[], None]] = []
+        """Functions to call after each iteration."""
+        self._update = Update(param, self.net.wiring.parameters, self.rule, self.histories)
+        self.history = self._update.history
+        self._passes: dict[tuple[bool, bool], list[Callable[[], None]]] = {}
+        self._loss = 0.0  # summed over the batches of the iteration that is under way
+        self._losses = deque[float](maxlen=param.average_loss)
+        self._displayed = self.iter, perf_counter()
+
+    def __repr__(self) -> str:
+        return f"<{self.type} solver of {self.net.name!r} at iteration {self.iter} of {self.param.max_iter}>"
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the next iteration."""
+        return rates.rate(self.param, self.iter, rates.steps_down(self.param, self.iter, self.current_step))
+
+    @property
+    def loss(self) -> float:
+        """The mean loss of the last `average_loss` iterations of the latest `step`."""
+        return fmean(self._losses) if self._losses else math.nan
+
+    def step(self, iterations: int) -> None:
+        """Train for this many iterations, with the tests, log lines and snapshots that fall due."""
+        param = self.param
+        self._losses.clear()
+        for _ in range(iterations):
+            if self._is_due(param.test_interval) and (self.iter or param.test_initialization):
+                self.test_all()
+            self._iterate()
+            self.iter += 1
+            if self._is_due(param.snapshot):
+                self.snapshot()
+            for function in self.after_iteration:
+                function()
+
+    def solve(self, resume_file: StrPath | None = None) -> None:
+        """Train up to `max_iter`, and end with a snapshot and a test."""
+        param = self.param
+        if param.snapshot_after_train:
+            snapshots.check_writable(param)
+        logger.info(f"Solving {self.net.name}")
+        logger.info(f"Learning Rate Policy: {param.lr_policy}")
+        if resume_file:
+            self.restore(resume_file)
+        self._displayed = self.iter, perf_counter()
+        self.step(param.max_iter - self.iter)
+        if param.snapshot_after_train and not self._is_due(param.snapshot):
+            self.snapshot()
+        if self._is_due(param.display):
+            self._losses.append(scores.evaluate(self.net, 1)[0])
+            logger.info(f"Iteration {self.iter}, loss = {self.loss:g}")
+        if self._is_due(param.test_interval):
+            self.test_all()
+        logger.info("Optimization Done.")
+
+    def test(self, number: int = 0) -> scores.Scores:
+        """Log and return the mean of each output of a test net over its `test_iter` batches."""
+        logger.info(f"Iteration {self.iter}, Testing net (#{number})")
+        net = self.test_nets[number]
+        loss, means = scores.evaluate(net, self.param.test_iter[number])
+        if self.param.test_compute_loss:
+            logger.info(f"Test loss: {loss:g}")
+        for index, line in enumerate(scores.describe(means, net.blob_loss_weights)):
+            logger.info(f"    Test net output #{index}: {line}")
+        return means
+
+    def test_all(self) -> None:
+        for number in range(len(self.test_nets)):
+            self.test(number)
+
+    def snapshot(self) -> str:
+        """Write `{snapshot_prefix}_iter_{iter}.caffemodel` and `.solverstate`. Returns the caffemodel's path."""
+        for parameter in self.net.wiring.parameters:
+            if self.param.stop_on_divergence and not np.isfinite(parameter.blob.peek()).all():
+                raise DivergenceError(
+                    f"Training diverged before iteration {self.iter}: the weights of layer '{parameter.owner}' are "
+                    f"not finite, so no snapshot was written. {_DIVERGENCE_ADVICE}"
+                )
+        return snapshots.save(self)
+
+    def restore(self, path: StrPath) -> None:
+        """Go on from a solverstate: its weights, history, iteration, place in the data and random numbers."""
+        snapshots.restore(self, path)
+        self._displayed = self.iter, perf_counter()
+
+    def rule_rate(self) -> float:
+        """The rate that the rule gets in this iteration. A rule whose correction changes over time puts it in here."""
+        return self.lr
+
+    def _is_due(self, interval: int) -> bool:
+        return interval > 0 and self.iter % interval == 0
+
+    def _iterate(self) -> None:
+        param, self._loss = self.param, 0.0
+        for batch in range(param.iter_size):
+            for call in self._pass(clear=batch == 0, update=batch == param.iter_size - 1):
+                call()
+        self._losses.append(self._loss / param.iter_size)
+        if self._is_due(param.display):
+            self._display()
+        before, self.current_step = self.current_step, rates.steps_down(param, self.iter, self.current_step)
+        if self.current_step != before and param.lr_policy == "multistep":
+            logger.info(f"MultiStep Status: Iteration {self.iter}, step = {self.current_step}")
+        if 0 <= (limit := param.clip_gradients) < (norm := self._update.norm):
+            logger.info(
+                f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) "
+                f"by scale factor {limit / norm:g}"
+            )
+
+    def _pass(self, *, clear: bool, update: bool) -> list[Callable[[], None]]:
+        """One batch, forward and backward. The first of an iteration clears the gradients; the last applies them."""
+        if (clear, update) not in self._passes:
+            wiring = self.net.wiring
+            actions = [*wiring.forward(), Traced("loss", "", self._trace_loss)]
+            if clear:
+                actions.append(Traced("clear", "", wiring.clear_diffs))
+            actions += wiring.backward(wanted=() if update else [parameter.blob for parameter in wiring.parameters])
+            if update:
+                actions.append(Traced("update", "", self._update.trace, self._set_rate))
+            self._passes[clear, update] = schedule(actions, self.net.workspace)
+        return self._passes[clear, update]
+
+    def _set_rate(self) -> None:
+        self._update.rate.assign(self.rule_rate())
+
+    def _trace_loss(self, graph: Graph) -> None:
+        for site, loss in self.net.wiring.weighted_losses(graph):
+            graph.check(loss, partial(self._add_loss, site.place))
+
+    def _add_loss(self, place: str, value: Array) -> None:
+        loss = value.item()
+        if not math.isfinite(loss) and self.param.stop_on_divergence:
+            raise DivergenceError(
+                f"{place}: training diverged: the loss is {loss} at iteration {self.iter}. {_DIVERGENCE_ADVICE}"
+            )
+        self._loss += loss
+
+    def _display(self) -> None:
+        (then, start), now = self._displayed, perf_counter()
+        self._displayed = self.iter, now
+        speed = f"{(self.iter - then) / (now - start):g} iter/s, {now - start:g}s/{self.param.display} iters"
+        logger.info(f"Iteration {self.iter} ({speed}), loss = {self.loss:g}")
+        for index, line in enumerate(scores.describe(scores.outputs(self.net), self.net.blob_loss_weights)):
+            logger.info(f"    Train net output #{index}: {line}")
+        logger.info(f"Iteration {self.iter}, lr = {self.lr:g}")
+
+
+def get_solver(source: Source) -> Solver:
+    """A solver of the `type` that its definition names."""
+    param = load_definition(source)
+    if param.type not in _registry:
+        hint = did_you_mean(param.type, _registry) or f" The known types are: {', '.join(_registry)}."
+        raise DefinitionError(f"Unknown solver type: {param.type}.{hint}")
+    return _registry[param.type](param)

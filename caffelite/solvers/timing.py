@@ -1,0 +1,57 @@
+"""How long a net's forward and backward passes take, as a whole and step by step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
+from typing import NamedTuple
+
+from caffelite.engine import Pass, Role, StepTime, Traced, schedule
+from caffelite.net import Net
+
+_WARM_UP = 4
+"""Rounds until all is compiled and the forward pass has learnt what to store for the backward pass."""
+
+
+class Timing(NamedTuple):
+    seconds: float
+    """The mean time of the whole pass."""
+    steps: list[StepTime]
+
+    def of(self, layer: str) -> float:
+        """The time of the steps that are mainly this layer's. It is 0 for a layer that is fused into another."""
+        return sum(step.seconds for step in self.steps if step.parts[:1] == (layer,))
+
+
+def time_net(net: Net, iterations: int) -> tuple[Timing, Timing]:
+    """Time the forward pass, and a backward pass that stores the gradients of the parameters and inputs."""
+    wiring = net.wiring
+    wanted = [parameter.blob for parameter in wiring.parameters] + [net.blobs[name] for name in net.inputs]
+    forward, backward = (schedule(way, net.workspace) for way in (wiring.forward(), wiring.backward(wanted=wanted)))
+    rounds = [(_time_each(forward), _time_each(backward)) for _ in range(_WARM_UP + iterations)][_WARM_UP:]
+
+    sites = wiring.sites
+    owners = (
+        [(site, action) for site in sites for action in site.forward(lambda blob: Role.DATA)],
+        [(site, action) for site in reversed(sites) for action in site.backward(lambda blob: Role.DIFF, ())],
+    )
+    timings = []
+    for calls, actions, times in zip((forward, backward), owners, zip(*rounds, strict=True), strict=True):
+        means = [sum(samples) / iterations for samples in zip(*times, strict=True)]
+        in_python = (site.layer.name for site, action in actions if not isinstance(action, Traced))
+        timings.append(Timing(sum(means), list(_steps(calls, means, in_python, iterations))))
+    return timings[0], timings[1]
+
+
+def _time_each(calls: Sequence[Callable[[], None]]) -> list[float]:
+    times = []
+    for call in calls:
+        start = perf_counter()
+        call()
+        times.append(perf_counter() - start)
+    return times
+
+
+def _steps(
+    calls: Sequence[Callable[[], None]], seconds: Sequence[float], in_python: Iterator[str], repeats: int
+) -> Iterator[StepTime]:
+    for call, mean in zip(calls, seconds, strict=True):
+        yield from call.profile(repeats) if isinstance(call, Pass) else [StepTime((next(in_python),), "NumPy", 0, mean)]
