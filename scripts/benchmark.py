@@ -1,0 +1,137 @@
+"""Time nets in caffelite beside whichever other engines are installed, and print Markdown tables.
+
+Every engine has its own process and computes in float32, from NumPy arrays to NumPy arrays. They take turns, and a
+time is the best of the rounds' medians. An engine whose output differs from caffelite's is reported and not timed.
+BVLC Caffe takes part if CAFFELITE_BVLC names an installation of it, with pycaffe in bin/python.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import geometric_mean
+
+import numpy as np
+from harness.engines import ENGINES
+from harness.models import Model, add_arguments, positive, relative_error
+from harness.processes import EngineError, Worker, python_of
+
+from caffelite import CaffeError
+from caffelite.jit.target import thread_count
+
+OURS = "caffelite"
+TOLERANCE = 1e-3
+"""Of an output's largest value. Winograd's rounding passes, and 16-bit arithmetic does not."""
+
+Figures = dict[str, dict[str, float]]
+"""What was measured on one net, by engine."""
+
+
+def check(results: Path, expected: list[np.ndarray]) -> None:
+    """Engines differ in the order of the outputs and in their axes of length 1, so neither counts."""
+    with np.load(results) as saved:
+        actual = [value.squeeze() for value in saved.values()]
+    error = max(min(relative_error(value, wanted.squeeze()) for value in actual) for wanted in expected)
+    if error > TOLERANCE:
+        raise EngineError(f"its output differs from caffelite's by {error:.1e} of the largest value")
+
+
+def measure(prototxt: Path, options: argparse.Namespace) -> Figures:
+    model = Model(prototxt, options.batch, options)
+    expected = model.net.forward(**model.inputs)
+    figures: Figures = {}
+    workers: dict[str, Worker] = {}
+
+    @contextmanager
+    def dropping_on_failure(engine: str) -> Iterator[None]:
+        try:
+            yield
+        except (EngineError, CaffeError) as error:
+            print(f"{prototxt.stem}: {ENGINES[engine].title} failed: {error}", file=sys.stderr)
+            workers.pop(engine, None)
+            figures.pop(engine, None)
+
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        for engine in options.engines:
+            with dropping_on_failure(engine):
+                model.file(ENGINES[engine].model)
+                worker = Worker(engine, model.folder, list(expected), options.threads, Path(scratch))
+                workers[engine] = stack.enter_context(worker)
+                figures[engine] = worker.answer()
+                check(worker.results, list(expected.values()))
+        for _ in range(options.rounds):
+            for engine, worker in list(workers.items()):
+                with dropping_on_failure(engine):
+                    timed = worker.time(options.seconds)
+                    figures[engine] |= timed | {"ms": min(timed["ms"], figures[engine].get("ms", np.inf))}
+    return figures
+
+
+def speedup(figures: Figures) -> float | None:
+    """The fastest rival's time over ours."""
+    rivals = [figure["ms"] for engine, figure in figures.items() if engine != OURS]
+    return min(rivals) / figures[OURS]["ms"] if rivals and OURS in figures else None
+
+
+def cells(figures: Figures, engines: list[str], key: str) -> list[str]:
+    """One figure of each engine, with the lowest in bold."""
+    values = {engine: figure[key] for engine, figure in figures.items() if figure[key] is not None}
+    texts = dict.fromkeys(figures, "-")
+    for engine, value in values.items():
+        text = f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+        texts[engine] = f"**{text}**" if value == min(values.values()) else text
+    return [texts.get(engine, "failed") for engine in engines]
+
+
+def row(*texts: str) -> None:
+    print("|", " | ".join(text.replace("|", r"\|") for text in texts), "|", flush=True)
+
+
+def heading(title: str, engines: list[str], *more: str) -> None:
+    print(f"\n{title}\n")
+    row("Net", *(ENGINES[engine].title for engine in engines), *more)
+    row("---", *["---:"] * (len(engines) + len(more)))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_arguments(parser)
+    parser.add_argument("--batch", type=positive, default=1)
+    parser.add_argument("--threads", type=positive, default=thread_count(), help="default: %(default)s")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, help="caffelite's rivals (default: all installed)")
+    parser.add_argument("--rounds", type=positive, default=3, help="turns of each engine (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=0.4, help="the length of a turn (default: %(default)s)")
+    parser.add_argument("--startup", action="store_true", help="also show the time to a first result, and peak memory")
+    options = parser.parse_args()
+    if missing := [engine for engine in options.engines or () if not python_of(engine)]:
+        parser.error(f"not installed: {', '.join(missing)}")
+    options.engines = list(dict.fromkeys([OURS, *(options.engines or filter(python_of, ENGINES))]))
+    return options
+
+
+def main() -> int:
+    options = parse_arguments()
+    engines, nets = options.engines, []
+    heading(f"Milliseconds a pass (batch {options.batch}, threads {options.threads})", engines, "Fastest rival / ours")
+    for prototxt in options.nets:
+        figures = measure(prototxt, options)
+        nets.append((prototxt.stem, figures))
+        row(prototxt.stem, *cells(figures, engines, "ms"), f"{ratio:.2f}x" if (ratio := speedup(figures)) else "-")
+    if ratios := [ratio for _, figures in nets if (ratio := speedup(figures))]:
+        row("Geometric mean", *[""] * len(engines), f"{geometric_mean(ratios):.2f}x")
+    if options.startup:
+        titles = {"first_result": "Seconds from import to the first result (code cached)", "peak_mb": "Peak memory, MB"}
+        for key, title in titles.items():
+            heading(title, engines)
+            for name, figures in nets:
+                row(name, *cells(figures, engines, key))
+    return int(any(OURS not in figures for _, figures in nets))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except CaffeError as error:
+        sys.exit(str(error))

@@ -1,0 +1,56 @@
+"""Compare every blob of a forward pass with BVLC Caffe's, on the same weights and inputs.
+
+An error is relative to the blob's largest value, and one above 1e-4 fails the run. CAFFELITE_BVLC must name an
+installation of BVLC Caffe, with pycaffe in bin/python.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from harness.models import Model, add_arguments, positive, relative_error
+from harness.processes import EngineError, python_of, run
+
+from caffelite import CaffeError
+
+TOLERANCE = 1e-4
+
+
+def blob_errors(model: Model) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        results = Path(scratch, "blobs.npz")
+        run(python_of("bvlc"), "-m", "harness.bvlc_blobs", model.folder, results)
+        model.net.forward(**model.inputs)
+        with np.load(results) as saved:
+            names, blobs = saved["names"].tolist(), model.net.blobs
+            if differing := set(names) ^ set(blobs):
+                raise EngineError(f"only one of the two nets has the blobs {sorted(differing)}")
+            return {name: relative_error(blobs[name].data, saved[f"arr_{n}"]) for n, name in enumerate(names)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_arguments(parser)
+    parser.add_argument("--batch", type=positive, nargs="+", default=[1], help="one or more batch sizes")
+    options = parser.parse_args()
+    if not python_of("bvlc"):
+        parser.error("CAFFELITE_BVLC does not name a folder with bin/python in it")
+
+    passed = True
+    for prototxt in options.nets:
+        for batch in options.batch:
+            try:
+                errors = blob_errors(Model(prototxt, batch, options))
+                worst = max(errors, key=errors.__getitem__)
+                agrees, outcome = errors[worst] <= TOLERANCE, f"{errors[worst]:.1e} in '{worst}' of {len(errors)} blobs"
+            except (EngineError, CaffeError) as error:
+                agrees, outcome = False, str(error)
+            print(f"{'ok' if agrees else 'FAILED':6} {prototxt.stem}, batch {batch}: {outcome}", flush=True)
+            passed &= agrees
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

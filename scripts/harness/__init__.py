@@ -1,0 +1,4 @@
+"""What the scripts that run caffelite beside other engines share.
+
+`engines`, `worker` and `bvlc_blobs` also run in BVLC Caffe's Python 3.8, and import caffelite only to time it.
+"""

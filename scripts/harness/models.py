@@ -1,0 +1,117 @@
+"""A net at one input shape, in the files that each engine reads. They are made on demand and kept between runs."""
+
+import argparse
+import getpass
+import hashlib
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+import caffelite
+from caffelite import formats
+from caffelite.errors import DefinitionError
+from caffelite.files import read_bytes, replacing
+from caffelite.proto import read_net, write_text
+from caffelite.proto.caffe_pb2 import NetParameter
+from harness import processes, weights
+from harness.engines import INPUTS, MNN, NCNN, ONNX, PROTOTXT, WEIGHTS
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that `Model` reads."""
+    cache = Path(tempfile.gettempdir(), f"caffelite-models-{getpass.getuser()}")
+    parser.add_argument("nets", nargs="+", type=Path, metavar="PROTOTXT")
+    parser.add_argument("--weights", type=Path, help="a caffemodel (default: the one beside each net, or random ones)")
+    parser.add_argument("--size", type=positive, nargs=2, metavar=("H", "W"), help="the input's (default: the net's)")
+    parser.add_argument("--cache", type=Path, default=cache, help="where converted models stay (default: %(default)s)")
+
+
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference over the largest expected value. It is infinite for a NaN or another shape."""
+    if actual.shape != expected.shape:
+        return np.inf
+    error = float(np.abs(actual - expected).max(initial=0)) / (float(np.abs(expected).max(initial=0)) or 1)
+    return np.inf if np.isnan(error) else error
+
+
+class Model:
+    def __init__(self, prototxt: Path, batch: int, options: argparse.Namespace) -> None:
+        self._prototxt, self._batch, self._options = prototxt, batch, options
+        beside = prototxt.with_suffix(".caffemodel")
+        self._trained = options.weights or (beside if beside.exists() else None)
+
+        # Whatever went into the files is in the folder's name, so that nothing in it can be stale.
+        sources = [prototxt, self._trained or Path(weights.__file__)]
+        home = options.cache.absolute() / f"{prototxt.stem}-{_digest(sources, options.size)}"
+        self._weights = home / WEIGHTS
+        self.folder = home / f"batch{batch}-{_digest(sorted(Path(formats.__file__).parent.rglob('*.py')))}"
+        definition = self._definition(batch)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_text(self.folder / PROTOTXT, definition)
+        self.net = caffelite.Net(definition, caffelite.TEST, weights=self.file(WEIGHTS))
+        self.inputs = weights.random_inputs(self.net)
+        with replacing(self.folder / INPUTS) as draft, draft.open("wb") as file:
+            np.savez(file, **self.inputs)
+
+    def file(self, name: str) -> Path:
+        path = self.folder / name
+        if not path.exists():
+            {WEIGHTS: self._link_weights, ONNX: self._export, NCNN: self._to_ncnn, MNN: self._to_mnn}[name](path)
+        return path
+
+    def _definition(self, batch: int) -> NetParameter:
+        net = read_net(self._prototxt).param
+        shapes = [shape.dim for layer in net.layer if layer.type == "Input" for shape in layer.input_param.shape]
+        if not shapes or not all(shapes):
+            raise DefinitionError(f"{self._prototxt} has no input with a shape: use the net's deploy prototxt")
+        for dims in shapes:
+            dims[0] = batch
+            if self._options.size and len(dims) == 4:
+                dims[2:] = self._options.size
+        return net
+
+    def _link_weights(self, path: Path) -> None:
+        if not self._weights.exists():
+            net = caffelite.Net(self._definition(1), caffelite.TEST, weights=self._trained)
+            if not self._trained:
+                weights.randomize(net)
+            net.save(self._weights)
+        path.hardlink_to(self._weights)
+
+    def _export(self, path: Path) -> None:
+        formats.export_onnx(self.net, path)
+
+    def _to_ncnn(self, path: Path) -> None:
+        single = self if self._batch == 1 else Model(self._prototxt, 1, self._options)
+        pnnx = Path(find_spec("pnnx").origin).with_name("pnnx")
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:  # pnnx writes many files beside its input
+            Path(scratch, ONNX).hardlink_to(single.file(ONNX))
+            processes.run(pnnx, ONNX, "fp16=0", folder=Path(scratch))
+            _collect(Path(scratch), path.with_suffix(".bin"), path)
+
+    def _to_mnn(self, path: Path) -> None:
+        convert = "import sys, _tools; _tools.mnnconvert(sys.argv)"  # the mnnconvert command would report its use
+        flags = "-f", "ONNX", "--modelFile", self.file(ONNX), "--MNNModel", MNN
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            processes.run(sys.executable, "-c", convert, *flags, folder=Path(scratch))
+            _collect(Path(scratch), path)
+
+
+def _collect(scratch: Path, *paths: Path) -> None:
+    for path in paths:
+        if not (scratch / path.name).exists():
+            raise processes.EngineError(f"its converter wrote no {path.name}")
+        (scratch / path.name).replace(path)
+
+
+def _digest(files: list[Path], *settings: object) -> str:
+    return hashlib.sha256(b"".join([repr(settings).encode(), *map(read_bytes, files)])).hexdigest()[:12]

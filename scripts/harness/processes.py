@@ -1,0 +1,71 @@
+"""Running other engines and their tools, each in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from harness.engines import ENGINES
+
+
+class EngineError(Exception):
+    """An engine or its converter failed, or gave a wrong result."""
+
+
+def python_of(engine: str) -> Path | None:
+    """The interpreter that has this engine, if any does."""
+    if engine != "bvlc":
+        return Path(sys.executable) if all(map(find_spec, ENGINES[engine].modules)) else None
+    prefix = os.environ.get("CAFFELITE_BVLC")
+    python = Path(prefix, "bin", "python").absolute() if prefix else None
+    return python if python and python.exists() else None
+
+
+def environment(threads: int | None = None) -> dict[str, str]:
+    """Without the settings that hold OpenBLAS to an older CPU's kernels."""
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+    if threads:
+        variables |= dict.fromkeys(["CAFFELITE_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(threads))
+    scripts = Path(__file__).resolve().parents[1]
+    return variables | {"GLOG_minloglevel": "2", "PYTHONPATH": str(scripts)}
+
+
+def run(*command: object, folder: Path | None = None) -> None:
+    done = subprocess.run(list(map(str, command)), cwd=folder, env=environment(), capture_output=True, text=True)
+    if done.returncode:
+        raise _failure(done.returncode, done.stdout + done.stderr)
+
+
+class Worker:
+    """A running `harness.worker`, as a context manager. It is idle except during `answer` and `time`."""
+
+    def __init__(self, engine: str, folder: Path, outputs: list[str], threads: int, scratch: Path) -> None:
+        self.results, self._log = scratch / f"{engine}.npz", scratch / f"{engine}.log"
+        command = [python_of(engine), "-m", "harness.worker", engine, folder, threads, self.results, *outputs]
+        with self._log.open("w") as log:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+            self._process = subprocess.Popen(list(map(str, command)), env=environment(threads), text=True, **pipes)
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+    def answer(self) -> dict[str, float]:
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        raise _failure(self._process.wait(), self._log.read_text(errors="replace"))
+
+    def time(self, seconds: float) -> dict[str, float]:
+        with suppress(BrokenPipeError):  # `answer` says why it ended
+            print(seconds, file=self._process.stdin, flush=True)
+        return self.answer()
+
+
+def _failure(status: int, output: str) -> EngineError:
+    return EngineError(f"exit status {status}: {' '.join(output.strip().splitlines()[-3:])}")
