@@ -40,10 +40,13 @@ class BatchNorm(OpLayer, type="BatchNorm", bottoms=1, tops=1):
         if param.use_global_stats if param.HasField("use_global_stats") else self.phase == TEST:
             share = where(equal(weight, 0), 0, 1 / weight)
             scale = 1 / sqrt(variances * share + param.eps)
-            return affine(x, *(c.aligned(min(1, x.ndim - 1), x.ndim) for c in (scale, -means * share * scale)))
+            scale, shift = (c.aligned(min(1, x.ndim - 1), x.ndim) for c in (scale, -means * share * scale))
+            return with_gradient(affine(x, scale, shift), [x], lambda _, dy: [dy * scale])  # none for the statistics
+        if not x.count:
+            return x
 
         y, mean, variance = standardized(x, param.eps)
-        samples = x.count // max(means.count, 1)
+        samples = x.count // means.count
         unbiased = variance * constant(samples / (samples - 1) if samples > 1 else 1)
         news = mean.reshape(*means.shape), unbiased.reshape(*means.shape), full((1,), 1)
         for blob, old, new in zip(self.blobs, (means, variances, weight), news, strict=True):
