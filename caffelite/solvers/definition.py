@@ -13,6 +13,7 @@ from caffelite.proto.caffe_pb2 import TEST, TRAIN, NetParameter, NetState, Phase
 
 Source = StrPath | Message
 
+_TRAIN_NETS = "net", "net_param", "train_net", "train_net_param"
 _LEAST = {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snapshot": 0, "test_interval": 0}
 
 
@@ -30,8 +31,8 @@ def load_definition(source: Source) -> SolverParameter:
 
 def build_nets(param: SolverParameter) -> tuple[Net, list[Net]]:
     """The train net, and the test nets, which use its very weights. All start from the definition's `weights`."""
-    train = _read(*_given(param, "net", "net_param", "train_net", "train_net_param"))
-    tests = [_read(source) for source in (*param.test_net_param, *param.test_net)]
+    train = _read(*_given(param, *_TRAIN_NETS))
+    tests = [*map(_read, param.test_net_param), *map(_read, param.test_net)]
     tests += [train] * (len(param.test_iter) - len(tests))
     states = list(param.test_state) or [NetState()] * len(tests)
     net = _build(train, TRAIN, param.train_state)
@@ -48,7 +49,7 @@ def build_nets(param: SolverParameter) -> tuple[Net, list[Net]]:
 
 
 def _check(param: SolverParameter) -> None:
-    if len(_given(param, "net", "net_param", "train_net", "train_net_param")) != 1:
+    if len(_given(param, *_TRAIN_NETS)) != 1:
         raise DefinitionError("a solver needs exactly one of net, net_param, train_net and train_net_param")
     for field, least in _LEAST.items():
         if getattr(param, field) < least:
