@@ -49,7 +49,7 @@ class Model:
         beside = prototxt.with_suffix(".caffemodel")
         self._trained = options.weights or (beside if beside.exists() else None)
 
-        # Whatever went into the files is in the folder's name, so that nothing in it can be stale.
+        # Another net, other weights or another exporter give another folder.
         sources = [prototxt, self._trained or Path(weights.__file__)]
         home = options.cache.absolute() / f"{prototxt.stem}-{_digest(sources, options.size)}"
         self._weights = home / WEIGHTS
