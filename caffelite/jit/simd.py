@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from caffelite.jit.ir import code
-from caffelite.jit.scalars import Index, Int, Traced
+from caffelite.jit.scalars import Bool, Index, Int, Traced
 
 
 def lane_count() -> int:
@@ -41,6 +41,10 @@ class Mask(_Vector):
 
     def __and__(self, other: Mask) -> Mask:
         return self._binary("and", other)
+
+    def any(self) -> Bool:
+        bits = code().compute(f"bitcast {self} to i{lane_count()}")
+        return Bool(code().compute(f"icmp ne i{lane_count()} {bits}, 0"))
 
     def select(self, yes: Real, no: Real) -> Vec:
         return Vec(code().compute(f"select {self}, {Vec.of(yes)}, {Vec.of(no)}"))
@@ -179,6 +183,15 @@ def across_lanes(combine: Callable[[Vec, Vec], Vec], x: Vec) -> Vec:
     while distance := distance // 2:
         x = combine(x, x.shuffle(x, [lane ^ distance for lane in range(lane_count())]))
     return x
+
+
+def totals(rows: Sequence[Vec]) -> Vec:
+    """The sum of each row's lanes, in the lane with that row's number. Each round adds neighbours in two rows at once."""
+    even = range(0, 2 * lane_count(), 2)
+    for _ in range(lane_count().bit_length() - 1):
+        pairs = zip(rows[::2], [*rows[1::2], rows[-1]], strict=False)
+        rows = [a.shuffle(b, even) + a.shuffle(b, [lane + 1 for lane in even]) for a, b in pairs]
+    return rows[0]
 
 
 def transposed(rows: Sequence[Vec]) -> list[Vec]:

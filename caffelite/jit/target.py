@@ -12,7 +12,7 @@ from caffelite.errors import CaffeError
 
 @dataclass(frozen=True)
 class Target:
-    """An instruction set. Kernels ask it only for `lanes` and `registers`; the rest is for LLVM."""
+    """An instruction set. `triple`, `cpu` and `features` are for LLVM; kernels ask it only for the rest."""
 
     lanes: int
     """Floats in a vector."""
@@ -21,6 +21,8 @@ class Target:
     triple: str
     cpu: str
     features: str = ""
+    spare_adders: bool = False
+    """Whether vector additions have units of their own beside the FMA units, as on AMD's Zen."""
 
     @property
     def bits(self) -> int:
@@ -36,8 +38,9 @@ def available_targets() -> tuple[Target, ...]:
     if not triple.startswith("x86_64"):
         return (Target(4, 32, triple, cpu, features.flatten()),)
     lanes = 16 if features.get("avx512vl") else 8 if features.get("avx2") and features.get("fma") else 4
-    host = Target(lanes, 32 if lanes == 16 else 16, triple, cpu, features.flatten())
-    narrower = Target(8, 16, triple, "x86-64-v3"), Target(4, 16, triple, "x86-64-v2")
+    zen = cpu.startswith("znver") and lanes > 4
+    host = Target(lanes, 32 if lanes == 16 else 16, triple, cpu, features.flatten(), zen)
+    narrower = Target(8, 16, triple, "x86-64-v3", spare_adders=zen), Target(4, 16, triple, "x86-64-v2")
     return host, *(target for target in narrower if target.lanes < lanes)
 
 

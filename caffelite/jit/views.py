@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -72,6 +72,14 @@ class View(Bundle):
     def shifted(self, count: Index) -> View:
         """This view, starting `count` places further along its first axis."""
         return replace(self, start=self[count].pointer)
+
+    def fixing(self, *, sizes: Mapping[int, int] = {}, strides: Mapping[int, int] = {}) -> View:
+        """An argument with some sizes or strides, by axis, compiled into the kernel."""
+        shape, steps = list(self.shape), list(self.strides)
+        for numbers, fixed in (shape, sizes), (steps, strides):
+            for axis, number in fixed.items():
+                numbers[axis] = int(number)
+        return View(self.start, tuple(shape), tuple(steps))
 
     def only_if(self, condition: Bool, otherwise: View) -> View:
         """This view or another with the same strides, chosen without a branch."""

@@ -27,6 +27,7 @@ FUNCTIONS: dict[str, Callable[..., Vec]] = {
     "sigmoid": elementary.sigmoid,
     "power": elementary.power,
     "truncate": elementary.truncate,
+    "binade": lambda x: (x.bits() & 0x7F800000).reinterpret(),  # the power of two at or below |x|
     "less": lambda a, b: (a < b).select(1.0, 0.0),
     "at_most": lambda a, b: (a <= b).select(1.0, 0.0),
     "equal": lambda a, b: a.equals(b).select(1.0, 0.0),

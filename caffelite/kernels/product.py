@@ -6,47 +6,49 @@ left-hand side, rows are pixels and depth is taps and channels, or the other way
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
 from caffelite.jit import (
-    Bundle,
-    Int,
-    Lanes,
-    Launch,
-    Runtime,
-    Target,
-    Task,
-    View,
-    lane_count,
-    least,
-    loop,
-    team,
-    unravel,
+    Bundle, Index, Int, Lanes, Launch, Target, Task, Vec, View, grid, lane_count, least, loop, team, unravel, vectors, when,
 )
-from caffelite.kernels.blocks import TASKS_PER_THREAD, ceil_div
+from caffelite.kernels.blocks import ceil_div
+from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
 from caffelite.kernels.formula import Fusion
+from caffelite.kernels.paired import NOTES, balance, balancing_cycles, multiply_paired
 from caffelite.kernels.region import Region, coalesced
-from caffelite.kernels.tile import Lookahead, Tile, choose_tile, multiply, unrolling
+from caffelite.kernels.tile import CACHE_LINE, Lookahead, Tile, choose_tile, multiply, row_stride, unrolling
 
-_SMALLEST_TASK = 2500  # cycles
-_ROWS_IN_CACHE = 64 * 1024  # floats of the left-hand side that a task returns to for each panel
+_CYCLES_TO_FIND_A_ROW = 4
 
 
 @dataclass(frozen=True)
 class _Schedule(Bundle):
     tile: Tile
-    unroll: int
+    cut: Cut
     batch_rank: int
+    in_line: bool
+    """Whether each tile lies along the last row axis, so that one address serves all of its rows."""
+    unroll: int
+    lines: int
+    """Of weights to prefetch in each step."""
     ragged: bool
     """Whether the last panel has columns that do not exist."""
-    row_blocks: int
-    panel_blocks: int
-    panels_outermost: int
-    """Whether neighbouring tasks, which go to one thread, share their panels instead of their rows."""
 
 
-def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, target: Target) -> Launch:
+def product_work(batches: int, rows: int, depth: int, run: int, columns: int, tile: Tile, lanes: int) -> Work:
+    """`run` is the length of the innermost depth axis."""
+    width, preparation = tile.vectors * lanes, 0.0
+    if tile.paired:
+        gathering = 0 if run == depth else 1.5 * tile.rows * depth / run * ceil_div(run, lanes)
+        preparation = gathering + balancing_cycles(tile, depth, lanes)
+    held = tile.rows * (depth if tile.paired else min(depth, max(2 * run, depth // 4)))
+    tiles, panels = ceil_div(rows, tile.rows), ceil_div(columns, width)
+    return Work(batches, tiles, panels, preparation, tile.cycles(depth), max(held, 1), depth * width)
+
+
+def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, paired: bool, target: Target) -> Launch:
     """out[batch, rows, column] = the sum over depth of a[batch, rows, depth] * b[batch, depth, column].
 
     Each of batch, rows and depth is any number of axes. `panels` is b, packed as (batch, panel, depth, width).
@@ -55,64 +57,95 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, tar
     (a,) = coalesced([a], depth_axis, len(a.shape))
     depth_shape = a.shape[depth_axis:]
     a, *arrays = coalesced([a, *out.arrays], batch_rank, depth_axis)
-    batches, count, depth, width = panels.shape
-    rows, columns = prod(arrays[0].shape[batch_rank:-1]), arrays[0].shape[-1]
+    *row_shape, columns = arrays[0].shape[batch_rank:]
+    depth, width = prod(depth_shape), panels.shape[-1]
 
-    tile = choose_tile(rows, width, target)
-    tiles, threads = ceil_div(rows, tile.rows), team().size
-    cycles = batches * count * tiles * (depth + 8) * tile.cycles
-    wanted = ceil_div(int(min(cycles // _SMALLEST_TASK, threads * TASKS_PER_THREAD)) or 1, batches)
-    panels_outermost = columns > rows and count > 1
-    row_blocks = min(tiles, ceil_div(rows * min(depth, 2 * depth_shape[-1]), _ROWS_IN_CACHE) or 1)
-    if panels_outermost:
-        panel_blocks = min(count, ceil_div(wanted, row_blocks))
-        row_blocks = max(row_blocks, min(tiles, _evening(batches * panel_blocks, threads, wanted)))
-    else:
-        row_blocks = min(tiles, max(row_blocks, wanted))
-        row_blocks = min(tiles, row_blocks * _evening(batches * row_blocks, threads, wanted))
-        panel_blocks = min(count, ceil_div(wanted, row_blocks))
+    tile, in_line, tiles = _tiling(row_shape, depth, columns, paired, target)
+    work = product_work(panels.shape[0], tiles * tile.rows, depth, depth_shape[-1], columns, tile, target.lanes)
+    _, cut = best_cut(work, team().size)
+    streamed = panels.size > L2_FLOATS // 4 and cut.height > 1
+    lines = ceil_div(width, CACHE_LINE * cut.height) if streamed else 0
+    schedule = _Schedule(tile, cut, batch_rank, in_line, unrolling(depth_shape[-1]), lines, columns % width != 0)
 
-    numbers = map(Runtime, (row_blocks, panel_blocks, panels_outermost))
-    schedule = _Schedule(tile, unrolling(depth_shape[-1]), batch_rank, columns % width != 0, *numbers)
-    left, right = a.view(), panels.split(2, depth_shape).view()
-    if depth_shape[-1] == schedule.unroll:
-        left = replace(left, shape=(*left.shape[:-1], schedule.unroll))
-    right = replace(right, strides=(*right.strides[:-2], width, 1))
-    arguments = schedule, left, right, out.holding(arrays).each(Region.view)
-    return Launch(_product, batches * row_blocks * panel_blocks, arguments)
+    left, line_axis = a.view(), len(a.shape) - len(depth_shape) - 1
+    if paired or depth_shape[-1] == schedule.unroll:
+        left = left.fixing(sizes=dict(enumerate(depth_shape, line_axis + 1)) if paired else {-1: schedule.unroll})
+    if in_line and not paired:
+        left = left.fixing(strides={line_axis: a.strides[line_axis]})
+    right = (panels if paired else panels.split(2, depth_shape)).view().fixing(strides={-2: width})
+    scratch = cut.height * (tile.rows * row_stride(depth + target.lanes) + NOTES * target.lanes) * paired
+    return Launch(_product, cut.tasks, (schedule, left, right, out.holding(arrays).each(Region.view)), scratch)
 
 
-def _evening(tasks: int, threads: int, wanted: int) -> int:
-    """A factor by which to cut a few large tasks further, so that threads get equal shares."""
-    return threads if wanted > 1 and tasks % threads and tasks < threads * TASKS_PER_THREAD else 1
+def _tiling(row_shape: Sequence[int], depth: int, columns: int, paired: bool, target: Target) -> tuple[Tile, bool, int]:
+    """The tile, whether it stays in line, and how many there are. Staying in line may repeat some rows."""
+    *lines, length = row_shape
+    flat, lined = choose_tile(prod(row_shape), columns, paired, target), choose_tile(length, columns, paired, target)
+    flat_tiles, lined_tiles = ceil_div(prod(row_shape), flat.rows), prod(lines) * ceil_div(length, lined.rows)
+    searching = _CYCLES_TO_FIND_A_ROW * flat.rows * len(row_shape)
+    if lined_tiles * lined.cycles(depth) <= flat_tiles * (flat.cycles(depth) * (1 if paired else 1.05) + searching):
+        return lined, True, lined_tiles
+    return flat, False, flat_tiles
 
 
-def _product(task: Task, schedule: _Schedule, a: View, b: View, out: Fusion[View]) -> None:
-    tile, width = schedule.tile, schedule.tile.vectors * lane_count()
-    batch, number = unravel(task.number, (b.shape[0], schedule.row_blocks * schedule.panel_blocks))
-    by_panel = Int.of(schedule.panels_outermost) > 0
-    major, minor = map(
-        Int.of, unravel(number, (0, by_panel.select(*map(Int.of, (schedule.row_blocks, schedule.panel_blocks)))))
-    )
-    row_block, panel_block = by_panel.select(minor, major), by_panel.select(major, minor)
-
-    at = unravel(batch, a.shape[: schedule.batch_rank])
+def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> None:
+    tile, width = s.tile, s.tile.vectors * lane_count()
+    batch, (first_panel, end_panel), (first_tile, end_tile) = s.cut.share(task)
+    at = unravel(batch, a.shape[: s.batch_rank])
     a, b, out = a[at], b[batch], out[at]
     *row_shape, columns = out.results[0].shape
-    rows, panels = prod(row_shape), b.shape[0]
-    tiles = (rows + (tile.rows - 1)) // tile.rows
-    first_tile, end_tile = (tiles * block // schedule.row_blocks for block in (row_block, row_block + 1))
 
-    for panel in loop(*(panels * block // schedule.panel_blocks for block in (panel_block, panel_block + 1))):
-        lookahead = Lookahead(b[(Int.of(panel) + 1) % panels], end_tile - first_tile, width)
+    for panel in loop(first_panel, end_panel):
+        lookahead = Lookahead(b[(Int.of(panel) + 1) % s.cut.panels], end_tile - first_tile, width, s.lines)
         for number in loop(first_tile, end_tile):
-            # Rows past the end repeat the last one, and store what it stores.
-            places = [unravel(least(number * tile.rows + r, rows - 1), row_shape) for r in range(tile.rows)]
-            sums = multiply([a[place] for place in places], b[panel], tile.vectors, schedule.unroll, lookahead)
-            for place, row in zip(places, sums, strict=True):
-                destination = out[place].each(lambda view: view.shifted(panel * width))  # noqa: B023
-                for v, total in enumerate(row):
-                    start = v * lane_count()
-                    destination.finish(
-                        Lanes(start, columns - panel * width - start if schedule.ragged else None), total
-                    )
+            rows = _rows(s, a, number, row_shape)
+            if tile.paired:
+                staged, notes = _stage(task, tile, rows[0].shape, number - first_tile)
+                with when(Int.of(panel).equals(first_panel)):
+                    balance(_gathered(rows, staged), staged, notes)
+                sums = multiply_paired(staged, notes, b[panel], tile, lookahead)
+            else:
+                sums = multiply(rows, b[panel], tile.vectors, s.unroll, lookahead)
+            destinations = zip(*(_rows(s, view, number, row_shape) for view in out.arrays), strict=True)
+            for views, row in zip(destinations, sums, strict=True):
+                _finish(out.holding(views), row, panel * width, columns if s.ragged else None)
+
+
+def _rows(s: _Schedule, view: View, number: Index, shape: Sequence[Index]) -> list[View]:
+    """A tile's rows. At an edge it repeats rows, and so stores the same results twice."""
+    height = s.tile.rows
+    if not s.in_line:
+        return [view[unravel(least(number * height + r, prod(shape) - 1), shape)] for r in range(height)]
+    *line, place = unravel(number, (*shape[:-1], (shape[-1] + (height - 1)) // height))
+    first = view[tuple(line)].shifted(least(place * height, shape[-1] - height))
+    return [first[r] for r in range(height)]
+
+
+def _stage(task: Task, tile: Tile, depth_shape: Sequence[Index], number: Index) -> tuple[View, View]:
+    """Scratch memory for a tile's balanced rows, and for the notes on them."""
+    depth = prod(depth_shape)
+    assert isinstance(depth, int)
+    stride = row_stride(depth + lane_count())
+    start = task.scratch.advanced(number * (tile.rows * stride + NOTES * lane_count()), "float")
+    rows = View(start, (tile.rows, depth), (stride, 1))
+    return rows, View(rows[tile.rows].pointer, (NOTES, lane_count()), (lane_count(), 1))
+
+
+def _gathered(rows: Sequence[View], staged: View) -> Sequence[View]:
+    """The rows with their depth on one axis, which may take a copy."""
+    *outer, run = rows[0].shape
+    if not outer:
+        return rows
+    strides = [prod(rows[0].shape[axis + 1 :]) for axis in range(len(outer) + 1)]
+    for at in grid(outer):
+        for lanes in vectors(0, run):
+            for r, row in enumerate(rows):  # what a whole vector spills over is overwritten by the next run
+                replace(staged[r], shape=row.shape, strides=tuple(strides))[at].store(Lanes(lanes.start), row[at].load(lanes))
+    return [staged[r] for r in range(len(rows))]
+
+
+def _finish(out: Fusion[View], sums: Sequence[Vec], column: Index, columns: Index | None) -> None:
+    out = out.each(lambda view: view.shifted(column))
+    for v, total in enumerate(sums):
+        start = v * lane_count()
+        out.finish(Lanes(start, None if columns is None else columns - column - start), total)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from caffelite.jit import (
     Int,
     Lanes,
     Launch,
+    Pointer,
     Runtime,
     Target,
     Task,
@@ -33,16 +33,15 @@ from caffelite.jit import (
     when,
 )
 from caffelite.kernels.blocks import ceil_div
+from caffelite.kernels.cutting import Cut, Work, best_cut
 from caffelite.kernels.formula import Fusion
+from caffelite.kernels.paired import NOTES, balance, balancing_cycles, multiply_paired
 from caffelite.kernels.region import Region
-from caffelite.kernels.tile import CACHE_LINE, Lookahead, Tile, choose_tile, multiply, panel_width, unrolling
+from caffelite.kernels.tile import CACHE_LINE, Lookahead, Tile, choose_tile, multiply, row_stride, unrolling
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Image
 
-L2_FLOATS = 200 * 1024
-"""What a task may count on keeping in its core's cache."""
-FLOATS_PER_CYCLE_FROM_L3 = 4.0
-FLOATS_PER_CYCLE_FROM_MEMORY = 1.3
+_TRANSFORM_CYCLES = 3.0  # for a vector of one point
 
 
 class Problem(NamedTuple):
@@ -54,6 +53,7 @@ class Problem(NamedTuple):
     channels: int
     columns: int
     """Input and output channels in a group."""
+    paired: bool
 
     @property
     def points(self) -> int:
@@ -64,39 +64,17 @@ class Problem(NamedTuple):
         images, height, width = self.shape
         return images, ceil_div(height, self.down.outputs), ceil_div(width, self.across.outputs)
 
+    def tile(self, target: Target) -> Tile:
+        return choose_tile(prod(self.patches), self.columns, self.paired, target)
 
-class Cut(NamedTuple):
-    """A division into tasks: blocks of patches, times groups, times parts of the panels."""
-
-    cycles: float
-    tile: Tile
-    blocks: int
-    parts: int
-
-
-@lru_cache(maxsize=4096)
-def best_cut(problem: Problem, threads: int, target: Target) -> Cut:
-    """Large blocks use each fetched weight more often; small ones stay in the cache and spread over more threads."""
-    width, points, channels = panel_width(problem.columns, target), problem.points, problem.channels
-    tile = choose_tile(prod(problem.patches), width, target)
-    tiles, panels = ceil_div(prod(problem.patches), tile.rows), ceil_div(problem.columns, width)
-
-    def cut(height: int, parts: int) -> Cut:
-        blocks = ceil_div(tiles, height)
-        rounds = ceil_div(blocks * parts * problem.groups, threads)
-        height, own_panels = ceil_div(tiles, blocks), ceil_div(panels, parts)
-        patches, weights = height * tile.rows, points * channels * own_panels * width
-        scratch = patches * points * (channels + width)
-        products = points * own_panels * height * (channels + 6) * tile.cycles
-        transforms = 2.5 * points * patches * (channels + own_panels * width) / target.lanes
-        spilled = weights * (scratch + weights > L2_FLOATS) + scratch * own_panels * (scratch > L2_FLOATS * 0.75)
-        traffic = spilled / FLOATS_PER_CYCLE_FROM_L3
-        usual = transforms + max(products, traffic) + 0.3 * traffic + 300
-        first = max(usual, transforms + weights / FLOATS_PER_CYCLE_FROM_MEMORY)
-        return Cut(first + (rounds - 1) * (usual if blocks > 1 else first), tile, blocks, parts)
-
-    heights = range(1, min(tiles, 12) + 1)
-    return min(cut(height, parts) for height in heights for parts in {1, min(panels, threads), min(panels, 2)})
+    def work(self, target: Target) -> Work:
+        tile, points, channels = self.tile(target), self.points, self.channels
+        width, transform = tile.vectors * target.lanes, _TRANSFORM_CYCLES * tile.rows
+        preparation = transform * ceil_div(channels, target.lanes) + self.paired * balancing_cycles(tile, channels, target.lanes)
+        product = tile.cycles(channels) + transform * tile.vectors
+        tiles, panels = ceil_div(prod(self.patches), tile.rows), ceil_div(self.columns, width)
+        held, weights = tile.rows * (channels + width), channels * width
+        return Work(self.groups, tiles, panels, points * preparation, points * product, points * held, points * weights)
 
 
 @dataclass(frozen=True)
@@ -106,11 +84,10 @@ class _Schedule(Bundle):
     pads: tuple[int, int]
     channels: int
     tile: Tile
+    cut: Cut
     lines: int
     ragged: bool
     patches: tuple[int, ...]
-    tasks: tuple[int, int, int]
-    block_height: int
 
 
 def winograd(
@@ -122,64 +99,55 @@ def winograd(
     out: Fusion[Region],
     target: Target,
 ) -> Launch:
-    """x and `out` are (image, y, x, channel); `weights`, transformed, are (group, panel, point, channel, width)."""
-    _, tile, blocks, parts = best_cut(problem, team().size, target)
-    width, height = weights.shape[-1], ceil_div(ceil_div(prod(problem.patches), tile.rows), blocks)
-    tasks = Runtime(problem.groups), Runtime(parts), Runtime(blocks)
-    schedule = _Schedule(
-        problem.down,
-        problem.across,
-        pads,
-        problem.channels,
-        tile,
-        lines=ceil_div(width, CACHE_LINE * height),
-        ragged=problem.columns % width != 0,
-        patches=tuple(map(Runtime, problem.patches)),
-        tasks=tasks,
-        block_height=Runtime(height * tile.rows),
-    )
+    """x and `out` are (image, y, x, channel); `weights`, transformed, are (group, panel, point, depth, width)."""
+    (_, cut), tile, width = best_cut(problem.work(target), team().size), problem.tile(target), weights.shape[-1]
+    lines, ragged = ceil_div(width, CACHE_LINE * cut.height), problem.columns % width != 0
+    patches = tuple(map(Runtime, problem.patches))
+    schedule = _Schedule(problem.down, problem.across, pads, problem.channels, tile, cut, lines, ragged, patches)
     grouped = out.each(lambda region: region.split(3, (problem.groups, problem.columns)).view())
-    scratch = height * tile.rows * sum(_patch_stride(problem.points, n) for n in (problem.channels, width))
-    return Launch(_winograd, prod(tasks), (schedule, Image(x.view(), zeros.view()), weights.view(), grouped), scratch)
+    panels = weights.view().fixing(strides={axis: weights.strides[axis] for axis in (1, 2, 3)})
+    per_patch = sum(row_stride(problem.points * _padded(n)) for n in (problem.channels, width))
+    scratch = cut.height * (tile.rows * per_patch + problem.points * NOTES * target.lanes)
+    return Launch(_winograd, cut.tasks, (schedule, Image(x.view(), zeros.view()), panels, grouped), scratch)
 
 
 def _padded(channels: int) -> int:
     return ceil_div(channels, CACHE_LINE) * CACHE_LINE
 
 
-def _patch_stride(points: int, channels: int) -> int:
-    """An odd number of cache lines, so that a tile's rows do not compete for one set of the cache."""
-    return (points * _padded(channels) // CACHE_LINE | 1) * CACHE_LINE
-
-
 def _winograd(task: Task, s: _Schedule, image: Image, weights: View, out: Fusion[View]) -> None:
     tile, width, points = s.tile, s.tile.vectors * lane_count(), s.down.size * s.across.size
-    (_, parts, blocks), (group, part, block) = s.tasks, unravel(task.number, s.tasks)
-    tiles = (prod(s.patches) + (tile.rows - 1)) // tile.rows
-    first_tile, end_tile = (tiles * b // blocks for b in (block, block + 1))
-    first = first_tile * tile.rows
-    count = least(end_tile * tile.rows, prod(s.patches)) - first
+    group, (first_panel, end_panel), (first_tile, end_tile) = s.cut.share(task)
+    first, tiles, last_patch = first_tile * tile.rows, end_tile - first_tile, prod(s.patches) - 1
 
-    def scratch(start: View, channels: int) -> View:
-        strides = _patch_stride(points, channels), _padded(channels), 1
-        return View(start.pointer, (s.block_height, points, channels), strides)
+    def scratch(start: Pointer, channels: int) -> View:
+        return View(start, (tiles * tile.rows, points, channels), (row_stride(points * _padded(channels)), _padded(channels), 1))
 
-    inputs = scratch(View(task.scratch, (), ()), s.channels)
-    products = scratch(inputs[s.block_height], width)
+    inputs = scratch(task.scratch, s.channels)
+    products = scratch(inputs[tiles * tile.rows].pointer, width)
+    note_strides = points * NOTES * lane_count(), NOTES * lane_count(), lane_count(), 1
+    notes = View(products[tiles * tile.rows].pointer, (tiles, points, NOTES, lane_count()), note_strides)
 
-    for patch in loop(count):
-        _transform_input(s, image, unravel(first + patch, s.patches), group * s.channels, inputs[patch])
-    panels = View(weights[group].pointer, weights.shape[1:], (*(n * s.channels * width for n in (points, 1)), width, 1))
-    for panel in loop(*(panels.shape[0] * p // parts for p in (part, part + 1))):
+    for patch in loop(tiles * tile.rows):  # the last tile is filled up with the last patch
+        at = unravel(least(first + patch, last_patch), s.patches)
+        _transform_input(s, image, at, group * s.channels, inputs[patch])
+    for panel in loop(first_panel, end_panel):
         for point in loop(points):
-            lookahead = Lookahead(panels[panel, point + 1], end_tile - first_tile, width, s.lines)
-            for top in loop(0, count, tile.rows):
-                rows = [inputs.shifted(top)[r, point] for r in range(tile.rows)]
-                sums = multiply(rows, panels[panel, point], tile.vectors, unrolling(s.channels), lookahead)
+            matrix = weights[group, panel, point]
+            lookahead = Lookahead(weights[group, panel, point + 1], tiles, width, s.lines)
+            for number in loop(tiles):
+                rows = View(inputs[number * tile.rows, point].pointer, (tile.rows, s.channels), inputs.strides[::2])
+                each = [rows[r] for r in range(tile.rows)]
+                if tile.paired:
+                    with when(Int.of(panel).equals(first_panel)):
+                        balance(each, rows, notes[number, point])
+                    sums = multiply_paired(rows, notes[number, point], matrix, tile, lookahead)
+                else:
+                    sums = multiply(each, matrix, tile.vectors, unrolling(s.channels), lookahead)
                 for r, row in enumerate(sums):
                     for v, total in enumerate(row):
-                        products.shifted(top)[r, point].store(Lanes(v * lane_count()), total)
-        for patch in loop(count):
+                        products.shifted(number * tile.rows)[r, point].store(Lanes(v * lane_count()), total)
+        for patch in loop(least(tiles * tile.rows, last_patch + 1 - first)):
             _transform_output(s, products[patch], unravel(first + patch, s.patches), group, panel * width, out)
 
 

@@ -13,19 +13,24 @@ from caffelite.engine.cpu.primitives import Copy, Product, Stencil, Winograd
 from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.engine.ops.leaves import constant, full
 from caffelite.engine.ops.reductions import Reduce
-from caffelite.engine.ops.views import Ranges, Slice, ViewOp, assemble, pad, slide
+from caffelite.engine.ops.views import Ranges, Slice, ViewOp, assemble, concatenate, pad, slide
 from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
 from caffelite.jit import current_target
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.reductions import FOLDS
 from caffelite.kernels.stencil import MOST_TAPS
-from caffelite.kernels.tile import choose_tile, panel_width
+from caffelite.kernels.tile import choose_tile
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Window
-from caffelite.kernels.winograd import FLOATS_PER_CYCLE_FROM_MEMORY, L2_FLOATS, Problem, best_cut
+from caffelite.kernels.winograd import Problem
+from caffelite.kernels.cutting import L2_FLOATS, Work, best_cut
+from caffelite.kernels.paired import pairs
+from caffelite.kernels.product import product_work
+from caffelite.engine.ops.pointwise import apply, where
 
 _NARROW = 8
 """With fewer channels than this, as in a photo, a pixel is too short a run and the planes are read where they lie."""
+_SHALLOW = 24
 _NOMINAL_THREADS = 2
 """Algorithms round differently, so their choice must not depend on the real number of threads."""
 
@@ -36,7 +41,9 @@ def convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
         return full(op.result_shape(x, weights), 0)
     if channels == 1 and outputs == op.groups and fits_stencil(x, op.windows):
         return over_channels("sum", x, op.windows, op.space, _dense(weights.reshape(outputs, *taps).transpose(1, 2, 0)))
-    if problem := _winograd_problem(op, x, weights):
+    run = channels if x.shape[1] >= _NARROW or not taps else taps[-1]
+    direct = _direct_cycles(op.groups, x.shape[0] * prod(op.space), channels * prod(taps), run, outputs // op.groups)
+    if problem := _winograd_problem(op, x, weights, min(direct.values())):
         return _winograd(problem, op, x, weights)
     if x.shape[1] >= _NARROW and x.order != channels_last(x.ndim):
         x = pixelwise(x)
@@ -45,7 +52,7 @@ def convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
         1, 0, *range(3, 1 + x.ndim), *(axis + 1 if axis == 1 else axis - 1 + x.ndim for axis in depth)
     )
     b = weights.reshape(op.groups, outputs // op.groups, channels, *taps).transpose(0, *(axis + 1 for axis in depth), 1)
-    return _contract(a, b, batch_rank=1)
+    return _contract(a, b, batch_rank=1, paired=min(direct, key=direct.__getitem__))
 
 
 def convolve_transposed(op: TransposedConvolution, x: Tensor, weights: Tensor) -> Tensor:
@@ -131,43 +138,67 @@ def _patches(x: Tensor, windows: Sequence[Window], space: Shape, groups: int) ->
     return patches, [1, *spatial] if x.shape[1] < _NARROW else [*spatial, 1]
 
 
-def _panels(b: Tensor, batch_rank: int) -> Tensor:
+def _panels(b: Tensor, batch_rank: int, width: int) -> Tensor:
     """b (*batch, *depth, columns) as (batch, panel, depth, width)."""
     *outer, columns = b.shape
-    width = panel_width(columns, current_target())
     count = ceil_div(columns, width)
     split = pad(b, len(outer), [0], [count * width]).reshape(*outer, count, width)
     packed = _dense(split.transpose(*range(batch_rank), len(outer), *range(batch_rank, len(outer)), len(outer) + 1))
     return packed.reshape(prod(outer[:batch_rank]), count, prod(outer[batch_rank:]), width)
 
 
-def _contract(a: Tensor, b: Tensor, batch_rank: int) -> Tensor:
+def _balanced(panels: Tensor) -> Tensor:
+    """Panels (..., depth, width) as `kernels.paired` takes them: columns scaled, with their terms and factors."""
+    axis, end = panels.ndim - 2, 2 * pairs(panels.shape[-2])
+    factor = apply("binade", abs(panels).mean([axis]))
+    scaled = panels * where(factor, 1 / factor, 0)
+    term = -(scaled[..., :end:2, :] * scaled[..., 1:end:2, :]).sum([axis])
+    return concatenate([scaled, term, factor], axis)
+
+
+def _pairings(depth: int) -> tuple[bool, ...]:
+    return (False, True) if current_target().spare_adders and depth >= _SHALLOW else (False,)
+
+
+def _cycles(work: Work) -> float:
+    return best_cut(work, _NOMINAL_THREADS)[0]
+
+
+def _direct_cycles(batches: int, rows: int, depth: int, run: int, columns: int) -> dict[bool, float]:
+    """The cost of a product, unpaired and perhaps paired."""
+    target = current_target()
+    tiles = [choose_tile(rows, columns, paired, target) for paired in _pairings(depth)]
+    return {tile.paired: _cycles(product_work(batches, rows, depth, run, columns, tile, target.lanes)) for tile in tiles}
+
+
+def _contract(a: Tensor, b: Tensor, batch_rank: int, *, paired: bool = False) -> Tensor:
     """a (*batch, *rows, *depth) times b (*batch, *depth, columns), as in `Product`."""
-    return Product(batch_rank, b.ndim - batch_rank - 1, b.shape[-1])(a, _panels(b, batch_rank))
+    target, columns = current_target(), b.shape[-1]
+    panels = _panels(b, batch_rank, choose_tile(1, columns, paired, target).vectors * target.lanes)
+    return Product(batch_rank, b.ndim - batch_rank - 1, columns, paired)(a, _balanced(panels) if paired else panels)
 
 
-def _winograd_problem(op: Convolution, x: Tensor, weights: Tensor) -> Problem | None:
-    """The Winograd algorithm that the cost model expects to be fastest, if it beats the direct product."""
+def _winograd_problem(op: Convolution, x: Tensor, weights: Tensor, to_beat: float) -> Problem | None:
+    """The Winograd algorithm that the cost model expects to be fastest, if it takes fewer cycles than `to_beat`."""
     outputs, channels, *taps = weights.shape
     if len(taps) != 2 or prod(taps) == 1 or channels < _NARROW or any(w[1:3] != (1, 1) for w in op.windows):
         return None
-    target, columns, shape = current_target(), outputs // op.groups, (x.shape[0], *op.space)
-    width = panel_width(columns, target)
-    tile = choose_tile(prod(shape), width, target)
-    steps = op.groups * ceil_div(columns, width) * ceil_div(prod(shape), tile.rows) * (channels * prod(taps) + 8)
-    direct = max(steps * tile.cycles, weights.count / FLOATS_PER_CYCLE_FROM_MEMORY) / _NOMINAL_THREADS
-    pairs = itertools.product(*map(Filtering.choices, taps))
-    problems = [Problem(down, across, shape, op.groups, channels, columns) for down, across in pairs]
-    costs = {problem: best_cut(problem, _NOMINAL_THREADS, target).cycles for problem in problems}
-    return min((problem for problem in problems if costs[problem] < direct), key=costs.__getitem__, default=None)
+    problems = [
+        Problem(down, across, (x.shape[0], *op.space), op.groups, channels, outputs // op.groups, paired)
+        for down, across, paired in itertools.product(*map(Filtering.choices, taps), _pairings(channels))
+    ]
+    costs = {problem: _cycles(problem.work(current_target())) for problem in problems}
+    return min((problem for problem in problems if costs[problem] < to_beat), key=costs.__getitem__, default=None)
 
 
 def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
-    groups, channels, taps = problem.groups, problem.channels, prod(weights.shape[2:])
-    packed = _panels(weights.reshape(groups, problem.columns, channels, taps).transpose(0, 3, 2, 1), batch_rank=1)
-    _, count, _, width = packed.shape
+    groups, channels, taps, target = problem.groups, problem.channels, prod(weights.shape[2:]), current_target()
+    width = problem.tile(target).vectors * target.lanes
+    packed = _panels(weights.reshape(groups, problem.columns, channels, taps).transpose(0, 3, 2, 1), 1, width)
+    count = packed.shape[1]
     matrix = constant(np.kron(problem.down.filter_matrix(), problem.across.filter_matrix()))
     terms = packed.reshape(groups, count, 1, taps, channels * width) * matrix.aligned(2, 5)
-    transformed = Reduce("sum", (3,), plain(5))(terms).reshape(groups, count, problem.points, channels, width)
+    panels = Reduce("sum", (3,), plain(5))(terms).reshape(groups, count, problem.points, channels, width)
     pads = op.windows[0].pad, op.windows[1].pad
-    return Winograd(problem, pads)(pixelwise(x), constant(np.zeros(x.shape[1])), transformed)
+    zeros = constant(np.zeros(x.shape[1]))
+    return Winograd(problem, pads)(pixelwise(x), zeros, _balanced(panels) if problem.paired else panels)

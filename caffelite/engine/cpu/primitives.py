@@ -46,6 +46,7 @@ class Product(Kernel):
     batch_rank: int
     depth_rank: int
     columns: int
+    paired: bool
 
     def result_shape(self, *inputs: Tensor) -> Shape:
         shape = inputs[0].shape
@@ -57,10 +58,10 @@ class Product(Kernel):
         rows, batch = len(out.results[0].shape) - 1, a.shape[: self.batch_rank]
         axes = *range(rows, rows + len(batch)), *range(rows), rows + len(batch)
         out = out.each(lambda region: region.split(rows, (*batch, self.columns)).transposed(axes))
-        return product(a, panels, out, self.batch_rank, target)
+        return product(a, panels, out, self.batch_rank, self.paired, target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
-        return "product", y.count * y.inputs[1].shape[2]
+        return "paired " * self.paired + "product", y.count * prod(y.inputs[0].shape[-self.depth_rank :])
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Winograd(Kernel):
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         (m, r), (n, s) = self.problem.down, self.problem.across
-        return f"winograd F({m}x{n}, {r}x{s})", y.count * self.problem.channels * r * s
+        return "paired " * self.problem.paired + f"winograd F({m}x{n}, {r}x{s})", y.count * self.problem.channels * r * s
 
 
 @dataclass(frozen=True)

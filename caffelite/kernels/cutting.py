@@ -1,0 +1,85 @@
+"""Dividing a product into tasks, by a model of its cost in cycles. The same model chooses among algorithms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from caffelite.jit import Bundle, Index, Runtime, Task, unravel
+from caffelite.kernels.blocks import Span, ceil_div
+
+L2_FLOATS = 200 * 1024
+"""What a task may count on keeping in its core's cache."""
+_FLOATS_PER_CYCLE_FROM_L3 = 4.0
+_FLOATS_PER_CYCLE_FROM_MEMORY = 2.0
+_TASK_CYCLES = 150
+_SHARING_CYCLES = 1500  # to get another core started and to hear back from it
+_STRAGGLING = 0.05  # the part of a task by which the last thread is late
+
+
+class Work(NamedTuple):
+    """Independent products, each of tiles of rows times panels of columns."""
+
+    batches: int
+    tiles: int
+    panels: int
+    preparation: float
+    """Cycles for a tile before its first panel."""
+    product: float
+    """Cycles for a tile and a panel."""
+    held: int
+    """Floats of a tile, which a task returns to for every panel."""
+    weights: int
+    """Floats of a panel."""
+
+
+@dataclass(frozen=True)
+class Cut(Bundle):
+    """A task takes one batch, one of `parts` ranges of its panels, and one of `blocks` ranges of its tiles."""
+
+    batches: int
+    parts: int
+    blocks: int
+    panels: int
+    tiles: int
+
+    @property
+    def tasks(self) -> int:
+        return self.batches * self.parts * self.blocks
+
+    @property
+    def height(self) -> int:
+        """The most tiles in a block."""
+        return ceil_div(self.tiles, self.blocks)
+
+    def share(self, task: Task) -> tuple[Index, Span, Span]:
+        """A task's batch, panels and tiles. Neighbouring tasks, which go to the same thread, have the same weights."""
+        batch, part, block = unravel(task.number, (self.batches, self.parts, self.blocks))
+        panels = self.panels * part // self.parts, self.panels * (part + 1) // self.parts
+        return batch, panels, (self.tiles * block // self.blocks, self.tiles * (block + 1) // self.blocks)
+
+
+@lru_cache(maxsize=8192)
+def best_cut(work: Work, threads: int) -> tuple[float, Cut]:
+    """Large blocks use each fetched weight more often; small ones stay in the cache and spread over more threads."""
+    fitting = ceil_div(work.tiles, threads * max(1, L2_FLOATS // (8 * work.held)))
+    counts = {1, 2, 3, 4, 8, *(ceil_div(fitting * n, 8) for n in (1, 2, 3, 4, 6, 8, 16))}
+    all_blocks = {min(work.tiles, n) for n in (1, *(threads * count for count in counts))}
+    all_parts = {min(work.panels, n) for n in (1, 2, threads, 2 * threads, 4 * threads)}
+    cycles, parts, blocks = min((_cycles(work, p, b, threads), p, b) for p in all_parts for b in all_blocks)
+    return cycles, Cut(*map(Runtime, (work.batches, parts, blocks, work.panels, work.tiles)))
+
+
+def _cycles(work: Work, parts: int, blocks: int, threads: int) -> float:
+    tasks = work.batches * parts * blocks
+    rounds = ceil_div(tasks, threads)
+    uneven = rounds < 3  # otherwise a thread's larger and smaller tasks average out
+    height, panels = (ceil_div(n, k) if uneven else n / k for n, k in ((work.tiles, blocks), (work.panels, parts)))
+    held, weights = height * work.held, panels * work.weights
+    spilled = weights * (held + weights > L2_FLOATS) + held * (parts > 1) + held * panels * (held > 0.75 * L2_FLOATS)
+    traffic, preparation = spilled / _FLOATS_PER_CYCLE_FROM_L3, height * work.preparation + _TASK_CYCLES
+    usual = preparation + max(height * panels * work.product, traffic) + 0.2 * traffic
+    first = max(usual, preparation + weights / _FLOATS_PER_CYCLE_FROM_MEMORY)
+    firsts = ceil_div(rounds, blocks)
+    return firsts * first + (rounds - firsts) * usual + (tasks > 1) * (_SHARING_CYCLES + _STRAGGLING * usual)
