@@ -4,13 +4,26 @@ from caffelite.jit.control import Var, grid, loop, when
 from caffelite.jit.launch import Launch, Runtime, Task
 from caffelite.jit.routine import Routine
 from caffelite.jit.scalars import Bool, Index, Int, Pointer, least, unravel
-from caffelite.jit.simd import Bits, Mask, Real, Vec, across_lanes, fma, lane_count, maximum, minimum, totals, transposed
+from caffelite.jit.simd import (
+    Bits,
+    Mask,
+    Real,
+    Vec,
+    across_lanes,
+    fma,
+    lane_count,
+    maximum,
+    minimum,
+    totals,
+    transposed,
+)
 from caffelite.jit.target import Target, available_targets, current_target, using
 from caffelite.jit.threads import team
 from caffelite.jit.views import Address, Bundle, Lanes, View, vectors
+from caffelite.jit.words import Words
 
 __all__ = [
     "Address", "Bits", "Bool", "Bundle", "Index", "Int", "Lanes", "Launch", "Mask", "Pointer", "Real", "Routine", "Runtime",
-    "Target", "Task", "Var", "Vec", "View", "across_lanes", "available_targets", "current_target", "fma", "grid",
+    "Target", "Task", "Var", "Vec", "View", "Words", "across_lanes", "available_targets", "current_target", "fma", "grid",
     "lane_count", "least", "loop", "maximum", "minimum", "team", "totals", "transposed", "unravel", "using", "vectors", "when",
 ]  # fmt: skip

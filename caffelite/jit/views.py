@@ -69,9 +69,9 @@ class View(Bundle):
                 pointer = pointer.advanced(coordinate * stride, "float")
         return View(pointer, self.shape[len(coordinates) :], self.strides[len(coordinates) :])
 
-    def shifted(self, count: Index) -> View:
-        """This view, starting `count` places further along its first axis."""
-        return replace(self, start=self[count].pointer)
+    def shifted(self, *counts: Index) -> View:
+        """This view, starting that many places further along its first axes."""
+        return replace(self, start=self[counts].pointer)
 
     def fixing(self, *, sizes: Mapping[int, int] = {}, strides: Mapping[int, int] = {}) -> View:
         """An argument with some sizes or strides, by axis, compiled into the kernel."""

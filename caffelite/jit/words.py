@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from caffelite.jit.ir import code
 from caffelite.jit.scalars import Bool, Index, Int, Pointer, Traced
 
 
-class Words(NamedTuple):
+@dataclass(frozen=True)
+class Words:
+    """`read`, `write`, `add` and `exchange` are atomic; indexing is not."""
+
     pointer: Pointer
 
     def at(self, index: Index) -> Words:
@@ -17,6 +20,12 @@ class Words(NamedTuple):
     def constant(self, index: Index) -> Int:
         """A word that does not change while the function runs, so LLVM may read it again instead of keeping it."""
         return Int(code().compute(f"load i64, {self.at(index).pointer}, !invariant.load !0"))
+
+    def __getitem__(self, index: Index) -> Int:
+        return Int(code().fetch(f"load i64, {self.at(index).pointer}"))
+
+    def __setitem__(self, index: Index, value: Index) -> None:
+        code().do(f"store {Int.of(value)}, {self.at(index).pointer}")
 
     def read(self, index: Index = 0) -> Int:
         return Int(code().fetch(f"load atomic i64, {self.at(index).pointer} acquire, align 8"))

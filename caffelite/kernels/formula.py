@@ -81,6 +81,9 @@ class Fusion(Bundle, Generic[A]):
     def __getitem__(self: Fusion[View], index: Index | tuple[Index, ...]) -> Fusion[View]:
         return self.each(lambda view: view[index])
 
+    def shifted(self: Fusion[View], *counts: Index) -> Fusion[View]:
+        return self.each(lambda view: view.shifted(*counts))
+
     def evaluate(self: Fusion[View], lanes: Lanes, *given: Vec) -> list[Vec]:
         return self.formula(*given, *(operand.load(lanes) for operand in self.operands))
 

@@ -11,8 +11,26 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from caffelite.jit import (
-    Bundle, Index, Int, Lanes, Launch, Target, Task, Vec, View, grid, lane_count, least, loop, team, unravel, vectors, when,
+    Bundle,
+    Index,
+    Int,
+    Lanes,
+    Launch,
+    Target,
+    Task,
+    Vec,
+    View,
+    Words,
+    grid,
+    lane_count,
+    least,
+    loop,
+    team,
+    unravel,
+    vectors,
+    when,
 )
+from caffelite.kernels import sparse
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
 from caffelite.kernels.formula import Fusion
@@ -30,6 +48,7 @@ class _Schedule(Bundle):
     batch_rank: int
     in_line: bool
     """Whether each tile lies along the last row axis, so that one address serves all of its rows."""
+    skips_zeros: bool
     unroll: int
     lines: int
     """Of weights to prefetch in each step."""
@@ -65,7 +84,10 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, pai
     _, cut = best_cut(work, team().size)
     streamed = panels.size > L2_FLOATS // 4 and cut.height > 1
     lines = ceil_div(width, CACHE_LINE * cut.height) if streamed else 0
-    schedule = _Schedule(tile, cut, batch_rank, in_line, unrolling(depth_shape[-1]), lines, columns % width != 0)
+    skips = (
+        not paired and tiles == len(depth_shape) == 1 and tile.rows <= sparse.MOST_ROWS and panels.size > 8 * L2_FLOATS
+    )
+    schedule = _Schedule(tile, cut, batch_rank, in_line, skips, unrolling(depth_shape[-1]), lines, columns % width != 0)
 
     left, line_axis = a.view(), len(a.shape) - len(depth_shape) - 1
     if paired or depth_shape[-1] == schedule.unroll:
@@ -73,7 +95,9 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, pai
     if in_line and not paired:
         left = left.fixing(strides={line_axis: a.strides[line_axis]})
     right = (panels if paired else panels.split(2, depth_shape)).view().fixing(strides={-2: width})
-    scratch = cut.height * (tile.rows * row_stride(depth + target.lanes) + NOTES * target.lanes) * paired
+    scratch = (
+        cut.height * (tile.rows * row_stride(depth + target.lanes) + NOTES * target.lanes) * paired + 2 * depth * skips
+    )
     return Launch(_product, cut.tasks, (schedule, left, right, out.holding(arrays).each(Region.view)), scratch)
 
 
@@ -95,6 +119,9 @@ def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> N
     a, b, out = a[at], b[batch], out[at]
     *row_shape, columns = out.results[0].shape
 
+    if s.skips_zeros:
+        steps = Words(task.scratch)
+        count = sparse.list_steps(_rows(s, a, 0, row_shape), steps)
     for panel in loop(first_panel, end_panel):
         lookahead = Lookahead(b[(Int.of(panel) + 1) % s.cut.panels], end_tile - first_tile, width, s.lines)
         for number in loop(first_tile, end_tile):
@@ -104,6 +131,8 @@ def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> N
                 with when(Int.of(panel).equals(first_panel)):
                     balance(_gathered(rows, staged), staged, notes)
                 sums = multiply_paired(staged, notes, b[panel], tile, lookahead)
+            elif s.skips_zeros:
+                sums = sparse.multiply_listed(rows, b[panel], tile.vectors, steps, count)
             else:
                 sums = multiply(rows, b[panel], tile.vectors, s.unroll, lookahead)
             destinations = zip(*(_rows(s, view, number, row_shape) for view in out.arrays), strict=True)
@@ -140,12 +169,14 @@ def _gathered(rows: Sequence[View], staged: View) -> Sequence[View]:
     for at in grid(outer):
         for lanes in vectors(0, run):
             for r, row in enumerate(rows):  # what a whole vector spills over is overwritten by the next run
-                replace(staged[r], shape=row.shape, strides=tuple(strides))[at].store(Lanes(lanes.start), row[at].load(lanes))
+                replace(staged[r], shape=row.shape, strides=tuple(strides))[at].store(
+                    Lanes(lanes.start), row[at].load(lanes)
+                )
     return [staged[r] for r in range(len(rows))]
 
 
 def _finish(out: Fusion[View], sums: Sequence[Vec], column: Index, columns: Index | None) -> None:
-    out = out.each(lambda view: view.shifted(column))
+    out = out.shifted(column)
     for v, total in enumerate(sums):
         start = v * lane_count()
         out.finish(Lanes(start, None if columns is None else columns - column - start), total)

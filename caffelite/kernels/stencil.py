@@ -1,6 +1,12 @@
 """Small 2-D windows over each channel by itself: pooling and depthwise convolution."""
 
-from caffelite.jit import Launch, Target, Task, Vec, View, fma, least, vectors
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from functools import cache
+
+from caffelite.jit import Bundle, Launch, Target, Task, Vec, View, fma, least, vectors
 from caffelite.kernels.blocks import Blocks, ceil_div, sweep
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.reductions import FOLDS
@@ -9,6 +15,18 @@ from caffelite.kernels.window import Image, Window
 
 MOST_TAPS = 49
 """The kernel unrolls its window."""
+_MOST_TERMS = 200  # in the unrolled code of a patch
+
+
+@dataclass(frozen=True)
+class _Schedule(Bundle):
+    fold: str
+    windows: tuple[Window, Window]
+    patch: tuple[int, int]
+    """The outputs that are made together, so that each input that they share is loaded once."""
+    whole: bool
+    """Whether the channels fill their last vector."""
+    blocks: Blocks
 
 
 def stencil(
@@ -22,53 +40,57 @@ def stencil(
 ) -> Launch:
     """Fold each window of x, or sum it with `weights` (y, x, channel). Axes are (image, y, x, channel)."""
     images, height, width, channels = out.results[0].shape
-    down, across = windows
-    # Neighbouring outputs share inputs, and their chains of additions overlap. A run of them is made together.
-    runs = range(1, min(width, max(2, 72 // (down.size * across.size)), target.registers // 4) + 1)
-    run = min(runs, key=lambda run: ceil_div(width, run) * (run + 2))
-    shape = images, height, ceil_div(width, run), channels
-    blocks = Blocks.of(shape, effort=run * down.size * across.size / 2, granules=[target.lanes])
-    image, taps = Image(x.view(), outside.view()), None if weights is None else weights.view()
-    arguments = blocks, fold, windows, run, channels % target.lanes == 0, image, taps, out.each(Region.view)
-    return Launch(_stencil, blocks.tasks, arguments)
+    taps = windows[0].size * windows[1].size
+    rows, columns = _patch(windows, height, width, target.registers * 2 // 3)
+    shape = images, ceil_div(height, rows), ceil_div(width, columns), channels
+    blocks = Blocks.of(shape, effort=rows * columns * taps / 2, granules=[target.lanes])
+    schedule = _Schedule(fold, windows, (rows, columns), channels % target.lanes == 0, blocks)
+    kernel = None if weights is None else weights.view()
+    return Launch(_stencil, blocks.tasks, (schedule, Image(x.view(), outside.view()), kernel, out.each(Region.view)))
 
 
-def _stencil(
-    task: Task,
-    blocks: Blocks,
-    fold: str,
-    windows: tuple[Window, Window],
-    run: int,
-    whole: bool,
-    image: Image,
-    weights: View | None,
-    out: Fusion[View],
-) -> None:
-    (down, across), (start, combine) = windows, FOLDS[fold]
-    *outer, channels = blocks.spans(task)
-    for n, y, number in sweep(outer):
-        x = least(number * run, out.results[0].shape[2] - run)  # the last run of a row overlaps the one before
-        columns = sorted({o * across.stride + j * across.dilation for o in range(run) for j in range(across.size)})
-        pixels = [
-            {
-                c: image.pixel(
-                    n, y * down.stride + (i * down.dilation - down.pad), x * across.stride + (c - across.pad)
-                )
-                for c in columns
-            }
-            for i in range(down.size)
-        ]
-        destinations = [out[n, y, x + o] for o in range(run)]
-        for lanes in vectors(*channels, whole=whole):
-            totals = [Vec.of(start)] * run
-            for i, row in enumerate(pixels):
-                cells = {column: pixel.load(lanes) for column, pixel in row.items()}
-                for j in range(across.size):
-                    terms = [cells[o * across.stride + j * across.dilation] for o in range(run)]
+def _cells(window: Window, outputs: int) -> list[int]:
+    return sorted({o * window.stride + t * window.dilation for o in range(outputs) for t in range(window.size)})
+
+
+@cache
+def _patch(windows: tuple[Window, Window], height: int, width: int, sums: int) -> tuple[int, int]:
+    """The patch that takes the fewest loads, which come from L2, and the least arithmetic."""
+    (down, across), taps = windows, windows[0].size * windows[1].size
+
+    def cost(patch: tuple[int, int]) -> float:
+        rows, columns = patch
+        each = len(_cells(down, rows)) * len(_cells(across, columns)) + taps / 2 + rows * columns * (taps / 4 + 1) + 4
+        return ceil_div(height, rows) * ceil_div(width, columns) * each
+
+    patches = itertools.product(range(1, min(height, 4) + 1), range(1, min(width, 8) + 1))
+    return min((patch for patch in patches if patch[0] * patch[1] <= min(sums, _MOST_TERMS // taps)), key=cost)
+
+
+def _stencil(task: Task, s: _Schedule, image: Image, weights: View | None, out: Fusion[View]) -> None:
+    (down, across), (rows, columns), (start, combine) = s.windows, s.patch, FOLDS[s.fold]
+    _, height, width, _ = out.results[0].shape
+    outputs = list(itertools.product(range(rows), range(columns)))
+    readers: dict[tuple[int, int], list[tuple[tuple[int, int], tuple[int, int]]]] = {}
+    for (y, x), (i, j) in itertools.product(outputs, itertools.product(range(down.size), range(across.size))):
+        cell = y * down.stride + i * down.dilation, x * across.stride + j * across.dilation
+        readers.setdefault(cell, []).append(((y, x), (i, j)))
+
+    *outer, channels = s.blocks.spans(task)
+    for n, row, column in sweep(outer):
+        top, left = least(row * rows, height - rows), least(column * columns, width - columns)  # the last overlaps
+        corner = top * down.stride - down.pad, left * across.stride - across.pad
+        pixels = {(y, x): image.pixel(n, corner[0] + y, corner[1] + x) for y, x in sorted(readers)}
+        destination = out[n].shifted(top, left)
+        for lanes in vectors(*channels, whole=s.whole):
+            totals, kernel = dict.fromkeys(outputs, Vec.of(start)), {}
+            for cell, pixel in pixels.items():
+                value = pixel.load(lanes)
+                for output, tap in readers[cell]:
                     if weights is None:
-                        totals = list(map(combine, totals, terms))
+                        totals[output] = combine(totals[output], value)
                     else:
-                        weight = weights[i, j].load(lanes)
-                        totals = [fma(term, weight, total) for term, total in zip(terms, totals, strict=True)]
-            for destination, total in zip(destinations, totals, strict=True):
-                destination.finish(lanes, total)
+                        kernel[tap] = kernel[tap] if tap in kernel else weights[tap].load(lanes)
+                        totals[output] = fma(value, kernel[tap], totals[output])
+            for output, total in totals.items():
+                destination[output].finish(lanes, total)

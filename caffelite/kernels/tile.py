@@ -31,7 +31,9 @@ class Tile(NamedTuple):
     def step_cycles(self) -> float:
         """For one step in depth, on a core that starts two FMAs and two loads a cycle."""
         loads, fmas = self.rows + self.vectors, self.rows * self.vectors * (0.69 if self.paired else 1)
-        return max(fmas / 2, loads / 2, _FMA_LATENCY * (0.67 if self.paired else 1)) + loads / (20 if self.paired else 40)
+        return max(fmas / 2, loads / 2, _FMA_LATENCY * (0.67 if self.paired else 1)) + loads / (
+            20 if self.paired else 40
+        )
 
     def cycles(self, depth: int) -> float:
         """For a whole product and its results."""
@@ -48,7 +50,9 @@ class Tile(NamedTuple):
 def choose_tile(rows: int, columns: int, paired: bool, target: Target) -> Tile:
     """The tile that wastes least. Its width does not depend on the rows, so packed weights serve any input size."""
     widths = [Tile.tallest(vectors, paired, target) for vectors in range(1, 5 if target.registers > 16 else 4)]
-    tallest = min(widths, key=lambda tile: ceil_div(columns, tile.vectors * target.lanes) * tile.step_cycles / tile.rows)
+    tallest = min(
+        widths, key=lambda tile: ceil_div(columns, tile.vectors * target.lanes) * tile.step_cycles / tile.rows
+    )
     heights = [tallest._replace(rows=height) for height in range(1, tallest.rows + 1)]
     return min(heights, key=lambda tile: ceil_div(rows, tile.rows) * tile.step_cycles)
 

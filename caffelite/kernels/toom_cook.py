@@ -5,6 +5,7 @@ m outputs of a filter with r taps take m + r - 1 products: outputs = At ((G filt
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from caffelite.jit import Vec, fma
 
-_PAIRS = {4: (1.0,), 6: (0.625, 1.5), 8: (1.0, 2.0, 0.5)}
+_PAIRS = {4: (1.0,), 6: (0.625, 1.5), 8: (1.0, 2.0, 0.5), 10: (0.75, 4 / 3, 0.375, 8 / 3)}
 """By the number of products: besides 0 and infinity, the points are these and their negatives.
 
 Opposite points share half their arithmetic, and points that are balanced about 1 lose the fewest digits.
@@ -25,10 +26,14 @@ class Filtering(NamedTuple):
     taps: int
 
     @staticmethod
-    def choices(taps: int) -> list[Filtering]:
-        if taps == 1:
-            return [Filtering(1, 1)]
-        return [Filtering(size - taps + 1, taps) for size in _PAIRS if size > taps]
+    def choices(height: int, width: int) -> list[tuple[Filtering, Filtering]]:
+        """For a kernel of this size. The errors of two axes multiply, so only a flat kernel may take ten points."""
+        sizes = [size for size in _PAIRS if size <= 8 or 1 in (height, width)]
+        down, across = (
+            [Filtering(size - taps + 1, taps) for size in sizes if size > taps] if taps > 1 else [Filtering(1, 1)]
+            for taps in (height, width)
+        )
+        return list(itertools.product(down, across))
 
     @property
     def size(self) -> int:

@@ -70,7 +70,9 @@ class Problem(NamedTuple):
     def work(self, target: Target) -> Work:
         tile, points, channels = self.tile(target), self.points, self.channels
         width, transform = tile.vectors * target.lanes, _TRANSFORM_CYCLES * tile.rows
-        preparation = transform * ceil_div(channels, target.lanes) + self.paired * balancing_cycles(tile, channels, target.lanes)
+        preparation = transform * ceil_div(channels, target.lanes) + self.paired * balancing_cycles(
+            tile, channels, target.lanes
+        )
         product = tile.cycles(channels) + transform * tile.vectors
         tiles, panels = ceil_div(prod(self.patches), tile.rows), ceil_div(self.columns, width)
         held, weights = tile.rows * (channels + width), channels * width
@@ -121,7 +123,9 @@ def _winograd(task: Task, s: _Schedule, image: Image, weights: View, out: Fusion
     first, tiles, last_patch = first_tile * tile.rows, end_tile - first_tile, prod(s.patches) - 1
 
     def scratch(start: Pointer, channels: int) -> View:
-        return View(start, (tiles * tile.rows, points, channels), (row_stride(points * _padded(channels)), _padded(channels), 1))
+        return View(
+            start, (tiles * tile.rows, points, channels), (row_stride(points * _padded(channels)), _padded(channels), 1)
+        )
 
     inputs = scratch(task.scratch, s.channels)
     products = scratch(inputs[tiles * tile.rows].pointer, width)

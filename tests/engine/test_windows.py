@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
-from caffelite.engine import Convolution, Pool, Window, affine, maximum
+from caffelite.engine import Convolution, Pool, Window, affine, linear, maximum
 from caffelite.engine.cpu import convolution
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.winograd import Problem
-from tests.engine.running import assert_near, evaluate, steps, with_gradients
+from tests.engine.running import as_pass, assert_near, evaluate, steps, with_gradients
 
 
 def cells(windows, space, outputs):
@@ -74,6 +74,7 @@ FILTERINGS = [
     ((4, 5), (2, 5)),
     ((1, 1), (2, 7)),
     ((6, 3), (1, 1)),
+    ((4, 7), (1, 1)),
     ((3, 2), (5, 4)),
 ]
 
@@ -110,3 +111,45 @@ def test_pooling_and_its_gradient(seed, average, target):
     op = Pool(average, windows, outputs, tuple(window.pad for window in windows))
     for actual, expected in zip(evaluate(with_gradients(op), dy, x, channels_last=seed % 2), (y, dx), strict=True):
         assert_near(actual, expected)
+
+
+@pytest.mark.parametrize(("size", "stride", "pad", "groups"), [(7, 2, 3, 1), (11, 4, 0, 1), (5, 2, 1, 2)])
+def test_a_stride_is_folded_into_the_channels(size, stride, pad, groups):
+    random = np.random.default_rng(0)
+    x, w = random.standard_normal((2, 3 * groups, 101, 98)), random.standard_normal((128, 3, size, size))
+    space = tuple((n + 2 * pad - size) // stride + 1 for n in x.shape[2:])
+    op = Convolution((Window(size, stride, pad=pad),) * 2, space, groups)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(convolution, "_direct_cycles", lambda *_: {False: np.inf})
+        assert any("winograd" in step for step in steps(op, x, w, learned=(1,)))
+        assert_near(evaluate(op, x, w), naive_convolution(op, np.zeros((2, 128, *space)), x, w)[0], 3e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("kept", [0, 0.3, 1])
+def test_a_product_that_streams_its_weights_skips_zeros(rows, kept, target):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((rows, 2001)) * (random.random((rows, 2001)) < kept)
+    w = random.standard_normal((900, 2001), np.float32)
+    assert_near(evaluate(linear, x, w), x @ w.T)
+
+
+@pytest.mark.parametrize("size", [6, 7])
+def test_only_the_pixels_of_strided_readers_are_computed(size):
+    random = np.random.default_rng(0)
+    half = ((size + 1) // 2,) * 2
+    wide, narrow = Convolution((Window(3, pad=1),) * 2, (size, size)), Convolution((Window(1),) * 2, (size, size))
+    reader = Convolution((Window(1, 2),) * 2, half)
+    arrays = [random.standard_normal(shape) for shape in [(2, 4, size, size), (4, 4, 3, 3), (4, 4, 1, 1), (1, 4, 1, 1)]]
+
+    def block(x, w3, w1, bias):
+        return maximum(affine(narrow(maximum(wide(x, w3), 0), w1), shift=bias) + x, 0)
+
+    def read(*xs):
+        return [reader(block(*xs), xs[2]), reader(block(*xs), xs[2] * 2)]
+
+    expected = np.einsum("nchw,oc->nohw", evaluate(block, *arrays)[..., ::2, ::2], arrays[2][..., 0, 0])
+    for actual, factor in zip(evaluate(read, *arrays), (1, 2), strict=True):
+        assert_near(actual, factor * expected)
+    products = as_pass(read, arrays, learned=(1, 2, 3))[0].profile(1)
+    assert sum(step.multiply_adds for step in products) == expected.size * 4 * (9 + 3)

@@ -12,24 +12,25 @@ import numpy as np
 from caffelite.engine.cpu.primitives import Copy, Product, Stencil, Winograd
 from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.engine.ops.leaves import constant, full
+from caffelite.engine.ops.pointwise import apply, where
 from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.ops.views import Ranges, Slice, ViewOp, assemble, concatenate, pad, slide
 from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
 from caffelite.jit import current_target
 from caffelite.kernels.blocks import ceil_div
+from caffelite.kernels.cutting import L2_FLOATS, Work, best_cut
+from caffelite.kernels.paired import pairs
+from caffelite.kernels.product import product_work
 from caffelite.kernels.reductions import FOLDS
 from caffelite.kernels.stencil import MOST_TAPS
 from caffelite.kernels.tile import choose_tile
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Window
 from caffelite.kernels.winograd import Problem
-from caffelite.kernels.cutting import L2_FLOATS, Work, best_cut
-from caffelite.kernels.paired import pairs
-from caffelite.kernels.product import product_work
-from caffelite.engine.ops.pointwise import apply, where
 
 _NARROW = 8
 """With fewer channels than this, as in a photo, a pixel is too short a run and the planes are read where they lie."""
+_FOLDING_CYCLES = 1.0
 _SHALLOW = 24
 _NOMINAL_THREADS = 2
 """Algorithms round differently, so their choice must not depend on the real number of threads."""
@@ -168,7 +169,9 @@ def _direct_cycles(batches: int, rows: int, depth: int, run: int, columns: int) 
     """The cost of a product, unpaired and perhaps paired."""
     target = current_target()
     tiles = [choose_tile(rows, columns, paired, target) for paired in _pairings(depth)]
-    return {tile.paired: _cycles(product_work(batches, rows, depth, run, columns, tile, target.lanes)) for tile in tiles}
+    return {
+        tile.paired: _cycles(product_work(batches, rows, depth, run, columns, tile, target.lanes)) for tile in tiles
+    }
 
 
 def _contract(a: Tensor, b: Tensor, batch_rank: int, *, paired: bool = False) -> Tensor:
@@ -180,18 +183,36 @@ def _contract(a: Tensor, b: Tensor, batch_rank: int, *, paired: bool = False) ->
 
 def _winograd_problem(op: Convolution, x: Tensor, weights: Tensor, to_beat: float) -> Problem | None:
     """The Winograd algorithm that the cost model expects to be fastest, if it takes fewer cycles than `to_beat`."""
-    outputs, channels, *taps = weights.shape
-    if len(taps) != 2 or prod(taps) == 1 or channels < _NARROW or any(w[1:3] != (1, 1) for w in op.windows):
+    if len(op.windows) != 2 or any(window.dilation > 1 for window in op.windows):
+        return None
+    taps = [ceil_div(window.size, window.stride) for window in op.windows]
+    phases = prod(window.stride for window in op.windows)
+    channels, columns = weights.shape[1] * phases, weights.shape[0] // op.groups
+    if prod(taps) == 1 or channels < _NARROW:
         return None
     problems = [
-        Problem(down, across, (x.shape[0], *op.space), op.groups, channels, outputs // op.groups, paired)
-        for down, across, paired in itertools.product(*map(Filtering.choices, taps), _pairings(channels))
+        Problem(down, across, (x.shape[0], *op.space), op.groups, channels, columns, paired)
+        for (down, across), paired in itertools.product(Filtering.choices(*taps), _pairings(channels))
     ]
+    to_beat -= _FOLDING_CYCLES * x.count * (phases > 1)
     costs = {problem: _cycles(problem.work(current_target())) for problem in problems}
     return min((problem for problem in problems if costs[problem] < to_beat), key=costs.__getitem__, default=None)
 
 
+def _folded(x: Tensor, windows: Sequence[Window], before: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    """x with each block of a stride's size as one pixel, which turns a strided convolution into a plain one."""
+    (a, b), (height, width), (images, channels) = (window.stride for window in windows), sizes, x.shape[:2]
+    blocks = pad(x, 2, before, [height * a, width * b]).reshape(images, channels, height, a, width, b)
+    pixels = _dense(blocks.transpose(0, 2, 4, 1, 3, 5)).reshape(images, height, width, channels * a * b)
+    return pixels.transpose(0, 3, 1, 2)
+
+
 def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    pads = op.windows[0].pad, op.windows[1].pad
+    if any(window.stride > 1 for window in op.windows):
+        sizes = problem.down.taps, problem.across.taps
+        x = _folded(x, op.windows, pads, [outputs + size - 1 for outputs, size in zip(op.space, sizes, strict=True)])
+        weights, pads = _folded(weights, op.windows, (0, 0), sizes), (0, 0)
     groups, channels, taps, target = problem.groups, problem.channels, prod(weights.shape[2:]), current_target()
     width = problem.tile(target).vectors * target.lanes
     packed = _panels(weights.reshape(groups, problem.columns, channels, taps).transpose(0, 3, 2, 1), 1, width)
@@ -199,6 +220,5 @@ def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> 
     matrix = constant(np.kron(problem.down.filter_matrix(), problem.across.filter_matrix()))
     terms = packed.reshape(groups, count, 1, taps, channels * width) * matrix.aligned(2, 5)
     panels = Reduce("sum", (3,), plain(5))(terms).reshape(groups, count, problem.points, channels, width)
-    pads = op.windows[0].pad, op.windows[1].pad
     zeros = constant(np.zeros(x.shape[1]))
     return Winograd(problem, pads)(pixelwise(x), zeros, _balanced(panels) if problem.paired else panels)

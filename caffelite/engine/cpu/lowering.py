@@ -3,10 +3,13 @@
 from functools import singledispatch
 
 from caffelite.engine.cpu import convolution
+from caffelite.engine.cpu.primitives import Neighbours
 from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
+from caffelite.engine.ops.normalization import NearbySum
 from caffelite.engine.ops.pooling import Pool
 from caffelite.engine.ops.reductions import Reduce
-from caffelite.engine.tensor import Op, Tensor
+from caffelite.engine.tensor import Op, Tensor, rewrite
+from caffelite.jit import current_target
 
 _LONG_REDUCTION = 1024
 
@@ -14,8 +17,12 @@ _LONG_REDUCTION = 1024
 @singledispatch
 def lower(op: Op, *inputs: Tensor) -> Tensor:
     """The op's result, from inputs that are lowered already."""
+    return _decomposed(op, *inputs)
+
+
+def _decomposed(op: Op, *inputs: Tensor) -> Tensor:
     simpler = op.decompose(*inputs)
-    return op(*inputs) if simpler is None else simpler
+    return op(*inputs) if simpler is None else rewrite([simpler], {x: x for x in inputs}, lower)[0]
 
 
 lower.register(Convolution, convolution.convolve)
@@ -26,9 +33,16 @@ lower.register(WeightGradient, convolution.weight_gradient)
 @lower.register(Pool)
 def _pool(op: Pool, x: Tensor) -> Tensor:
     if not convolution.fits_stencil(x, op.windows) or op.space == (1, 1):
-        return op.decompose(x)
+        return _decomposed(op, x)
     y = convolution.over_channels(op.fold, x, op.windows, op.space)
     return y * op.shares(x.shape[2:]) if op.average else y
+
+
+@lower.register(NearbySum)
+def _nearby_sum(op: NearbySum, x: Tensor) -> Tensor:
+    if op.size // 2 > current_target().lanes or not x.count:
+        return _decomposed(op, x)
+    return Neighbours(op.size // 2, op.squared)(convolution.pixelwise(x))
 
 
 @lower.register(Reduce)

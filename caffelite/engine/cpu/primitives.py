@@ -7,6 +7,7 @@ from math import prod
 from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last
 from caffelite.jit import Launch, Target
 from caffelite.kernels.formula import Fusion
+from caffelite.kernels.neighbours import neighbour_sums
 from caffelite.kernels.product import product
 from caffelite.kernels.region import Region
 from caffelite.kernels.stencil import stencil
@@ -81,7 +82,10 @@ class Winograd(Kernel):
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         (m, r), (n, s) = self.problem.down, self.problem.across
-        return "paired " * self.problem.paired + f"winograd F({m}x{n}, {r}x{s})", y.count * self.problem.channels * r * s
+        return (
+            "paired " * self.problem.paired + f"winograd F({m}x{n}, {r}x{s})",
+            y.count * self.problem.channels * r * s,
+        )
 
 
 @dataclass(frozen=True)
@@ -103,3 +107,16 @@ class Stencil(Kernel):
     def describe(self, y: Tensor) -> tuple[str, int]:
         taps = self.windows[0].size * self.windows[1].size
         return ("depthwise", y.count * taps) if len(y.inputs) > 2 else (f"{self.fold} pool", 0)
+
+
+@dataclass(frozen=True)
+class Neighbours(Kernel):
+    reach: int
+    squared: bool
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+        (x,) = inputs
+        return neighbour_sums(x.transposed(channels_last(len(x.shape))), self.reach, self.squared, out, target)
+
+    def describe(self, y: Tensor) -> tuple[str, int]:
+        return "channel sum", 0

@@ -23,6 +23,19 @@ class Softmax(Op):
 
 
 @dataclass(frozen=True)
+class NearbySum(Op):
+    """For each element, the sum over the `size` nearest channels of x or of x²."""
+
+    size: int
+    squared: bool
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        taps = slide(x * x if self.squared else x, [Window(self.size, pad=self.size // 2)], x.shape[1:2], axis=1)
+        return Reduce("sum", (x.ndim,))(taps).reshape(*x.shape)
+
+
+@dataclass(frozen=True)
 class ChannelNorm(Op):
     """y = x (k + alpha / size * the sum of x² over the `size` nearest channels) ^ -beta."""
 
@@ -38,11 +51,8 @@ class ChannelNorm(Op):
     def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
         (x,) = inputs
         base = self._base(x)
-        return [dy * base**-self.beta - 2 * self.alpha * self.beta / self.size * x * self._nearby(dy * y / base)]
+        spread = NearbySum(self.size, squared=False)(dy * y / base)
+        return [dy * base**-self.beta - 2 * self.alpha * self.beta / self.size * x * spread]
 
     def _base(self, x: Tensor) -> Tensor:
-        return fma(self._nearby(x * x), self.alpha / self.size, self.k)
-
-    def _nearby(self, x: Tensor) -> Tensor:
-        taps = slide(x, [Window(self.size, pad=self.size // 2)], x.shape[1:2], axis=1)
-        return Reduce("sum", (x.ndim,))(taps).reshape(*x.shape)
+        return fma(NearbySum(self.size, squared=True)(x), self.alpha / self.size, self.k)
