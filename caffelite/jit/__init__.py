@@ -23,7 +23,8 @@ from caffelite.jit.views import Address, Bundle, Lanes, View, vectors
 from caffelite.jit.words import Words
 
 __all__ = [
-    "Address", "Bits", "Bool", "Bundle", "Index", "Int", "Lanes", "Launch", "Mask", "Pointer", "Real", "Routine", "Runtime",
-    "Target", "Task", "Var", "Vec", "View", "Words", "across_lanes", "available_targets", "current_target", "fma", "grid",
-    "lane_count", "least", "loop", "maximum", "minimum", "team", "totals", "transposed", "unravel", "using", "vectors", "when",
+    "Address", "Bits", "Bool", "Bundle", "Index", "Int", "Lanes", "Launch", "Mask", "Pointer", "Real", "Routine",
+    "Runtime", "Target", "Task", "Var", "Vec", "View", "Words", "across_lanes", "available_targets", "current_target",
+    "fma", "grid", "lane_count", "least", "loop", "maximum", "minimum", "team", "totals", "transposed", "unravel",
+    "using", "vectors", "when",
 ]  # fmt: skip

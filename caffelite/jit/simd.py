@@ -186,7 +186,7 @@ def across_lanes(combine: Callable[[Vec, Vec], Vec], x: Vec) -> Vec:
 
 
 def totals(rows: Sequence[Vec]) -> Vec:
-    """The sum of each row's lanes, in the lane with that row's number. Each round adds neighbours in two rows at once."""
+    """The sum of each row's lanes, in the lane with that row's number. A round adds neighbours in two rows."""
     even = range(0, 2 * lane_count(), 2)
     for _ in range(lane_count().bit_length() - 1):
         pairs = zip(rows[::2], [*rows[1::2], rows[-1]], strict=False)

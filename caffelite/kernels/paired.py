@@ -83,8 +83,8 @@ def multiply_paired(rows: View, notes: View, panel: View, tile: Tile, lookahead:
         plain_step(pair + 2 * count)
         for _ in range(3):
             lookahead.step()
-    for d in range(3 * count, depth):
-        plain_step(d)
+    for left_over in range(3 * count, depth):
+        plain_step(left_over)
 
     with when(~_trustworthy(sums, notes, depth)):
         for total in (total for row in sums for total in row):

@@ -83,7 +83,8 @@ def _stencil(task: Task, s: _Schedule, image: Image, weights: View | None, out: 
         pixels = {(y, x): image.pixel(n, corner[0] + y, corner[1] + x) for y, x in sorted(readers)}
         destination = out[n].shifted(top, left)
         for lanes in vectors(*channels, whole=s.whole):
-            totals, kernel = dict.fromkeys(outputs, Vec.of(start)), {}
+            totals = dict.fromkeys(outputs, Vec.of(start))
+            kernel: dict[tuple[int, int], Vec] = {}
             for cell, pixel in pixels.items():
                 value = pixel.load(lanes)
                 for output, tap in readers[cell]:

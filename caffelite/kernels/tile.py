@@ -41,7 +41,7 @@ class Tile(NamedTuple):
 
     @staticmethod
     def tallest(vectors: int, paired: bool, target: Target) -> Tile:
-        """Besides the sums, registers hold a row of the panel and a broadcast element, or two of each and their sums."""
+        """Besides the sums, registers hold a row of the panel and a broadcast element, or two of each and more."""
         others = 2 * vectors + 4 if paired else vectors + 1
         return Tile(min((target.registers - others) // vectors, _MOST_ROWS), vectors, paired)
 
