@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from caffelite.engine.graph import current_graph
 from caffelite.engine.tensor import Op, Tensor, topological
 
 
@@ -45,4 +46,4 @@ class StatedGradient(Op):
 
 def with_gradient(y: Tensor, xs: Sequence[Tensor], rule: Callable[[Tensor, Tensor], Sequence[Tensor | None]]) -> Tensor:
     """y, with `rule(y, dy)` giving the gradients of the xs: for where the chain rule is slower, or loses digits."""
-    return StatedGradient(rule)(y, *xs)
+    return StatedGradient(rule)(y, *xs) if current_graph().differentiating else y

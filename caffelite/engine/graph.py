@@ -60,7 +60,7 @@ class Graph:
         self.parts: list[tuple[str, list[Tensor]]] = []
         """The name of each part of the trace, with what it wrote."""
         self._place = ""
-        self._muted = False
+        self.differentiating = False
 
     @contextmanager
     def part(self, name: str, place: str) -> Iterator[None]:
@@ -74,13 +74,13 @@ class Graph:
             _current.reset(token)
 
     @contextmanager
-    def without_effects(self) -> Iterator[None]:
-        """Ignore writes and checks, while a layer is traced only for its gradient."""
-        self._muted = True
+    def for_gradients(self) -> Iterator[None]:
+        """While a layer is traced only for its gradient, ignore its writes and checks."""
+        self.differentiating = True
         try:
             yield
         finally:
-            self._muted = False
+            self.differentiating = False
 
     def shape(self, blob: Blob) -> Shape:
         if blob in self.shapes:
@@ -99,7 +99,7 @@ class Graph:
         return self._read(blob, blob.diff_storage, tuple(self.shape(blob)) if shape is None else shape, learned=False)
 
     def write(self, blob: Blob, tensor: Tensor, role: Role = Role.RESULT) -> None:
-        if not self._muted:
+        if not self.differentiating:
             self.reshape(blob, tensor.shape)
             self._write(blob, blob.data_storage, tensor, role)
 
@@ -108,7 +108,7 @@ class Graph:
 
     def check(self, tensor: Tensor, inspect: Callable[[Array], None]) -> None:
         """Have `inspect` look at the tensor's value after the pass. If it raises, no blob changes."""
-        if not self._muted:
+        if not self.differentiating:
             self.checks.append(Check(tensor, inspect, self._place))
 
     def _read(self, blob: Blob, storage: Storage, shape: Shape, learned: bool) -> Tensor:

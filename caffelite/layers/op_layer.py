@@ -95,7 +95,7 @@ class OpLayer(Layer):
         data = [graph.read(blob) for blob in seen]
         inputs = data[: len(bottom)] + [graph.read(blob, learned=True) for blob in self.blobs]
         xs = _placeholders([x.shape for x in inputs])
-        with graph.without_effects():
+        with graph.for_gradients():
             ys = self._tops(xs)
         if [y.shape for y in ys] != [y.shape for y in data[len(bottom) :]]:
             raise ShapeError("the bottoms have changed shape since the last forward pass")

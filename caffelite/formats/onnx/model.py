@@ -9,8 +9,7 @@ from onnx import helper, numpy_helper
 
 from caffelite._version import __version__
 from caffelite.engine import Array, Blob, Graph, Pass, Role, Tensor, Traced, Workspace
-from caffelite.engine.autodiff import StatedGradient
-from caffelite.engine.tensor import Op, rewrite, topological
+from caffelite.engine.tensor import rewrite, topological
 from caffelite.errors import DefinitionError, blaming
 from caffelite.formats.onnx.lowering import lower
 from caffelite.formats.onnx.operator import OPSET, Integers, Operator
@@ -24,10 +23,8 @@ _LARGEST_MESSAGE = 2**31 - 1
 def to_model(net: Net) -> onnx.ModelProto:
     graph = Graph()
     inputs = {name: graph.read(net.blobs[name]) for name in net.inputs}
-    bare: dict[Tensor, Tensor] = {}
-    tops = {site: rewrite(_trace(site, graph), bare, _without_gradient) for site in net.wiring.sites}
-    latest = {top.name: y for site in tops for top, y in zip(site.tops, tops[site], strict=True)}
-    outputs = {name: latest[name] for name in net.outputs}
+    tops = {site: _trace(site, graph) for site in net.wiring.sites}
+    outputs = {name: graph.read(net.blobs[name]) for name in net.outputs}
     lowered = _lower(tops, list(outputs.values()))
 
     # A blob's name goes to its last version. An earlier one, before a layer that works in place, is named by its layer.
@@ -71,11 +68,6 @@ def _trace(site: Site, graph: Graph) -> list[Tensor]:
                 raise DefinitionError(f"a {site.layer.type} layer runs in NumPy, and cannot be exported to ONNX")
             action.trace(graph)
     return [graph.read(blob) for blob in site.top]
-
-
-def _without_gradient(op: Op, *inputs: Tensor) -> Tensor:
-    """A stated gradient would keep the ops on either side of it from folding."""
-    return inputs[0] if isinstance(op, StatedGradient) else op(*inputs)
 
 
 def _lower(tops: Mapping[Site, Sequence[Tensor]], outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
