@@ -35,7 +35,7 @@ _EXPORTS = {
     "solvers": ["SGDSolver", "get_solver"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-_SUBMODULES = ["db", "proto"]
+_SUBMODULES = ["db", "formats", "proto"]
 __all__ = [*_HOMES, *_SUBMODULES]
 
 

@@ -33,3 +33,12 @@ def target(request):
 @pytest.fixture(autouse=True)
 def seeded():
     caffelite.set_random_seed(1701)
+
+
+@pytest.fixture(scope="session")
+def bvlc():
+    """The `bin` folder of an installation of BVLC Caffe, with `caffe`, its tools, and a `python` that has pycaffe."""
+    folder = os.environ.get("CAFFELITE_BVLC")
+    if not folder:
+        pytest.skip("CAFFELITE_BVLC does not name an installation of BVLC Caffe")
+    return Path(folder, "bin")

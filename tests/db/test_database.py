@@ -269,7 +269,7 @@ class TestBadInput:
         with pytest.raises(FormatError, match="truncated"):
             open_db(tmp_path, mode)
 
-    DAMAGE = {  # noqa: RUF012
+    DAMAGE = {
         "cut": lambda table: table.write_bytes(table.read_bytes()[:100_000]),
         "overwritten": lambda table: table.write_bytes(table.read_bytes().replace(noise(51, 3000)[50][1], bytes(3000))),
         "missing": lambda table: table.unlink(),

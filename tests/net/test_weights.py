@@ -1,4 +1,3 @@
-import os
 import subprocess
 from pathlib import Path
 
@@ -121,8 +120,7 @@ class TestSaving:
         with pytest.raises(FileError, match="nowhere"):
             two_layers().save(tmp_path / "nowhere" / "w.caffemodel")
 
-    @pytest.mark.skipif(not os.environ.get("CAFFELITE_BVLC"), reason="CAFFELITE_BVLC does not name a BVLC Caffe")
-    def test_bvlc_caffe_reads_it(self, trained, tmp_path):
+    def test_bvlc_caffe_reads_it(self, trained, tmp_path, bvlc):
         net, definition = trained
         net.save(tmp_path / "w.caffemodel")
         np.save(tmp_path / "x.npy", net.blobs["data"].data)
@@ -130,8 +128,7 @@ class TestSaving:
             "import sys, caffe, numpy as np; net = caffe.Net(sys.argv[1], caffe.TEST, weights='w.caffemodel');"
             "np.save('y.npy', net.forward(data=np.load('x.npy'))['excite'])"
         )
-        python = Path(os.environ["CAFFELITE_BVLC"], "bin", "python")
-        subprocess.run([python, "-c", script, definition], cwd=tmp_path, check=True)
+        subprocess.run([bvlc / "python", "-c", script, definition], cwd=tmp_path, check=True)
         assert_close(net.forward()["excite"], np.load(tmp_path / "y.npy"), WHOLE_NET)
 
 

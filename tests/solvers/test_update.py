@@ -1,6 +1,5 @@
 """SGD against a NumPy reference, and against BVLC Caffe where one is installed."""
 
-import os
 import subprocess
 from pathlib import Path
 
@@ -83,10 +82,8 @@ def test_sgd_follows_the_formula_and_leaves_the_step_in_the_diff(fields, records
 
 
 @pytest.fixture
-def bvlc_train():
-    if not (folder := os.environ.get("CAFFELITE_BVLC")):
-        pytest.skip("CAFFELITE_BVLC does not name an installation of BVLC Caffe")
-    command = [Path(folder, "bin", "caffe"), "train", "-solver", "solver.prototxt"]
+def bvlc_train(bvlc):
+    command = [bvlc / "caffe", "train", "-solver", "solver.prototxt"]
     return lambda *flags: subprocess.run([*command, *flags], check=True, capture_output=True)
 
 
