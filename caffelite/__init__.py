@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from caffelite._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from caffelite.classifier import Classifier as Classifier
+    from caffelite.detector import Detector as Detector
     from caffelite.device import set_device as set_device
     from caffelite.device import set_mode_cpu as set_mode_cpu
     from caffelite.device import set_mode_gpu as set_mode_gpu
@@ -20,22 +22,28 @@ if TYPE_CHECKING:
     from caffelite.layers import layer_type_list as layer_type_list
     from caffelite.log import init_log as init_log
     from caffelite.net import Net as Net
+    from caffelite.net_spec import NetSpec as NetSpec
+    from caffelite.net_spec import params as params
+    from caffelite.net_spec import to_proto as to_proto
     from caffelite.rng import set_random_seed as set_random_seed
     from caffelite.solvers import SGDSolver as SGDSolver
     from caffelite.solvers import get_solver as get_solver
 
 _EXPORTS = {
+    "classifier": ["Classifier"],
+    "detector": ["Detector"],
     "device": ["set_device", "set_mode_cpu", "set_mode_gpu"],
     "engine": ["Blob"],
     "errors": ["CaffeError"],
     "layers": ["TEST", "TRAIN", "Layer", "layer_type_list"],
     "log": ["init_log"],
     "net": ["Net"],
+    "net_spec": ["NetSpec", "params", "to_proto"],
     "rng": ["set_random_seed"],
     "solvers": ["SGDSolver", "get_solver"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-_SUBMODULES = ["db", "formats", "proto"]
+_SUBMODULES = ["coord_map", "draw", "io", "layers", "net_spec", "db", "formats", "proto"]
 __all__ = [*_HOMES, *_SUBMODULES]
 
 

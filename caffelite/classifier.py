@@ -1,0 +1,82 @@
+"""pycaffe's Classifier: a net with the scaling and cropping of images around it."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffelite import io
+from caffelite.engine import Array
+from caffelite.errors import DataError, DefinitionError, ShapeError
+from caffelite.files import StrPath
+from caffelite.layers import TEST
+from caffelite.net import Net
+from caffelite.proto.caffe_pb2 import NetParameter
+
+
+class ImageModel(Net):
+    """A trained net whose first input takes images, with the `transformer` that prepares them."""
+
+    def __init__(
+        self,
+        model_file: StrPath | NetParameter,
+        pretrained_file: StrPath | bytes,
+        mean: ArrayLike | None = None,
+        input_scale: float | None = None,
+        raw_scale: float | None = None,
+        channel_swap: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(model_file, TEST, weights=pretrained_file)
+        if not self.inputs or len(self.blobs[self.inputs[0]].shape) != 4:
+            raise DefinitionError("The net needs an input of shape (batch, channels, height, width): use a deploy net")
+        name = self.inputs[0]
+        self.transformer = io.Transformer({name: tuple(self.blobs[name].shape)})
+        self.transformer.set_transpose(name, (2, 0, 1))
+        if mean is not None:
+            self.transformer.set_mean(name, mean)
+        if input_scale is not None:
+            self.transformer.set_input_scale(name, input_scale)
+        if raw_scale is not None:
+            self.transformer.set_raw_scale(name, raw_scale)
+        if channel_swap is not None:
+            self.transformer.set_channel_swap(name, channel_swap)
+
+    def run_images(self, images: Iterable[io.Image]) -> Array:
+        """The first output for each image. Only one batch of them is in memory at a time."""
+        name, outputs = self.inputs[0], []
+        shape, prepared = self.blobs[name].shape, (self.transformer.preprocess(name, image) for image in images)
+        while batch := list(islice(prepared, shape[0])):
+            if len(batch[0]) != shape[1]:
+                raise ShapeError(f"Input '{name}' has {shape[1]} channel(s), but the image has {len(batch[0])}")
+            outputs.append(self.forward_all(None, **{name: np.stack(batch)})[self.outputs[0]])
+        if not outputs:
+            raise DataError("There are no images to run the net on")
+        return np.concatenate(outputs)
+
+
+class Classifier(ImageModel):
+    """Images are resized to `image_dims` and cropped to the net's input. The other options are the Transformer's."""
+
+    def __init__(
+        self,
+        model_file: StrPath | NetParameter,
+        pretrained_file: StrPath | bytes,
+        image_dims: Sequence[int] | None = None,
+        mean: ArrayLike | None = None,
+        input_scale: float | None = None,
+        raw_scale: float | None = None,
+        channel_swap: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap)
+        self.crop_dims = np.array(self.blobs[self.inputs[0]].shape[2:])
+        self.image_dims = self.crop_dims if image_dims is None or not len(image_dims) else image_dims
+
+    def predict(self, inputs: Iterable[io.Image], oversample: bool = True) -> Array:
+        """The first output for each (height, width, channels) image: the mean over ten crops, or the center's."""
+        images = (io.resize_image(image, self.image_dims) for image in inputs)
+        if not oversample:
+            return self.run_images(io.center_crop(image, self.crop_dims) for image in images)
+        outputs = self.run_images(crop for image in images for crop in io.oversample([image], self.crop_dims))
+        means: Array = outputs.reshape(len(outputs) // 10, 10, -1).mean(axis=1)
+        return means
