@@ -131,6 +131,18 @@ class Slide(ViewOp):
             strides.append(x.strides[axis] * window.dilation)
         return x._replace(shape=tuple(shape), strides=tuple(strides))
 
+    def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
+        """One axis at a time, each tap goes back to the cells that it came from."""
+        for axis, window in reversed(list(enumerate(self.windows, self.axis))):
+            *sizes, _ = dy.shape
+            shape, terms = (*sizes[:axis], inputs[0].shape[axis], *sizes[axis + 1 :]), []
+            for tap in range(window.size):
+                place = list(map(range, sizes))
+                place[axis] = range(tap * window.dilation, shape[axis], window.stride)[: sizes[axis]]
+                terms.append(embed(dy[..., tap : tap + 1].reshape(*sizes), shape, tuple(place)))
+            dy = sum(terms[1:], terms[0])
+        return [dy]
+
 
 @dataclass(frozen=True)
 class Assemble(Op):

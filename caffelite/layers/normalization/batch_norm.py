@@ -1,6 +1,6 @@
 """Batch normalisation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from caffelite.engine import Shape, Tensor, affine, constant, current_graph, equal, full, sqrt, where, with_gradient
 from caffelite.errors import ShapeError
@@ -9,12 +9,11 @@ from caffelite.layers.op_layer import Learned, OpLayer
 from caffelite.proto.caffe_pb2 import BatchNormParameter
 
 
-def standardized(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """x with zero mean and unit variance in each channel, and the mean and the biased variance that it had."""
-    axes = [axis for axis in range(x.ndim) if axis != 1]
+def standardized(x: Tensor, axes: Sequence[int], spread: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """(x - mean) / spread(variance) along the axes, with that mean and that biased variance."""
     mean = x.mean(axes)
     variance = ((x - mean) * (x - mean)).mean(axes)
-    scale = 1 / sqrt(variance + eps)
+    scale = 1 / spread(variance)
     y = with_gradient((x - mean) * scale, [x], lambda y, dy: [(dy - dy.mean(axes) - y * (dy * y).mean(axes)) * scale])
     return y, mean, variance
 
@@ -45,7 +44,8 @@ class BatchNorm(OpLayer, type="BatchNorm", bottoms=1, tops=1):
         if not x.count:
             return x
 
-        y, mean, variance = standardized(x, param.eps)
+        axes = [axis for axis in range(x.ndim) if axis != 1]
+        y, mean, variance = standardized(x, axes, lambda variance: sqrt(variance + param.eps))
         samples = x.count // means.count
         unbiased = variance * constant(samples / (samples - 1) if samples > 1 else 1)
         news = mean.reshape(*means.shape), unbiased.reshape(*means.shape), full((1,), 1)

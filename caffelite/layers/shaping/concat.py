@@ -1,9 +1,18 @@
 """Joining blobs along an axis."""
 
+from google.protobuf.message import Message
+
 from caffelite.engine import Tensor, concatenate
 from caffelite.errors import DefinitionError
 from caffelite.layers.op_layer import OpLayer
 from caffelite.proto.caffe_pb2 import ConcatParameter
+
+
+def chosen_axis(param: Message, old_name: str) -> int:
+    """The `axis` field, which may go by its old name."""
+    if param.HasField("axis") and param.HasField(old_name):
+        raise DefinitionError(f"give either axis or {old_name}, not both")
+    return int(getattr(param, old_name if param.HasField(old_name) else "axis"))
 
 
 class Concat(OpLayer, type="Concat", bottoms=(1, None), tops=1):
@@ -12,6 +21,4 @@ class Concat(OpLayer, type="Concat", bottoms=(1, None), tops=1):
     param: ConcatParameter
 
     def value(self, *xs: Tensor) -> Tensor:
-        if self.param.HasField("axis") and self.param.HasField("concat_dim"):
-            raise DefinitionError("give either axis or concat_dim, not both")
-        return concatenate(xs, self.param.concat_dim if self.param.HasField("concat_dim") else self.param.axis)
+        return concatenate(xs, chosen_axis(self.param, "concat_dim"))

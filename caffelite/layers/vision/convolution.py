@@ -1,4 +1,4 @@
-"""Convolution."""
+"""Convolution and its transpose."""
 
 from collections.abc import Iterator
 from math import prod
@@ -69,3 +69,16 @@ class Convolution(OpLayer, type="Convolution", bottoms=(1, None), tops=(1, None)
         if bias is not None:
             y = affine(y, shift=bias.reshape(y.shape[1]).aligned(1, y.ndim))
         return y.reshape(*x.shape[:axis], *y.shape[1:])
+
+
+class Deconvolution(Convolution, type="Deconvolution"):
+    """The transpose of Convolution, plus a bias: a stride enlarges the image, and a pad trims the result."""
+
+    def weight_channels(self, channels: int) -> tuple[int, int]:
+        return channels, self.param.num_output // self.param.group
+
+    def convolve(self, x: Tensor, weights: Tensor) -> Tensor:
+        space = tuple(w.reach(size) - 2 * w.pad for w, size in zip(self.windows, x.shape[2:], strict=True))
+        if min(space, default=1) < 1:
+            raise ShapeError(f"pad {tuple(w.pad for w in self.windows)} leaves nothing of the result")
+        return engine.TransposedConvolution(self.windows, space, self.param.group)(x, weights)
