@@ -1620,6 +1620,10 @@ class PoolingParameter(_message.Message):
     GLOBAL_POOLING_FIELD_NUMBER: _builtins.int
     ROUND_MODE_FIELD_NUMBER: _builtins.int
     CEIL_MODE_FIELD_NUMBER: _builtins.int
+    PAD_T_FIELD_NUMBER: _builtins.int
+    PAD_B_FIELD_NUMBER: _builtins.int
+    PAD_L_FIELD_NUMBER: _builtins.int
+    PAD_R_FIELD_NUMBER: _builtins.int
     pool: Global___PoolingParameter.PoolMethod.ValueType
     pad: _builtins.int
     pad_h: _builtins.int
@@ -1634,6 +1638,10 @@ class PoolingParameter(_message.Message):
     global_pooling: _builtins.bool
     round_mode: Global___PoolingParameter.RoundMode.ValueType
     ceil_mode: _builtins.bool
+    pad_t: _builtins.int
+    pad_b: _builtins.int
+    pad_l: _builtins.int
+    pad_r: _builtins.int
     def __init__(
         self,
         *,
@@ -1651,10 +1659,14 @@ class PoolingParameter(_message.Message):
         global_pooling: _builtins.bool | None = ...,
         round_mode: Global___PoolingParameter.RoundMode.ValueType | None = ...,
         ceil_mode: _builtins.bool | None = ...,
+        pad_t: _builtins.int | None = ...,
+        pad_b: _builtins.int | None = ...,
+        pad_l: _builtins.int | None = ...,
+        pad_r: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", "engine", "global_pooling", "kernel_h", "kernel_size", "kernel_w", "pad", "pad_h", "pad_w", "pool", "round_mode", "stride", "stride_h", "stride_w"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", "engine", "global_pooling", "kernel_h", "kernel_size", "kernel_w", "pad", "pad_b", "pad_h", "pad_l", "pad_r", "pad_t", "pad_w", "pool", "round_mode", "stride", "stride_h", "stride_w"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", "engine", "global_pooling", "kernel_h", "kernel_size", "kernel_w", "pad", "pad_h", "pad_w", "pool", "round_mode", "stride", "stride_h", "stride_w"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", "engine", "global_pooling", "kernel_h", "kernel_size", "kernel_w", "pad", "pad_b", "pad_h", "pad_l", "pad_r", "pad_t", "pad_w", "pool", "round_mode", "stride", "stride_h", "stride_w"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___PoolingParameter: _TypeAlias = PoolingParameter
