@@ -10,7 +10,21 @@ from caffelite import __version__
 from caffelite.cli.flags import Parser
 from caffelite.errors import CaffeError, CaffeWarning, did_you_mean
 
-COMMANDS = ("train", "test", "time", "demo")
+COMMANDS = (
+    "train",
+    "test",
+    "time",
+    "demo",
+    "predict",
+    "summary",
+    "draw",
+    "plot",
+    "parse_log",
+    "device_query",
+    "upgrade_net_proto_text",
+    "upgrade_net_proto_binary",
+    "upgrade_solver_proto_text",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,7 +70,7 @@ def _load(name: str) -> ModuleType:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:8}{(_load(name).__doc__ or name).splitlines()[0]}" for name in COMMANDS)
+    commands = "\n".join(f"  {name:27}{(_load(name).__doc__ or name).splitlines()[0]}" for name in COMMANDS)
     return f"usage: caffelite COMMAND [flags]\n\n{commands}\n\n`caffelite COMMAND --help` lists a command's flags."
 
 

@@ -1,0 +1,85 @@
+"""Run a trained net on images: print the best classes, or save the outputs.
+
+IN is an image, a folder of images or a .npy of shape (images, height, width, channels). If the last of several
+paths ends in .npy, it is OUT: the outputs are saved there. Pixels go from RGB in 0..1 through -channel_swap,
+-raw_scale, the mean and -input_scale.
+
+examples:
+  caffelite predict cat.jpg -model deploy.prototxt -weights net.caffemodel -mean_value 104,117,123 -labels synset.txt
+  caffelite predict photos scores.npy -model deploy.prototxt -weights net.caffemodel -images_dim 256,256
+"""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from caffelite import device, io
+from caffelite.classifier import Classifier
+from caffelite.cli.flags import Parser, comma_list, positive
+from caffelite.errors import DefinitionError
+from caffelite.text import printable
+from caffelite.tools.predict import is_array, read_images, read_labels, read_mean, save_array, top_classes
+
+
+def configure(parser: Parser) -> None:
+    parser.add_argument("paths", metavar="IN", nargs="+", type=Path, help="the images, and optionally OUT")
+    parser.flag("model", "FILE", "the net's deploy prototxt", type=Path)
+    parser.flag("weights", "FILE", "its caffemodel", type=Path)
+    parser.flag("model_def", "FILE", "classify.py's name for -model", type=Path, dest="model")
+    parser.flag("pretrained_model", "FILE", "classify.py's name for -weights", type=Path, dest="weights")
+    parser.flag("labels", "FILE", "class names, one a line")
+    parser.flag("top", "N", "how many classes to print", type=positive, default=5)
+    parser.flag("images_dim", "H,W", "resize to this and average ten crops; by default, fit the input", type=integers)
+    parser.switch("center_only", "with -images_dim, take the center crop only")
+    parser.flag("channel_swap", "A,B,C", "the order of channels: 2,1,0 (BGR) by default, '' for RGB", type=integers)
+    parser.flag("raw_scale", "X", "the factor before the mean is subtracted", type=float, default=255.0)
+    parser.flag("mean_file", "FILE", "the mean, as .npy or binaryproto")
+    parser.flag("mean_value", "A,B,C", "the mean of each channel, in the net's order", type=numbers)
+    parser.flag("input_scale", "X", "the factor after the mean is subtracted", type=float)
+    parser.flag("ext", "EXT", "take only such files from a folder")
+    parser.switch("gpu", "ask for a GPU")
+
+
+def integers(text: str) -> list[int]:
+    return [int(item) for item in comma_list(text)]
+
+
+def numbers(text: str) -> list[float]:
+    return [float(item) for item in comma_list(text)]
+
+
+def run(flags: Namespace) -> None:
+    out = flags.paths.pop() if len(flags.paths) > 1 and is_array(flags.paths[-1]) else None
+    labels = read_labels(flags.labels) if flags.labels else None
+    net, names = _classifier(flags), []
+
+    def images() -> Iterator[io.Image]:
+        for name, image in read_images(flags.paths, net.blobs[net.inputs[0]].shape[1] != 1, flags.ext):
+            names.append(name)
+            yield image
+
+    outputs = net.predict(images(), oversample=bool(flags.images_dim) and not flags.center_only)
+    if out:
+        save_array(out, outputs)
+        print(f"Wrote {out}, of shape {outputs.shape}")
+    for name, scores in zip(names, outputs, strict=True):
+        if labels is not None or not out:
+            best = top_classes(scores, flags.top, labels)
+            print(printable(name))
+            for number, label, score in best:
+                print(f"  {score:7.4f}  {number:>{len(str(scores.size - 1))}}  {printable(label)}".rstrip())
+
+
+def _classifier(flags: Namespace) -> Classifier:
+    if not flags.model or not flags.weights:
+        raise DefinitionError("give the net with -model and its weights with -weights")
+    if flags.mean_file and flags.mean_value:
+        raise DefinitionError("give -mean_file or -mean_value, but not both")
+    if flags.gpu:
+        device.set_mode_gpu()
+    mean = read_mean(flags.mean_file) if flags.mean_file else flags.mean_value or None
+    swap = flags.channel_swap or None
+    net = Classifier(flags.model, flags.weights, flags.images_dim, mean, flags.input_scale, flags.raw_scale, swap)
+    if flags.channel_swap is None and net.blobs[net.inputs[0]].shape[1] == 3:
+        net.transformer.set_channel_swap(net.inputs[0], (2, 1, 0))
+    return net
