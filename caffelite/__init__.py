@@ -11,9 +11,15 @@ from caffelite._version import __version__ as __version__
 if TYPE_CHECKING:
     from caffelite.classifier import Classifier as Classifier
     from caffelite.detector import Detector as Detector
+    from caffelite.device import has_nccl as has_nccl
     from caffelite.device import set_device as set_device
     from caffelite.device import set_mode_cpu as set_mode_cpu
     from caffelite.device import set_mode_gpu as set_mode_gpu
+    from caffelite.device import set_multiprocess as set_multiprocess
+    from caffelite.device import set_solver_count as set_solver_count
+    from caffelite.device import set_solver_rank as set_solver_rank
+    from caffelite.device import solver_count as solver_count
+    from caffelite.device import solver_rank as solver_rank
     from caffelite.engine import Blob as Blob
     from caffelite.errors import CaffeError as CaffeError
     from caffelite.layers import TEST as TEST
@@ -26,13 +32,24 @@ if TYPE_CHECKING:
     from caffelite.net_spec import params as params
     from caffelite.net_spec import to_proto as to_proto
     from caffelite.rng import set_random_seed as set_random_seed
+    from caffelite.solvers import NCCL as NCCL
+    from caffelite.solvers import AdaDeltaSolver as AdaDeltaSolver
+    from caffelite.solvers import AdaGradSolver as AdaGradSolver
+    from caffelite.solvers import AdamSolver as AdamSolver
+    from caffelite.solvers import NesterovSolver as NesterovSolver
+    from caffelite.solvers import RMSPropSolver as RMSPropSolver
     from caffelite.solvers import SGDSolver as SGDSolver
+    from caffelite.solvers import Solver as Solver
     from caffelite.solvers import get_solver as get_solver
+    from caffelite.timer import Timer as Timer
 
 _EXPORTS = {
     "classifier": ["Classifier"],
     "detector": ["Detector"],
-    "device": ["set_device", "set_mode_cpu", "set_mode_gpu"],
+    "device": [
+        "has_nccl", "set_device", "set_mode_cpu", "set_mode_gpu", "set_multiprocess", "set_solver_count",
+        "set_solver_rank", "solver_count", "solver_rank",
+    ],
     "engine": ["Blob"],
     "errors": ["CaffeError"],
     "layers": ["TEST", "TRAIN", "Layer", "layer_type_list"],
@@ -40,10 +57,14 @@ _EXPORTS = {
     "net": ["Net"],
     "net_spec": ["NetSpec", "params", "to_proto"],
     "rng": ["set_random_seed"],
-    "solvers": ["SGDSolver", "get_solver"],
-}
+    "solvers": [
+        "NCCL", "AdaDeltaSolver", "AdaGradSolver", "AdamSolver", "NesterovSolver", "RMSPropSolver", "SGDSolver",
+        "Solver", "get_solver",
+    ],
+    "timer": ["Timer"],
+}  # fmt: skip
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-_SUBMODULES = ["coord_map", "draw", "io", "layers", "net_spec", "db", "formats", "proto"]
+_SUBMODULES = ["_caffe", "log", "coord_map", "draw", "io", "layers", "net_spec", "db", "formats", "proto"]
 __all__ = [*_HOMES, *_SUBMODULES]
 
 

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 from datetime import datetime
+from types import ModuleType
 
 _SEVERITIES = (logging.DEBUG, logging.WARNING, logging.ERROR, logging.CRITICAL)
 
@@ -36,6 +37,14 @@ def init_log(level: int | None = None, stderr: bool = True) -> None:
     logger.setLevel(_severity(level) if stderr else max(_severity(level), logging.ERROR))
 
 
+class _CallableModule(ModuleType):
+    """pycaffe's function `caffe.log` has this module's name, so calling the module logs a line."""
+
+    def __call__(self, message: str) -> None:
+        logger.info(message, stacklevel=2)
+
+
+sys.modules[__name__].__class__ = _CallableModule
 logger.addHandler(_GlogHandler())
 logger.propagate = False
 logger.setLevel(max(_severity(None), logging.INFO))

@@ -13,7 +13,7 @@ from caffelite.errors import CaffeWarning, WeightsError
 from caffelite.layers import TEST
 from caffelite.log import logger
 from caffelite.net import Net
-from caffelite.solvers.scores import Scores, describe, evaluate
+from caffelite.net.scores import Scores, describe, evaluate
 
 
 def configure(parser: Parser) -> None:

@@ -12,8 +12,8 @@ from pathlib import Path
 from caffelite.cli.flags import Parser, add_net_flags, comma_list, positive, start_as_caffe
 from caffelite.log import logger
 from caffelite.net import Net
+from caffelite.net.timing import Timing, time_net
 from caffelite.proto.caffe_pb2 import Phase
-from caffelite.solvers.timing import Timing, time_net
 
 
 def configure(parser: Parser) -> None:
@@ -34,7 +34,7 @@ def run(flags: Namespace) -> None:
     forward, backward = time_net(net, flags.iterations)
     passes = {"forward": forward, "backward": backward}
     logger.info("Average time per layer: ")
-    for layer in net.layers:
+    for layer in net.wiring.layers:
         for direction, timing in passes.items():
             logger.info(f"{layer.name:>10}\t{direction}: {1000 * timing.of(layer.name):g} ms.")
     both = forward.seconds + backward.seconds

@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffelite.engine import Array, Blob, Workspace, schedule
-from caffelite.engine.recent import Recent
-from caffelite.errors import DefinitionError, ShapeError, did_you_mean
+from caffelite.engine import Array
+from caffelite.errors import DefinitionError, ShapeError
 from caffelite.files import StrPath
-from caffelite.layers import TEST, TRAIN, Layer
+from caffelite.layers import TEST, TRAIN
+from caffelite.layers.data.memory import MemoryData
 from caffelite.net import weights as stored_weights
-from caffelite.net.site import Version
+from caffelite.net.batches import Batches
+from caffelite.net.hooks import Hook, Hooks
+from caffelite.net.pickling import Pickled
+from caffelite.net.runner import Runner
+from caffelite.net.structure import Structure
 from caffelite.net.wiring import Wiring
-from caffelite.proto import NetDefinition, read_net, read_weights, write_binary
+from caffelite.proto import NetDefinition, hdf5, read_net, read_weights, write_binary
 from caffelite.proto.caffe_pb2 import NetParameter, NetState, Phase
 
 Weights = StrPath | bytes
 
 
-class _Run(NamedTuple):
-    """A pass, and the in-place chains that it leaves finished or half done."""
-
-    calls: list[Callable[[], None]]
-    overwritten: frozenset[Version] = frozenset()
-    intact: frozenset[Version] = frozenset()
-
-
-class Net:
+class Net(Structure):
     """A net of layers, built from a prototxt's path, its text or a NetParameter.
 
         Net(definition, caffelite.TEST, weights="model.caffemodel")
@@ -60,49 +54,21 @@ class Net:
         state = NetState(phase=Phase.ValueType(phase), level=level or 0)
         state.stage.extend([*definition.param.state.stage, *([stages] if isinstance(stages, str) else stages or ())])
 
-        self.name: str = definition.param.name
-        self.phase: int = int(phase)
-        self.wiring: Wiring = Wiring(definition, state)
-        self.workspace: Workspace = Workspace()
-        self.blobs: OrderedDict[str, Blob] = self.wiring.blobs
-        self.inputs: list[str] = self.wiring.inputs
-        self.outputs: list[str] = self.wiring.outputs
-        self.layers: list[Layer] = [site.layer for site in self.wiring.sites]
-        self._runs: Recent[tuple[object, ...], _Run] = Recent(4 * len(self.layers) + 8)
-        self._intact: frozenset[Version] = frozenset()
+        self.wiring = Wiring(definition, state)
+        self.runner = Runner(self.wiring)
         if weights is not None:
             self.copy_from(weights, strict=strict)
 
-    def __repr__(self) -> str:
-        inputs = ", ".join(f"{name}{list(self.blobs[name].shape)}" for name in self.inputs)
-        size = sum(parameter.blob.count for parameter in self.wiring.parameters)
-        return (
-            f"<Net {self.name!r} in {('TRAIN', 'TEST')[self.phase]}: {len(self.layers)} layers, {size:,} parameters, "
-            f"({inputs}) -> ({', '.join(self.outputs)})>"
-        )
+    def __getstate__(self) -> tuple[Pickled, dict[str, Any]]:
+        """For pickle and deepcopy. Attributes that a subclass or a user added go along, but hooks do not."""
+        added = {k: v for k, v in vars(self).items() if k not in ("wiring", "runner") and not hasattr(Net, k)}
+        return Pickled.of(self.wiring), added
 
-    @cached_property
-    def layer_dict(self) -> OrderedDict[str, Layer]:
-        return OrderedDict((layer.name, layer) for layer in self.layers)
-
-    @cached_property
-    def params(self) -> OrderedDict[str, list[Blob]]:
-        """The parameter blobs of each layer that has any."""
-        return OrderedDict((layer.name, layer.blobs) for layer in self.layers if layer.blobs)
-
-    @cached_property
-    def bottom_names(self) -> OrderedDict[str, list[str]]:
-        return OrderedDict((site.layer.name, [v.name for v in site.bottoms]) for site in self.wiring.sites)
-
-    @cached_property
-    def top_names(self) -> OrderedDict[str, list[str]]:
-        return OrderedDict((site.layer.name, [v.name for v in site.tops]) for site in self.wiring.sites)
-
-    @cached_property
-    def blob_loss_weights(self) -> OrderedDict[str, float]:
-        return OrderedDict(
-            (v.name, w) for site in self.wiring.sites for v, w in zip(site.tops, site.loss_weights, strict=True)
-        )
+    def __setstate__(self, state: tuple[Pickled, dict[str, Any]]) -> None:
+        pickled, added = state
+        self.wiring = pickled.rebuild()
+        self.runner = Runner(self.wiring)
+        vars(self).update(added)
 
     def forward(
         self, blobs: Iterable[str] | None = None, start: str | None = None, end: str | None = None, **inputs: ArrayLike
@@ -116,7 +82,7 @@ class Net:
         wanted = self._named([*names, *blobs] if blobs else names)
         if inputs:
             self._fill(inputs, self.inputs, diff=False)
-        self._run_forward(first, last, *wanted.values())
+        self.runner.forward(first, last, *wanted.values())
         return {name: blob.data_storage.array(blob.shape, live=False) for name, blob in wanted.items()}
 
     def backward(
@@ -131,8 +97,50 @@ class Net:
         wanted = self._named([*names, *(diffs or ())])
         if seeds:
             self._fill(seeds, self.outputs, diff=True)
-        self._run_backward(first, last, *wanted.values())
+        self.runner.backward(first, last, *wanted.values())
         return {name: blob.diff_storage.array(blob.shape, live=False) for name, blob in wanted.items()}
+
+    def forward_all(self, blobs: Sequence[str] | None = None, **inputs: ArrayLike) -> dict[str, Array]:
+        """`forward` for inputs of any length, a batch at a time."""
+        _check_names(inputs, self.inputs, diff=False)
+        batches = Batches(inputs, self.blobs)
+        return batches.join([self.forward(blobs, None, None, **batch) for batch in batches])
+
+    def forward_backward_all(
+        self, blobs: Sequence[str] | None = None, diffs: Sequence[str] | None = None, **arrays: ArrayLike
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """`forward` and `backward` for arrays of any length: the inputs' data and the outputs' diffs."""
+        if strangers := sorted(arrays.keys() - {*self.inputs, *self.outputs}):
+            raise DefinitionError(f"{strangers} are neither inputs {self.inputs} nor outputs {self.outputs}")
+        batches, results, gradients = Batches(arrays, self.blobs), [], []
+        for batch in batches:
+            inputs, seeds = ({n: batch[n] for n in names if n in batch} for names in (self.inputs, self.outputs))
+            results.append(self.forward(blobs, None, None, **inputs))
+            gradients.append(self.backward(diffs, None, None, **seeds))
+        return batches.join(results), batches.join(gradients)
+
+    def set_input_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
+        """Give the net's first MemoryData layer the arrays to take its batches from."""
+        for layer in self.wiring.layers:
+            if isinstance(layer, MemoryData):
+                layer.reset(data, labels)
+                return
+        raise DefinitionError("set_input_arrays needs a net with a MemoryData layer")
+
+    _set_input_arrays = set_input_arrays
+
+    def before_forward(self, hook: Hook) -> None:
+        """From now on, call `hook` with each layer's number before its forward step. The other three are alike."""
+        self.runner.forward_hooks += Hooks(before=(hook,))
+
+    def after_forward(self, hook: Hook) -> None:
+        self.runner.forward_hooks += Hooks(after=(hook,))
+
+    def before_backward(self, hook: Hook) -> None:
+        self.runner.backward_hooks += Hooks(before=(hook,))
+
+    def after_backward(self, hook: Hook) -> None:
+        self.runner.backward_hooks += Hooks(after=(hook,))
 
     def reshape(self) -> None:
         """Bring every blob's shape in line with the inputs'. `forward` does that by itself."""
@@ -146,75 +154,37 @@ class Net:
     def copy_from(self, *sources: Weights, strict: bool = False) -> None:
         """Load the weights of layers with the same names. One that gets none is a warning, or if `strict` an error."""
         files = [("the weights" if isinstance(s, bytes) else os.fspath(s), read_weights(s)) for s in sources]
-        stored_weights.load(self.layers, files, strict=strict)
+        stored_weights.load(self.wiring.layers, files, strict=strict)
 
     def share_with(self, other: Net) -> None:
         """Use the very weights of the other net's layers of the same names."""
-        stored_weights.share(self.layers, other.layers)
+        stored_weights.share(self.wiring.layers, other.wiring.layers)
 
     def to_proto(self, write_diff: bool = False) -> NetParameter:
-        return stored_weights.to_proto(self.name, self.layers, diffs=write_diff)
+        return stored_weights.to_proto(self.name, self.wiring.layers, diffs=write_diff)
 
     def save(self, path: StrPath) -> None:
         write_binary(path, self.to_proto())
 
+    def save_hdf5(self, path: StrPath, write_diff: bool = False) -> None:
+        hdf5.write_weights(path, stored_weights.to_stored(self.wiring.layers, diffs=write_diff))
+
+    def load_hdf5(self, path: StrPath) -> None:
+        """The same as `copy_from`, which tells the formats apart by content."""
+        self.copy_from(path)
+
     def _forward(self, first: int, last: int) -> float:
         """Run layers by their numbers, and return their loss."""
-        self._run_forward(first, last)
-        sites = self.wiring.sites[first : last + 1]
-        return sum(
-            float(np.vdot(top.blob.peek(), top.blob.peek(diff=True)))
-            for site, top in self.wiring.losses
-            if site in sites
-        )
+        self.runner.forward(first, last)
+        sites = self.wiring.between(first, last)
+        tops = [top.blob for site, top in self.wiring.losses if site in sites]
+        return float(sum(np.vdot(top.peek(), top.peek(diff=True)) for top in tops))
 
     def _backward(self, last: int, first: int) -> None:
-        self._run_backward(first, last)
-
-    def _run_forward(self, first: int, last: int | None, *wanted: Blob) -> None:
-        key = first, last, wanted
-        run = self._runs.find(key)
-        if run is None:
-            sites = self.wiring.between(first, last)
-            overwritten = frozenset(version for site in sites for version in site.overwrites)
-            intact = frozenset(top for site in sites for top in site.tops if top.kept is not None) - overwritten
-            calls = schedule(self.wiring.forward(first, last, wanted), self.workspace)
-            run = self._runs.keep(key, _Run(calls, overwritten, intact))
-        for call in run.calls:
-            call()
-        self._intact = self._intact - run.overwritten | run.intact
-
-    def _run_backward(self, first: int, last: int | None, *wanted: Blob) -> None:
-        key = first, last, wanted, self._intact
-        run = self._runs.find(key) or self._runs.keep(
-            key, _Run(schedule(self.wiring.backward(first, last, wanted, self._intact), self.workspace))
-        )
-        for call in run.calls:
-            call()
-
-    @cached_property
-    def _indices(self) -> dict[str, int]:
-        return {layer.name: number for number, layer in reversed(list(enumerate(self.layers)))}
-
-    def _index(self, layer: str) -> int:
-        if layer not in self._indices:
-            raise DefinitionError(f"The net has no layer '{layer}'.{did_you_mean(layer, self._indices)}")
-        return self._indices[layer]
-
-    def _named(self, names: Sequence[str]) -> dict[str, Blob]:
-        try:
-            return {name: self.blobs[name] for name in names}
-        except KeyError as error:
-            raise DefinitionError(f"The net has no blob {error}.{did_you_mean(error.args[0], self.blobs)}") from None
+        self.runner.backward(first, last)
 
     def _fill(self, arrays: Mapping[str, ArrayLike], expected: Sequence[str], *, diff: bool) -> None:
-        if arrays.keys() != set(expected):
-            what = (
-                "Top diff arguments do not match net outputs"
-                if diff
-                else "Input blob arguments do not match net inputs"
-            )
-            raise DefinitionError(f"{what}: got {list(arrays)} for {list(expected)}")
+        _check_names(arrays, expected, diff=diff)
         for name, values in arrays.items():
             blob, array = self.blobs[name], np.asarray(values)
             if array.shape != blob.shape and not _broadcasts(array.shape, blob.shape):
@@ -224,6 +194,12 @@ class Net:
                 advice = "" if diff else f" Call net.blobs[{name!r}].reshape{array.shape} first."
                 raise ShapeError(f"{batched}'{name}' has shape {blob.shape}, but was given {array.shape}.{advice}")
             (blob.diff_storage if diff else blob.data_storage).assign(blob.shape, array)
+
+
+def _check_names(arrays: Mapping[str, ArrayLike], expected: Sequence[str], *, diff: bool) -> None:
+    if arrays.keys() != set(expected):
+        what = "Top diff arguments do not match net outputs" if diff else "Input blob arguments do not match net inputs"
+        raise DefinitionError(f"{what}: got {list(arrays)} for {list(expected)}")
 
 
 def _broadcasts(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
+from caffelite.engine import Blob
 from caffelite.errors import WeightsError, blaming, warn
 from caffelite.layers import Layer
 from caffelite.log import logger
-from caffelite.proto import StoredLayer
+from caffelite.proto import StoredBlob, StoredLayer
 from caffelite.proto.caffe_pb2 import NetParameter
 
 _RENAME = "To learn this layer from scratch instead, rename it."
@@ -39,7 +40,7 @@ def load(layers: Sequence[Layer], files: Sequence[tuple[str, Sequence[StoredLaye
                 )
         matches += found
 
-    filled = {blob.data_storage for layer, _ in matches for blob in layer.blobs}
+    filled = {blob.data_storage for match in matches for _, blob, _ in _pairs(*match)}
     used = {id(source) for _, source in matches}
     unused = [source for _, stored in files for source in stored if source.blobs and id(source) not in used]
     if empty := [layer for layer in needy if not all(blob.data_storage in filled for blob in layer.blobs)]:
@@ -52,7 +53,7 @@ def load(layers: Sequence[Layer], files: Sequence[tuple[str, Sequence[StoredLaye
     for source in unused:
         logger.debug(f"Ignoring source layer {source.name}")
     for layer, source in matches:
-        for blob, values in zip(layer.blobs, source.blobs, strict=True):
+        for _, blob, values in _pairs(layer, source):
             blob.assign(values.data.reshape(blob.shape))
 
 
@@ -78,6 +79,15 @@ def to_proto(name: str, layers: Sequence[Layer], *, diffs: bool) -> NetParameter
     return net
 
 
+def to_stored(layers: Sequence[Layer], *, diffs: bool) -> list[StoredLayer]:
+    """The layers that have weights, with copies of them."""
+    return [
+        StoredLayer(layer.name, [StoredBlob(b.peek(), b.peek(diff=True) if diffs else None) for b in layer.blobs])
+        for layer in layers
+        if layer.blobs
+    ]
+
+
 def _matches(layers: Sequence[Layer], sources: Sequence[W]) -> Iterator[tuple[Layer, W]]:
     """Layers that have weights, with their namesakes. Where a name repeats, they pair off in order."""
     by_name: defaultdict[str, list[W]] = defaultdict(list)
@@ -89,12 +99,19 @@ def _matches(layers: Sequence[Layer], sources: Sequence[W]) -> Iterator[tuple[La
             yield layer, by_name[layer.name].pop(0)
 
 
-def _check_shapes(layer: Layer, source: StoredLayer) -> None:
-    if len(source.blobs) != len(layer.blobs):
+def _pairs(layer: Layer, source: StoredLayer) -> list[tuple[int, Blob, StoredBlob]]:
+    """Each stored blob with its number and its target. An HDF5 file may leave out those that the layer shares."""
+    numbers, needed = source.numbers or range(len(source.blobs)), set(range(len(layer.blobs)))
+    shared = {number for number, spec in enumerate(layer.layer_param.param) if spec.name and source.numbers}
+    if not needed - shared <= set(numbers) <= needed:
         raise WeightsError(
             f"layer '{layer.name}' has {len(layer.blobs)} blobs, but {len(source.blobs)} are stored. {_RENAME}"
         )
-    for number, (blob, stored) in enumerate(zip(layer.blobs, source.blobs, strict=True)):
+    return [(number, layer.blobs[number], stored) for number, stored in zip(numbers, source.blobs, strict=True)]
+
+
+def _check_shapes(layer: Layer, source: StoredLayer) -> None:
+    for number, blob, stored in _pairs(layer, source):
         if not stored.fits(blob.shape):
             theirs, ours = ("x".join(map(str, shape)) or "a scalar" for shape in (stored.data.shape, blob.shape))
             raise WeightsError(

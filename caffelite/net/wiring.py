@@ -12,6 +12,7 @@ from caffelite.layers.data.prefetching import PrefetchingLayer
 from caffelite.net import report
 from caffelite.net.filtering import is_included
 from caffelite.net.gradient_flow import FlowLayer, gradient_flow
+from caffelite.net.hooks import NO_HOOKS, Hooks
 from caffelite.net.parameters import Parameters
 from caffelite.net.site import Site, Version
 from caffelite.net.splits import insert_splits
@@ -40,6 +41,7 @@ class Wiring:
         for site, flow in zip(self.sites, gradient_flow(flows, definition.param.force_backward), strict=True):
             site.flow = flow
 
+        self.layers = [site.layer for site in self.sites]
         self.inputs = [top.name for site in self.sites if isinstance(site.layer, Input) for top in site.tops]
         self.outputs = sorted(self._unread, key=str.encode)
         self.losses = [
@@ -49,7 +51,9 @@ class Wiring:
         self._choose_layouts()
         report.describe(self.sites, self.outputs)
 
-    def forward(self, first: int = 0, last: int | None = None, wanted: Iterable[Blob] = ()) -> list[Action]:
+    def forward(
+        self, first: int = 0, last: int | None = None, wanted: Iterable[Blob] = (), hooks: Hooks = NO_HOOKS
+    ) -> list[Action]:
         """The pass through these layers, both included. It stores the `wanted` blobs besides outputs and losses."""
         results = self._for_python | {blob.data_storage for blob in wanted}
 
@@ -57,11 +61,18 @@ class Wiring:
             return Role.RESULT if blob.data_storage in results else Role.DATA
 
         # A view that comes before the start still has to follow its bottom's shape.
-        sites = [site for site in self.sites[:first] if site in self._views] + self.between(first, last)
-        return [action for site in sites for action in site.forward(role)]
+        actions = [action for site in self.sites[:first] if site in self._views for action in site.forward(role)]
+        for number, site in enumerate(self.between(first, last), first):
+            actions += hooks.around(number, site.forward(role))
+        return actions
 
     def backward(
-        self, first: int = 0, last: int | None = None, wanted: Iterable[Blob] = (), intact: Container[Version] = ()
+        self,
+        first: int = 0,
+        last: int | None = None,
+        wanted: Iterable[Blob] = (),
+        intact: Container[Version] = (),
+        hooks: Hooks = NO_HOOKS,
     ) -> list[Action]:
         """The pass from layer `last` down to `first`."""
         results = {*wanted, *(top for site in self.sites if not isinstance(site.layer, OpLayer) for top in site.top)}
@@ -69,7 +80,8 @@ class Wiring:
         def role(blob: Blob) -> Role:
             return Role.RESULT if blob in results else Role.DIFF
 
-        return [action for site in reversed(self.between(first, last)) for action in site.backward(role, intact)]
+        numbered = reversed(list(enumerate(self.between(first, last), first)))
+        return [action for number, site in numbered for action in hooks.around(number, site.backward(role, intact))]
 
     def weighted_losses(self, graph: Graph) -> list[tuple[Site, Tensor]]:
         """Each loss top's share of the total. As in Caffe, its weight is whatever its diff holds."""

@@ -30,6 +30,13 @@ class StoredBlob:
         return self.data.shape == (*padding, *shape)
 
 
+@dataclass(frozen=True)
+class StoredLayer:
+    name: str
+    blobs: list[StoredBlob]
+    numbers: tuple[int, ...] = ()  # which of the layer's blobs these are, if the file numbers them
+
+
 def decode_blob(proto: BlobProto, values: NDArray[Any] | None = None) -> StoredBlob:
     """The arrays in `proto`. If its data was taken out beforehand, `values` is that data."""
     legacy = any(field.name in _LEGACY_AXES for field, _ in proto.ListFields())

@@ -51,14 +51,19 @@ def decoding(content: bytes, message_type: type[Message], origin: str) -> Iterat
     wanted = _KINDS[message_type][0] if message_type in _KINDS else f"a binary {message_type.__name__}"
     kind = None if _is_text(content) else _kind(content)
     if kind and kind is not message_type and message_type in _KINDS:
-        name, advice = _KINDS[kind]
-        raise FormatError(f"{origin} is {name}, not {wanted}. {advice}")
+        raise mistaken(origin, kind, message_type)
     try:
         yield
     except DecodeError as error:
         if _is_text(content):  # not checked sooner, because packed floats can pass for text
             raise FormatError(f"{origin} is a text file, such as a prototxt, not {wanted}.") from error
         raise FormatError(f"{origin} is truncated or corrupt ({len(content)} bytes), or is not {wanted}.") from error
+
+
+def mistaken(origin: str, kind: type[Message], wanted: type[Message]) -> FormatError:
+    """The error for one of Caffe's binary files in the place of another."""
+    name, advice = _KINDS[kind]
+    return FormatError(f"{origin} is {name}, not {_KINDS[wanted][0]}. {advice}")
 
 
 def _check_signature(content: bytes, origin: str) -> None:

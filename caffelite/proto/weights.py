@@ -5,15 +5,14 @@ leaves the values where they are: a caffemodel costs its own size in memory, onc
 """
 
 import os
-from dataclasses import dataclass
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from caffelite.errors import FormatError, blaming
 from caffelite.files import StrPath, read_bytes
-from caffelite.proto import wire
-from caffelite.proto.blobs import StoredBlob, decode_blob
+from caffelite.proto import hdf5, wire
+from caffelite.proto.blobs import StoredBlob, StoredLayer, decode_blob
 from caffelite.proto.caffe_pb2 import BlobProto, LayerParameter, NetParameter, V0LayerParameter, V1LayerParameter
 from caffelite.proto.diagnosis import decoding
 
@@ -22,15 +21,11 @@ _RAW_TYPE, _RAW_DATA = 10, 12
 _RAW_TYPES = {b"\0": "<f8", b"\1": "<f4", b"\2": "<f2"}
 
 
-@dataclass(frozen=True)
-class StoredLayer:
-    name: str
-    blobs: list[StoredBlob]
-
-
 def read_weights(source: StrPath | bytes) -> list[StoredLayer]:
-    """Every layer of a caffemodel (a path, or the file's content) in order, with or without blobs."""
+    """Every layer of a caffemodel (a path, or the file's content; binary or HDF5), with or without blobs."""
     content, origin = (source, "<weights>") if isinstance(source, bytes) else (read_bytes(source), os.fspath(source))
+    if content.startswith(hdf5.SIGNATURE):
+        return hdf5.read_weights(content, origin)
     layers = []
     with decoding(content, NetParameter, origin), blaming(origin):
         for number, kind, layer, _ in wire.fields(memoryview(content)):

@@ -7,18 +7,21 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from caffelite.errors import FileError, WeightsError, blaming, warn
+from caffelite.errors import FileError, WeightsError, blaming
 from caffelite.files import StrPath, describe
 from caffelite.log import logger
-from caffelite.proto import decode_blob, read_binary, write_binary
+from caffelite.proto import decode_blob, hdf5, read_state, write_binary
 from caffelite.proto.caffe_pb2 import SolverParameter, SolverState
 
 if TYPE_CHECKING:
     from caffelite.solvers.solver import Solver
 
 
-def check_writable(param: SolverParameter) -> None:
+def check_writable(solver: Solver) -> None:
     """Fail now, rather than after the training that the snapshot was to keep."""
+    param = solver.param
+    if param.snapshot_format == SolverParameter.HDF5:
+        hdf5.check_names([layer.name for layer in solver.net.wiring.layers if layer.blobs])
     folder = Path(f"{param.snapshot_prefix}_iter").parent
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         cause = "is not writable" if folder.is_dir() else "does not exist"
@@ -28,26 +31,31 @@ def check_writable(param: SolverParameter) -> None:
 def save(solver: Solver) -> str:
     """Write both files, and return the caffemodel's path."""
     param = solver.param
-    if param.snapshot_format == SolverParameter.HDF5:
-        warn("snapshot_format: HDF5 is not supported: writing binary snapshots.")
-    stem = f"{param.snapshot_prefix}_iter_{solver.iter}"
-    state = SolverState(iter=solver.iter, learned_net=f"{stem}.caffemodel", current_step=solver.current_step)
+    as_hdf5 = param.snapshot_format == SolverParameter.HDF5
+    kind, suffix = ("HDF5", ".h5") if as_hdf5 else ("binary proto", "")
+    model, path = (
+        f"{param.snapshot_prefix}_iter_{solver.iter}.{part}{suffix}" for part in ("caffemodel", "solverstate")
+    )
+    state = SolverState(iter=solver.iter, learned_net=model, current_step=solver.current_step)
     for blob in solver.history:
         blob.to_proto(into=state.history.add())
     for number, net in enumerate([solver.net, *solver.test_nets]):
-        for layer in net.layers:
+        for layer in net.wiring.layers:
             if values := layer.save_state():
                 state.layer_state.add(net=number, name=layer.name, value=values)
 
-    logger.info(f"Snapshotting to binary proto file {state.learned_net}")
-    write_binary(state.learned_net, solver.net.to_proto(param.snapshot_diff))
-    logger.info(f"Snapshotting solver state to binary proto file {stem}.solverstate")
-    write_binary(f"{stem}.solverstate", state)
-    return state.learned_net
+    logger.info(f"Snapshotting to {kind} file {model}")
+    if as_hdf5:
+        solver.net.save_hdf5(model, param.snapshot_diff)
+    else:
+        write_binary(model, solver.net.to_proto(param.snapshot_diff))
+    logger.info(f"Snapshotting solver state to {kind} file {path}")
+    (hdf5.write_state if as_hdf5 else write_binary)(path, state)
+    return model
 
 
 def restore(solver: Solver, path: StrPath) -> None:
-    state = read_binary(path, SolverState)
+    state = read_state(path)
     with blaming(os.fspath(path)):
         history = [decode_blob(proto) for proto in state.history]
         if len(history) != len(solver.history):
@@ -77,7 +85,7 @@ def _restore_layers(solver: Solver, state: SolverState) -> None:
     for entry in state.layer_state:
         saved[entry.net, entry.name].append(entry.value)
     for number, net in enumerate([solver.net, *solver.test_nets]):
-        for layer in net.layers:
+        for layer in net.wiring.layers:
             if layer.save_state() and saved[number, layer.name]:
                 layer.load_state(saved[number, layer.name].pop(0))
             elif net is solver.net:

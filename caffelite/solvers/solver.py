@@ -8,22 +8,33 @@ from collections.abc import Callable
 from functools import partial
 from statistics import fmean
 from time import perf_counter
-from typing import ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from caffelite import device, rng
-from caffelite.engine import Array, Graph, Traced, schedule
+from caffelite.engine import Action, Array, Graph, Traced
 from caffelite.errors import DefinitionError, DivergenceError, did_you_mean
 from caffelite.files import StrPath
 from caffelite.log import logger
+from caffelite.net import Net, debug_info, scores
+from caffelite.net.runner import Run
 from caffelite.proto.caffe_pb2 import SolverParameter
-from caffelite.solvers import rates, scores, snapshots
+from caffelite.solvers import rates, snapshots
 from caffelite.solvers.definition import Source, build_nets, load_definition
 from caffelite.solvers.update import Rule, Update
 
 _registry: dict[str, type[Solver]] = {}
 _DIVERGENCE_ADVICE = "Try a lower base_lr or clip_gradients, or set stop_on_divergence: false to go on regardless."
+
+
+class Callback(Protocol):
+    def on_start(self) -> object: ...
+    def on_gradients_ready(self) -> object: ...
+
+
+class _Interrupted(Exception):
+    """Ends a test, because the solver was asked to stop."""
 
 
 class Solver:
@@ -45,11 +56,12 @@ class Solver:
         self.param = param = load_definition(source)
         if param.HasField("solver_mode") and param.solver_mode == SolverParameter.GPU:
             device.set_mode_gpu()
-        if param.snapshot:
-            snapshots.check_writable(param)
+        self.check()
         if param.random_seed >= 0:
             rng.set_random_seed(param.random_seed)
         self.net, self.test_nets = build_nets(param)
+        if param.snapshot:
+            snapshots.check_writable(self)
         self.iter = 0
         self.current_step = 0
         """How often the rate has dropped under the step and multistep policies."""
@@ -57,7 +69,11 @@ class Solver:
         """Functions to call after each iteration."""
         self._update = Update(param, self.net.wiring.parameters, self.rule, self.histories)
         self.history = self._update.history
-        self._passes: dict[tuple[bool, bool], list[Callable[[], None]]] = {}
+        self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
+        self._batches: dict[tuple[object, ...], Run] = {}
+        self._updating = Traced("update", "", self._update.trace, self._set_rate)
+        self._update_alone = self.net.runner.prepare([self._updating])
+        self._wants_stop = self._wants_snapshot = self._stopped = False
         self._loss = 0.0  # summed over the batches of the iteration that is under way
         self._losses = deque[float](maxlen=param.average_loss)
         self._displayed = self.iter, perf_counter()
@@ -79,21 +95,54 @@ class Solver:
         """Train for this many iterations, with the tests, log lines and snapshots that fall due."""
         param = self.param
         self._losses.clear()
+        self._stopped = False
         for _ in range(iterations):
             if self._is_due(param.test_interval) and (self.iter or param.test_initialization):
                 self.test_all()
-            self._iterate()
-            self.iter += 1
-            if self._is_due(param.snapshot):
-                self.snapshot()
-            for function in self.after_iteration:
-                function()
+            if not self._wants_stop:
+                self._iterate()
+                if self._is_due(param.snapshot) or self._wants_snapshot:
+                    self.snapshot()
+                for function in self.after_iteration:
+                    function()
+            if self._wants_stop:
+                self._wants_stop, self._stopped = False, True
+                break
+
+    def apply_update(self) -> None:
+        """Finish an iteration with whatever gradients the parameters' diffs hold."""
+        self.net.runner.run(self._update_alone)
+        self._advance()
+
+    def add_callback(
+        self, on_start: Callable[[], object] | Callback, on_gradients_ready: Callable[[], object] | None = None
+    ) -> None:
+        """Add two functions, or an object with methods of these names, to call in every iteration.
+
+        The second sees the gradients before they are applied, and may change them.
+        """
+        both: Any = on_start
+        self._callbacks.append(
+            (both, on_gradients_ready) if on_gradients_ready else (both.on_start, both.on_gradients_ready)
+        )
+
+    def share_weights(self, net: Net) -> None:
+        """Make another net use the train net's very weights."""
+        net.share_with(self.net)
+
+    def request_stop(self) -> None:
+        """End `step` or `solve` after this iteration. This is safe in a callback, a signal handler or a thread."""
+        self._wants_stop = True
+
+    def request_snapshot(self) -> None:
+        """Take a snapshot after this iteration. This is safe wherever `request_stop` is."""
+        self._wants_snapshot = True
 
     def solve(self, resume_file: StrPath | None = None) -> None:
         """Train up to `max_iter`, and end with a snapshot and a test."""
         param = self.param
         if param.snapshot_after_train:
-            snapshots.check_writable(param)
+            snapshots.check_writable(self)
         logger.info(f"Solving {self.net.name}")
         logger.info(f"Learning Rate Policy: {param.lr_policy}")
         if resume_file:
@@ -102,18 +151,26 @@ class Solver:
         self.step(param.max_iter - self.iter)
         if param.snapshot_after_train and not self._is_due(param.snapshot):
             self.snapshot()
+        if self._stopped:
+            logger.info("Optimization stopped early.")
+            return
         if self._is_due(param.display):
             self._losses.append(scores.evaluate(self.net, 1)[0])
             logger.info(f"Iteration {self.iter}, loss = {self.loss:g}")
         if self._is_due(param.test_interval):
             self.test_all()
+        self._wants_stop = False  # one that came during the last test has nothing left to stop
         logger.info("Optimization Done.")
 
     def test(self, number: int = 0) -> scores.Scores:
         """Log and return the mean of each output of a test net over its `test_iter` batches."""
         logger.info(f"Iteration {self.iter}, Testing net (#{number})")
         net = self.test_nets[number]
-        loss, means = scores.evaluate(net, self.param.test_iter[number])
+        try:
+            loss, means = scores.evaluate(net, self.param.test_iter[number], self._check_for_stop)
+        except _Interrupted:
+            logger.info("Test interrupted.")
+            return {}
         if self.param.test_compute_loss:
             logger.info(f"Test loss: {loss:g}")
         for index, line in enumerate(scores.describe(means, net.blob_loss_weights)):
@@ -126,6 +183,7 @@ class Solver:
 
     def snapshot(self) -> str:
         """Write `{snapshot_prefix}_iter_{iter}.caffemodel` and `.solverstate`. Returns the caffemodel's path."""
+        self._wants_snapshot = False
         for parameter in self.net.wiring.parameters:
             if self.param.stop_on_divergence and not np.isfinite(parameter.blob.peek()).all():
                 raise DivergenceError(
@@ -139,6 +197,9 @@ class Solver:
         snapshots.restore(self, path)
         self._displayed = self.iter, perf_counter()
 
+    def check(self) -> None:
+        """Raise if the definition does not suit the rule."""
+
     def rule_rate(self) -> float:
         """The rate that the rule gets in this iteration. A rule whose correction changes over time puts it in here."""
         return self.lr
@@ -146,14 +207,35 @@ class Solver:
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
 
+    def _check_for_stop(self, *_: object) -> None:
+        if self._wants_stop:
+            raise _Interrupted
+
     def _iterate(self) -> None:
-        param, self._loss = self.param, 0.0
+        """Unless a callback has to see the gradients, clearing and applying them is part of the batches' passes."""
+        param, fused, displays = self.param, not self._callbacks, self._is_due(self.param.display)
+        if not fused:
+            self.net.clear_param_diffs()
+        for on_start, _ in self._callbacks:
+            on_start()
+        self._loss = 0.0
         for batch in range(param.iter_size):
-            for call in self._pass(clear=batch == 0, update=batch == param.iter_size - 1):
-                call()
+            clear, update = fused and batch == 0, fused and batch == param.iter_size - 1
+            self.net.runner.run(self._batch(clear=clear, update=update, debug=displays and param.debug_info))
         self._losses.append(self._loss / param.iter_size)
-        if self._is_due(param.display):
+        if displays:
             self._display()
+        if fused:
+            return self._advance()
+        for _, on_gradients_ready in self._callbacks:
+            on_gradients_ready()
+        return self.apply_update()
+
+    def _advance(self) -> None:
+        """Log the update that was just made, and count it."""
+        param = self.param
+        if self._is_due(param.display):
+            logger.info(f"Iteration {self.iter}, lr = {self.lr:g}")
         before, self.current_step = self.current_step, rates.steps_down(param, self.iter, self.current_step)
         if self.current_step != before and param.lr_policy == "multistep":
             logger.info(f"MultiStep Status: Iteration {self.iter}, step = {self.current_step}")
@@ -162,19 +244,26 @@ class Solver:
                 f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) "
                 f"by scale factor {limit / norm:g}"
             )
+        self.iter += 1
 
-    def _pass(self, *, clear: bool, update: bool) -> list[Callable[[], None]]:
-        """One batch, forward and backward. The first of an iteration clears the gradients; the last applies them."""
-        if (clear, update) not in self._passes:
-            wiring = self.net.wiring
-            actions = [*wiring.forward(), Traced("loss", "", self._trace_loss)]
+    def _batch(self, *, clear: bool, update: bool, debug: bool) -> Run:
+        """One batch, forward and backward, which may also clear the gradients first and apply them afterwards."""
+        wiring, runner = self.net.wiring, self.net.runner
+        forward, backward = runner.forward_hooks, runner.backward_hooks
+        key = clear, update, debug, forward, backward
+        if key not in self._batches:
+            if debug and not wiring.definition.param.debug_info:
+                forward_lines, backward_lines = debug_info.hooks(wiring)
+                forward, backward = forward_lines + forward, backward_lines + backward
+            actions: list[Action] = [*wiring.forward(hooks=forward), Traced("loss", "", self._trace_loss)]
             if clear:
                 actions.append(Traced("clear", "", wiring.clear_diffs))
-            actions += wiring.backward(wanted=() if update else [parameter.blob for parameter in wiring.parameters])
+            gradients = [] if update else [parameter.blob for parameter in wiring.parameters]
+            actions += wiring.backward(wanted=gradients, hooks=backward)
             if update:
-                actions.append(Traced("update", "", self._update.trace, self._set_rate))
-            self._passes[clear, update] = schedule(actions, self.net.workspace)
-        return self._passes[clear, update]
+                actions.append(self._updating)
+            self._batches[key] = runner.prepare(actions, wiring.sites)
+        return self._batches[key]
 
     def _set_rate(self) -> None:
         self._update.rate.assign(self.rule_rate())
@@ -198,7 +287,6 @@ class Solver:
         logger.info(f"Iteration {self.iter} ({speed}), loss = {self.loss:g}")
         for index, line in enumerate(scores.describe(scores.outputs(self.net), self.net.blob_loss_weights)):
             logger.info(f"    Train net output #{index}: {line}")
-        logger.info(f"Iteration {self.iter}, lr = {self.lr:g}")
 
 
 def get_solver(source: Source) -> Solver:

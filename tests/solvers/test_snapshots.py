@@ -43,12 +43,12 @@ def test_resuming_goes_on_in_the_data(stopped, as_bvlc_writes_it):
     assert solver.net.params["f"][0].data.item() == pytest.approx(0.574725, abs=1e-6)
 
 
-@pytest.mark.parametrize("fields", ["", "random_seed: 5", "iter_size: 2"])
+@pytest.mark.parametrize("fields", ["", "random_seed: 5", "iter_size: 2", 'type: "Adam" snapshot_format: HDF5'])
 def test_resuming_is_exact_whatever_is_random(write_db, fields):
     write_db(np.random.default_rng(0).integers(256, size=(10, 2, 5, 5), dtype=np.uint8), range(10))
     straight, resumed = (caffelite.get_solver(f"{NOISY} snapshot: 3 {fields}") for _ in range(2))
     straight.step(6)
-    resumed.restore(STATE)
+    resumed.restore(STATE + ".h5" * ("HDF5" in fields))
     resumed.step(3)
     for ours, theirs in zip(resumed.net.params["f"], straight.net.params["f"], strict=True):
         np.testing.assert_array_equal(ours.data, theirs.data)
@@ -88,11 +88,14 @@ def test_a_snapshot_can_be_moved(stopped):
     assert solver.net.params["f"][0].data.item() == pytest.approx(0.260392, abs=1e-6)
 
 
-def test_swapped_files_are_explained(stopped):
+@pytest.mark.parametrize(("form", "suffix"), [("BINARYPROTO", ""), ("HDF5", ".h5")])
+def test_swapped_files_are_explained(line, form, suffix):
+    stopped = line(f"snapshot: 3 snapshot_format: {form}")
+    caffelite.get_solver(stopped).step(3)
     with pytest.raises(FormatError, match=r"is a caffemodel.*-weights"):
-        caffelite.get_solver(stopped).restore("solver_iter_3.caffemodel")
+        caffelite.get_solver(stopped).restore(f"solver_iter_3.caffemodel{suffix}")
     with pytest.raises(FormatError, match=r"is a solverstate.*-snapshot"):
-        caffelite.get_solver(f'{stopped} weights: "{STATE}"')
+        caffelite.get_solver(f'{stopped} weights: "{STATE}{suffix}"')
 
 
 def test_the_state_of_another_net_changes_nothing(stopped):

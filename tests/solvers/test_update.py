@@ -1,4 +1,4 @@
-"""SGD against a NumPy reference, and against BVLC Caffe where one is installed."""
+"""The update rules against NumPy references, and against BVLC Caffe where one is installed."""
 
 import subprocess
 from pathlib import Path
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import caffelite
+from caffelite.errors import DefinitionError
 from caffelite.proto import read_weights
 
 BATCH, STEPS = 4, 20
@@ -38,6 +39,17 @@ CASES = {
     "clipping": "momentum: 0.9 clip_gradients: 2",
     "clipping before iter_size": "weight_decay: 0.1 clip_gradients: 4 iter_size: 2",
 }
+RULES = {
+    "SGD": "momentum: 0.9",
+    "Nesterov": "momentum: 0.9",
+    "AdaGrad": "delta: 1e-3",
+    "RMSProp": "rms_decay: 0.9 delta: 1e-3",
+    "AdaDelta": "momentum: 0.9 delta: 1e-2",
+    "Adam": "momentum: 0.8 momentum2: 0.95 delta: 1e-3",
+}
+CASES |= {
+    rule: f'type: "{rule}" {fields} weight_decay: 0.1 iter_size: 2 clip_gradients: 4' for rule, fields in RULES.items()
+}
 each_case = pytest.mark.parametrize("fields", CASES.values(), ids=CASES)
 
 
@@ -53,9 +65,27 @@ def definition(net, fields):
     return f'net_param {{ {net} }} base_lr: 0.01 lr_policy: "step" stepsize: 8 gamma: 0.5 {fields}'
 
 
+def reference_step(p, g, rate, t, h):
+    """The step for gradient g at time t. It updates the two histories in h."""
+    m = p.momentum
+    if p.type in ("SGD", "Nesterov"):
+        h[0] = m * h[0] + rate * g
+        return h[0] if p.type == "SGD" else m * h[0] + rate * g
+    if p.type in ("AdaGrad", "RMSProp"):
+        h[0] += g**2 if p.type == "AdaGrad" else (1 - p.rms_decay) * (g**2 - h[0])
+        return rate * g / (np.sqrt(h[0]) + p.delta)
+    if p.type == "AdaDelta":
+        h[0] += (1 - m) * (g**2 - h[0])
+        step = g * np.sqrt((h[1] + p.delta) / (h[0] + p.delta))
+        h[1] += (1 - m) * (step**2 - h[1])
+        return rate * step
+    h += (1 - m) * (g - h[0]), (1 - p.momentum2) * (g**2 - h[1])
+    return rate * np.sqrt(1 - p.momentum2**t) / (1 - m**t) * h[0] / (np.sqrt(h[1]) + p.delta)
+
+
 def reference(param, weights, images, labels):
     """The weights after STEPS iterations, and the last step."""
-    steps = [np.zeros_like(w) for w in weights]
+    steps, histories = [None] * len(weights), [np.zeros((2, *w.shape)) for w in weights]
     for iteration in range(STEPS):
         rows = (np.arange(BATCH * param.iter_size) + iteration * BATCH * param.iter_size) % len(labels)
         error = (images[rows] @ weights[0][0] + weights[1] - labels[rows]) / BATCH
@@ -65,14 +95,14 @@ def reference(param, weights, images, labels):
         for n, w in enumerate(weights):
             decay = param.weight_decay * DECAY_MULTS[n] * (np.sign(w) if param.regularization_type == "L1" else w)
             rate = 0.01 * 0.5 ** (iteration // 8) * LR_MULTS[n]
-            steps[n] = param.momentum * steps[n] + rate * (scale * gradients[n] + decay)
+            steps[n] = reference_step(param, scale * gradients[n] + decay, rate, iteration + 1, histories[n])
             w -= steps[n]
     return weights, steps
 
 
 @each_case
-def test_sgd_follows_the_formula_and_leaves_the_step_in_the_diff(fields, records):
-    solver = caffelite.SGDSolver(definition(LEAST_SQUARES, fields))
+def test_a_solver_follows_its_formula_and_leaves_the_step_in_the_diff(fields, records):
+    solver = caffelite.get_solver(definition(LEAST_SQUARES, fields))
     blobs = solver.net.params["f"]
     weights, steps = reference(solver.param, [blob.data.astype(np.float64) for blob in blobs], *records)
     solver.step(STEPS)
@@ -95,27 +125,43 @@ def assert_same_weights(net, caffemodel):
 
 
 @each_case
-def test_sgd_follows_bvlc(fields, records, bvlc_train):
+def test_a_solver_follows_bvlc(fields, records, bvlc_train):
     Path("solver.prototxt").write_text(definition(CONVOLUTIONAL, f'{fields} max_iter: {STEPS} snapshot_prefix: "b"'))
-    solver = caffelite.SGDSolver("solver.prototxt")
+    solver = caffelite.get_solver("solver.prototxt")
     solver.net.save("start.caffemodel")
     bvlc_train("-weights", "start.caffemodel")
     solver.step(STEPS)
     assert_same_weights(solver.net, f"b_iter_{STEPS}.caffemodel")
 
 
-def test_snapshots_go_both_ways_with_bvlc(records, bvlc_train):
+@pytest.mark.parametrize("rule", ["SGD", "Adam"])
+@pytest.mark.parametrize(("form", "suffix"), [("BINARYPROTO", ""), ("HDF5", ".h5")])
+def test_snapshots_go_both_ways_with_bvlc(records, bvlc_train, rule, form, suffix):
     # Seven batches are two epochs, so it does not matter that BVLC starts the data again.
-    fields = 'momentum: 0.9 max_iter: 21 snapshot: 7 snapshot_prefix: "s"'
+    fields = f'type: "{rule}" {RULES[rule]} max_iter: 21 snapshot: 7 snapshot_prefix: "s" snapshot_format: {form}'
     Path("solver.prototxt").write_text(definition(CONVOLUTIONAL, fields))
-    straight, resumed = caffelite.SGDSolver("solver.prototxt"), caffelite.SGDSolver("solver.prototxt")
+    straight, resumed = caffelite.get_solver("solver.prototxt"), caffelite.get_solver("solver.prototxt")
     straight.step(21)
-    bvlc_train("-snapshot", "s_iter_7.solverstate")
-    assert_same_weights(straight.net, "s_iter_21.caffemodel")
-    resumed.restore("s_iter_14.solverstate")
+    bvlc_train("-snapshot", f"s_iter_7.solverstate{suffix}")
+    assert_same_weights(straight.net, f"s_iter_21.caffemodel{suffix}")
+    resumed.restore(f"s_iter_14.solverstate{suffix}")
     resumed.param.snapshot = 0
     resumed.step(7)
-    assert_same_weights(resumed.net, "s_iter_21.caffemodel")
+    assert_same_weights(resumed.net, f"s_iter_21.caffemodel{suffix}")
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ('type: "AdaGrad" momentum: 0.9', "momentum cannot be used with AdaGrad"),
+        ('type: "RMSProp" momentum: 0.9', "momentum cannot be used with RMSProp"),
+        ('type: "RMSProp" rms_decay: 1', "rms_decay must be .* less than 1"),
+        ('type: "Adam" momentum: 1', "momentum must be .* less than 1"),
+    ],
+)
+def test_settings_that_do_not_suit_the_rule(fields, complaint):
+    with pytest.raises(DefinitionError, match=complaint):
+        caffelite.get_solver(definition(LEAST_SQUARES, fields))
 
 
 def test_a_frozen_layer_stays_and_a_shared_one_gets_both_gradients():

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffelite.errors import ShapeError
-from caffelite.net import Net
+from caffelite.net.net import Net
 
 Scores = Mapping[str, NDArray[np.floating[Any]]]
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import NamedTuple
 
-from caffelite.engine import Pass, Role, StepTime, Traced, schedule
-from caffelite.net import Net
+from caffelite.engine import Pass, Role, StepTime, Traced
+from caffelite.net.net import Net
 
 _WARM_UP = 4
 """Rounds until all is compiled and the forward pass has learnt what to store for the backward pass."""
@@ -23,9 +23,11 @@ class Timing(NamedTuple):
 
 def time_net(net: Net, iterations: int) -> tuple[Timing, Timing]:
     """Time the forward pass, and a backward pass that stores the gradients of the parameters and inputs."""
-    wiring = net.wiring
+    wiring, runner = net.wiring, net.runner
     wanted = [parameter.blob for parameter in wiring.parameters] + [net.blobs[name] for name in net.inputs]
-    forward, backward = (schedule(way, net.workspace) for way in (wiring.forward(), wiring.backward(wanted=wanted)))
+    whole = runner.prepare(wiring.forward(), wiring.sites)
+    runner.run(whole)
+    forward, backward = whole.calls, runner.prepare(wiring.backward(wanted=wanted)).calls
     rounds = [(_time_each(forward), _time_each(backward)) for _ in range(_WARM_UP + iterations)][_WARM_UP:]
 
     sites = wiring.sites

@@ -1,0 +1,37 @@
+"""A net as plain values, from which another process can build it again."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from caffelite.engine import Array, Shape
+from caffelite.net.wiring import Wiring
+from caffelite.proto import NetDefinition
+from caffelite.proto.caffe_pb2 import NetState
+
+
+class Pickled(NamedTuple):
+    definition: NetDefinition
+    state: NetState
+    input_shapes: list[Shape]
+    weights: list[Array]
+    layer_states: list[list[int]]
+
+    @classmethod
+    def of(cls, wiring: Wiring) -> Pickled:
+        shapes = [wiring.blobs[name].shape for name in wiring.inputs]
+        weights = [parameter.blob.peek() for parameter in wiring.parameters]
+        return cls(wiring.definition, wiring.state, shapes, weights, [site.layer.save_state() for site in wiring.sites])
+
+    def rebuild(self) -> Wiring:
+        wiring = Wiring(self.definition, self.state)
+        for name, shape in zip(wiring.inputs, self.input_shapes, strict=True):
+            wiring.blobs[name].shape = shape
+        for parameter, values in zip(wiring.parameters, self.weights, strict=True):
+            parameter.blob.reshape(values.shape)
+            parameter.blob.assign(values)
+        for site, state in zip(wiring.sites, self.layer_states, strict=True):
+            if state:
+                site.layer.load_state(state)
+            site.reshape()
+        return wiring
