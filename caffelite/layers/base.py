@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import inspect
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar, SupportsIndex
 
 from caffelite.engine import Blob
@@ -55,7 +56,7 @@ class Layer:
     def __init__(self, param: LayerParameter | str = "") -> None:
         """Take the layer's definition, as a message or as the text of its fields."""
         self.layer_param = read_layer(param or LayerParameter())
-        self.name, self.phase = self.layer_param.name, int(self.layer_param.phase)
+        self.phase = int(self.layer_param.phase)
         if self._field:
             self.param = getattr(self.layer_param, self._field)
         self.blobs = BlobList(Blob() for _ in self.layer_param.blobs)
@@ -65,6 +66,10 @@ class Layer:
         self.self_sufficient = bool(self.blobs)
         """Whether its definition alone gives it meaningful parameters, so that it needs none from a weights file."""
         self.layer_param.ClearField("blobs")
+
+    @cached_property
+    def name(self) -> str:
+        return self.layer_param.name
 
     def __repr__(self) -> str:
         return f"<{self.type or builtins.type(self).__name__} layer '{self.name}'>"
