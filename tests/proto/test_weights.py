@@ -65,7 +65,7 @@ WRONG = {
     "is a text file": str(MODEL).encode(),
     "is a solverstate.*-snapshot": STATE.SerializeToString(),
     "is a binaryproto blob": BLOB.SerializeToString(),
-    "is an HDF5 file": b"\x89HDF\r\n\x1a\n",
+    "is .*HDF5 file": b"\x89HDF\r\n\x1a\n",
 }
 
 
