@@ -14,7 +14,7 @@ class FileError(CaffeError):
     """A file or database is missing, or cannot be read or written."""
 
 
-class FormatError(CaffeError):
+class FormatError(CaffeError, ValueError):
     """A file's content is not what it should be: broken, truncated, or of another kind."""
 
 
