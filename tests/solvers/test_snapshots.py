@@ -106,3 +106,13 @@ def test_the_state_of_another_net_changes_nothing(stopped):
     with pytest.raises(WeightsError, match=r"holds 2 history blobs, but .* need 1"):
         solver.restore(STATE)
     assert (solver.iter, solver.net.params["f"][0].data.item()) == (0, 0)
+
+
+def test_someone_elses_hdf5_snapshot_resumes(corpus):
+    folder = corpus / "siegfriedgreg+caffe/examples/cifar10"
+    solver = caffelite.get_solver(f'net: "{folder / "cifar10_quick.prototxt"}" lr_policy: "fixed" momentum: 0.5')
+    solver.restore(folder / "cifar10_quick_iter_5000.solverstate.h5")
+    weights, velocity = solver.net.params["conv1"][0].peek(), solver.history[0].peek()
+    solver.apply_update()
+    assert (solver.iter, velocity.any()) == (5001, True)
+    np.testing.assert_allclose(solver.net.params["conv1"][0].data, weights - 0.5 * velocity, atol=1e-7)
