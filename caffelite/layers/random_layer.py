@@ -15,11 +15,17 @@ _SPREAD = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio: its multiples are fa
 class RandomLayer(OpLayer):
     """Its numbers depend only on its key and on how many passes it has run, so a pass can be replayed or resumed."""
 
+    @property
+    def is_random(self) -> bool:
+        """False if this definition of the layer draws nothing. It then has no state, and no work before a pass."""
+        return True
+
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        self._key, self._draws, self._seed = rng.new_key(), 0, Blob(2)
+        if self.is_random:
+            self._key, self._draws, self._seed, self.advance = rng.new_key(), 0, Blob(2), self._reseed
         super().setup(bottom, top)
 
-    def advance(self) -> None:
+    def _reseed(self) -> None:
         self._draws += 1
         self._seed.adopt(np.array([(self._key + self._draws * _SPREAD) % 2**64], np.uint64).view(np.float32))
 
@@ -28,12 +34,13 @@ class RandomLayer(OpLayer):
         return uniform(like, current_graph().read(self._seed))
 
     def save_state(self) -> list[int]:
-        return [self._key, self._draws]
+        return [self._key, self._draws] if self.is_random else []
 
     def load_state(self, state: Sequence[int]) -> None:
-        if len(state) != 2:
+        if len(state) != len(self.save_state()):
             raise FormatError(f"the saved state {list(state)} is not that of a {self.type} layer")
-        self._key, self._draws = state
+        if state:
+            self._key, self._draws = state
 
     def skip(self, passes: int) -> None:
         self._draws = passes

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from caffelite.errors import ShapeError
-from caffelite.testing import DOT_PRODUCT, EXACT, assert_close
-from tests.layers.harness import Case, Differentiable, InPlace
+from caffelite.testing import DOT_PRODUCT, EXACT, NORMALIZATION, assert_close, check_gradients
+from tests.layers.harness import Alone, Case, Differentiable, InPlace
 
 IMAGE = (2, 3, 4, 5)
+AWAY_FROM_ZERO = np.random.default_rng(0).choice([-2, -0.7, 0.3, 1.1], IMAGE)
 
 
 class TestInnerProduct(Differentiable):
@@ -86,3 +87,59 @@ class TestScale(InPlace):
     def reference(self, layer, x, scale, bias=0):
         trailing = (..., *[None] * (x.ndim - layer.param.axis % x.ndim - scale.ndim))
         return x * scale[trailing] + np.asarray(bias)[trailing]
+
+
+class TestBias(InPlace):
+    type, field = "Bias", "bias_param"
+    cases = {name: case for name, case in TestScale.cases.items() if "bias_term" not in case.settings} | {
+        "scalar": Case(IMAGE, "num_axes: 0")
+    }
+    mistakes = TestScale.mistakes
+
+    def reference(self, layer, x, bias):
+        return TestScale().reference(layer, x, np.ones_like(bias), bias)
+
+
+class TestReduction(Differentiable):
+    type, field, tolerance = "Reduction", "reduction_param", NORMALIZATION
+    cases = {
+        f"{operation} {settings}": Case(AWAY_FROM_ZERO, f"operation: {operation} {settings}")
+        for operation in ("SUM", "ASUM", "SUMSQ", "MEAN")
+        for settings in ("axis: 1 coeff: -2.5", "", "axis: -1")
+    }
+    mistakes = {"axis 4 is out of range": Case(IMAGE, "axis: 4")}
+
+    def reference(self, layer, x):
+        param, axes = layer.param, tuple(range(x.ndim)[layer.param.axis :])
+        terms = {param.ASUM: abs(x), param.SUMSQ: x**2}.get(param.operation, x)
+        return param.coeff * (terms.mean(axes) if param.operation == param.MEAN else terms.sum(axes))
+
+
+class TestArgMax(Differentiable):
+    type, field, tolerance = "ArgMax", "argmax_param", EXACT
+    cases = {
+        "items": Case(IMAGE),
+        "rows, with values": Case((3, 7), "top_k: 3 out_max_val: true", smooth=False),
+        "channels": Case(IMAGE, "axis: 1 top_k: 2"),
+        "values": Case(IMAGE, "axis: -1 out_max_val: true", smooth=False),
+        **{f"ties, top {k}": Case(np.eye(3)[[0, 1, 0, 2]].T, f"top_k: {k}", smooth=False) for k in (1, 3)},
+    }
+    mistakes = {f"3 values to choose from, not {k}": Case(IMAGE, f"axis: 1 top_k: {k}") for k in (0, 4)}
+
+    def reference(self, layer, x):
+        def best(line):
+            return np.array(sorted(zip(line, range(len(line)), strict=True), reverse=True)[: param.top_k]).T[::-1]
+
+        param = layer.param
+        if param.HasField("axis"):
+            return np.apply_along_axis(lambda line: best(line)[int(param.out_max_val)], param.axis, x)
+        rows = 1 + param.out_max_val
+        return np.reshape([best(item.ravel())[:rows] for item in x], (len(x), rows, param.top_k, *[1] * (x.ndim - 3)))
+
+
+def test_parameter_shows_its_blob_and_learns():
+    run = Alone('type: "Parameter" parameter_param { shape { dim: [2, 3] } }', [])
+    assert_close(run.forward(), [np.zeros((2, 3))], EXACT)
+    run.layer.blobs[0].data[...] = [1, 2, 3]
+    assert_close(run.forward(), [[[1, 2, 3]] * 2], EXACT)
+    check_gradients(run.layer, run.bottom, run.top)

@@ -101,3 +101,21 @@ class TestBatchNorm(InPlace):
         run.bottom[0].reshape(2, 8, 4, 5)
         with pytest.raises(ShapeError, match="for 7 channels"):
             run.forward()
+
+
+class TestMVN(InPlace):
+    type, field, tolerance = "MVN", "mvn_param", NORMALIZATION
+    cases = {
+        "each channel": Case(IMAGE),
+        "across channels": Case(IMAGE, "across_channels: true"),
+        "mean only": Case(IMAGE, "normalize_variance: false"),
+        "rows": Case((3, 37), "across_channels: true"),
+        "large eps": Case(IMAGE, "eps: 0.5", smooth=False),  # Caffe's gradient takes eps to be tiny
+        "flat": Case(np.ones(IMAGE), smooth=False),
+    }
+    mistakes = {"takes 1 bottom": Case([IMAGE, IMAGE])}
+
+    def reference(self, layer, x):
+        x, axes = x.reshape(*x.shape, *[1] * (4 - x.ndim)), (1, 2, 3) if layer.param.across_channels else (2, 3)
+        spread = x.std(axes, keepdims=True) + layer.param.eps if layer.param.normalize_variance else 1
+        return (x - x.mean(axes, keepdims=True)) / spread

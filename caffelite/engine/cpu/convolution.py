@@ -6,6 +6,7 @@ Packing and transforming weights is graph like any other, done once if they stay
 import itertools
 from collections.abc import Iterator, Sequence
 from math import gcd, prod
+from operator import mul
 
 import numpy as np
 
@@ -32,6 +33,8 @@ _NARROW = 8
 """With fewer channels than this, as in a photo, a pixel is too short a run and the planes are read where they lie."""
 _FOLDING_CYCLES = 1.0
 _SHALLOW = 24
+_MOST_PHASES = 9
+"""Beyond this, a kernel call for each phase of a stride costs more than moving the result once."""
 _NOMINAL_THREADS = 2
 """Algorithms round differently, so their choice must not depend on the real number of threads."""
 
@@ -62,6 +65,8 @@ def convolve_transposed(op: TransposedConvolution, x: Tensor, weights: Tensor) -
     grouped = weights.reshape(op.groups, inputs // op.groups, columns, *taps)
     swapped = grouped.transpose(0, 2, 1, *range(3, grouped.ndim))
     shape = op.result_shape(x, weights)
+    if prod(w.stride for w in op.windows) > _MOST_PHASES and all(w.dilation == 1 for w in op.windows):
+        return _phases_as_channels(op, x, swapped)
     parts: list[tuple[Ranges, Tensor]] = []
     for phase in itertools.product(*map(_phases, op.windows, op.space)):
         cells, chosen, windows = zip(*phase, strict=True) if phase else ((), (), ())
@@ -70,6 +75,28 @@ def convolve_transposed(op: TransposedConvolution, x: Tensor, weights: Tensor) -
         part = convolve(Convolution(windows, tuple(map(len, cells)), op.groups), x, kernel)
         parts.append(((*map(range, shape[:2]), *cells), part))
     return assemble(shape, parts)
+
+
+def _phases_as_channels(op: TransposedConvolution, x: Tensor, swapped: Tensor) -> Tensor:
+    """One convolution whose pixels are unfolded into blocks of a stride's size."""
+    groups, columns, inputs, *_ = swapped.shape
+    rank, strides = len(op.windows), [w.stride for w in op.windows]
+    taps = [ceil_div(w.size, w.stride) for w in op.windows]
+    blocks = tuple(ceil_div(size + w.pad, w.stride) for w, size in zip(op.windows, op.space, strict=True))
+
+    kernel = pad(swapped, 3, [0] * rank, list(map(mul, taps, strides)))
+    kernel = kernel.reshape(groups, columns, inputs, *itertools.chain(*zip(taps, strides, strict=True)))
+    kernel = kernel.transpose(0, *range(4, kernel.ndim, 2), 1, 2, *range(3, kernel.ndim, 2))
+    kernel = _dense(kernel[(..., *[slice(None, None, -1)] * rank)]).reshape(
+        groups * prod(strides) * columns, inputs, *taps
+    )
+    y = convolve(Convolution(tuple(Window(n, pad=n - 1) for n in taps), blocks, groups), x, kernel)
+
+    y = y.reshape(x.shape[0], groups, *strides, columns, *blocks)
+    y = y.transpose(0, 1, 2 + rank, *(axis for a in range(rank) for axis in (3 + rank + a, 2 + a)))
+    y = Copy((0, *range(3, y.ndim), 1, 2) if columns >= _NARROW else plain(y.ndim))(y)
+    y = y.reshape(x.shape[0], groups * columns, *map(mul, blocks, strides))
+    return pad(y, 2, [-w.pad for w in op.windows], op.space)
 
 
 def _phases(window: Window, size: int) -> Iterator[tuple[range, range, Window]]:

@@ -1,49 +1,140 @@
-"""Pooling."""
+"""Pooling, plain and in a pyramid."""
 
-from caffelite.engine import Pool, Shape, Tensor, Window
+from collections.abc import Sequence
+from math import inf, prod
+
+import numpy as np
+
+from caffelite.engine import Pool, Shape, Tensor, Window, concatenate, constant, equal, log, slide, where
 from caffelite.errors import DefinitionError, ShapeError, warn
-from caffelite.layers.op_layer import OpLayer
+from caffelite.layers.base import TRAIN
+from caffelite.layers.random_layer import RandomLayer
 from caffelite.layers.vision.geometry import per_axis
-from caffelite.proto.caffe_pb2 import PoolingParameter
+from caffelite.proto.caffe_pb2 import PoolingParameter, SPPParameter
+
+_SIDES = "pad_t", "pad_l", "pad_b", "pad_r"
 
 
-class Pooling(OpLayer, type="Pooling", bottoms=1, tops=1):
-    """The maximum or the average of each window, over all axes after the channels. Sizes round up by default."""
+def _tap_axes(taps: Tensor) -> range:
+    return range(taps.ndim // 2 + 1, taps.ndim)
+
+
+def _places(space: Shape, windows: Sequence[Window], outputs: Shape) -> Tensor:
+    """Where in its channel each tap of each window is. A tap outside the image is at infinity."""
+    return slide(constant(np.arange(prod(space)).reshape(1, 1, *space)), windows, outputs, fill=inf)
+
+
+def _first(chosen: Tensor, places: Tensor) -> Tensor:
+    """The place of each window's first chosen tap."""
+    return where(chosen, places, inf).min(_tap_axes(chosen))
+
+
+class Pooler(RandomLayer):
+    """The three ways to pool a window, of which `param.pool` names one."""
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.param.pool == PoolingParameter.STOCHASTIC and self.phase == TRAIN)
+
+    def image_size(self, x: Tensor) -> Shape:
+        if x.ndim < 3:
+            raise ShapeError("pooling needs a batch axis, a channel axis and at least one more")
+        if not all(x.shape[2:]):
+            raise ShapeError("there is nothing to pool")
+        return x.shape[2:]
+
+    def pooled(self, x: Tensor, windows: tuple[Window, ...], space: Shape, pads_after: Shape) -> Tensor:
+        pool = Pool(self.param.pool != PoolingParameter.MAX, windows, space, pads_after)
+        if self.param.pool != PoolingParameter.STOCHASTIC:
+            return pool(x)
+        if not self.is_random:
+            total = pool(x)
+            return pool(x * x) / where(total > 0, total, inf)
+        # In a race of exponential clocks, each wins in proportion to its rate.
+        taps, places = pool.taps(x), _places(x.shape[2:], windows, space)
+        speeds = taps / -log(self.uniform(taps))
+        winner = _first(equal(speeds, speeds.max(_tap_axes(taps))), places)
+        return where(equal(places, winner), taps, 0).sum(_tap_axes(taps)).reshape(*x.shape[:2], *space)
+
+
+class SPP(Pooler, type="SPP", bottoms=1, tops=1):
+    """Spatial pyramid pooling: each item pooled into 1, 2, 4... bins a side, whatever its size, and flattened."""
+
+    param: SPPParameter
+
+    def value(self, x: Tensor) -> Tensor:
+        if not self.param.pyramid_height:
+            raise DefinitionError("pyramid_height is missing")
+        levels = [self._level(x, 2**level) for level in range(self.param.pyramid_height)]
+        if len(levels) == 1:
+            return levels[0]
+        return concatenate([y.reshape(y.shape[0], prod(y.shape[1:])) for y in levels], axis=1)
+
+    def _level(self, x: Tensor, bins: int) -> Tensor:
+        windows = []
+        for size in self.image_size(x):
+            kernel = -(-size // bins)
+            windows.append(Window(kernel, kernel, pad=(kernel * bins - size + 1) // 2))
+            if windows[-1].pad >= kernel:
+                raise ShapeError(f"an image of size {x.shape[2:]} is too small for {bins} bins a side")
+        return self.pooled(x, tuple(windows), (bins,) * len(windows), tuple(w.pad for w in windows))
+
+
+class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
+    """The maximum or the average of each window, over all axes after the channels. Sizes round up by default.
+
+    With MAX, a second top holds where in its channel each maximum is. STOCHASTIC picks a value with a probability
+    in proportion to it in training, and gives the expectation of that in testing.
+    """
 
     param: PoolingParameter
     _warned = False
 
-    def value(self, x: Tensor) -> Tensor:
-        if x.ndim < 3:
-            raise ShapeError("pooling needs a batch axis, a channel axis and at least one more")
-        if self.param.pool == PoolingParameter.STOCHASTIC:
-            raise DefinitionError("stochastic pooling is not supported")
-        windows = self._windows(x.shape[2:])
-        space = self._pooled_space(windows, x.shape[2:])
-        return Pool(self.param.pool == PoolingParameter.AVE, windows, space, tuple(w.pad for w in windows))(x)
+    def value(self, x: Tensor) -> list[Tensor]:
+        size = self.image_size(x)
+        windows, pads_after = self._windows(size)
+        space = self._pooled_space(windows, pads_after, size)
+        y = self.pooled(x, windows, space, pads_after)
+        if self.top_count == 1:
+            return [y]
+        if self.param.pool != PoolingParameter.MAX:
+            raise DefinitionError("only MAX pooling has a second top")
+        taps = slide(x, windows, space)
+        mask = _first(equal(taps, y.aligned(0, taps.ndim)), _places(size, windows, space)).reshape(*y.shape)
+        return [y, where(mask < constant(prod(size)), mask, -1)]
 
-    def _windows(self, space: Shape) -> tuple[Window, ...]:
+    def _pads(self, rank: int) -> tuple[Shape, Shape]:
+        """Before and after each axis."""
+        param = self.param
+        pads = tuple(per_axis(param, "pad", rank, 0))
+        if not any(map(param.HasField, _SIDES)):
+            return pads, pads
+        if any(pads) or rank != 2:
+            raise DefinitionError(f"{', '.join(_SIDES)} are for two spatial axes, and in place of the other pads")
+        return (param.pad_t, param.pad_l), (param.pad_b, param.pad_r)
+
+    def _windows(self, space: Shape) -> tuple[tuple[Window, ...], Shape]:
+        """The windows, and the pads after the image."""
         param, rank = self.param, len(space)
-        strides, pads = per_axis(param, "stride", rank, 1), per_axis(param, "pad", rank, 0)
+        strides, (before, after) = per_axis(param, "stride", rank, 1), self._pads(rank)
+        pads = tuple(map(max, before, after))
         if not param.global_pooling:
             sizes = per_axis(param, "kernel_size", rank)
         elif param.kernel_size or param.kernel_h or param.kernel_w or max(strides) > 1 or any(pads):
             raise DefinitionError("global_pooling takes no kernel size, stride or pad")
         else:
             sizes = space
-        if not all(space):
-            raise ShapeError("there is nothing to pool")
         if any(pad >= size for pad, size in zip(pads, sizes, strict=True)):
-            raise DefinitionError(f"pad {tuple(pads)} must be less than the kernel size {tuple(sizes)}")
-        return tuple(Window(size, stride, pad=pad) for size, stride, pad in zip(sizes, strides, pads, strict=True))
+            raise DefinitionError(f"pad {pads} must be less than the kernel size {tuple(sizes)}")
+        return tuple(map(Window, sizes, strides, [1] * rank, before)), after
 
-    def _pooled_space(self, windows: tuple[Window, ...], space: Shape) -> Shape:
+    def _pooled_space(self, windows: tuple[Window, ...], pads_after: Shape, space: Shape) -> Shape:
         rounds_up = self.param.round_mode == PoolingParameter.CEIL and self.param.ceil_mode
         sizes = []
-        for window, size in zip(windows, space, strict=True):
-            last = (size + 2 * window.pad - window.size + rounds_up * (window.stride - 1)) // window.stride
+        for window, after, size in zip(windows, pads_after, space, strict=True):
+            last = (window.pad + size + after - window.size + rounds_up * (window.stride - 1)) // window.stride
             if last * window.stride >= size + window.pad:  # the last window would start beyond the input
-                if any(w.pad for w in windows):
+                if any(w.pad for w in windows) or any(pads_after):
                     last -= 1
                 else:
                     self._warn_of_empty_window()
