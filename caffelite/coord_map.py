@@ -51,7 +51,7 @@ def conv_params(fn: Function) -> tuple[int, Any, Any, Any]:
 
 def crop_params(fn: Function) -> tuple[int, Any]:
     param = fn.configure(LayerParameter()).crop_param
-    return param.axis, np.array(param.offset or [0])
+    return param.axis, np.array(param.offset or [0], int)
 
 
 def coord_map(fn: Function) -> Map:

@@ -44,7 +44,7 @@ class Detector(ImageModel):
         places = [{"filename": filename, "window": window} for filename, windows in jobs for window in windows]
         images = ((io.load_image(filename, color=self.crop_dims[2] != 1), windows) for filename, windows in jobs)
         crops = (self.crop(image, window) for image, windows in images for window in windows)
-        predictions = self.run_images(crops) if places else []
+        predictions: Iterable[Any] = self.run_images(crops) if places else []
         return [{**place, "prediction": prediction} for place, prediction in zip(places, predictions, strict=True)]
 
     def detect_selective_search(self, image_fnames: Iterable[StrPath]) -> list[dict[str, Any]]:

@@ -129,8 +129,8 @@ def _connect(
 
 
 def _phases(layer: LayerParameter) -> set[int]:
-    stated = [{rule.phase} if rule.HasField("phase") else set(Phase.values()) for rule in layer.include]
-    return set[int]().union(*stated or [Phase.values()])
+    limited = layer.include and all(rule.HasField("phase") for rule in layer.include)
+    return {rule.phase for rule in layer.include} if limited else set(Phase.values())
 
 
 def _row(layer: LayerParameter, display_lrm: bool, stacked: bool) -> str:

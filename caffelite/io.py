@@ -132,12 +132,14 @@ class Transformer:
         rank, image = len(self._shape(in_)) - 1, np.array(data, np.float32)
         keeps_axes = any(in_ in step for step in (self.transpose, self.channel_swap, self.mean))
         image = image.reshape(image.shape[-rank:]) if keeps_axes else image.squeeze()
-        image = (image / self.input_scale.get(in_, 1) + self.mean.get(in_, 0)) / self.raw_scale.get(in_, 1)
+        image /= self.input_scale.get(in_, 1)
+        image += self.mean.get(in_, 0)
+        image /= self.raw_scale.get(in_, 1)
         if in_ in self.channel_swap:
             image = image.take(np.argsort(self.channel_swap[in_]), axis=0)
         if in_ in self.transpose:
             image = image.transpose(np.argsort(self.transpose[in_]))
-        return image.astype(np.float32)
+        return image
 
     def set_transpose(self, in_: str, order: Sequence[int]) -> None:
         """The order of an image's axes in the net, usually (2, 0, 1)."""

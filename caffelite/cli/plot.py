@@ -1,7 +1,8 @@
 """Plot loss, accuracy and learning rate from training logs. It needs caffelite[plot].
 
+To save a log: caffelite train -solver solver.prototxt 2> train.log
+
 examples:
-  caffelite train -solver solver.prototxt 2> train.log
   caffelite plot train.log curves.png
   caffelite plot sgd.log adam.log both.svg -log_scale
 """

@@ -15,6 +15,7 @@ from caffelite.files import StrPath, write_bytes
 from caffelite.text import read_lines
 
 _GLOG = re.compile(r"[IWEF](?:\d{4})?(\d{4})\s+(\d\d:\d\d:\d\d\.\d{1,6})\s[^]]*]\s+(.*)")
+_SPACING = re.compile(r"(?:[\s\0]|\x1b\[[\d;?]*[A-Za-z])+")  # with a terminal's color and cursor codes
 _NUMBER = r"([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))(?!\S)"
 _ITERATION = re.compile(rf"Iteration (\d+)(?:.*, (?:(loss|lr) = {_NUMBER}|Testing net \(#(\d+)\)))?")
 _OUTPUT = re.compile(rf"(Train|Test) net output #(\d+): (.+?) = {_NUMBER}( \(\*)?")
@@ -59,7 +60,8 @@ def read_log(path: StrPath) -> list[Reading]:
 
 def _messages(path: StrPath) -> Iterator[tuple[float, str]]:
     """Each glog line's text, and its seconds since solving began. Other lines are skipped."""
-    lines = [match for line in read_lines(path, errors="replace") if (match := _GLOG.search(line))]
+    texts = (_SPACING.sub(" ", line) for line in read_lines(path, errors="replace"))
+    lines = [match for text in texts if (match := _GLOG.search(text))]
     year = 2000 if any(line[1] == "0229" for line in lines) else 2001  # glog leaves it out
     start, last, years = None, None, timedelta()
     for line in lines:

@@ -42,7 +42,9 @@ def learning_curves(logs: Sequence[StrPath], *, seconds: bool = False, log_scale
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
         if log_scale and title != SCORES:
-            panel.set_yscale("log")
+            panel.set_yscale("log", subs=(2, 5))
+            panel.yaxis.set_major_formatter("{x:g}")
+            panel.yaxis.set_minor_formatter("{x:g}" if title == LOSS else "")
         if title != RATE or len(logs) > 1:
             lines = panel.lines[:_MOST_IN_A_LEGEND]
             for text, line in zip(panel.legend(lines, ["."] * len(lines)).get_texts(), lines, strict=True):
