@@ -30,8 +30,8 @@ def pairs(depth: int) -> int:
     return depth // 3
 
 
-def balancing_cycles(tile: Tile, depth: int, lanes: int) -> float:
-    return tile.rows * (2.5 * depth / lanes + 3) + 50
+def balancing_cycles(tile: Tile, depth: int) -> float:
+    return tile.rows * (2.5 * depth / tile.lanes + 3) + 50
 
 
 def balance(sources: Sequence[View], rows: View, notes: View) -> None:

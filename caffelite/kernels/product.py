@@ -56,15 +56,15 @@ class _Schedule(Bundle):
     """Whether the last panel has columns that do not exist."""
 
 
-def product_work(batches: int, rows: int, depth: int, run: int, columns: int, tile: Tile, lanes: int) -> Work:
+def product_work(batches: int, rows: int, depth: int, run: int, columns: int, tile: Tile) -> Work:
     """`run` is the length of the innermost depth axis."""
-    width, preparation = tile.vectors * lanes, 0.0
+    preparation = 0.0
     if tile.paired:
-        gathering = 0 if run == depth else 1.5 * tile.rows * depth / run * ceil_div(run, lanes)
-        preparation = gathering + balancing_cycles(tile, depth, lanes)
+        gathering = 0 if run == depth else 1.5 * tile.rows * depth / run * ceil_div(run, tile.lanes)
+        preparation = gathering + balancing_cycles(tile, depth)
     held = tile.rows * (depth if tile.paired else min(depth, max(2 * run, depth // 4)))
-    tiles, panels = ceil_div(rows, tile.rows), ceil_div(columns, width)
-    return Work(batches, tiles, panels, preparation, tile.cycles(depth), max(held, 1), depth * width)
+    tiles, panels = ceil_div(rows, tile.rows), ceil_div(columns, tile.width)
+    return Work(batches, tiles, panels, preparation, tile.cycles(depth), max(held, 1), depth * tile.width)
 
 
 def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, paired: bool, target: Target) -> Launch:
@@ -80,7 +80,7 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, pai
     depth, width = prod(depth_shape), panels.shape[-1]
 
     tile, in_line, tiles = _tiling(row_shape, depth, columns, paired, target)
-    work = product_work(panels.shape[0], tiles * tile.rows, depth, depth_shape[-1], columns, tile, target.lanes)
+    work = product_work(panels.shape[0], tiles * tile.rows, depth, depth_shape[-1], columns, tile)
     _, cut = best_cut(work, team().size)
     streamed = panels.size > L2_FLOATS // 4 and cut.height > 1
     lines = ceil_div(width, CACHE_LINE * cut.height) if streamed else 0
@@ -104,7 +104,7 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, pai
 def _tiling(row_shape: Sequence[int], depth: int, columns: int, paired: bool, target: Target) -> tuple[Tile, bool, int]:
     """The tile, whether it stays in line, and how many there are. Staying in line may repeat some rows."""
     *lines, length = row_shape
-    flat, lined = choose_tile(prod(row_shape), columns, paired, target), choose_tile(length, columns, paired, target)
+    flat, lined = (choose_tile(rows, depth, columns, paired, target) for rows in (prod(row_shape), length))
     flat_tiles, lined_tiles = ceil_div(prod(row_shape), flat.rows), prod(lines) * ceil_div(length, lined.rows)
     searching = _CYCLES_TO_FIND_A_ROW * flat.rows * len(row_shape)
     if lined_tiles * lined.cycles(depth) <= flat_tiles * (flat.cycles(depth) * (1 if paired else 1.05) + searching):
@@ -113,7 +113,7 @@ def _tiling(row_shape: Sequence[int], depth: int, columns: int, paired: bool, ta
 
 
 def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> None:
-    tile, width = s.tile, s.tile.vectors * lane_count()
+    tile, width = s.tile, s.tile.width
     batch, (first_panel, end_panel), (first_tile, end_tile) = s.cut.share(task)
     at = unravel(batch, a.shape[: s.batch_rank])
     a, b, out = a[at], b[batch], out[at]

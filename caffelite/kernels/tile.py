@@ -7,7 +7,7 @@ in depth loads one row of the panel, broadcasts one element of each left-hand ro
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from caffelite.jit import Index, Int, Lanes, Target, Var, Vec, View, fma, grid, lane_count, loop
@@ -17,6 +17,8 @@ CACHE_LINE = 16
 """In floats."""
 _MOST_ROWS = 10  # each row may need a general register for its address
 _FMA_LATENCY = 4
+_L1_FLOATS = 6 * 1024  # of a panel that stays in the first cache beside the rows
+_FLOATS_PER_CYCLE_FROM_L2 = 7.5
 
 Sums = list[list[Var[Vec]]]
 
@@ -24,37 +26,35 @@ Sums = list[list[Var[Vec]]]
 class Tile(NamedTuple):
     rows: int
     vectors: int
-    paired: bool = False
+    lanes: int
+    paired: bool
     """Whether it multiplies as in `paired.py`."""
 
     @property
-    def step_cycles(self) -> float:
-        """For one step in depth, on a core that starts two FMAs and two loads a cycle."""
-        loads, fmas = self.rows + self.vectors, self.rows * self.vectors * (0.69 if self.paired else 1)
-        return max(fmas / 2, loads / 2, _FMA_LATENCY * (0.67 if self.paired else 1)) + loads / (
-            20 if self.paired else 40
-        )
+    def width(self) -> int:
+        return self.vectors * self.lanes
 
     def cycles(self, depth: int) -> float:
-        """For a whole product and its results."""
-        return depth * self.step_cycles + self.rows * self.vectors * (3.5 if self.paired else 1) + 15
+        """For a product and its results, on a core that starts two FMAs and two loads a cycle."""
+        sums, loads, share = self.rows * self.vectors, self.rows + self.vectors, 0.68 if self.paired else 1
+        fetching = self.width / _FLOATS_PER_CYCLE_FROM_L2 if depth * self.width > _L1_FLOATS else 0
+        step = max(share * sums / 2, share * _FMA_LATENCY, loads / 2, fetching) + loads / (16 if self.paired else 40)
+        return depth * step + sums * (3.5 if self.paired else 1) + 15
 
-    @staticmethod
-    def tallest(vectors: int, paired: bool, target: Target) -> Tile:
+
+@lru_cache(maxsize=8192)
+def choose_tile(rows: int, depth: int, columns: int, paired: bool, target: Target) -> Tile:
+    """The tile that wastes least. Its width does not depend on the rows, so packed weights serve any input size."""
+
+    def tallest(vectors: int) -> Tile:
         """Besides the sums, registers hold a row of the panel and a broadcast element, or two of each and more."""
         others = 2 * vectors + 4 if paired else vectors + 1
-        return Tile(min((target.registers - others) // vectors, _MOST_ROWS), vectors, paired)
+        return Tile(min((target.registers - others) // vectors, _MOST_ROWS), vectors, target.lanes, paired)
 
-
-@cache
-def choose_tile(rows: int, columns: int, paired: bool, target: Target) -> Tile:
-    """The tile that wastes least. Its width does not depend on the rows, so packed weights serve any input size."""
-    widths = [Tile.tallest(vectors, paired, target) for vectors in range(1, 5 if target.registers > 16 else 4)]
-    tallest = min(
-        widths, key=lambda tile: ceil_div(columns, tile.vectors * target.lanes) * tile.step_cycles / tile.rows
-    )
-    heights = [tallest._replace(rows=height) for height in range(1, tallest.rows + 1)]
-    return min(heights, key=lambda tile: ceil_div(rows, tile.rows) * tile.step_cycles)
+    widths = map(tallest, range(1, 5 if target.registers > 16 else 4))
+    best = min(widths, key=lambda tile: ceil_div(columns, tile.width) * tile.cycles(depth) / tile.rows)
+    heights = [best._replace(rows=height) for height in range(1, best.rows + 1)]
+    return min(heights, key=lambda tile: ceil_div(rows, tile.rows) * tile.cycles(depth))
 
 
 def row_stride(floats: int) -> int:

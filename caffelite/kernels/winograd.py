@@ -65,14 +65,12 @@ class Problem(NamedTuple):
         return images, ceil_div(height, self.down.outputs), ceil_div(width, self.across.outputs)
 
     def tile(self, target: Target) -> Tile:
-        return choose_tile(prod(self.patches), self.columns, self.paired, target)
+        return choose_tile(prod(self.patches), self.channels, self.columns, self.paired, target)
 
     def work(self, target: Target) -> Work:
         tile, points, channels = self.tile(target), self.points, self.channels
-        width, transform = tile.vectors * target.lanes, _TRANSFORM_CYCLES * tile.rows
-        preparation = transform * ceil_div(channels, target.lanes) + self.paired * balancing_cycles(
-            tile, channels, target.lanes
-        )
+        width, transform = tile.width, _TRANSFORM_CYCLES * tile.rows
+        preparation = transform * ceil_div(channels, target.lanes) + self.paired * balancing_cycles(tile, channels)
         product = tile.cycles(channels) + transform * tile.vectors
         tiles, panels = ceil_div(prod(self.patches), tile.rows), ceil_div(self.columns, width)
         held, weights = tile.rows * (channels + width), channels * width
@@ -118,7 +116,7 @@ def _padded(channels: int) -> int:
 
 
 def _winograd(task: Task, s: _Schedule, image: Image, weights: View, out: Fusion[View]) -> None:
-    tile, width, points = s.tile, s.tile.vectors * lane_count(), s.down.size * s.across.size
+    tile, width, points = s.tile, s.tile.width, s.down.size * s.across.size
     group, (first_panel, end_panel), (first_tile, end_tile) = s.cut.share(task)
     first, tiles, last_patch = first_tile * tile.rows, end_tile - first_tile, prod(s.patches) - 1
 

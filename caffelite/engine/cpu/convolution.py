@@ -195,16 +195,16 @@ def _cycles(work: Work) -> float:
 def _direct_cycles(batches: int, rows: int, depth: int, run: int, columns: int) -> dict[bool, float]:
     """The cost of a product, unpaired and perhaps paired."""
     target = current_target()
-    tiles = [choose_tile(rows, columns, paired, target) for paired in _pairings(depth)]
+    tiles = [choose_tile(rows, depth, columns, paired, target) for paired in _pairings(depth)]
     return {
-        tile.paired: _cycles(product_work(batches, rows, depth, run, columns, tile, target.lanes)) for tile in tiles
+        tile.paired: _cycles(product_work(batches, rows, depth, run, columns, tile)) for tile in tiles
     }
 
 
 def _contract(a: Tensor, b: Tensor, batch_rank: int, *, paired: bool = False) -> Tensor:
     """a (*batch, *rows, *depth) times b (*batch, *depth, columns), as in `Product`."""
     target, columns = current_target(), b.shape[-1]
-    panels = _panels(b, batch_rank, choose_tile(1, columns, paired, target).vectors * target.lanes)
+    panels = _panels(b, batch_rank, choose_tile(1, prod(b.shape[batch_rank:-1]), columns, paired, target).width)
     return Product(batch_rank, b.ndim - batch_rank - 1, columns, paired)(a, _balanced(panels) if paired else panels)
 
 
@@ -241,7 +241,7 @@ def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> 
         x = _folded(x, op.windows, pads, [outputs + size - 1 for outputs, size in zip(op.space, sizes, strict=True)])
         weights, pads = _folded(weights, op.windows, (0, 0), sizes), (0, 0)
     groups, channels, taps, target = problem.groups, problem.channels, prod(weights.shape[2:]), current_target()
-    width = problem.tile(target).vectors * target.lanes
+    width = problem.tile(target).width
     packed = _panels(weights.reshape(groups, problem.columns, channels, taps).transpose(0, 3, 2, 1), 1, width)
     count = packed.shape[1]
     matrix = constant(np.kron(problem.down.filter_matrix(), problem.across.filter_matrix()))
