@@ -73,6 +73,9 @@ class View(Bundle):
         """This view, starting that many places further along its first axes."""
         return replace(self, start=self[counts].pointer)
 
+    def transposed(self, *axes: int) -> View:
+        return View(self.start, tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes))
+
     def fixing(self, *, sizes: Mapping[int, int] = {}, strides: Mapping[int, int] = {}) -> View:
         """An argument with some sizes or strides, by axis, compiled into the kernel."""
         shape, steps = list(self.shape), list(self.strides)

@@ -30,7 +30,6 @@ from caffelite.jit import (
     vectors,
     when,
 )
-from caffelite.kernels import sparse
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
 from caffelite.kernels.formula import Fusion
@@ -48,7 +47,6 @@ class _Schedule(Bundle):
     batch_rank: int
     in_line: bool
     """Whether each tile lies along the last row axis, so that one address serves all of its rows."""
-    skips_zeros: bool
     unroll: int
     lines: int
     """Of weights to prefetch in each step."""
@@ -84,10 +82,7 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, pai
     _, cut = best_cut(work, team().size)
     streamed = panels.size > L2_FLOATS // 4 and cut.height > 1
     lines = ceil_div(width, CACHE_LINE * cut.height) if streamed else 0
-    skips = (
-        not paired and tiles == len(depth_shape) == 1 and tile.rows <= sparse.MOST_ROWS and panels.size > 8 * L2_FLOATS
-    )
-    schedule = _Schedule(tile, cut, batch_rank, in_line, skips, unrolling(depth_shape[-1]), lines, columns % width != 0)
+    schedule = _Schedule(tile, cut, batch_rank, in_line, unrolling(depth_shape[-1]), lines, columns % width != 0)
 
     left, line_axis = a.view(), len(a.shape) - len(depth_shape) - 1
     if paired or depth_shape[-1] == schedule.unroll:
@@ -96,7 +91,7 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, pai
         left = left.fixing(strides={line_axis: a.strides[line_axis]})
     right = (panels if paired else panels.split(2, depth_shape)).view().fixing(strides={-2: width})
     scratch = (
-        cut.height * (tile.rows * row_stride(depth + target.lanes) + NOTES * target.lanes) * paired + 2 * depth * skips
+        cut.height * (tile.rows * row_stride(depth + target.lanes) + NOTES * target.lanes) * paired
     )
     return Launch(_product, cut.tasks, (schedule, left, right, out.holding(arrays).each(Region.view)), scratch)
 
@@ -118,23 +113,20 @@ def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> N
     at = unravel(batch, a.shape[: s.batch_rank])
     a, b, out = a[at], b[batch], out[at]
     *row_shape, columns = out.results[0].shape
+    depth_shape = a.shape[len(row_shape) :]
 
-    if s.skips_zeros:
-        steps = Words(task.scratch)
-        count = sparse.list_steps(_rows(s, a, 0, row_shape), steps)
+    if tile.paired:
+        for number in loop(first_tile, end_tile):
+            rows = _rows(s, a, number, row_shape)
+            staged, notes = _stage(task, tile, depth_shape, number - first_tile)
+            balance(_gathered(rows, staged), staged, notes)
     for panel in loop(first_panel, end_panel):
         lookahead = Lookahead(b[(Int.of(panel) + 1) % s.cut.panels], end_tile - first_tile, width, s.lines)
         for number in loop(first_tile, end_tile):
-            rows = _rows(s, a, number, row_shape)
             if tile.paired:
-                staged, notes = _stage(task, tile, rows[0].shape, number - first_tile)
-                with when(Int.of(panel).equals(first_panel)):
-                    balance(_gathered(rows, staged), staged, notes)
-                sums = multiply_paired(staged, notes, b[panel], tile, lookahead)
-            elif s.skips_zeros:
-                sums = sparse.multiply_listed(rows, b[panel], tile.vectors, steps, count)
+                sums = multiply_paired(*_stage(task, tile, depth_shape, number - first_tile), b[panel], tile, lookahead)
             else:
-                sums = multiply(rows, b[panel], tile.vectors, s.unroll, lookahead)
+                sums = multiply(_rows(s, a, number, row_shape), b[panel], tile.vectors, s.unroll, lookahead)
             destinations = zip(*(_rows(s, view, number, row_shape) for view in out.arrays), strict=True)
             for views, row in zip(destinations, sums, strict=True):
                 _finish(out.holding(views), row, panel * width, columns if s.ragged else None)

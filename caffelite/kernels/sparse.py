@@ -1,34 +1,59 @@
-"""A product tile that skips the zeros of its rows.
+"""A product of very few rows, which skips their zeros.
 
-With very few rows, a product does nothing but stream its weights from memory. After a ReLU half or more of a row is
-zero, and the weights that those elements would meet need not be read. For finite weights the result is the same.
+Such a product does nothing but stream its weights from memory. After a ReLU half or more of a row is zero, and the
+weights that those elements would meet need not be read. For finite weights the result is the same.
 """
 
-from collections.abc import Sequence
-
-from caffelite.jit import Int, Var, Vec, View, Words, lane_count, least, loop
-from caffelite.kernels.tile import CACHE_LINE, accumulate
+from caffelite.jit import Index, Int, Vec, Launch, Runtime, Target, Task, Var, View, Words, fma, least, loop, vectors
+from caffelite.kernels.blocks import ceil_div
+from caffelite.kernels.formula import Fusion
+from caffelite.kernels.region import Region
+from caffelite.kernels.tile import CACHE_LINE
 
 MOST_ROWS = 4
-_AHEAD = 24  # steps by which prefetching leads; the hardware cannot guess these addresses
+_WIDEST = 512  # memory delivers scattered pieces much shorter than this at half its speed
 
 
-def list_steps(rows: Sequence[View], steps: Words) -> Int:
-    """Write down the places in depth at which any row is not zero, and return how many there are."""
-    count = Var(Int.of(0))
-    for d in loop(rows[0].shape[0]):
-        first, *others = (abs(row[d].splat()) for row in rows)
+def sparse_width(columns: int) -> int:
+    return ceil_div(columns, max(2, ceil_div(columns, _WIDEST)) * CACHE_LINE) * CACHE_LINE
+
+
+def sparse_product(a: Region, panels: Region, out: Fusion[Region], target: Target) -> Launch:
+    """out[row, column] = the sum over depth of a[row, depth] * b[depth, column], with b as (panel, depth, width)."""
+    (rows, depth), (count, _, width) = a.shape, panels.shape
+    abreast = min(8, (target.registers - 4) // rows)
+    arguments = rows, abreast, a.view(), panels.view(), out.each(Region.view), Runtime(width)
+    return Launch(_sparse_product, count, arguments, scratch=rows * width + 2 * (depth + 1))
+
+
+def _sparse_product(task: Task, rows: int, abreast: int, a: View, b: View, out: Fusion[View], width: Int) -> None:
+    """The sums stay in the first cache, while several rows of weights stream in `abreast`."""
+    sums, panel = View(task.scratch, (rows, width), (width, 1)), b[task.number]
+    steps, count = Words(sums[rows].pointer), Var(Int.of(0))
+    for d in loop(a.shape[1]):
+        first, *others = (abs(a[r, d].splat()) for r in range(rows))
         steps[count.value] = d
         count.value += sum(others, first).differs(0.0).any().select(Int.of(1), Int.of(0))
-    return count.value
+    for r in range(rows):
+        for lanes in vectors(0, width, whole=True):
+            sums[r].store(lanes, Vec.of(0.0))
 
+    def take(start: Index, stop: Index, together: int) -> None:
+        for number in loop(start, stop, together):
+            depths = [steps[number + n] for n in range(together)]
+            elements = [[a[r, d].splat() for d in depths] for r in range(rows)]
+            for lanes in vectors(0, width, whole=True):
+                weights = [panel[d].load(lanes) for d in depths]
+                for r in range(rows):
+                    total = sums[r].load(lanes)
+                    for x, w in zip(elements[r], weights, strict=True):
+                        total = fma(x, w, total)
+                    sums[r].store(lanes, total)
 
-def multiply_listed(rows: Sequence[View], panel: View, vectors: int, steps: Words, count: Int) -> list[list[Vec]]:
-    sums = [[Var(Vec.of(0.0)) for _ in range(vectors)] for _ in rows]
-    for number in loop(count):
-        coming = panel[steps[least(number + _AHEAD, count - 1)]]
-        for start in range(0, vectors * lane_count(), CACHE_LINE):
-            coming[start].prefetch()
-        d = steps[number]
-        accumulate(sums, [row[d] for row in rows], panel[d])
-    return [[total.value for total in totals] for totals in sums]
+    whole = count.value - count.value % abreast
+    take(0, whole, abreast)
+    take(whole, count.value, 1)
+    column = task.number * width
+    for r in loop(rows):
+        for lanes in vectors(0, least(width, out.results[0].shape[1] - column)):
+            out[r].shifted(column).finish(lanes, sums[r].load(lanes))

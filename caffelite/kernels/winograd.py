@@ -33,7 +33,7 @@ from caffelite.jit import (
     when,
 )
 from caffelite.kernels.blocks import ceil_div
-from caffelite.kernels.cutting import Cut, Work, best_cut
+from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.paired import NOTES, balance, balancing_cycles, multiply_paired
 from caffelite.kernels.region import Region
@@ -41,6 +41,7 @@ from caffelite.kernels.tile import CACHE_LINE, Lookahead, Tile, choose_tile, mul
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Image
 
+_LEAD = 2  # patches by which prefetching is ahead
 _TRANSFORM_CYCLES = 3.0  # for a vector of one point
 
 
@@ -87,6 +88,8 @@ class _Schedule(Bundle):
     cut: Cut
     lines: int
     ragged: bool
+    large: bool
+    """Whether the images are beyond the core's own caches, so that the coming patches' pixels are prefetched."""
     patches: tuple[int, ...]
 
 
@@ -102,17 +105,23 @@ def winograd(
     """x and `out` are (image, y, x, channel); `weights`, transformed, are (group, panel, point, depth, width)."""
     (_, cut), tile, width = best_cut(problem.work(target), team().size), problem.tile(target), weights.shape[-1]
     lines, ragged = ceil_div(width, CACHE_LINE * cut.height), problem.columns % width != 0
+    large = x.size + out.results[0].size > 4 * L2_FLOATS
     patches = tuple(map(Runtime, problem.patches))
-    schedule = _Schedule(problem.down, problem.across, pads, problem.channels, tile, cut, lines, ragged, patches)
+    schedule = _Schedule(problem.down, problem.across, pads, problem.channels, tile, cut, lines, ragged, large, patches)
     grouped = out.each(lambda region: region.split(3, (problem.groups, problem.columns)).view())
     panels = weights.view().fixing(strides={axis: weights.strides[axis] for axis in (1, 2, 3)})
     per_patch = sum(row_stride(problem.points * _padded(n)) for n in (problem.channels, width))
-    scratch = cut.height * (tile.rows * per_patch + problem.points * NOTES * target.lanes)
+    scratch = cut.height * tile.rows * (per_patch + _note_strides(problem.points)[0])
     return Launch(_winograd, cut.tasks, (schedule, Image(x.view(), zeros.view()), panels, grouped), scratch)
 
 
 def _padded(channels: int) -> int:
     return ceil_div(channels, CACHE_LINE) * CACHE_LINE
+
+
+def _note_strides(points: int) -> tuple[int, int, int]:
+    room = points + CACHE_LINE  # notes are written as whole vectors
+    return row_stride(NOTES * room), room, 1
 
 
 def _winograd(task: Task, s: _Schedule, image: Image, weights: View, out: Fusion[View]) -> None:
@@ -127,24 +136,27 @@ def _winograd(task: Task, s: _Schedule, image: Image, weights: View, out: Fusion
 
     inputs = scratch(task.scratch, s.channels)
     products = scratch(inputs[tiles * tile.rows].pointer, width)
-    note_strides = points * NOTES * lane_count(), NOTES * lane_count(), lane_count(), 1
-    notes = View(products[tiles * tile.rows].pointer, (tiles, points, NOTES, lane_count()), note_strides)
+    notes = View(products[tiles * tile.rows].pointer, (tiles * tile.rows, NOTES, points), _note_strides(points))
 
     for patch in loop(tiles * tile.rows):  # the last tile is filled up with the last patch
         at = unravel(least(first + patch, last_patch), s.patches)
         _transform_input(s, image, at, group * s.channels, inputs[patch])
+        if tile.paired:  # now, while the patch is in the first cache
+            together = max(n for n in range(1, min(lane_count(), 12) + 1) if points % n == 0)
+            for point in loop(0, points, together):
+                rows = inputs[patch].shifted(point)
+                balance([rows[n] for n in range(together)], rows, notes[patch].shifted(0, point))
     for panel in loop(first_panel, end_panel):
         for point in loop(points):
             matrix = weights[group, panel, point]
             lookahead = Lookahead(weights[group, panel, point + 1], tiles, width, s.lines)
             for number in loop(tiles):
-                rows = View(inputs[number * tile.rows, point].pointer, (tile.rows, s.channels), inputs.strides[::2])
-                each = [rows[r] for r in range(tile.rows)]
+                rows = inputs.shifted(number * tile.rows).transposed(1, 0, 2)[point]
                 if tile.paired:
-                    with when(Int.of(panel).equals(first_panel)):
-                        balance(each, rows, notes[number, point])
-                    sums = multiply_paired(rows, notes[number, point], matrix, tile, lookahead)
+                    its_notes = notes.shifted(number * tile.rows).transposed(2, 1, 0)[point]
+                    sums = multiply_paired(rows, its_notes, matrix, tile, lookahead)
                 else:
+                    each = [rows[r] for r in range(tile.rows)]
                     sums = multiply(each, matrix, tile.vectors, unrolling(s.channels), lookahead)
                 for r, row in enumerate(sums):
                     for v, total in enumerate(row):
@@ -159,6 +171,8 @@ def _transform_input(s: _Schedule, image: Image, patch: Sequence[Index], channel
         pixels = [image.pixel(n, top + i, left + j).shifted(channel) for j in range(s.across.size)]
         for lanes in vectors(0, s.channels):
             row = [pixel.load(lanes) for pixel in pixels]
+            for pixel in pixels[-s.across.outputs :] * s.large:
+                pixel.shifted(image.pixels.strides[2] * (_LEAD * s.across.outputs))[lanes.start].prefetch()
             for j, value in enumerate(s.across.transform_inputs(row) if len(row) > 1 else row):
                 points.shifted(i * s.across.size)[j].store(Lanes(lanes.start), value)
     _transform_columns(s, points, s.down.transform_inputs)
@@ -176,6 +190,8 @@ def _transform_output(
             lanes = Lanes(channel + start, columns - channel - start if s.ragged else None)
             row = [points.shifted(i * s.across.size)[j].load(Lanes(start)) for j in range(s.across.size)]
             for j, value in enumerate(s.across.transform_products(row) if len(row) > 1 else row):
+                if s.large:
+                    out.results[0][n, top + i, left + (j + _LEAD * s.across.outputs), group, lanes.start].prefetch()
                 with when(j == 0 or Int.of(left + j) < width):
                     pixels[j].finish(lanes, value)
 

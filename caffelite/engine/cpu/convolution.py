@@ -10,7 +10,7 @@ from operator import mul
 
 import numpy as np
 
-from caffelite.engine.cpu.primitives import Copy, Product, Stencil, Winograd
+from caffelite.engine.cpu.primitives import Copy, Product, SparseProduct, Stencil, Winograd
 from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.engine.ops.leaves import constant, full
 from caffelite.engine.ops.pointwise import apply, where
@@ -18,6 +18,7 @@ from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.ops.views import Ranges, Slice, ViewOp, assemble, concatenate, pad, slide
 from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
 from caffelite.jit import current_target
+from caffelite.kernels import sparse
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Work, best_cut
 from caffelite.kernels.paired import pairs
@@ -45,6 +46,9 @@ def convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
         return full(op.result_shape(x, weights), 0)
     if channels == 1 and outputs == op.groups and fits_stencil(x, op.windows):
         return over_channels("sum", x, op.windows, op.space, _dense(weights.reshape(outputs, *taps).transpose(1, 2, 0)))
+    if not taps and op.groups == 1 and x.shape[0] <= sparse.MOST_ROWS and weights.count > 8 * L2_FLOATS:
+        panels = _panels(weights.transpose(1, 0), 0, sparse.sparse_width(outputs))
+        return SparseProduct(outputs)(x, panels.reshape(*panels.shape[1:]))
     run = channels if x.shape[1] >= _NARROW or not taps else taps[-1]
     direct = _direct_cycles(op.groups, x.shape[0] * prod(op.space), channels * prod(taps), run, outputs // op.groups)
     if problem := _winograd_problem(op, x, weights, min(direct.values())):

@@ -10,6 +10,7 @@ from caffelite.kernels.formula import Fusion
 from caffelite.kernels.neighbours import neighbour_sums
 from caffelite.kernels.product import product
 from caffelite.kernels.region import Region
+from caffelite.kernels.sparse import sparse_product
 from caffelite.kernels.stencil import stencil
 from caffelite.kernels.window import Window
 from caffelite.kernels.winograd import Problem, winograd
@@ -120,3 +121,20 @@ class Neighbours(Kernel):
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return "channel sum", 0
+
+
+@dataclass(frozen=True)
+class SparseProduct(Kernel):
+    """A few rows (row, depth) times panels (panel, depth, width)."""
+
+    columns: int
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        return inputs[0].shape[0], self.columns
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+        a, panels = inputs
+        return sparse_product(a, panels, out, target)
+
+    def describe(self, y: Tensor) -> tuple[str, int]:
+        return "sparse product", y.count * y.inputs[0].shape[1]
