@@ -31,7 +31,7 @@ def pairs(depth: int) -> int:
 
 
 def balancing_cycles(tile: Tile, depth: int) -> float:
-    return tile.rows * (2.5 * depth / tile.lanes + 3) + 50
+    return tile.rows * (3.5 * depth / tile.lanes + 3) + 50
 
 
 def balance(sources: Sequence[View], rows: View, notes: View) -> None:
