@@ -1,5 +1,6 @@
 """Running a traced stretch of a net on blobs."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
@@ -14,6 +15,8 @@ from caffelite.engine.replay import Replay
 from caffelite.engine.storage import Storage
 from caffelite.engine.tensor import Shape
 from caffelite.errors import CaffeError, blaming
+
+_Source = tuple[int, Storage, int, Layout]  # its number in the program, and how to read it
 
 _SHAPES_REMEMBERED = 64
 _PASSES_UNREAD = 3
@@ -77,10 +80,16 @@ class _Binding:
         results = [check.tensor for check in graph.checks] + [write.tensor for write in writes.values()]
         changed = {source for source, (storage, _) in graph.sources.items() if storage in writes}
         self._program = Program(results, changed, graph.parts, workspace)
-        self._sources = [(*graph.sources[source], source.count) for source in self._program.sources]
+        sources = [(source, *graph.sources[source]) for source in self._program.sources]
+        self._sources = [(n, storage, source.count, layout) for n, (source, storage, layout) in enumerate(sources)]
+        self._varying = [
+            self._sources[n] for n, (source, _, _) in enumerate(sources) if source not in self._program.steady
+        ]
+        for source, storage, _ in sources:
+            storage.watched |= source in self._program.steady
         self._storages = [(blob, blob.data_storage, blob.diff_storage) for blob in graph.touched]
 
-        carried = {storage for storage, _, _ in self._sources}  # the next run reads these, so they must be stored
+        carried = {storage for _, storage, _ in sources}  # the next run reads these, so they must be stored
         self._writes = {
             storage: (result, write) for result, (storage, write) in enumerate(writes.items(), len(graph.checks))
         }
@@ -98,31 +107,53 @@ class _Binding:
     def run(self) -> None:
         if self._requests or self._earlier_requests or self._for_readers:
             self._follow_readers()
-        inputs = self._inputs()
-        outputs = self._plan.run(inputs)
-        for (tensor, inspect, place), value in zip(self._checks, outputs, strict=False):
-            try:
-                inspect(value.memory.array[: tensor.count].reshape(tensor.shape))
-            except CaffeError:
-                with blaming(place):
-                    raise
+        # Usually nobody has touched the weights or the pending blobs, and the last run's record only needs amending.
+        clock, replay = Storage.clock, self._replay()
+        quiet = replay is not None and clock == self._clock
+        if replay is not None and quiet:
+            inputs, edition = self._read(self._varying, replay.inputs.copy()), replay.edition
+        else:
+            inputs, edition = self._read_all(), object()
+        outputs = self._plan.run(inputs, edition)
+        if self._checks:
+            self._inspect(outputs)
+
         for blob, shape in self._shapes:
             blob.shape = shape
-        watched = [s for s, value in zip(self._stored, outputs[len(self._checks) :], strict=True) if s.replace(value)]
+        watched = [storage for storage, number in self._stored if storage.replace(outputs[number])]
         if self._pending:
-            replay = Replay(self._program, inputs, self._pending_results, self._requests)
-            watched += [storage for storage in self._pending if storage.replace(replay)]
+            if replay is None:
+                replay = Replay(self._program, self._pending_results, self._requests)
+                self._replay = weakref.ref(replay)
+            replay.record(inputs, edition)
+            if not quiet:
+                watched += [storage for storage in self._pending if storage.replace(replay)]
+        self._clock = clock
         if watched:
             _compute_together((storage, None) for storage in watched)
             for storage in watched:
                 storage.refresh(self._writes[storage][1].tensor.count)
 
     def profile(self, repeats: int) -> list[StepTime]:
-        return self._plan.profile(self._inputs(), repeats)
+        return self._plan.profile(self._read_all(), repeats)
 
-    def _inputs(self) -> list[Value]:
-        _compute_together([(storage, layout) for storage, layout, _ in self._activations if storage.pending])
-        return [storage.value(count, layout) for storage, layout, count in self._sources]
+    def _read_all(self) -> list[Value]:
+        return self._read(self._sources, [None] * len(self._sources))
+
+    def _read(self, sources: Sequence[_Source], values: list[Any]) -> list[Value]:
+        if pending := [(storage, layout) for _, storage, _, layout in sources if storage.pending]:
+            _compute_together(pending)
+        for number, storage, count, layout in sources:
+            values[number] = storage.value(count, layout)
+        return values
+
+    def _inspect(self, outputs: Sequence[Value]) -> None:
+        for (tensor, inspect, place), value in zip(self._checks, outputs, strict=False):
+            try:
+                inspect(value.memory.array[: tensor.count].reshape(tensor.shape))
+            except CaffeError:
+                with blaming(place):
+                    raise
 
     def _follow_readers(self) -> None:
         """Store what was read after both of the last two runs, until the reading stops."""
@@ -138,15 +169,16 @@ class _Binding:
 
     def _choose_plan(self) -> None:
         stored = self._always | {storage: layout for storage, (layout, _) in self._for_readers.items()}
-        self._stored = [storage for storage in self._writes if storage in stored]
+        self._stored = [(s, n) for n, s in enumerate((s for s in self._writes if s in stored), len(self._checks))]
         self._pending = [storage for storage in self._writes if storage not in stored]
         self._pending_results = {s.serial: (self._writes[s][0], self._writes[s][1].role) for s in self._pending}
         request = self._program.request
         checked = map(partial(request, layout=None), range(len(self._checks)))
-        self._plan = self._program.plan((*checked, *(request(self._writes[s][0], stored[s]) for s in self._stored)))
-        self._activations = [
-            entry for entry, source in zip(self._sources, self._program.sources, strict=True) if not source.learned
-        ]
+        self._plan = self._program.plan((*checked, *(request(self._writes[s][0], stored[s]) for s, _ in self._stored)))
+        self._replay: Callable[[], Replay | None] = lambda: None  # weak, so that old weights go when its blobs move on
+        self._clock: int | None = None
+        for storage in self._writes:
+            storage.watched |= storage not in stored
 
 
 def _compute_together(wanted: Iterable[tuple[Storage, Layout]]) -> None:

@@ -14,7 +14,10 @@ class Recent(Generic[K, V]):
         self._values: dict[K, V] = {}
 
     def find(self, key: K) -> V | None:
-        return self.keep(key, self._values.pop(key)) if key in self._values else None
+        value = self._values.pop(key, None)
+        if value is not None:
+            self._values[key] = value
+        return value
 
     def keep(self, key: K, value: V) -> V:
         self._values[key] = value

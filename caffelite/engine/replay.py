@@ -1,6 +1,6 @@
 """Values that a pass did not store, computed again when somebody reads them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from caffelite.engine.cpu import Program, Request
 from caffelite.engine.graph import Role
@@ -8,21 +8,17 @@ from caffelite.engine.memory import Layout, Value
 
 
 class Replay:
-    """One run of a program, as the values that it read. It stands in the storages that the run left pending."""
+    """A program's latest run, as the values that it read. It stands in the storages that the run left pending."""
 
-    __slots__ = ("_inputs", "_outputs", "_program", "_reads", "_ready", "_requests")
+    __slots__ = ("__weakref__", "_outputs", "_program", "_reads", "_ready", "_requests", "edition", "inputs")
 
-    def __init__(
-        self,
-        program: Program,
-        inputs: Sequence[Value],
-        outputs: Mapping[int, tuple[int, Role]],
-        requests: dict[int, Layout],
-    ) -> None:
+    def __init__(self, program: Program, outputs: Mapping[int, tuple[int, Role]], requests: dict[int, Layout]) -> None:
         """`outputs` gives each pending storage's result in the program. What is read gets noted in `requests`."""
-        self._program, self._inputs, self._outputs, self._requests = program, inputs, outputs, requests
+        self._program, self._outputs, self._requests = program, outputs, requests
+
+    def record(self, inputs: list[Value], edition: object) -> None:
+        self.inputs, self.edition, self._reads = inputs, edition, 0
         self._ready: dict[int, Value | None] = {}
-        self._reads = 0
 
     def resolve(self, storage: int, layout: Layout) -> Value:
         self._requests[storage] = layout
@@ -43,7 +39,9 @@ class Replay:
         missing = {storage: layout for storage, layout in wanted if storage not in self._ready}
         requests = [self._request(storage, layout) for storage, layout in missing.items()]
         if requests:
-            self._ready.update(zip(missing, self._program.plan(tuple(requests)).run(self._inputs), strict=True))
+            self._ready.update(
+                zip(missing, self._program.plan(tuple(requests)).run(self.inputs, self.edition), strict=True)
+            )
 
     def _request(self, storage: int, layout: Layout) -> Request:
         return self._program.request(self._outputs[storage][0], layout)

@@ -50,8 +50,10 @@ def _no_lease() -> None:
 
 
 class Storage:
-    __slots__ = ("_host", "_lease", "_state", "serial", "shared", "was_read")
+    __slots__ = ("_host", "_lease", "_state", "serial", "shared", "was_read", "watched")
     _serials = itertools.count()
+    clock = -1
+    """Moves whenever a `watched` storage may have changed. While it stands still, a pass need not look at those."""
 
     def __init__(self) -> None:
         self.serial = next(self._serials)
@@ -59,6 +61,7 @@ class Storage:
         """Whether several blobs use it, in which case growing keeps what it holds."""
         self.was_read = False
         """Whether anything has read it since a pass wrote it."""
+        self.watched = False
         self._state: Value | Pending | None = None
         self._host: Memory | None = None
         self._lease: Callable[[], _Lease | None] = _no_lease
@@ -74,8 +77,10 @@ class Storage:
             self._collect(self._host, count)
         state = self._state
         if not isinstance(state, Value):
+            self._tick()
             state = Value(Memory.zeros(count), layout) if state is None else state.resolve(self.serial, layout)
         if state.memory.size < count:
+            self._tick()
             grown = Memory.zeros(count)
             if self.shared:
                 state = state.converted(None)
@@ -86,6 +91,8 @@ class Storage:
 
     def replace(self, state: Value | Pending) -> bool:
         """For the engine: hold this from now on. If True is returned, users are watching and `refresh` must follow."""
+        if self.watched and state is not self._state:
+            self._tick()
         self._state, self.was_read = state, False
         if self._host is None:
             return False
@@ -124,8 +131,13 @@ class Storage:
         if self.replace(state):
             self.refresh(count)
 
+    def _tick(self) -> None:
+        if self.watched:
+            Storage.clock = next(self._serials)
+
     def _collect(self, host: Memory, count: int) -> None:
         """Make the state agree with the host memory."""
+        self._tick()
         state = self._state
         if self._lease() is None:
             self._state, self._host = Value(host), None
@@ -137,6 +149,7 @@ class Storage:
     def _release(self, count: int) -> Memory:
         """Give up the current value for memory with its content that can be written."""
         value = self.value(count, None)
+        self._tick()
         memory, witness, self._state = value.memory, weakref.ref(value), None
         del value
         return memory if witness() is None else memory.copy()

@@ -48,4 +48,5 @@ class Runner:
     def run(self, run: Run) -> None:
         for call in run.calls:
             call()
-        self._intact = self._intact - run.overwritten | run.intact
+        if self._intact or run.intact:
+            self._intact = self._intact - run.overwritten | run.intact

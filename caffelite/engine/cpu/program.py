@@ -1,14 +1,14 @@
-"""A traced pass on the CPU: a plan for each choice of results, and the work that only new weights make necessary."""
+"""A traced pass on the CPU, with a plan for each choice of the results to store."""
 
-import weakref
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from caffelite.engine.cpu.lowering import lower
 from caffelite.engine.cpu.plan import Plan, StepTime, Workspace
+from caffelite.engine.cpu.preparation import Preparation
 from caffelite.engine.cpu.thinning import thinned
-from caffelite.engine.memory import Layout, Memory, Value
-from caffelite.engine.ops.leaves import Constant, Literal, Source
+from caffelite.engine.memory import Layout, Value
+from caffelite.engine.ops.leaves import Literal, Source
 from caffelite.engine.ops.views import ViewOp
 from caffelite.engine.recent import Recent
 from caffelite.engine.tensor import Order, Tensor, channels_last, plain, rewrite, topological
@@ -40,10 +40,11 @@ class Program:
         self._parts = [(name, [lowered[thin[x]] for x in written if thin.get(x) in lowered]) for name, written in parts]
         nodes = topological(self._results)
         self.sources = [node for node in nodes if isinstance(node.op, Source)]
-        self._steady: set[Tensor] = set()
+        self.steady: set[Tensor] = set()
+        """What stays the same from run to run, unless somebody changes a parameter."""
         for node in nodes:
-            if node.learned and node not in changed and self._steady.issuperset(node.inputs):
-                self._steady.add(node)
+            if node.learned and node not in changed and self.steady.issuperset(node.inputs):
+                self.steady.add(node)
         self._workspace, self._target = workspace, current_target()
         self._plans: Recent[tuple[Request, ...], Executable] = Recent(_PLANS_REMEMBERED)
 
@@ -53,26 +54,12 @@ class Program:
 
     def plan(self, requests: tuple[Request, ...]) -> "Executable":
         return self._plans.find(requests) or self._plans.keep(
-            requests, Executable(requests, self.sources, self._steady, self._parts, self._workspace, self._target)
+            requests, Executable(requests, self.sources, self.steady, self._parts, self._workspace, self._target)
         )
 
 
-class _Derived:
-    """The value of a tensor that depends only on weights and constants, and the serials of the weights that made it."""
-
-    __slots__ = ("serials", "value")
-
-    def __init__(self) -> None:
-        self.serials: list[int] | None = None
-        self.value = Value(Memory.zeros(0))
-
-
-_derived: weakref.WeakKeyDictionary[Tensor, _Derived] = weakref.WeakKeyDictionary()
-"""Tensors are interned, so plans for other shapes, replays and nets that share weights all find the same entries."""
-
-
 class Executable:
-    """A plan, and what it needs prepared: packed weights, folded coefficients and constants."""
+    """A plan for some of a program's results, with its preparation."""
 
     def __init__(
         self,
@@ -83,37 +70,32 @@ class Executable:
         workspace: Workspace,
         target: Target,
     ) -> None:
-        self._distinct = list(dict.fromkeys(requests))
-        self._places = list(map({request: n for n, request in enumerate(self._distinct)}.__getitem__, requests))
-        self._numbers = {source: number for number, source in enumerate(sources)}
-        self._parts, self._workspace, self._target = parts, workspace, target
+        distinct = {request: number for number, request in enumerate(dict.fromkeys(requests))}
+        self._layouts = [request.layout for request in distinct]
+        self._places = [distinct[request] for request in requests] if len(distinct) < len(requests) else None
+        self._parts, self._workspace = parts, workspace
 
-        given = _boundary([request.tensor for request in self._distinct], steady)
-        direct = [x for x in given if x in self._numbers]
-        self._prepared = [x for x in given if x not in self._numbers]
-        self._direct = [self._numbers[x] for x in direct]
-        self._entries = [_derived.setdefault(x, _Derived()) for x in self._prepared]
-        self._needs = [[self._numbers[x] for x in topological([t]) if x in self._numbers] for t in self._prepared]
-        self._weights = sorted({number for needs in self._needs for number in needs})
-        self._bound: list[int] | None = None
-        self._preparations: Recent[tuple[Tensor, ...], tuple[Plan, list[Tensor]]] = Recent(2)
-        results = [(request.tensor, request.order) for request in self._distinct]
-        self._plan = Plan(results, direct + self._prepared, target)
+        numbers = {source: number for number, source in enumerate(sources)}
+        given = _boundary([request.tensor for request in distinct], steady)
+        varying = [x for x in given if x not in steady]
+        weights, prepared = ([x for x in given if x in steady and (x in numbers) is direct] for direct in (True, False))
+        self._varying, self._weights = ([numbers[x] for x in some] for some in (varying, weights))
+        self._preparation = Preparation(prepared, numbers, target)
+        self._bound: tuple[object, list[int]] | None = None
+        self._plan = Plan([(r.tensor, r.order) for r in distinct], varying + weights + prepared, target)
 
-    def run(self, sources: Sequence[Value]) -> list[Value]:
-        held = self._bind(sources)
-        values = [
-            Value(memory, request.layout)
-            for memory, request in zip(self._plan.run(self._workspace), self._distinct, strict=True)
-        ]
+    def run(self, sources: Sequence[Value], edition: object) -> list[Value]:
+        """`edition` is a token that the caller changes whenever a steady source does."""
+        held = self._bind(sources, edition)
+        values = list(map(Value, self._plan.run(self._workspace), self._layouts))
         del held
-        return [values[place] for place in self._places]
+        return values if self._places is None else [values[place] for place in self._places]
 
     def profile(self, sources: Sequence[Value], repeats: int) -> list[StepTime]:
         owners: dict[Tensor, str] = {}
         for name, written in self._parts:
             owners |= dict.fromkeys(topological(written, stop=owners), name)
-        held = self._bind(sources)
+        held = self._bind(sources, edition=object())
         times = self._plan.time_steps(self._workspace, repeats)
         del held
         return [
@@ -123,40 +105,16 @@ class Executable:
             for (algorithm, multiply_adds, computes), seconds in zip(self._plan.steps, times, strict=True)
         ]
 
-    def _bind(self, sources: Sequence[Value]) -> list[Value]:
+    def _bind(self, sources: Sequence[Value], edition: object) -> list[Value]:
         """Returns the prepared values, to be held while the plan runs: another thread may replace them meanwhile."""
-        self._plan.bind(0, [sources[number].memory for number in self._direct])
-        weights, prepared = [sources[number].serial for number in self._weights], [e.value for e in self._entries]
-        if weights + [value.serial for value in prepared] != self._bound:
-            del prepared
-            prepared = self._prepare(sources)
-            self._plan.bind(len(self._direct), [value.memory for value in prepared])
-            self._bound = weights + [value.serial for value in prepared]
+        self._plan.bind(0, [sources[number].memory for number in self._varying])
+        prepared = self._preparation.latest()
+        if self._bound != (edition, [value.serial for value in prepared]):
+            prepared = self._preparation.bring_up_to_date(sources)
+            steady = [sources[number] for number in self._weights] + prepared
+            self._plan.bind(len(self._varying), [value.memory for value in steady])
+            self._bound = edition, [value.serial for value in prepared]
         return prepared
-
-    def _prepare(self, sources: Sequence[Value]) -> list[Value]:
-        serials = [[sources[number].serial for number in needs] for needs in self._needs]
-        values = {
-            x: e.value for x, e, now in zip(self._prepared, self._entries, serials, strict=True) if e.serials == now
-        }
-        values |= {
-            x: Value(Memory.of(x.op.array)) for x in self._prepared if x not in values and isinstance(x.op, Constant)
-        }
-        if stale := tuple(x for x in self._prepared if x not in values):
-            plan, leaves = self._preparations.find(stale) or self._preparations.keep(stale, self._preparation(stale))
-            inputs = [
-                Memory.of(x.op.array) if isinstance(x.op, Constant) else sources[self._numbers[x]].memory
-                for x in leaves
-            ]
-            plan.bind(0, inputs)
-            values |= zip(stale, map(Value, plan.run(Workspace())), strict=True)
-        for x, entry, now in zip(self._prepared, self._entries, serials, strict=True):
-            entry.serials, entry.value = now, values[x]
-        return [values[x] for x in self._prepared]
-
-    def _preparation(self, tensors: Sequence[Tensor]) -> tuple[Plan, list[Tensor]]:
-        leaves = [x for x in topological(tensors) if isinstance(x.op, Source | Constant)]
-        return Plan([(x, x.order) for x in tensors], leaves, self._target), leaves
 
 
 def _boundary(roots: Sequence[Tensor], steady: Container[Tensor]) -> list[Tensor]:
