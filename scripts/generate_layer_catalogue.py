@@ -67,7 +67,7 @@ def catalogue() -> str:
     for kind, members in ((kind, list(members)) for kind, members in groupby(layers, family)):
         index.append(f"| {kind.title()} | {', '.join(f'[{m.type}](#{m.type.lower()})' for m in members)} |")
         summary = inspect.getdoc(importlib.import_module(f"caffelite.layers.{kind}")) or ""
-        entries.append(f"## {prose(summary.splitlines()[0].rstrip('.'))}")
+        entries += [f"## Kind: {kind}", prose(summary.splitlines()[0])]
         for layer in members:
             counts = " ".join(f"{side.title()}s: {count(blobs)}." for side, blobs in layer._counts.items())
             entries += [f"### {layer.type}", prose(inspect.getdoc(layer) or ""), counts]

@@ -1,7 +1,7 @@
 """Running a net and noting what it holds. The same code drives caffelite and, as a script, BVLC Caffe.
 
 A job is a folder with a `job.json` of `observe`'s arguments. The script takes one such folder on each line of its
-input, writes `found.npz` and `log.txt` into it, and answers with an exit status. It must run on the old Python of BVLC Caffe.
+input, writes `found.npz` and `log.txt` into it, and answers with an exit status. Its Python may be old.
 """
 
 import json

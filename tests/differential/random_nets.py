@@ -364,13 +364,13 @@ def averaging(net):
 
 @recipe("SoftmaxWithLoss")
 def _(net, kind, x):
-    axis, settings = net.axis(x), averaging(net) | {"normalize": net.maybe(True, False)}
+    axis, settings = net.axis(x, 1), averaging(net) | {"normalize": net.maybe(True, False)}
     return loss(net, kind, [x, labels(net, x, axis)], softmax_param={"axis": axis}, loss_param=settings)
 
 
 @recipe("InfogainLoss")
 def _(net, kind, x):
-    axis = net.axis(x)
+    axis = net.axis(x, 1)
     net.fits((classes := net.shape(x)[axis]) < 100)
     bottoms = [x, labels(net, x, axis), net.input([classes, classes], classes=3)]
     return loss(net, kind, bottoms, infogain_loss_param={"axis": axis}, loss_param=averaging(net))

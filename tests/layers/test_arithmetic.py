@@ -121,6 +121,8 @@ class TestArgMax(Differentiable):
         "items": Case(IMAGE),
         "rows, with values": Case((3, 7), "top_k: 3 out_max_val: true", smooth=False),
         "channels": Case(IMAGE, "axis: 1 top_k: 2"),
+        "many, with ties": Case(np.arange(200).reshape(2, 100) % 7, "top_k: 90", smooth=False),
+        "infinities": Case(np.array([[-np.inf, 1, -np.inf, np.inf]]), "top_k: 4", smooth=False),
         "values": Case(IMAGE, "axis: -1 out_max_val: true", smooth=False),
         **{f"ties, top {k}": Case(np.eye(3)[[0, 1, 0, 2]].T, f"top_k: {k}", smooth=False) for k in (1, 3)},
     }

@@ -5,10 +5,27 @@ from math import prod
 
 import numpy as np
 
-from caffelite.engine import Blob, canonical_axis
+from caffelite.engine import Array, Blob, canonical_axis
 from caffelite.errors import ShapeError
 from caffelite.layers.base import Layer
 from caffelite.proto.caffe_pb2 import ArgMaxParameter
+
+_FEW = 64
+"""Up to here, a search for each place is faster than a sort."""
+
+
+def _ranked(x: Array, k: int) -> np.ndarray:
+    """The indices of the k largest values along axis 1 of 3. Higher indices win ties."""
+    if k == 1:
+        return np.asarray(x.shape[1] - 1 - x[:, ::-1].argmax(axis=1, keepdims=True))
+    if k > _FEW:
+        return x.argsort(axis=1, kind="stable")[:, : -k - 1 : -1]
+    remaining = np.maximum(x[:, ::-1], np.finfo(np.float32).min)  # -inf marks what is taken
+    places = []
+    for _ in range(k):
+        places.append(remaining.argmax(axis=1, keepdims=True))
+        np.put_along_axis(remaining, places[-1], -np.inf, axis=1)
+    return x.shape[1] - 1 - np.hstack(places)
 
 
 class ArgMax(Layer, type="ArgMax", bottoms=1, tops=1):
@@ -39,11 +56,8 @@ class ArgMax(Layer, type="ArgMax", bottoms=1, tops=1):
         top[0].reshape(*result)
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        x, k = bottom[0].data.reshape(self._lines), self.param.top_k
-        if k == 1:
-            result = x.shape[1] - 1 - x[:, ::-1].argmax(axis=1, keepdims=True)
-        else:
-            result = x.argsort(axis=1, kind="stable")[:, : -k - 1 : -1]
+        x = bottom[0].data.reshape(self._lines)
+        result = _ranked(x, self.param.top_k)
         if self.param.out_max_val:
             values = np.take_along_axis(x, result, axis=1)
             result = values if self.param.HasField("axis") else np.hstack([result, values])

@@ -37,7 +37,7 @@ class Filter(Layer, type="Filter", bottoms=(2, None), tops=(1, None)):
             result.data[...] = items
 
     def backward(self, top: Sequence[Blob], propagate_down: Sequence[bool], bottom: Sequence[Blob]) -> None:
-        for number in np.flatnonzero(propagate_down):
+        for number in np.flatnonzero(propagate_down).tolist():
             bottom[number].diff[...] = 0
             if number < len(top):
                 bottom[number].diff[self._kept] = top[number].diff

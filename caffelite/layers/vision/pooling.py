@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf, prod
+from typing import Final
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from caffelite.layers.random_layer import RandomLayer
 from caffelite.layers.vision.geometry import per_axis
 from caffelite.proto.caffe_pb2 import PoolingParameter, SPPParameter
 
-_SIDES = "pad_t", "pad_l", "pad_b", "pad_r"
+_SIDES: Final = "pad_t", "pad_l", "pad_b", "pad_r"
 
 
 def _tap_axes(taps: Tensor) -> range:
