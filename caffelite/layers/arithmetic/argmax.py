@@ -25,7 +25,7 @@ def _ranked(x: Array, k: int) -> np.ndarray:
     for _ in range(k):
         places.append(remaining.argmax(axis=1, keepdims=True))
         np.put_along_axis(remaining, places[-1], -np.inf, axis=1)
-    return x.shape[1] - 1 - np.hstack(places)
+    return np.asarray(x.shape[1] - 1 - np.hstack(places))
 
 
 class ArgMax(Layer, type="ArgMax", bottoms=1, tops=1):

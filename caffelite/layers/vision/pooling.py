@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import inf, prod
-from typing import Final
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from caffelite.layers.random_layer import RandomLayer
 from caffelite.layers.vision.geometry import per_axis
 from caffelite.proto.caffe_pb2 import PoolingParameter, SPPParameter
 
-_SIDES: Final = "pad_t", "pad_l", "pad_b", "pad_r"
+_SIDES = "pad_t", "pad_l", "pad_b", "pad_r"
 
 
 def _tap_axes(taps: Tensor) -> range:
@@ -108,7 +107,7 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
         """Before and after each axis."""
         param = self.param
         pads = tuple(per_axis(param, "pad", rank, 0))
-        if not any(map(param.HasField, _SIDES)):
+        if not any(getattr(param, side) for side in _SIDES):
             return pads, pads
         if any(pads) or rank != 2:
             raise DefinitionError(f"{', '.join(_SIDES)} are for two spatial axes, and in place of the other pads")
