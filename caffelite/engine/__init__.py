@@ -25,6 +25,7 @@ from caffelite.engine.ops.pointwise import (
     where,
 )  # fmt: skip
 from caffelite.engine.ops.pooling import Pool
+from caffelite.engine.ops.rows import gather
 from caffelite.engine.ops.views import concatenate, pad, slide
 from caffelite.engine.passes import Action, Pass, Traced, schedule
 from caffelite.kernels.window import Window
@@ -32,7 +33,7 @@ from caffelite.kernels.window import Window
 __all__ = [
     "Action", "Array", "Blob", "ChannelNorm", "Convolution", "Graph", "Operand", "Pass", "Pool", "Role", "Shape",
     "Softmax", "StepTime", "Tensor", "Traced", "TransposedConvolution", "Window", "Workspace", "affine",
-    "canonical_axis", "concatenate", "constant", "current_graph", "equal", "exp", "fma", "full", "gradients", "linear",
-    "log", "maximum", "minimum", "pad", "positions", "schedule", "sigmoid", "sign", "slide", "sqrt", "tanh",
+    "canonical_axis", "concatenate", "constant", "current_graph", "equal", "exp", "fma", "full", "gather", "gradients",
+    "linear", "log", "maximum", "minimum", "pad", "positions", "schedule", "sigmoid", "sign", "slide", "sqrt", "tanh",
     "truncate", "uniform", "where", "with_gradient",
 ]  # fmt: skip

@@ -35,6 +35,10 @@ class Blocks(Bundle):
             pieces = max(1, round(size / max(room, 1)))
             block.insert(0, ceil_div(ceil_div(size, pieces), granule) * granule)
             room /= min(block[0], size)
+        return Blocks.sized(shape, block)
+
+    @staticmethod
+    def sized(shape: Sequence[int], block: Sequence[int]) -> Blocks:
         counts = map(ceil_div, shape, block)
         return Blocks(*(tuple(map(Runtime, numbers)) for numbers in (shape, block, counts)))
 

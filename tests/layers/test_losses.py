@@ -2,7 +2,9 @@ from math import prod
 
 import numpy as np
 
-from caffelite.testing import NORMALIZATION
+from caffelite.engine import Blob
+from caffelite.proto import write_binary
+from caffelite.testing import NORMALIZATION, assert_close
 from tests.layers.harness import Case, Differentiable, Suite
 
 
@@ -19,6 +21,7 @@ def counted_rows(scores, labels, axis, param):
 
 
 ROWS, MAPS = labelled(6, 10), labelled(2, 3, 4, 5)
+MODES = "FULL", "VALID", "BATCH_SIZE", "NONE"
 BAD_LABELS = {
     "there must be 2 labels, not 3": Case([(2, 3), np.zeros(3)]),
     "takes 2 bottom": Case((2, 3)),
@@ -33,7 +36,7 @@ class TestSoftmaxWithLoss(Differentiable):
         "many classes, probabilities": Case(labelled(3, 101), tops=2),
         "maps": Case(MAPS),
         "last axis": Case(labelled(2, 3, 5, axis=2), "normalization: BATCH_SIZE", more="softmax_param { axis: -1 }"),
-        **{m: Case(MAPS, f"ignore_label: 1 normalization: {m}") for m in ("FULL", "VALID", "BATCH_SIZE", "NONE")},
+        **{m: Case(MAPS, f"ignore_label: 1 normalization: {m}") for m in MODES},
         **{f"normalize {flag}": Case(MAPS, f"ignore_label: 1 normalize: {flag}") for flag in ("true", "false")},
         "ignored label out of range": Case([(3, 4), np.array([255, 1, 3])], "ignore_label: 255"),
         "all ignored": Case([(2, 4), np.array([-1, -1])], "ignore_label: -1"),
@@ -62,6 +65,86 @@ class TestEuclideanLoss(Differentiable):
 
     def reference(self, layer, a, b):
         return ((a.ravel() - b.ravel()) ** 2).sum() / (2 * max(len(a), 1))
+
+
+class TestSigmoidCrossEntropyLoss(Differentiable):
+    type, field, tolerance = "SigmoidCrossEntropyLoss", "loss_param", NORMALIZATION
+    cases = {
+        "soft targets": Case([(3, 4, 5), np.linspace(0, 1, 60).reshape(3, 20)]),
+        **{m: Case([(2, 2), np.array([[1, -1], [0, 1]])], f"ignore_label: -1 normalization: {m}") for m in MODES},
+        "huge logits": Case([np.array([[500, -500, 500]]), np.array([[0, 1, 1]])], smooth=False),
+    }
+    mistakes = {"same number of elements": Case([(2, 3), (2, 4)])}
+
+    def reference(self, layer, x, t):
+        param, costs = layer.param, (np.logaddexp(0, x.ravel()) - x.ravel() * t.ravel())[t.ravel() != -1]
+        sizes = {param.FULL: x.size, param.VALID: costs.size, param.NONE: 1} if param.HasField("normalization") else {}
+        return costs.sum() / max(sizes.get(param.normalization, len(x)), 1)
+
+
+class TestMultinomialLogisticLoss(Differentiable):
+    type, tolerance = "MultinomialLogisticLoss", NORMALIZATION
+    cases = {
+        "rows": Case([np.linspace(0.2, 1, 60).reshape(6, 10, 1, 1), ROWS[1]]),
+        "impossible": Case([np.array([[1, 0]]), np.array([1])], smooth=False),
+    }
+    mistakes = BAD_LABELS
+
+    def reference(self, layer, p, labels):
+        return sum(-np.log(max(row.flat[int(n)], 1e-20)) for row, n in zip(p, labels, strict=True)) / max(len(p), 1)
+
+
+class TestInfogainLoss(Differentiable):
+    type, field, tolerance = "InfogainLoss", "infogain_loss_param", NORMALIZATION
+    cases = {
+        "rows": Case([*ROWS, (1, 1, 10, 10)], tops=2),
+        "maps, ignored label": Case([*MAPS, (3, 3)], more="loss_param { ignore_label: 1 }"),
+        "ignored label out of range": Case([(2, 3), np.array([255, 1]), (9,)], more="loss_param { ignore_label: 255 }"),
+        "last axis": Case([*labelled(2, 3, 5, axis=2), (5, 5)], "axis: 2"),
+    }
+    mistakes = {"must be 10 x 10": Case([*ROWS, (9, 9)]), "third bottom": Case(ROWS)}
+    test_the_batch_may_change_and_be_empty = test_an_empty_batch_adds_nothing_to_the_parameters = None  # H has no batch
+
+    def reference(self, layer, x, labels, matrix):
+        axis = layer.param.axis
+        logs = x - np.logaddexp.reduce(x, axis, keepdims=True)
+        rows = counted_rows(logs, labels, axis, layer.layer_param.loss_param)
+        return [np.mean([-matrix.reshape(len(row), -1)[label] @ row for row, label in rows]), np.exp(logs)]
+
+    def test_the_matrix_may_be_in_a_file(self, tmp_path):
+        matrix = Blob(1, 1, 10, 10)
+        matrix.data[...] = np.arange(100).reshape(10, 10)
+        write_binary(tmp_path / "h", matrix.to_proto())
+        run = self.build(Case(ROWS, f'source: "{(tmp_path / "h").as_posix()}"'))
+        assert_close(run.forward()[0], self.reference(run.layer, *run.inputs(), matrix.data)[0], self.tolerance)
+
+
+class TestHingeLoss(Differentiable):
+    type, field, tolerance = "HingeLoss", "hinge_loss_param", NORMALIZATION
+    scores = np.arange(60).reshape(6, 5, 2) * 7 % 9 / 2 - 2.25  # clear of the kinks at -1 and 1
+    cases = {"L1": Case([scores, ROWS[1]]), "L2": Case([scores, ROWS[1]], "norm: L2")}
+    mistakes = BAD_LABELS
+
+    def reference(self, layer, x, labels):
+        signs = np.where(np.arange(10) == labels[:, None], 1, -1)
+        return (np.maximum(1 - signs * x.reshape(-1, 10), 0) ** layer.param.norm).sum() / max(len(x), 1)
+
+
+class TestContrastiveLoss(Differentiable):
+    type, field, tolerance = "ContrastiveLoss", "contrastive_loss_param", NORMALIZATION
+    pairs = [(9, 3, 1, 1), (9, 3, 1, 1), np.arange(9) % 3]
+    cases = {"default": Case(pairs, "margin: 3"), "legacy": Case(pairs, "margin: 5 legacy_version: true")}
+    mistakes = {"each of the 2 pairs": Case([(2, 3), (2, 3), (3,)])}
+
+    def reference(self, layer, a, b, similar):
+        squared, margin = ((a - b) ** 2).sum((1, 2, 3)), layer.param.margin
+        apart = (margin - squared).clip(0) if layer.param.legacy_version else (margin - squared**0.5).clip(0) ** 2
+        return np.where(similar, squared, apart).sum() / (2 * max(len(a), 1))
+
+    def test_a_dissimilar_pair_that_coincides_has_a_gradient_of_zero(self):
+        run = self.build(Case([np.ones((1, 2)), np.ones((1, 2)), np.zeros(1)]))
+        assert run.forward()[0] == 0.5
+        assert not run.backward(1)[0].any()
 
 
 class TestAccuracy(Suite):

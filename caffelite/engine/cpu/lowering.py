@@ -4,10 +4,12 @@ from functools import singledispatch
 
 from caffelite.engine.cpu import convolution
 from caffelite.engine.cpu.primitives import Neighbours
+from caffelite.engine.cpu.rows import indexed
 from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.engine.ops.normalization import NearbySum
 from caffelite.engine.ops.pooling import Pool
 from caffelite.engine.ops.reductions import Reduce
+from caffelite.engine.ops.rows import Gather, ScatterAdd
 from caffelite.engine.tensor import Op, Tensor, rewrite
 from caffelite.jit import current_target
 
@@ -28,6 +30,8 @@ def _decomposed(op: Op, *inputs: Tensor) -> Tensor:
 lower.register(Convolution, convolution.convolve)
 lower.register(TransposedConvolution, convolution.convolve_transposed)
 lower.register(WeightGradient, convolution.weight_gradient)
+lower.register(Gather, indexed)
+lower.register(ScatterAdd, indexed)
 
 
 @lower.register(Pool)

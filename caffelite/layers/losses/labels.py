@@ -20,11 +20,14 @@ from caffelite.engine import (
 from caffelite.errors import DataError, ShapeError
 from caffelite.proto.caffe_pb2 import AccuracyParameter, LossParameter
 
+Ignoring = LossParameter | AccuracyParameter
+_NOTHING = LossParameter()
+
 
 class Labels:
     """One label for each position of `scores` outside its class axis. Labels that are out of range stop the pass."""
 
-    def __init__(self, labels: Tensor, scores: Tensor, axis: int, param: LossParameter | AccuracyParameter) -> None:
+    def __init__(self, labels: Tensor, scores: Tensor, axis: int, param: Ignoring = _NOTHING) -> None:
         self.axis = axis = canonical_axis(axis, scores.shape)
         shape, classes = (*scores.shape[:axis], 1, *scores.shape[axis + 1 :]), scores.shape[axis]
         if labels.count != prod(shape):
@@ -33,10 +36,26 @@ class Labels:
             )
         ignored = param.ignore_label if param.HasField("ignore_label") else None
         current_graph().check(labels, partial(_check_range, classes, ignored))
-        whole = truncate(labels.reshape(*shape))
-        self.counted = full(shape, 1) if ignored is None else 1 - equal(whole, ignored)
-        """1 at each position whose label is not ignored."""
-        self.one_hot = equal(positions(scores.shape, axis), whole) * self.counted
+        labels = labels.reshape(*shape)
+        self.counted = not_ignored(labels, param)
+        self.one_hot = equal(positions(scores.shape, axis), truncate(labels)) * self.counted
+
+
+def not_ignored(labels: Tensor, param: Ignoring) -> Tensor:
+    """1 at each position whose label counts."""
+    return 1 - equal(truncate(labels), param.ignore_label) if param.HasField("ignore_label") else full(labels.shape, 1)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """Each item of the batch as one row."""
+    if not x.ndim:
+        raise ShapeError("the first bottom must have a batch axis")
+    return x.reshape(x.shape[0], prod(x.shape[1:]))
+
+
+def batch_size(x: Tensor) -> Tensor:
+    """To divide by, and so at least 1."""
+    return constant(max(x.shape[0], 1))
 
 
 def _check_range(classes: int, ignored: int | None, labels: Array) -> None:

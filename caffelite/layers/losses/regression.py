@@ -1,7 +1,8 @@
 """Losses on the distance between two blobs."""
 
-from caffelite.engine import Tensor, constant, with_gradient
+from caffelite.engine import Tensor, with_gradient
 from caffelite.errors import ShapeError
+from caffelite.layers.losses.labels import batch_size
 from caffelite.layers.op_layer import OpLayer
 
 
@@ -19,5 +20,5 @@ class EuclideanLoss(OpLayer, type="EuclideanLoss", bottoms=2, tops=1):
 
     def value(self, a: Tensor, b: Tensor) -> Tensor:
         error = a - matched(b, a)
-        batch = constant(max(a.shape[0], 1))
+        batch = batch_size(a)
         return with_gradient((error * error).sum().reshape() / batch / 2, [error], lambda _, dy: [error * (dy / batch)])

@@ -1,0 +1,58 @@
+"""Gathering rows by index, and adding rows up by index. No index, however wrong, reaches outside the table."""
+
+from caffelite.jit import Index, Int, Lanes, Launch, Target, Task, Vec, View, least, loop, vectors, when
+from caffelite.jit.ir import code
+from caffelite.kernels.blocks import Blocks, ceil_div
+from caffelite.kernels.formula import Fusion
+from caffelite.kernels.region import Region
+
+_STRIP = 512
+"""How many columns are summed at a time."""
+_SUMS = 64 * 1024
+"""How many sums a thread holds at a time. They stay in its cache."""
+
+
+def gather(table: Region, indices: Region, out: Fusion[Region], target: Target) -> Launch:
+    blocks = Blocks.of(out.results[0].shape, granules=[target.lanes])
+    return Launch(_gather, blocks.tasks, (blocks, table.view(), indices.view(), out.each(Region.view)))
+
+
+def _gather(task: Task, blocks: Blocks, table: View, indices: View, out: Fusion[View]) -> None:
+    rows, columns = blocks.spans(task)
+    for row in loop(*rows):
+        source = table[_clamped(indices[row], table.shape[0])]
+        for lanes in vectors(*columns):
+            out[row].finish(lanes, source.load(lanes))
+
+
+def scatter_add(x: Region, indices: Region, out: Fusion[Region], target: Target) -> Launch:
+    """Each task owns a block of the result and looks through all the indices, so every sum has one order."""
+    shape = out.results[0].shape
+    width = min(_STRIP, ceil_div(shape[1], target.lanes) * target.lanes)
+    blocks = Blocks.sized(shape, (min(_SUMS // width, Blocks.of(shape).block[0]), width))
+    return Launch(_scatter_add, blocks.tasks, (blocks, x.view(), indices.view(), out.each(Region.view)), _SUMS)
+
+
+def _scatter_add(task: Task, blocks: Blocks, x: View, indices: View, out: Fusion[View]) -> None:
+    (top, bottom), (left, right) = blocks.spans(task)
+    height, width = bottom - top, blocks.block[1]
+    sums, x, out = View(task.scratch, (height, width), (width, 1)), x.shifted(0, left), out.shifted(top, left)
+    for row in loop(height):
+        for lanes in vectors(0, width, whole=True):
+            sums[row].store(lanes, Vec.of(0.0))
+    for number in loop(indices.shape[0]):
+        place = _clamped(indices[number], blocks.shape[0]) - top
+        with when(place.within(height)):
+            for lanes in vectors(0, right - left):
+                whole = Lanes(lanes.start)
+                sums[place].store(whole, sums[place].load(whole) + x[number].load(lanes))
+    for row in loop(height):
+        for lanes in vectors(0, right - left):
+            out[row].finish(lanes, sums[row].load(Lanes(lanes.start)))
+
+
+def _clamped(index: View, rows: Index) -> Int:
+    """The conversion saturates: it gives 0 for NaN and for what is negative."""
+    value = code().fetch(f"load float, {index.pointer}")
+    whole = code().compute(code().intrinsic("fptoui.sat.i32.f32", "i32", f"float {value}"))
+    return Int.of(least(Int(code().compute(f"zext i32 {whole} to i64")), rows - 1))

@@ -1,0 +1,153 @@
+"""What RNN and LSTM have in common: the loop over time, its gradient, and the state between passes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from caffelite.engine import (
+    Blob,
+    Shape,
+    Tensor,
+    affine,
+    concatenate,
+    current_graph,
+    full,
+    linear,
+    pad,
+    with_gradient,
+)
+from caffelite.engine.ops.convolution import WeightGradient
+from caffelite.errors import DefinitionError, FormatError, ShapeError
+from caffelite.layers.op_layer import Learned, OpLayer
+from caffelite.proto.caffe_pb2 import RecurrentParameter
+
+
+class Step(NamedTuple):
+    states: list[Tensor]
+    """h, and after it whatever else the cell remembers. Each is (N, H)."""
+    backward: Callable[..., list[Tensor]]
+    """From the gradients of the states, those of z and of the remembered states before the step."""
+
+
+class Recurrent(OpLayer):
+    """Runs a cell on z = W_x x + b + W_static s + W_h (cont h), for each time step in turn.
+
+    The bottoms are x (T, N, ...), cont (T, N), which is 0 where a sequence starts, and optionally s (N, ...). With
+    `expose_hidden` the first states (1, N, H) follow them and the last ones follow the top. Without it, each pass goes
+    on from the states that the one before it left. As in Caffe, no gradient flows into or out of either.
+    """
+
+    param: RecurrentParameter
+    labels = (1,)
+    gates: ClassVar[int] = 1
+    """How many times wider than h that z is."""
+    state_count: ClassVar[int] = 1
+    cell: Callable[..., Step]
+    """One step, from z, cont (N, 1) and the states other than h."""
+
+    def output(self, h: Tensor, *parameters: Tensor) -> Tensor:
+        """The top, from every step's h and the parameters that a subclass adds."""
+        return h
+
+    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        if not self.param.num_output:
+            raise DefinitionError("num_output is missing")
+        self._exposed = exposed = self.state_count * self.param.expose_hidden
+        self._counts = {"bottom": (2 + exposed, 3 + exposed), "top": 1 + exposed}  # type: ignore[misc]
+        self.check_counts(bottom, top)
+        self._inputs = len(bottom) - exposed
+        shape = _steps_and_streams(bottom[0].shape, bottom[1].shape)[1], self.param.num_output
+        self._first, self._last = ([Blob(shape) for _ in range(self.state_count - exposed)] for _ in range(2))
+        super().setup(bottom, top)
+
+    def parameters(self, *shapes: Shape) -> Iterator[Learned]:
+        x, _, *static = shapes[: self._inputs]
+        width, filler = self.gates * self.param.num_output, self.param.weight_filler
+        yield Learned((width, prod(x[2:])), filler)
+        yield Learned((width,), self.param.bias_filler)
+        yield from (Learned((width, prod(shape[1:])), filler) for shape in static)
+        yield Learned((width, self.param.num_output), filler)
+
+    def advance(self) -> None:
+        """The states that a pass starts from stay as they are until the next, for its backward pass to see."""
+        for first, last in zip(self._first, self._last, strict=True):
+            first.copy_from(last)
+
+    def value(self, *inputs: Tensor) -> list[Tensor]:
+        count = self._inputs + self._exposed
+        (x, cont, *static), given = inputs[: self._inputs], inputs[self._inputs : count]
+        input_weights, bias, *others = inputs[count:]
+        hidden_weights, *output_parameters = others[len(static) :]
+        (steps, streams), size = _steps_and_streams(x.shape, cont.shape), self.param.num_output
+
+        z = affine(_project(x, 2, input_weights), shift=bias)
+        if static:
+            if static[0].shape[:1] != (streams,):
+                raise ShapeError(f"the static input must have one item for each of the {streams} streams")
+            z = (z.reshape(steps, streams, z.shape[1]) + _project(static[0], 1, others[0])).reshape(*z.shape)
+        if any(state.shape != (1, streams, size) for state in given):
+            raise ShapeError(f"the first states must have shape {(1, streams, size)}")
+        graph = current_graph()
+        first = [state.reshape(streams, size) for state in given]
+        first += [pad(graph.read(blob), 0, [0], [streams]) for blob in self._first]  # a new stream starts from zeros
+
+        h, last = self._unroll(z, cont, hidden_weights, first)
+        for blob, state in zip(self._last, last, strict=False):
+            graph.write(blob, state)
+        exposed = [with_gradient(state.reshape(1, streams, size), [], lambda y, dy: []) for state in last]
+        return [self.output(h, *output_parameters).reshape(steps, streams, size), *exposed]
+
+    def _unroll(self, z: Tensor, cont: Tensor, weights: Tensor, states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Every step's h as (T N, H), and the last states. z is (T N, gates H), and still lacks W_h's share."""
+        count, streams = cont.shape
+        conts, fed, steps = [cont[t : t + 1].reshape(streams, 1) for t in range(count)], [], []
+
+        def at(t: int, sequence: Tensor) -> Tensor:
+            return sequence[t * streams : (t + 1) * streams]
+
+        for t in range(count):
+            fed.append(states[0] * conts[t])
+            steps.append(self.cell(linear(fed[t], weights) + at(t, z), conts[t], *states[1:]))
+            states = steps[t].states
+
+        def through_time(h: Tensor, dh: Tensor) -> list[Tensor]:
+            """Only what flows from step to step is in the loop: the weights' gradient is one product after it."""
+            dzs: list[Tensor] = []
+            returned, *remembered = [full(state.shape, 0) for state in states]
+            for t in reversed(range(count)):
+                dz, *remembered = steps[t].backward(returned + at(t, dh), *remembered)
+                returned = linear(dz, weights, transposed=True) * conts[t]
+                dzs.append(dz)
+            dz = concatenate(dzs[::-1], 0)
+            return [dz, WeightGradient((), 1)(concatenate(fed, 0), dz)]
+
+        h = concatenate([step.states[0] for step in steps], 0)
+        return with_gradient(h, [z, weights], through_time), states
+
+    def save_state(self) -> list[int]:
+        """The bits of the carried states."""
+        return [bits for blob in self._last for bits in blob.peek().view(np.uint32).ravel().tolist()]
+
+    def load_state(self, state: Sequence[int]) -> None:
+        if not self._last:
+            return
+        if len(state) % (self.state_count * self.param.num_output):
+            raise FormatError(f"a saved state of {len(state)} numbers does not fit layer '{self.name}'")
+        values = np.array(state, np.int64).astype(np.uint32).view(np.float32)
+        for blob, part in zip(self._last, np.split(values, self.state_count), strict=True):
+            blob.adopt(part.reshape(-1, self.param.num_output))
+
+
+def _steps_and_streams(x: Shape, cont: Shape) -> Shape:
+    if len(cont) != 2 or x[:2] != cont or not cont[0]:
+        raise ShapeError("the bottoms must be x (T, N, ...) and cont (T, N), with at least one time step")
+    return cont
+
+
+def _project(x: Tensor, axis: int, weights: Tensor) -> Tensor:
+    """The product of the weights with each of the items that start at `axis`."""
+    if prod(x.shape[axis:]) != weights.shape[1]:
+        raise ShapeError(f"the weights take {weights.shape[1]} inputs, not the {prod(x.shape[axis:])} of {x.shape}")
+    return linear(x.reshape(prod(x.shape[:axis]), weights.shape[1]), weights)
