@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +59,13 @@ class Memory:
     @staticmethod
     def empty(size: int, *, reusable: bool = True) -> Memory:
         return Memory(*(reusable and Memory._spares.take(size)) or allocate(size), reusable)
+
+    @staticmethod
+    def together(sizes: Sequence[int]) -> list[Memory]:
+        """Neighbours in one block. NumPy gives a large one huge pages, which are quicker to get and to stream."""
+        starts = list(itertools.accumulate((size + -size % (_ALIGNMENT // 4) for size in sizes), initial=0))
+        block, address = allocate(starts[-1])
+        return [Memory(block[at : at + size], address + 4 * at, False) for at, size in zip(starts, sizes, strict=False)]
 
     @staticmethod
     def zeros(size: int) -> Memory:

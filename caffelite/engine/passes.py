@@ -99,6 +99,8 @@ class _Binding:
         """What else is stored: in which layout, and for how many passes it has gone unread."""
         self._requests: dict[int, Layout] = {}
         self._earlier_requests: set[int] = set()
+        self._replay: Callable[[], Replay | None]  # weak, so that old weights go when its blobs move on
+        self._clock: int | None
         self._choose_plan()
 
     def still_applies(self) -> bool:
@@ -175,8 +177,7 @@ class _Binding:
         request = self._program.request
         checked = map(partial(request, layout=None), range(len(self._checks)))
         self._plan = self._program.plan((*checked, *(request(self._writes[s][0], stored[s]) for s, _ in self._stored)))
-        self._replay: Callable[[], Replay | None] = lambda: None  # weak, so that old weights go when its blobs move on
-        self._clock: int | None = None
+        self._replay, self._clock = lambda: None, None
         for storage in self._writes:
             storage.watched |= storage not in stored
 

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from caffelite.engine import Convolution, Pool, Window, affine, linear, maximum
-from caffelite.engine.cpu import convolution
+from caffelite.engine import Convolution, Pool, Window, affine, concatenate, linear, maximum
+from caffelite.engine.cpu import convolution, rearranging
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.winograd import Problem
 from tests.engine.running import as_pass, assert_near, evaluate, steps, with_gradients
@@ -153,3 +153,18 @@ def test_only_the_pixels_of_strided_readers_are_computed(size):
         assert_near(actual, factor * expected)
     products = as_pass(read, arrays, learned=(1, 2, 3))[0].profile(1)
     assert sum(step.multiply_adds for step in products) == expected.size * 4 * (9 + 3)
+
+
+def test_a_large_batch_goes_in_pieces(monkeypatch):
+    random = np.random.default_rng(0)
+    conv, pool = Convolution((Window(1),) * 2, (12, 12)), Pool(False, (Window(2, 2),) * 2, (6, 6), (0, 0))
+    arrays = [random.standard_normal(shape) for shape in [(5, 5, 12, 12), (5, 5, 1, 1), (1, 5, 1, 1), (5, 1, 1, 1)]]
+
+    def stage(x, w, bias, gain):
+        y = maximum(affine(conv(x, w), shift=bias), 0)
+        return pool(concatenate([conv(y, w) * gain + y, x], 1))
+
+    whole = evaluate(stage, *arrays)
+    monkeypatch.setattr(rearranging, "_PIECE", 1500)
+    assert steps(stage, *arrays).count("max pool") == 5
+    assert_near(evaluate(stage, *arrays), whole)

@@ -155,7 +155,8 @@ def over_channels(fold: str, x: Tensor, windows: Sequence[Window], space: Shape,
 def pixelwise(x: Tensor) -> Tensor:
     """x with each pixel's channels next to each other."""
     order = channels_last(x.ndim)
-    return x if x.order == order and not isinstance(x.op, ViewOp) else Copy(order)(x)
+    whole = x.inputs[0] if isinstance(x.op, Slice) and x.op.ranges[1].step == 1 else x
+    return x if whole.order == order and not isinstance(whole.op, ViewOp) else Copy(order)(x)
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -200,9 +201,7 @@ def _direct_cycles(batches: int, rows: int, depth: int, run: int, columns: int) 
     """The cost of a product, unpaired and perhaps paired."""
     target = current_target()
     tiles = [choose_tile(rows, depth, columns, paired, target) for paired in _pairings(depth)]
-    return {
-        tile.paired: _cycles(product_work(batches, rows, depth, run, columns, tile)) for tile in tiles
-    }
+    return {tile.paired: _cycles(product_work(batches, rows, depth, run, columns, tile)) for tile in tiles}
 
 
 def _contract(a: Tensor, b: Tensor, batch_rank: int, *, paired: bool = False) -> Tensor:

@@ -53,8 +53,8 @@ class Plan:
         """Say where the given tensors from number `first` on are. The caller keeps them alive while they are used."""
         self._routine.bind(1 + len(self._sizes) + first, [memory.address for memory in inputs])
 
-    def run(self, workspace: Workspace) -> list[Memory]:
-        outputs = [Memory.empty(size) for size in self._sizes]
+    def run(self, workspace: Workspace, *, together: bool = False) -> list[Memory]:
+        outputs = Memory.together(self._sizes) if together else list(map(Memory.empty, self._sizes))
         self._routine.run(self._bind_outputs(workspace, outputs))
         return outputs
 

@@ -47,7 +47,8 @@ class Preparation:
             plan, leaves = self._plans.find(outdated) or self._plans.keep(outdated, self._plan(outdated))
             inputs = [self._leaf(x, sources) for x in leaves]
             plan.bind(0, inputs)
-            values |= zip(outdated, map(Value, plan.run(Workspace())), strict=True)
+            first = all(_entries[x].made[1] is None for x in outdated)  # what changed once will likely change again
+            values |= zip(outdated, map(Value, plan.run(Workspace(), together=first)), strict=True)
         for x, entry, now in zip(self._tensors, self._entries, serials, strict=True):
             entry.made = values[x], now
         return [values[x] for x in self._tensors]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from caffelite.engine.cpu.lowering import lower
 from caffelite.engine.cpu.plan import Plan, StepTime, Workspace
 from caffelite.engine.cpu.preparation import Preparation
-from caffelite.engine.cpu.thinning import thinned
+from caffelite.engine.cpu.rearranging import rearranged
 from caffelite.engine.memory import Layout, Value
 from caffelite.engine.ops.leaves import Literal, Source
 from caffelite.engine.ops.views import ViewOp
@@ -35,9 +35,11 @@ class Program:
         workspace: Workspace,
     ) -> None:
         """`changed` are the sources that the pass replaces, so that nothing derived from them is worth keeping."""
-        thin, lowered = thinned(results), dict[Tensor, Tensor]()
-        self._results = rewrite([thin[x] for x in results], lowered, lower)
-        self._parts = [(name, [lowered[thin[x]] for x in written if thin.get(x) in lowered]) for name, written in parts]
+        better, lowered = rearranged(results), dict[Tensor, Tensor]()
+        self._results = rewrite([better[x] for x in results], lowered, lower)
+        self._parts = [
+            (name, [lowered[better[x]] for x in written if better.get(x) in lowered]) for name, written in parts
+        ]
         nodes = topological(self._results)
         self.sources = [node for node in nodes if isinstance(node.op, Source)]
         self.steady: set[Tensor] = set()

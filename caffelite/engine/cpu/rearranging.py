@@ -1,0 +1,140 @@
+"""Rewrites that give the same results with less work or less traffic.
+
+Each looks only at the graph, never at which results are stored, so that reading a blob cannot change how another is
+rounded. What a rewrite bypasses stays in the graph, for whoever asks for its blob.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from caffelite.engine.ops.convolution import Convolution
+from caffelite.engine.ops.normalization import ChannelNorm
+from caffelite.engine.ops.pointwise import Pointwise
+from caffelite.engine.ops.pooling import Pool
+from caffelite.engine.ops.views import Assemble, Slice, concatenate
+from caffelite.engine.tensor import Tensor, topological
+from caffelite.kernels.window import Window
+
+_FARTHEST = 8  # ops that are redone for a strided reader
+_PIECE = 1_500_000  # floats: a tensor of this size and its neighbours stay in the last cache
+_MOST_PIECES = 32
+
+Steps = tuple[int, ...]
+
+
+def rearranged(results: Sequence[Tensor]) -> Mapping[Tensor, Tensor]:
+    """For every node, one with the same value."""
+    thin = _Thinning(results).rebuilt
+    pieces = _Piecemeal([thin[x] for x in results]).rebuilt
+    return {x: pieces[y] for x, y in thin.items() if y in pieces}
+
+
+class _Rewrite:
+    """Rebuilds a graph from the bottom up."""
+
+    def __init__(self, results: Sequence[Tensor]) -> None:
+        self.nodes = topological(results)
+        read = {x for node in self.nodes for x in node.inputs}
+        self.users: defaultdict[Tensor, set[Tensor]] = defaultdict(set)
+        for node in self.nodes:
+            if node in read or not isinstance(node.op, Pointwise):  # not the side branches that folding leaves behind
+                for x in node.inputs:
+                    self.users[x].add(node)
+        self.rebuilt: dict[Tensor, Tensor] = {}
+        self.survey()
+        for node in self.nodes:
+            better, inputs = self.improved(node), tuple([self.rebuilt[x] for x in node.inputs])
+            self.rebuilt[node] = better if better is not None else node if inputs == node.inputs else node.op(*inputs)
+
+    def survey(self) -> None:
+        pass
+
+    def improved(self, node: Tensor) -> Tensor | None:
+        raise NotImplementedError
+
+
+class _Thinning(_Rewrite):
+    """Where only strided 1x1 convolutions read a tensor, as in a ResNet, compute only the pixels that they take."""
+
+    def improved(self, node: Tensor) -> Tensor | None:
+        steps = _skips(node)
+        if steps and all(_skips(user) == steps for user in self.users[node.inputs[0]]):
+            return self._convolution(node, (1,) * len(steps), _FARTHEST)
+        return None
+
+    def _every(self, steps: Steps, x: Tensor, reach: int) -> Tensor:
+        """x[:, :, ::steps], by redoing up to `reach` ops."""
+        if reach and x.ndim and not x.learned:
+            if isinstance(x.op, Convolution):
+                return self._convolution(x, steps, 0 if len(self.users[x.inputs[0]]) > 1 else reach - 1)
+            if isinstance(x.op, Pointwise):
+                return x.op(*(self._every(steps, y, 0 if len(self.users[y]) > 1 else reach - 1) for y in x.inputs))
+        pixels = (range(0, size, step) for size, step in zip(x.shape[2:], steps, strict=False))
+        return Slice((*map(range, x.shape[:2]), *pixels))(self.rebuilt[x])
+
+    def _convolution(self, y: Tensor, steps: Steps, reach: int) -> Tensor:
+        op, (x, weights) = y.op, y.inputs
+        assert isinstance(op, Convolution)
+        windows = tuple(w._replace(stride=w.stride * step) for w, step in zip(op.windows, steps, strict=True))
+        space = tuple(-(-size // step) for size, step in zip(op.space, steps, strict=True))
+        if not _is_pointwise(op):
+            return Convolution(windows, space, op.groups)(self.rebuilt[x], self.rebuilt[weights])
+        pixels = self._every(tuple(window.stride for window in windows), x, reach)
+        return Convolution((Window(1),) * len(space), space, op.groups)(pixels, self.rebuilt[weights])
+
+
+def _is_pointwise(op: Convolution) -> bool:
+    return all(window.size == 1 and window.pad == 0 for window in op.windows)
+
+
+def _skips(node: Tensor) -> Steps | None:
+    """The strides, if the node is a 1x1 convolution that leaves pixels out."""
+    if isinstance(node.op, Convolution) and _is_pointwise(node.op) and any(w.stride > 1 for w in node.op.windows):
+        return tuple(window.stride for window in node.op.windows)
+    return None
+
+
+class _Piecemeal(_Rewrite):
+    """Take a large batch through a stretch of large tensors a few images at a time, so that they stay in the cache."""
+
+    def survey(self) -> None:
+        ends: dict[Tensor, Tensor] = {}
+        self._stretches: defaultdict[Tensor, list[Tensor]] = defaultdict(list)  # by their last node, backwards
+        for node in reversed(self.nodes):
+            if _goes_by_image(node):
+                theirs = {ends.get(user) for user in self.users[node]}
+                fused = all(isinstance(user.op, Pointwise) for user in self.users[node])
+                end = theirs.pop() if len(theirs) == 1 and (fused or node.count > 2 * _PIECE) else None
+                ends[node] = node if end is None else end
+                self._stretches[ends[node]].append(node)
+
+    def improved(self, node: Tensor) -> Tensor | None:
+        stretch = self._stretches.get(node, [])
+        if sum(not isinstance(x.op, Pointwise | Assemble) for x in stretch) < 2:
+            return None
+        batch = node.shape[0]
+        images = max(batch * _PIECE // max(x.count for x in stretch), -(-batch // _MOST_PIECES))
+        return concatenate([self._piece(stretch, n, n + images) for n in range(0, batch, images)], 0)
+
+    def _piece(self, stretch: Sequence[Tensor], start: int, stop: int) -> Tensor:
+        piece: dict[Tensor, Tensor] = {}
+        for y in reversed(stretch):
+            batched = (
+                y.inputs[:1] if isinstance(y.op, Convolution) else [x for x in y.inputs if x.shape[:1] == y.shape[:1]]
+            )
+            piece |= {x: self.rebuilt[x].along(0, start, stop) for x in batched if x not in piece}
+            inputs = [piece[x] if x in batched else self.rebuilt[x] for x in y.inputs]
+            piece[y] = concatenate(inputs, 1) if isinstance(y.op, Assemble) else y.op(*inputs)
+        return piece[stretch[0]]
+
+
+def _goes_by_image(node: Tensor) -> bool:
+    if node.ndim < 4 or node.shape[0] < 2 or node.learned:
+        return False
+    if isinstance(node.op, Convolution):
+        return node.inputs[1].count < _PIECE // 8  # every piece reads the weights again
+    if isinstance(node.op, Assemble):
+        return all(x.shape[:1] + x.shape[2:] == node.shape[:1] + node.shape[2:] for x in node.inputs) and (
+            concatenate(node.inputs, 1) is node
+        )
+    return isinstance(node.op, Pointwise | Pool | ChannelNorm)
