@@ -20,7 +20,7 @@ class Python(Layer, type="Python"):
         self.instance: Any = _find_class(self.param.module, self.param.layer)(self.layer_param)
         vars(self.instance).update(blobs=self.blobs, param_str=self.param.param_str, phase=self.phase)
         if not self.instance.type:
-            self.instance.type = self.type
+            vars(self.instance)["type"] = self.type
 
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         self.instance.setup(bottom, top)

@@ -32,9 +32,7 @@ class Filter(Layer, type="Filter", bottoms=(2, None), tops=(1, None)):
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         self._kept = np.flatnonzero(bottom[-1].data)
         for source, result in zip(bottom[:-1], top, strict=True):
-            items = source.data[self._kept]
-            result.reshape(*items.shape)
-            result.data[...] = items
+            result.adopt(source.data.take(self._kept, axis=0))
 
     def backward(self, top: Sequence[Blob], propagate_down: Sequence[bool], bottom: Sequence[Blob]) -> None:
         for number in np.flatnonzero(propagate_down).tolist():
