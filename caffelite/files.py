@@ -23,11 +23,16 @@ def read_bytes(path: StrPath) -> bytes:
         raise FileError(f"Could not open file {describe(path)}: {error.strerror}") from error
 
 
+def draft_beside(target: Path) -> Path:
+    """A hidden name in the same folder, from which a rename is atomic."""
+    return target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
+
+
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Give a path beside `path` to write to. It takes the place of `path` only if the block succeeds."""
     target = Path(path).resolve()
-    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
+    draft = draft_beside(target)
     try:
         yield draft
         with draft.open("rb+") as file:

@@ -1,0 +1,42 @@
+"""Arrays of bytes in a kernel. In a vector, each byte is widened to a lane of Bits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from caffelite.jit.ir import code
+from caffelite.jit.scalars import Index, Pointer
+from caffelite.jit.simd import Bits, lane_count
+from caffelite.jit.views import Lanes
+
+
+@dataclass(frozen=True)
+class Octets:
+    pointer: Pointer
+
+    def at(self, index: Index) -> Octets:
+        return Octets(self.pointer.advanced(index, "i8"))
+
+    def load(self, lanes: Lanes) -> Bits:
+        n, where = lane_count(), self.at(lanes.start).pointer
+        narrow = f"<{n} x i8>"
+        if lanes.count is None:
+            read = f"load {narrow}, {where}, align 1"
+        else:
+            read = code().intrinsic(f"masked.load.v{n}i8.p0", narrow, where, "i32 1", lanes.mask, f"{narrow} poison")
+        return Bits(code().compute(f"zext {narrow} {code().fetch(read)} to {Bits('').type}"))
+
+    def store(self, lanes: Lanes, value: Bits) -> None:
+        n, where = lane_count(), self.at(lanes.start).pointer
+        narrow = f"<{n} x i8> {code().compute(f'trunc {value} to <{n} x i8>')}"
+        if lanes.count is None:
+            code().do(f"store {narrow}, {where}, align 1")
+        else:
+            code().do(code().intrinsic(f"masked.store.v{n}i8.p0", "void", narrow, where, "i32 1", lanes.mask))
+
+    def gather(self, offsets: Bits, lanes: Lanes) -> Bits:
+        """The four bytes at each offset, the first of them lowest."""
+        n = lane_count()
+        pointers = f"<{n} x ptr> {code().compute(f'getelementptr i8, {self.pointer}, {offsets}')}"
+        name = f"masked.gather.v{n}i32.v{n}p0"
+        return Bits(code().fetch(code().intrinsic(name, offsets.type, pointers, "i32 1", lanes.mask, Bits.of(0))))
