@@ -1,6 +1,5 @@
 """A database of Datums as a sequence of (array, label), and the way to write one."""
 
-import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -107,7 +106,7 @@ class Writer:
 def writing(path: StrPath, backend: str | int | None = None) -> Iterator[Writer]:
     """Make a new database in a hidden folder beside `path`, which takes that name only if the block succeeds."""
     target = Path(path).resolve()
-    if os.path.exists(target) and (target.is_file() or any(target.iterdir())):
+    if target.exists() and (target.is_file() or any(target.iterdir())):
         raise FileError(f"Could not make a new database: {describe(path)} already exists")
     draft = draft_beside(target)
     try:

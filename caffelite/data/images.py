@@ -36,7 +36,7 @@ def decode_image(content: bytes, color: bool | None = None) -> Planes:
     """
     image = _load(content, color)
     if color is not None and (image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")):
-        return (np.asarray(image) >> 8).astype(np.uint8)[np.newaxis].repeat(3 if color else 1, axis=0)
+        return np.array([np.asarray(image) >> 8] * (3 if color else 1), np.uint8)
     if image.mode.startswith(("I", "F")):
         raise DataError(f"The image has more than 8 bits per value (mode {image.mode}); store it as float_data")
     if not color and image.mode in ("1", "L"):
@@ -44,21 +44,21 @@ def decode_image(content: bytes, color: bool | None = None) -> Planes:
     if image.mode == "CMYK" and image.format == "JPEG":
         inks = _planes(image, "CMYK", "YMCK").astype(np.uint16)
         white = 255 - inks[3]
-        planes = (white - (inks[:3] * white >> 8)).astype(np.uint8)
+        planes = np.array(white - (inks[:3] * white >> 8), np.uint8)
     elif image.has_transparency_data:
         planes = _planes(image, "RGBA", "BGRA" if color is None else "BGR")
     else:
         planes = _planes(image, "RGB", "BGR")
     if color is False:
         *weights, half = _GRAY.get(image.format or "", _USUAL_GRAY)
-        gray: Planes = (np.einsum("c,chw", np.array(weights, np.int32), planes) + half >> 15).astype(np.uint8)
-        return gray[np.newaxis]
+        return np.array([(np.einsum("c,chw", np.array(weights, np.int32), planes) + half) >> 15], np.uint8)
     return planes
 
 
 def resize(image: Planes, height: int, width: int) -> Planes:
     """The pixels of `cv2.resize`, for (channels, height, width) bytes. Any number of threads may call it at once.
 
+    (OpenCV rounds otherwise in one case: halving an image of two, or more than four, channels.)
     A transposed view of a (height, width, channels) array is read where it lies, and gives such a view.
     """
     if image.dtype != np.uint8 or image.ndim != 3 or not image.size:
@@ -68,7 +68,7 @@ def resize(image: Planes, height: int, width: int) -> Planes:
     if image.shape[1:] == (height, width):
         return image
     if image.strides[0] == 1:
-        return bilinear(image.transpose(1, 2, 0)[np.newaxis], height, width)[0].transpose(2, 0, 1)
+        return bilinear(image.transpose(1, 2, 0)[np.newaxis], height, width).squeeze(0).transpose(2, 0, 1)
     return bilinear(image[..., np.newaxis], height, width)[..., 0]
 
 

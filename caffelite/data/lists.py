@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from caffelite.errors import DataError, FormatError, blaming, warn
-from caffelite.files import StrPath, describe, read_bytes
+from caffelite.files import StrPath, describe
+from caffelite.text import read_lines
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
@@ -21,11 +22,10 @@ class ListedImage(NamedTuple):
 
 def numbered_lines(path: StrPath) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, stripped. Bytes that are not UTF-8 pass through, as they do in file names."""
-    text = read_bytes(path).decode("utf-8-sig", sys.getfilesystemencodeerrors())
-    if "\0" in text:
-        raise FormatError(f"{describe(path)} is not UTF-8 text: it is binary, or was saved as UTF-16")
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-        if line := line.strip():
+    for number, line in enumerate(read_lines(path, sys.getfilesystemencodeerrors()), 1):
+        if "\0" in line:
+            raise FormatError(f"{describe(path)} is not UTF-8 text: it is binary, or was saved as UTF-16")
+        if line:
             yield number, line
 
 

@@ -1,11 +1,10 @@
 """A database as an endless stream of batches of records, which can be joined at any position."""
 
-from array import array
-from collections.abc import Iterable, Iterator
-from itertools import count, islice
+from collections.abc import Iterator
 
-from caffelite import rng
+from caffelite.data.order import numbered_batches
 from caffelite.db import DB, Record
+from caffelite.db.index import KeyIndex
 from caffelite.errors import DataError
 
 
@@ -27,37 +26,12 @@ def in_order(db: DB, batch_size: int, position: int = 0) -> Iterator[list[Record
 
 def shuffled(db: DB, batch_size: int, position: int = 0, *, key: int) -> Iterator[list[Record]]:
     """Like `in_order`, but each epoch has an order of its own, decided by `key` and the number of records alone."""
-    keys = _PackedKeys(db.keys())
+    keys = KeyIndex(db.keys())
     if not keys:
         raise _no_records(db)
-    indices = _shuffled_indices(len(keys), position, key)
-    while True:
-        yield db.lookup([keys[index] for index in islice(indices, batch_size)])
-
-
-def _shuffled_indices(length: int, position: int, key: int) -> Iterator[int]:
-    first_epoch, offset = divmod(position, length)
-    for epoch in count(first_epoch):
-        yield from rng.generator(key, epoch).permutation(length)[offset:]
-        offset = 0
+    for numbers in numbered_batches(len(keys), batch_size, position, key):
+        yield db.lookup(keys.take(numbers))
 
 
 def _no_records(db: DB) -> DataError:
     return DataError(f"Database {db.source} has no records")
-
-
-class _PackedKeys:
-    """Keys by number, laid end to end: a list of bytes would take some 40 bytes more for each."""
-
-    def __init__(self, keys: Iterable[bytes]) -> None:
-        self._bytes = bytearray()
-        self._bounds = array("q", [0])
-        for key in keys:
-            self._bytes += key
-            self._bounds.append(len(self._bytes))
-
-    def __len__(self) -> int:
-        return len(self._bounds) - 1
-
-    def __getitem__(self, index: int) -> bytes:
-        return bytes(self._bytes[self._bounds[index] : self._bounds[index + 1]])

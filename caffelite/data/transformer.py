@@ -1,12 +1,16 @@
 """What `transform_param` asks for: crop, subtract the mean, scale, mirror."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
 
 from caffelite.data.datum import Pixels
+from caffelite.data.raw import Located, locate
+from caffelite.engine.memory import Memory
 from caffelite.errors import DefinitionError, ShapeError, blaming
+from caffelite.kernels import crop as kernel
 from caffelite.proto import decode_blob, read_binary
 from caffelite.proto.caffe_pb2 import TRAIN, BlobProto, TransformationParameter
 
@@ -26,9 +30,9 @@ class DataTransformer:
         self.phase = phase
         self.color = True if param.force_color else False if param.force_gray else None  # for decoding images
         if param.HasField("mean_file"):
-            self._mean = _read_mean(param.mean_file)
+            self.mean = _read_mean(param.mean_file)
         else:
-            self._mean = np.array(param.mean_value or [0], np.float32).reshape(-1, 1, 1)
+            self.mean = np.array(param.mean_value or [0], np.float32).reshape(-1, 1, 1)
 
     def output_shape(self, shape: Shape) -> Shape:
         """What an image of this shape becomes, if it suits the crop and the mean."""
@@ -36,50 +40,53 @@ class DataTransformer:
         crop = self.param.crop_size
         if crop > min(height, width):
             raise ShapeError(f"crop_size is {crop}, but the image has shape {shape}")
-        if self.param.mean_file and self._mean.shape != shape:
-            raise ShapeError(f"The mean in {self.param.mean_file} has shape {self._mean.shape}, but the image {shape}")
-        if len(self._mean) not in (1, channels):
-            raise ShapeError(f"mean_value is given {len(self._mean)} times, but the image has shape {shape}")
+        if self.param.mean_file and self.mean.shape != shape:
+            raise ShapeError(f"The mean in {self.param.mean_file} has shape {self.mean.shape}, but the image {shape}")
+        if len(self.mean) not in (1, channels):
+            raise ShapeError(f"mean_value is given {len(self.mean)} times, but the image has shape {shape}")
         return (channels, crop, crop) if crop else shape
 
-    def __call__(self, images: Sequence[Pixels], random: np.random.Generator) -> Floats:
-        """A new (images, channels, height, width) array. The images must all have one `output_shape`."""
-        size = self.output_shape(images[0].shape)[1:]
-        windows = self._windows(images, random) if self.param.crop_size or self.param.mirror else None
-        return transform(images, windows, size, self._mean, self.param.scale)
+    def check_batch(self, images: Sequence[Pixels], place: Callable[[int], str], name: Callable[[int], str]) -> None:
+        """Raise unless these images can share a batch. For the message, `place` and `name` describe one by number."""
+        first = images[0].shape
+        for number, image in enumerate(images):
+            if not number or image.shape != first:
+                with blaming(place(number)):
+                    if self.output_shape(image.shape) != self.output_shape(first):
+                        raise ShapeError(
+                            f"The image has shape {image.shape}, but {name(0)} in the same batch has {first}. "
+                            "Sizes may differ only with a crop_size or a batch_size of 1."
+                        )
 
-    def _windows(self, images: Sequence[Pixels], random: np.random.Generator) -> NDArray[np.int64]:
-        windows = np.zeros((len(images), 3), np.int64)
+    @property
+    def is_random(self) -> bool:
+        return bool(self.param.mirror or (self.param.crop_size and self.phase == TRAIN))
+
+    def __call__(self, images: Sequence[Pixels] | Located, random: np.random.Generator | None) -> Floats:
+        """A new (images, channels, height, width) array. `random` may be None unless the transformer `is_random`."""
+        if not isinstance(images, Located):
+            images = locate(images)
+        shapes = {self.output_shape(shape) for shape in set(map(tuple, images.shapes.tolist()))}
+        if len(shapes) != 1:
+            raise ShapeError(f"The images of a batch must come to one shape, not {sorted(shapes)}")
+        count = len(images.addresses)
+        table = np.zeros((count, len(kernel.FIELDS)), np.int64)
+        table[:, kernel.ADDRESS] = images.addresses
+        table[:, kernel.HEIGHT : kernel.WIDTH + 1] = images.shapes[:, 1:]
         if self.param.crop_size:
-            slack = np.array([image.shape[1:] for image in images]) - self.param.crop_size
-            windows[:, :2] = random.integers(slack + 1) if self.phase == TRAIN else slack // 2
-        if self.param.mirror:  # in both phases, as in Caffe
-            windows[:, 2] = random.integers(2, size=len(images))
-        return windows
+            slack = images.shapes[:, 1:] - self.param.crop_size
+            corners = random.integers(slack + 1, size=(count, 2)) if random and self.phase == TRAIN else slack // 2
+            table[:, kernel.TOP : kernel.LEFT + 1] = corners
+        if random and self.param.mirror:  # in both phases, as in Caffe
+            table[:, kernel.MIRRORED] = random.integers(2, size=count)
+        batch = new_batch((count, *shapes.pop()))
+        kernel.crop(table, images.dtype, self.mean, self.param.scale, batch)
+        return batch
 
 
-def transform(
-    images: Sequence[Pixels], windows: NDArray[np.int64] | None, size: Shape, mean: Floats, scale: float
-) -> Floats:
-    """batch[n] = ((images[n] - mean) * scale)[windows[n]], for windows (top, left, mirrored) of `size`, or whole."""
-
-    def cut(arrays: Sequence[Pixels]) -> Sequence[Pixels]:
-        if windows is None:
-            return arrays
-        return [
-            array[:, top : top + size[0], left : left + size[1]][..., :: -1 if mirrored else 1]
-            for array, (top, left, mirrored) in zip(arrays, windows.tolist(), strict=True)
-        ]
-
-    batch = np.array(cut(images), np.float32)
-    if windows is not None and mean.shape[1:] != (1, 1):
-        for image, its_mean in zip(batch, cut([mean] * len(images)), strict=True):
-            image -= its_mean
-    elif mean.any():
-        batch -= mean
-    if scale != 1:
-        batch *= scale
-    return batch
+def new_batch(shape: Shape) -> Floats:
+    """An array whose memory goes back to the engine's pool with its last view, so that batches touch no new pages."""
+    return np.asarray(Memory.empty(prod(shape))).reshape(shape)
 
 
 def _read_mean(path: str) -> Floats:
@@ -88,5 +95,5 @@ def _read_mean(path: str) -> Floats:
         mean = decode_blob(blob).data
         if not 2 <= mean.ndim <= 4 or mean.size == 0:
             raise ShapeError(f"A mean has shape (1, channels, height, width), not {mean.shape}")
-    first: Floats = np.array(mean, np.float32, ndmin=4)[0]
+    first: Floats = np.array(mean, np.float32, order="C", ndmin=4)[0]
     return first

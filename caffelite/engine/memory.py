@@ -56,6 +56,11 @@ class Memory:
         if self._reusable:
             self._spares.give(self.array, self.address)
 
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        """`np.asarray(memory)` is an array that holds this object."""
+        return {"version": 3, "typestr": "=f4", "shape": (self.size,), "data": (self.address, False)}
+
     @staticmethod
     def empty(size: int, *, reusable: bool = True) -> Memory:
         return Memory(*(reusable and Memory._spares.take(size)) or allocate(size), reusable)

@@ -1056,6 +1056,7 @@ class ImageDataParameter(_message.Message):
     CROP_SIZE_FIELD_NUMBER: _builtins.int
     MIRROR_FIELD_NUMBER: _builtins.int
     ROOT_FOLDER_FIELD_NUMBER: _builtins.int
+    LABEL_COUNT_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     batch_size: _builtins.int
     rand_skip: _builtins.int
@@ -1068,6 +1069,7 @@ class ImageDataParameter(_message.Message):
     crop_size: _builtins.int
     mirror: _builtins.bool
     root_folder: _builtins.str
+    label_count: _builtins.int
     def __init__(
         self,
         *,
@@ -1083,10 +1085,11 @@ class ImageDataParameter(_message.Message):
         crop_size: _builtins.int | None = ...,
         mirror: _builtins.bool | None = ...,
         root_folder: _builtins.str | None = ...,
+        label_count: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "is_color", "mean_file", "mirror", "new_height", "new_width", "rand_skip", "root_folder", "scale", "shuffle", "source"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "is_color", "label_count", "mean_file", "mirror", "new_height", "new_width", "rand_skip", "root_folder", "scale", "shuffle", "source"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "is_color", "mean_file", "mirror", "new_height", "new_width", "rand_skip", "root_folder", "scale", "shuffle", "source"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "is_color", "label_count", "mean_file", "mirror", "new_height", "new_width", "rand_skip", "root_folder", "scale", "shuffle", "source"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ImageDataParameter: _TypeAlias = ImageDataParameter

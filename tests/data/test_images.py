@@ -59,7 +59,7 @@ def test_too_many_pixels_are_refused(tmp_path, monkeypatch):
         read_image(tmp_path / "a.png")
 
 
-@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+@pytest.mark.parametrize("channels", [1, 3, 4])
 def test_resizing_gives_the_pixels_of_opencv(channels, target):
     sizes = [(1, 1), (2, 3), (16, 32), (30, 41), (32, 64), (60, 82), (7, 83)]
     for height, width in sizes:

@@ -70,3 +70,20 @@ def test_a_crop_evens_out_sizes():
 def test_what_cannot_work_is_explained(text, error, message):
     with pytest.raises(error, match=message):
         transform(text, [IMAGE[..., :4]])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("size", [1, 4, 7, 16, 17, 35])
+def test_rows_of_any_width(size, dtype, target):
+    image = np.random.default_rng(0).integers(256, size=(2, 36, 37)).astype(dtype)
+    write_binary("mean", encode_blob(mean := image[::-1].astype(np.float32) / 4))
+    top, left = (36 - size) // 2, (37 - size) // 2
+    expected = ((image - mean) * 2)[:, top : top + size, left : left + size]
+    batch = transform(f"crop_size: {size} mirror: true mean_file: 'mean' scale: 2", [image] * 20)
+    assert_array_equal(np.unique(batch, axis=0), np.unique(mirrored([expected]), axis=0))
+
+
+def test_a_batch_is_not_reused_while_a_view_of_it_lives():
+    view = transform("", [IMAGE])[0]
+    transform("scale: 0", [IMAGE])
+    assert_array_equal(view, X)

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from caffelite import rng
 from caffelite.data import Prefetcher
 from caffelite.data.transformer import Floats, Shape
 from caffelite.engine import Blob
-from caffelite.errors import FormatError
+from caffelite.errors import DefinitionError, FormatError, warn
 from caffelite.layers.base import Layer
 
 
@@ -18,6 +18,10 @@ class Keys(NamedTuple):
 
     order: int  # which records come when: skipping and shuffling
     transform: int  # crops and mirroring
+
+    def skipped(self, rand_skip: int) -> int:
+        """How many examples the stream leaves out at its start."""
+        return int(rng.generator(self.order).integers(rand_skip or 1))
 
 
 class Feed(ABC):
@@ -42,6 +46,13 @@ class PrefetchingLayer(Layer):
 
     def open_feed(self) -> Feed:
         raise NotImplementedError
+
+    def check_source(self, param: Any, *outdated: str) -> None:
+        """Check what all sources have, and warn of those fields that have moved to `transform_param`."""
+        if not param.source or not param.batch_size:
+            raise DefinitionError(f"{self._field} needs a source and a batch_size of at least 1")
+        if given := ", ".join(filter(param.HasField, outdated)):
+            warn(f"Layer '{self.name}' ignores {given} in {self._field}, as Caffe does: use transform_param")
 
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         self.check_counts(bottom, top)

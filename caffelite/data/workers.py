@@ -1,0 +1,32 @@
+"""Threads for decoding and resizing images, which both let go of the GIL."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+from caffelite.jit.target import thread_count
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PARTS_PER_THREAD = 2
+
+
+def on_all_cores(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`list(map(function, items))`. If several items fail, the error is that of the first."""
+    if thread_count() == 1 or len(items) < 2:
+        return list(map(function, items))
+    size = -(-len(items) // (_PARTS_PER_THREAD * thread_count()))
+    parts = _pool().map(lambda at: list(map(function, items[at : at + size])), range(0, len(items), size))
+    return [result for part in parts for result in part]
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_count(), "caffelite-decode")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)

@@ -1,0 +1,64 @@
+"""The ImageData layer."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from caffelite import rng
+from caffelite.data import DataTransformer, ListedImage, read_image, read_image_list, resize
+from caffelite.data.datum import Pixels
+from caffelite.data.order import numbered_batches
+from caffelite.data.transformer import Floats, Shape
+from caffelite.data.workers import on_all_cores
+from caffelite.errors import DefinitionError, blaming
+from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
+from caffelite.proto.caffe_pb2 import ImageDataParameter
+
+
+class ImageData(PrefetchingLayer, type="ImageData", bottoms=0, tops=(1, 2)):
+    """Batches of the image files that a text file lists, and their labels, which may be floats or vectors."""
+
+    param: ImageDataParameter
+
+    def open_feed(self) -> Feed:
+        self.check_source(self.param, "scale", "mean_file", "crop_size", "mirror")
+        if bool(self.param.new_height) != bool(self.param.new_width):
+            raise DefinitionError("give both new_height and new_width, or neither")
+        if not 1 <= self.param.label_count <= 2**24:
+            raise DefinitionError(f"label_count must be from 1 to {2**24}, not {self.param.label_count}")
+        return _ImageFeed(self.param, DataTransformer(self.layer_param.transform_param, self.phase))
+
+
+class _ImageFeed(Feed):
+    def __init__(self, param: ImageDataParameter, transformer: DataTransformer) -> None:
+        self._param = param
+        self._transformer = transformer
+        self._listed = read_image_list(param.source, param.label_count)
+        self._label_shape = (param.batch_size, param.label_count)[: 1 + (param.label_count > 1)]
+
+    def shapes(self) -> Sequence[Shape]:
+        (image,) = self._read(self._listed[:1])
+        return (self._param.batch_size, *self._transformer.output_shape(image.shape)), self._label_shape
+
+    def batches(self, keys: Keys, first: int) -> Iterator[Sequence[Floats]]:
+        param = self._param
+        position = keys.skipped(param.rand_skip) + first * param.batch_size
+        order = numbered_batches(len(self._listed), param.batch_size, position, keys.order if param.shuffle else None)
+        for number, indices in enumerate(order, first):
+            listed = [self._listed[index] for index in indices]
+            labels = np.array([entry.labels for entry in listed], np.float32).reshape(self._label_shape)
+            yield self._transformer(self._read(listed), rng.generator(keys.transform, number)), labels
+
+    def _read(self, listed: Sequence[ListedImage]) -> list[Pixels]:
+        images = on_all_cores(self._read_one, listed)
+        self._transformer.check_batch(images, lambda n: self._place(listed[n]), lambda n: f"'{listed[n].name}'")
+        return images
+
+    def _read_one(self, entry: ListedImage) -> Pixels:
+        param = self._param
+        with blaming(self._place(entry)):
+            image = read_image(param.root_folder + entry.name, param.is_color)
+            return resize(image, param.new_height, param.new_width) if param.new_height else image
+
+    def _place(self, entry: ListedImage) -> str:
+        return f"{self._param.source}, line {entry.line}"
