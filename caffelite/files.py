@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,6 +44,23 @@ def replacing(path: StrPath) -> Iterator[Path]:
     finally:
         if draft.exists():
             draft.unlink()
+
+
+@contextmanager
+def new_folder(path: StrPath) -> Iterator[Path]:
+    """Give a folder to fill, which appears as `path` only if the block succeeds. Only an empty folder is replaced."""
+    target = Path(path).resolve()
+    draft = draft_beside(target)
+    try:
+        if target.exists() and (target.is_file() or any(target.iterdir())):
+            raise FileError(f"Could not make a new folder: {describe(path)} already exists")
+        draft.mkdir(parents=True)
+        yield draft
+        draft.rename(target)
+    except OSError as error:
+        raise FileError(f"Could not write {describe(path)}: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_bytes(path: StrPath, content: bytes) -> None:

@@ -6,10 +6,11 @@ from caffelite.errors import FormatError
 from caffelite.files import StrPath, describe, read_bytes
 
 
-def read_lines(path: StrPath, errors: str = "strict") -> list[str]:
-    """The lines of a UTF-8 file, without the blank space around them."""
+def read_lines(path: StrPath, errors: str = "strict", strip: bool = True) -> list[str]:
+    """The lines of a UTF-8 file, by default without the blank space around them."""
     try:
-        return [line.strip() for line in io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig", errors)]
+        lines = io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig", errors)
+        return [line.strip() if strip else line for line in lines]
     except UnicodeDecodeError as error:
         raise FormatError(f"{describe(path)} is not UTF-8 text ({error.reason}): save it as UTF-8") from None
 
@@ -17,3 +18,8 @@ def read_lines(path: StrPath, errors: str = "strict") -> list[str]:
 def printable(text: str) -> str:
     """`text` with its control characters spelt out, so that no terminal or renderer acts on them."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def inert(cell: str) -> str:
+    """A CSV cell that stays text: a spreadsheet would run one such as =1+1 as a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(tuple("=+-@")) else cell

@@ -19,8 +19,8 @@ import numpy as np
 
 from caffelite.cli import progress
 from caffelite.cli.flags import Parser
-from caffelite.data import array_to_datum
-from caffelite.db import BACKENDS, open_db
+from caffelite.datasets import convert_arrays
+from caffelite.db import BACKENDS
 from caffelite.files import write_bytes
 from caffelite.log import logger
 from caffelite.solvers import get_solver
@@ -66,10 +66,7 @@ def write_files(backend: str) -> None:
     with np.load(RESOURCES / "fashion_mnist_sample.npz") as sample:
         write_bytes("labels.txt", "".join(f"{name}\n" for name in sample["classes"]).encode())
         for part in "train", "test":
-            records = zip(sample[f"{part}_images"], sample[f"{part}_labels"].tolist(), strict=True)
-            with open_db(f"{part}_{backend}", "new", backend) as db, db.new_transaction() as transaction:
-                for number, (image, label) in enumerate(records):
-                    transaction.put(f"{number:08d}", array_to_datum(image, label).SerializeToString())
+            convert_arrays(sample[f"{part}_images"], sample[f"{part}_labels"], f"{part}_{backend}", backend=backend)
 
 
 def _empty_folder(wanted: Path) -> Path:

@@ -20,12 +20,12 @@ class Parser(ArgumentParser):
         default = " (default: %(default)s)" if options.get("default") else ""
         self.add_argument(f"-{name}", metavar=value, help=help + default, **options)
 
-    def switch(self, name: str, help: str, default: bool = False) -> None:
+    def switch(self, name: str, help: str, default: bool | None = False) -> None:
         self._spellings |= {name: f"-{name}=true", f"no{name}": f"-{name}=false"}
         self.flag(name, "=true|false", help, type=_boolean, nargs="?", default=default)
 
     def parse(self, arguments: Sequence[str]) -> Namespace:
-        return self.parse_args([self._respell(word) for word in arguments])
+        return self.parse_intermixed_args([self._respell(word) for word in arguments])
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from caffelite.errors import FormatError
 from caffelite.files import StrPath, write_bytes
-from caffelite.text import read_lines
+from caffelite.text import inert, read_lines
 
 _GLOG = re.compile(r"[IWEF](?:\d{4})?(\d{4})\s+(\d\d:\d\d:\d\d\.\d{1,6})\s[^]]*]\s+(.*)")
 _SPACING = re.compile(r"(?:[\s\0]|\x1b\[[\d;?]*[A-Za-z])+")  # with a terminal's color and cursor codes
@@ -104,8 +104,7 @@ def write_tables(log: StrPath, folder: StrPath, delimiter: str = ",") -> list[Pa
     for path, rows in tables.items():
         columns, text = list(dict.fromkeys(name for row in rows for name in row)), io.StringIO()
         writer = csv.writer(text, delimiter=delimiter)
-        # A spreadsheet would run a name such as =1+1 as a formula.
-        writer.writerow(f"'{name}" if name.lstrip().startswith(tuple("=+-@")) else name for name in columns)
+        writer.writerow(map(inert, columns))
         writer.writerows([row.get(name, "") for name in columns] for row in rows)
         write_bytes(path, text.getvalue().encode())
     return list(tables)

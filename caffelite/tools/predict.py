@@ -15,7 +15,7 @@ from caffelite.proto import read_binary
 from caffelite.proto.caffe_pb2 import BlobProto
 from caffelite.text import read_lines
 
-_IMAGE_TYPES = ("jpg", "jpeg", "png", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm")
+IMAGE_TYPES = ("jpg", "jpeg", "png", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm")
 
 
 def is_array(path: StrPath) -> bool:
@@ -24,7 +24,7 @@ def is_array(path: StrPath) -> bool:
 
 def read_images(paths: Iterable[StrPath], color: bool = True, ext: str | None = None) -> Iterator[tuple[str, io.Image]]:
     """Names and images, one at a time, from image files, from folders of them in order, and from .npy stacks."""
-    endings = tuple(f".{kind.lower().lstrip('.')}" for kind in ([ext] if ext else _IMAGE_TYPES))
+    endings = tuple(f".{kind.lower().lstrip('.')}" for kind in ([ext] if ext else IMAGE_TYPES))
     for path in map(Path, paths):
         if path.is_dir():
             files = sorted(file for file in path.glob("[!.]*") if file.name.lower().endswith(endings))
@@ -32,7 +32,7 @@ def read_images(paths: Iterable[StrPath], color: bool = True, ext: str | None = 
                 raise FileError(f"The folder {describe(path)} has no file that ends in {', '.join(endings)}")
             yield from read_images(files, color, ext)
         elif is_array(path):
-            stack = _load_array(path)
+            stack = load_array(path)
             if stack.ndim != 4:
                 raise DataError(f"{path} has shape {stack.shape}, not (images, height, width, channels)")
             yield from ((f"{path}[{number}]", image) for number, image in enumerate(stack))
@@ -42,7 +42,7 @@ def read_images(paths: Iterable[StrPath], color: bool = True, ext: str | None = 
 
 def read_mean(path: StrPath) -> NDArray[Any]:
     """The mean in a .npy file or a binaryproto."""
-    return _load_array(path) if is_array(path) else io.blobproto_to_array(read_binary(path, BlobProto))
+    return load_array(path) if is_array(path) else io.blobproto_to_array(read_binary(path, BlobProto))
 
 
 def read_labels(path: StrPath) -> list[str]:
@@ -66,7 +66,7 @@ def save_array(path: StrPath, array: NDArray[Any]) -> None:
         np.save(file, array)
 
 
-def _load_array(path: StrPath) -> NDArray[Any]:
+def load_array(path: StrPath) -> NDArray[Any]:
     try:
         return np.lib.format.open_memmap(path, mode="r")
     except OSError as error:

@@ -1,0 +1,45 @@
+"""What the commands that write databases share."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from caffelite.cli.flags import Parser
+from caffelite.datasets import Split
+from caffelite.db import BACKENDS
+from caffelite.errors import DefinitionError
+from caffelite.tools.predict import read_labels
+
+BACKEND: dict[str, Any] = {"type": str.lower, "choices": BACKENDS}
+
+
+def add_backend_flag(parser: Parser) -> None:
+    parser.flag("backend", "lmdb|leveldb", "the format to write", default="lmdb", **BACKEND)
+
+
+def add_output_flags(parser: Parser) -> None:
+    add_backend_flag(parser)
+    parser.switch("shuffle", "store the items in a random order", default=None)
+    parser.flag("test_db", "DB", "hold out a share of each class in this second database")
+    parser.flag("test_fraction", "X", f"that share (default: {Split.fraction})", type=float)
+    parser.flag("seed", "N", "decides the order and the split (default: 0)", type=int, default=0)
+    parser.flag("labels", "FILE", "a label map: a class name on each line, the first for label 0")
+
+
+def output_options(flags: Namespace) -> dict[str, Any]:
+    if flags.test_fraction is not None and not flags.test_db:
+        raise DefinitionError("-test_fraction needs -test_db, the database for that share")
+    fraction = Split.fraction if flags.test_fraction is None else flags.test_fraction
+    return {
+        "backend": flags.backend,
+        "shuffle": flags.shuffle,
+        "seed": flags.seed,
+        "split": Split(flags.test_db, fraction) if flags.test_db else None,
+        "classes": read_labels(flags.labels) if flags.labels else (),
+    }
+
+
+def report(counts: Mapping[Path, int]) -> None:
+    for path, count in counts.items():
+        print(f"Wrote {count:,} record{'s' * (count != 1)} to {path}")

@@ -1,0 +1,83 @@
+"""Look into a database, check it, export its images or copy it.
+
+caffelite db inspect DB           count its records, shapes and labels
+caffelite db check DB             decode every record, and name the damaged ones
+caffelite db sheet DB sheet.png   draw a sample of its images with their labels
+caffelite db export DB FOLDER     write a PNG for each record, and an index.csv
+caffelite db copy DB NEW_DB       copy it, by default to the other format
+"""
+
+from argparse import Namespace
+from collections import Counter
+from typing import Any
+
+from caffelite import datasets
+from caffelite.cli.converting import BACKEND, report
+from caffelite.cli.flags import Parser, positive
+from caffelite.errors import DataError, DefinitionError
+from caffelite.text import printable
+
+_OUTPUTS = {"inspect": None, "check": None, "sheet": "an image file", "export": "a folder", "copy": "a database"}
+_MOST_SHOWN = 5  # shapes
+_BAR = 30  # characters
+
+
+def configure(parser: Parser) -> None:
+    parser.add_argument("action", choices=_OUTPUTS)
+    parser.add_argument("database", metavar="DB", help="an LMDB or a LevelDB, which is only read")
+    parser.add_argument("output", metavar="OUT", nargs="?", help="what sheet, export or copy makes")
+    parser.flag(
+        "limit", "N", "how many records to inspect, export or draw (default: all; 60 on a sheet)", type=positive
+    )
+    parser.flag("backend", "lmdb|leveldb", "the format of a copy", **BACKEND)
+
+
+def run(flags: Namespace) -> None:
+    if bool(needed := _OUTPUTS[flags.action]) != bool(flags.output):
+        raise DefinitionError(
+            f"After the database, `db {flags.action}` takes {f'{needed} to make' if needed else 'nothing'}"
+        )
+    if flags.limit and flags.action in ("check", "copy"):
+        raise DefinitionError(f"`db {flags.action}` covers every record, and takes no -limit")
+    match flags.action:
+        case "inspect":
+            _describe(datasets.survey(flags.database, flags.limit))
+        case "check":
+            _judge(datasets.survey(flags.database), flags.database)
+        case "sheet":
+            datasets.contact_sheet(flags.database, flags.output, flags.limit or 60)
+            print(f"Wrote {flags.output}")
+        case "export":
+            report({flags.output: datasets.export_images(flags.database, flags.output, flags.limit)})
+        case "copy":
+            report(datasets.copy_database(flags.database, flags.output, flags.backend))
+
+
+def _describe(found: datasets.Survey) -> None:
+    read = found.labels.total() + len(found.problems)
+    print(f"Format   {found.backend}")
+    print(f"Records  {found.records:,}" + f", of which these are the first {read:,}" * (read < found.records))
+    print(f"Stored   {_commonest(found.kinds)}\nShapes   {_shapes(found)}")
+    if found.problems:
+        print(f"Damaged  {len(found.problems):,}, which `caffelite db check` lists")
+    print(f"Labels   {len(found.labels):,}")
+    names = {label: printable(found.classes.get(label, "")) for label in found.labels}
+    width, most = max(map(len, names.values()), default=0), max(found.labels.values(), default=1)
+    for label, count in sorted(found.labels.items()):
+        print(f"{label:7}  {names[label]:{width}} {count:9,}  {'#' * max(_BAR * count // most, 1)}")
+
+
+def _judge(found: datasets.Survey, name: str) -> None:
+    if found.problems:
+        print(*found.problems, sep="\n")
+        raise DataError(f"{len(found.problems):,} of the {found.records:,} records of {name} cannot be used")
+    print(f"All {found.records:,} records are sound. Shapes: {_shapes(found)}")
+
+
+def _shapes(found: datasets.Survey) -> str:
+    return _commonest(Counter({"x".join(map(str, shape)): count for shape, count in found.shapes.items()}))
+
+
+def _commonest(counts: Counter[Any]) -> str:
+    listed = ", ".join(f"{value} ({count:,})" for value, count in counts.most_common(_MOST_SHOWN))
+    return listed + f" and {len(counts) - _MOST_SHOWN:,} more" * (len(counts) > _MOST_SHOWN)

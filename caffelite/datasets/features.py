@@ -1,0 +1,35 @@
+"""Databases from a net's blobs."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from caffelite.data import writing
+from caffelite.datasets.output import check_distinct
+from caffelite.datasets.work import tracked
+from caffelite.errors import DefinitionError, ShapeError, did_you_mean
+from caffelite.files import StrPath
+
+if TYPE_CHECKING:
+    from caffelite.net import Net
+
+
+def extract_features(
+    net: "Net", databases: Mapping[str, StrPath], batches: int, backend: str = "lmdb"
+) -> dict[Path, int]:
+    """Run `batches` passes, store each item of the named blobs in that blob's database, and count the records."""
+    check_distinct(list(databases.values()))
+    for name in databases:
+        if name not in net.blobs:
+            raise DefinitionError(f"The net has no blob {name!r}.{did_you_mean(name, net.blobs)}")
+        if not 1 <= len(shape := tuple(net.blobs[name].shape)) <= 4:
+            raise ShapeError(f"Blob {name!r} has shape {shape}, but a Datum takes items of a blob with 1 to 4 axes")
+    with ExitStack() as drafts:
+        writers = {name: drafts.enter_context(writing(path, backend)) for name, path in databases.items()}
+        for _ in tracked(range(batches), batches, "batches"):
+            values = net.forward(blobs=list(databases))
+            for name, writer in writers.items():
+                for item in values[name]:
+                    writer.append(item.reshape((*item.shape, 1, 1, 1)[:3]))
+    return {Path(path): writers[name].count for name, path in databases.items()}

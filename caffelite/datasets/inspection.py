@@ -1,0 +1,103 @@
+"""Reading a whole database: what is in it, whether it is sound, and its mean."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from caffelite.data import decode_datum, parse_datum
+from caffelite.data.datum import Pixels
+from caffelite.datasets.output import class_names
+from caffelite.datasets.work import in_parallel, tracked
+from caffelite.db import DB, Record, open_db, show_key
+from caffelite.errors import CaffeError, DataError, ShapeError, blaming
+from caffelite.files import StrPath, write_bytes
+from caffelite.log import logger
+from caffelite.proto.caffe_pb2 import BlobProto, Datum
+
+
+class Entry(NamedTuple):
+    key: bytes
+    datum: Datum
+    pixels: Pixels
+
+
+@dataclass
+class Survey:
+    """What a database holds. The counters cover the sound records among those that were read."""
+
+    backend: str
+    records: int
+    classes: Mapping[int, str]
+    shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)
+    kinds: Counter[str] = field(default_factory=Counter)  # "uint8", "float32" or "encoded"
+    labels: Counter[int] = field(default_factory=Counter)
+    problems: list[str] = field(default_factory=list)  # one for each damaged record, with its key
+
+
+def decode(record: Record) -> Entry:
+    key, value = record
+    with blaming(f"record {show_key(key)}"):
+        datum = parse_datum(value)
+        return Entry(key, datum, decode_datum(datum))
+
+
+def records_of(db: DB, limit: int | None = None) -> Iterator[Record]:
+    """The first `limit` records, or all, with their progress shown. An empty database is an error."""
+    if not len(db):
+        raise DataError("It has no records")
+    return tracked(islice(db, limit), min(len(db), limit or len(db)), "records")
+
+
+def survey(source: StrPath, limit: int | None = None) -> Survey:
+    """Decode every record, or the first `limit`, and count shapes, labels and damage."""
+    with open_db(source) as db, blaming(f"Database {db.source}"):
+        found = Survey(db.backend or "", len(db), class_names(source))
+        for entry in in_parallel(_examine, records_of(db, limit)):
+            if isinstance(entry, str):
+                found.problems.append(entry)
+                continue
+            found.shapes[entry.pixels.shape] += 1
+            found.kinds["encoded" if entry.datum.encoded else entry.pixels.dtype.name] += 1
+            found.labels[entry.datum.label] += 1
+    return found
+
+
+def compute_image_mean(
+    source: StrPath, output: StrPath | None = None, backend: str | None = None
+) -> NDArray[np.float32]:
+    """The mean record, of shape (channels, height, width). It is also saved as a BlobProto if there is an `output`."""
+    with open_db(source, backend=backend) as db, blaming(f"Database {db.source}"):
+        entries = in_parallel(decode, records_of(db))
+        first = next(entries)
+        total = first.pixels.astype(np.float64)  # Caffe's float32 sums start to round after 65,793 white pixels
+        for key, _, pixels in entries:
+            if pixels.shape != total.shape:
+                raise ShapeError(
+                    f"record {show_key(key)} has shape {pixels.shape}, but {show_key(first.key)} has {total.shape}"
+                )
+            total += pixels
+        mean = (total / len(db)).astype(np.float32)
+    if output is not None:
+        channels, height, width = mean.shape
+        blob = BlobProto(num=1, channels=channels, height=height, width=width, data=mean.ravel().tolist())
+        logger.info(f"Write to {output}")
+        write_bytes(output, blob.SerializeToString())
+    logger.info(f"Number of channels: {len(mean)}")
+    for channel, plane in enumerate(mean):
+        logger.info(f"mean_value channel [{channel}]: {plane.mean(dtype=np.float64):g}")
+    return mean
+
+
+def _examine(record: Record) -> Entry | str:
+    try:
+        entry = decode(record)
+    except CaffeError as error:
+        return str(error)
+    if entry.pixels.dtype.kind == "f" and not np.isfinite(entry.pixels).all():
+        return f"record {show_key(entry.key)}: It holds NaN or infinity"
+    return entry

@@ -1,0 +1,43 @@
+"""Long loops: on all cores, and in sight."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+from caffelite.jit.target import thread_count
+from caffelite.log import logger
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_CHUNK = 16  # items in a task: enough to hide its cost, and few enough that whole photos fit in memory
+
+
+def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map` on all cores, in order. It runs only a little ahead of its consumer, so memory stays flat."""
+    remaining, threads = iter(items), thread_count()
+    running: deque[Future[list[Result]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        while chunk := list(islice(remaining, _CHUNK)):
+            running.append(pool.submit(list, map(function, chunk)))
+            if len(running) > 2 * threads:
+                yield from running.popleft().result()
+        while running:
+            yield from running.popleft().result()
+
+
+def tracked(items: Iterable[Item], total: int, unit: str = "files") -> Iterator[Item]:
+    """The items, counted by a bar on a terminal and by Caffe's log lines elsewhere."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import track
+
+        yield from track(items, f"{total:,} {unit}", total, console=Console(stderr=True), transient=True)
+        return
+    for count, item in enumerate(items, 1):
+        yield item
+        if count % 1000 == 0 or count == total:
+            logger.info(f"Processed {count} {unit}.")
