@@ -20,7 +20,6 @@ from caffelite.jit import (
     Task,
     Vec,
     View,
-    Words,
     grid,
     lane_count,
     least,
@@ -28,7 +27,6 @@ from caffelite.jit import (
     team,
     unravel,
     vectors,
-    when,
 )
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
@@ -90,9 +88,7 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, pai
     if in_line and not paired:
         left = left.fixing(strides={line_axis: a.strides[line_axis]})
     right = (panels if paired else panels.split(2, depth_shape)).view().fixing(strides={-2: width})
-    scratch = (
-        cut.height * (tile.rows * row_stride(depth + target.lanes) + NOTES * target.lanes) * paired
-    )
+    scratch = cut.height * (tile.rows * row_stride(depth + target.lanes) + NOTES * target.lanes) * paired
     return Launch(_product, cut.tasks, (schedule, left, right, out.holding(arrays).each(Region.view)), scratch)
 
 

@@ -37,7 +37,7 @@ FOLDS: dict[str, tuple[float, Callable[[Vec, Vec], Vec]]] = {
 
 
 def reduce(fold: str, terms: Fusion[Region], axes: Collection[int], out: Fusion[Region], target: Target) -> Launch:
-    """Fold the one value of `terms` along `axes`, where `out` has length 1, and hand it to `out`."""
+    """Fold each result of `terms` along `axes`, where `out` has length 1, and hand them to `out`."""
     widest = max(terms.operands, key=lambda region: sum(map(bool, region.strides)))
     kept = [axis for axis in out.results[0].order if axis not in axes]
     folded = [axis for axis in widest.order if axis in axes]
@@ -71,13 +71,13 @@ def _fold_rows(task: Task, blocks: Blocks, fold: str, terms: Fusion[View], out: 
     """Vectors lie along a folded axis, so each result ends with a fold across lanes."""
     start, combine = FOLDS[fold]
     for at in sweep(blocks.spans(task)):
-        total, part = Var(Vec.of(start)), terms[at]
+        totals, part = [Var(Vec.of(start)) for _ in terms.formula.results], terms[at]
         *outer, length = part.operands[0].shape
         for position in grid(outer):
             for lanes in vectors(0, length):
-                (term,) = part[position].evaluate(lanes)
-                total.value = combine(total.value, lanes.mask.select(term, start))
-        out[at].finish(Lanes(0, 1), across_lanes(combine, total.value))
+                for total, term in zip(totals, part[position].evaluate(lanes), strict=True):
+                    total.value = combine(total.value, lanes.mask.select(term, start))
+        out[at].finish(Lanes(0, 1), *(across_lanes(combine, total.value) for total in totals))
 
 
 def _fold_columns(task: Task, blocks: Blocks, fold: str, abreast: int, terms: Fusion[View], out: Fusion[View]) -> None:
@@ -92,9 +92,10 @@ def _fold_columns(task: Task, blocks: Blocks, fold: str, abreast: int, terms: Fu
             else ([lanes] for lanes in vectors(*inner))
         )
         for group in groups:
-            totals = [Var(Vec.of(start)) for _ in group]
+            totals = [[Var(Vec.of(start)) for _ in terms.formula.results] for _ in group]
             for position in grid(part.operands[0].shape[:-1]):
-                for lanes, total in zip(group, totals, strict=True):
-                    total.value = combine(total.value, *part[position].evaluate(lanes))
-            for lanes, total in zip(group, totals, strict=True):
-                out[at].finish(lanes, total.value)
+                for lanes, its in zip(group, totals, strict=True):
+                    for total, term in zip(its, part[position].evaluate(lanes), strict=True):
+                        total.value = combine(total.value, term)
+            for lanes, its in zip(group, totals, strict=True):
+                out[at].finish(lanes, *(total.value for total in its))

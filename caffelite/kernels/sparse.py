@@ -4,7 +4,7 @@ Such a product does nothing but stream its weights from memory. After a ReLU hal
 weights that those elements would meet need not be read. For finite weights the result is the same.
 """
 
-from caffelite.jit import Index, Int, Vec, Launch, Runtime, Target, Task, Var, View, Words, fma, least, loop, vectors
+from caffelite.jit import Index, Int, Launch, Runtime, Target, Task, Var, Vec, View, Words, fma, least, loop, vectors
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.region import Region
@@ -54,6 +54,6 @@ def _sparse_product(task: Task, rows: int, abreast: int, a: View, b: View, out: 
     take(0, whole, abreast)
     take(whole, count.value, 1)
     column = task.number * width
-    for r in loop(rows):
+    for row in loop(rows):
         for lanes in vectors(0, least(width, out.results[0].shape[1] - column)):
-            out[r].shifted(column).finish(lanes, sums[r].load(lanes))
+            out[row].shifted(column).finish(lanes, sums[row].load(lanes))

@@ -6,7 +6,9 @@ import itertools
 from dataclasses import dataclass
 from functools import cache
 
-from caffelite.jit import Bundle, Launch, Target, Task, Vec, View, fma, least, vectors
+import numpy as np
+
+from caffelite.jit import Bundle, Index, Launch, Target, Task, Vec, View, fma, least, loop, vectors
 from caffelite.kernels.blocks import Blocks, ceil_div, sweep
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.reductions import FOLDS
@@ -16,6 +18,9 @@ from caffelite.kernels.window import Image, Window
 MOST_TAPS = 49
 """The kernel unrolls its window."""
 _MOST_TERMS = 200  # in the unrolled code of a patch
+
+
+Place = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -67,27 +72,35 @@ def _patch(windows: tuple[Window, Window], height: int, width: int, sums: int) -
     return min((patch for patch in patches if patch[0] * patch[1] <= min(sums, _MOST_TERMS // taps)), key=cost)
 
 
-def _stencil(task: Task, s: _Schedule, image: Image, weights: View | None, out: Fusion[View]) -> None:
-    (down, across), (rows, columns), (start, combine) = s.windows, s.patch, FOLDS[s.fold]
-    _, height, width, _ = out.results[0].shape
-    outputs = list(itertools.product(range(rows), range(columns)))
-    readers: dict[tuple[int, int], list[tuple[tuple[int, int], tuple[int, int]]]] = {}
-    for (y, x), (i, j) in itertools.product(outputs, itertools.product(range(down.size), range(across.size))):
+def _readers(s: _Schedule) -> dict[Place, list[tuple[Place, Place]]]:
+    """For each input cell of a patch, in row-major order: the outputs that read it, and by which tap."""
+    down, across = s.windows
+    readers: dict[Place, list[tuple[Place, Place]]] = {}
+    for (y, x), (i, j) in itertools.product(np.ndindex(s.patch), np.ndindex(down.size, across.size)):
         cell = y * down.stride + i * down.dilation, x * across.stride + j * across.dilation
         readers.setdefault(cell, []).append(((y, x), (i, j)))
+    return dict(sorted(readers.items()))
 
+
+def _pixels(s: _Schedule, image: Image, n: Index, top: Index, left: Index) -> dict[Place, View]:
+    """The input cells of the patch whose first output is at (top, left)."""
+    down, across = s.windows
+    corner = top * down.stride - down.pad, left * across.stride - across.pad
+    return {(y, x): image.pixel(n, corner[0] + y, corner[1] + x) for y, x in _readers(s)}
+
+
+def _stencil(task: Task, s: _Schedule, image: Image, weights: View | None, out: Fusion[View]) -> None:
+    (rows, columns), (start, combine), (_, height, width, _) = s.patch, FOLDS[s.fold], out.results[0].shape
     *outer, channels = s.blocks.spans(task)
     for n, row, column in sweep(outer):
         top, left = least(row * rows, height - rows), least(column * columns, width - columns)  # the last overlaps
-        corner = top * down.stride - down.pad, left * across.stride - across.pad
-        pixels = {(y, x): image.pixel(n, corner[0] + y, corner[1] + x) for y, x in sorted(readers)}
-        destination = out[n].shifted(top, left)
+        pixels, destination = _pixels(s, image, n, top, left), out[n].shifted(top, left)
         for lanes in vectors(*channels, whole=s.whole):
-            totals = dict.fromkeys(outputs, Vec.of(start))
-            kernel: dict[tuple[int, int], Vec] = {}
-            for cell, pixel in pixels.items():
-                value = pixel.load(lanes)
-                for output, tap in readers[cell]:
+            totals = dict.fromkeys(np.ndindex(s.patch), Vec.of(start))
+            kernel: dict[Place, Vec] = {}
+            for cell, readers in _readers(s).items():
+                value = pixels[cell].load(lanes)
+                for output, tap in readers:
                     if weights is None:
                         totals[output] = combine(totals[output], value)
                     else:
@@ -95,3 +108,38 @@ def _stencil(task: Task, s: _Schedule, image: Image, weights: View | None, out: 
                         totals[output] = fma(value, kernel[tap], totals[output])
             for output, total in totals.items():
                 destination[output].finish(lanes, total)
+
+
+def stencil_gradient(
+    x: Region, dy: Region, zeros: Region, windows: tuple[Window, Window], sums: Region, target: Target
+) -> Launch:
+    """The gradient of a weighted stencil's weights, for each image by itself. All are (image, y, x, channel)."""
+    images, height, width, channels = dy.shape
+    taps = windows[0].size * windows[1].size
+    patch = _patch(windows, height, width, target.registers // 2)
+    blocks = Blocks.of((images, channels), effort=height * width * taps / 2, granules=[4 * target.lanes])
+    schedule = _Schedule("sum", windows, patch, channels % target.lanes == 0, blocks)
+    views = Image(x.view(), zeros.view()), Image(dy.view(), zeros.view()), sums.view()
+    return Launch(_stencil_gradient, blocks.tasks, (schedule, *views))
+
+
+def _stencil_gradient(task: Task, s: _Schedule, image: Image, dy: Image, sums: View) -> None:
+    (images, channels), (_, height, width, _) = s.blocks.spans(task), dy.pixels.shape
+    taps = list(np.ndindex(s.windows[0].size, s.windows[1].size))
+    for n in loop(*images):
+        for lanes in vectors(*channels, whole=s.whole):
+            for tap in taps:
+                sums[n][tap].store(lanes, Vec.of(0.0))
+        for top in loop(0, height, s.patch[0]):
+            for left in loop(0, width, s.patch[1]):
+                pixels = _pixels(s, image, n, top, left)
+                outputs = {(y, x): dy.pixel(n, top + y, left + x) for y, x in np.ndindex(s.patch)}
+                for lanes in vectors(*channels, whole=s.whole):
+                    gradients = {output: pixel.load(lanes) for output, pixel in outputs.items()}
+                    totals = dict.fromkeys(taps, Vec.of(0.0))
+                    for cell, readers in _readers(s).items():
+                        value = pixels[cell].load(lanes)
+                        for output, tap in readers:
+                            totals[tap] = fma(value, gradients[output], totals[tap])
+                    for tap, total in totals.items():
+                        sums[n][tap].store(lanes, sums[n][tap].load(lanes) + total)

@@ -93,7 +93,9 @@ def accumulate(sums: Sums, elements: Sequence[View], weights: View) -> None:
             total.value = fma(x, vector, total.value)
 
 
-def multiply(rows: Sequence[View], panel: View, vectors: int, unroll: int, lookahead: Lookahead) -> list[list[Vec]]:
+def multiply(
+    rows: Sequence[View], panel: View, vectors: int, unroll: int, lookahead: Lookahead | None
+) -> list[list[Vec]]:
     """result[r][v] = the sum over d of rows[r][d] * (vector v of panel[d]), where d may span several axes."""
     sums = [[Var(Vec.of(0.0)) for _ in range(vectors)] for _ in rows]
     *outer, length = rows[0].shape
@@ -101,6 +103,7 @@ def multiply(rows: Sequence[View], panel: View, vectors: int, unroll: int, looka
         runs, weights = [row[at] for row in rows], panel[at]
         for start in loop(0, length, unroll):
             for d in range(unroll):
-                lookahead.step()
+                if lookahead:
+                    lookahead.step()
                 accumulate(sums, [run.shifted(start)[d] for run in runs], weights.shifted(start)[d])
     return [[total.value for total in totals] for totals in sums]

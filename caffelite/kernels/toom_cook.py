@@ -62,6 +62,15 @@ class Filtering(NamedTuple):
             results.append(_combination([same, opposite]))
         return results
 
+    def transform_gradients(self, gradients: Sequence[Vec]) -> list[Vec]:
+        """A gradients: the polynomial with these coefficients, at each point."""
+        results = [gradients[0]]
+        for point in _PAIRS[self.size]:
+            terms = [(point**i, x) for i, x in enumerate(gradients)]
+            even, (lead, odd) = _combination(terms[::2]), _factored(terms[1::2])
+            results += [_combination([(1.0, even), (sign * lead, odd)]) for sign in (1, -1)]
+        return [*results, gradients[-1]]
+
     def transform_products(self, products: Sequence[Vec]) -> list[Vec]:
         """At products. Row i of At holds the points to the power of i."""
         pairs = list(zip(_PAIRS[self.size], products[1:-1:2], products[2:-1:2], strict=True))

@@ -7,42 +7,33 @@ of the transform, transforms the products back and applies the epilogue.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
 from caffelite.jit import (
     Bundle,
-    Index,
-    Int,
     Lanes,
     Launch,
-    Pointer,
     Runtime,
     Target,
     Task,
-    Vec,
     View,
     lane_count,
     least,
     loop,
     team,
     unravel,
-    vectors,
-    when,
 )
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.paired import NOTES, balance, balancing_cycles, multiply_paired
+from caffelite.kernels.patches import TRANSFORM_CYCLES, Filterings, finish_patch, patch_strides, transform_patch
 from caffelite.kernels.region import Region
 from caffelite.kernels.tile import CACHE_LINE, Lookahead, Tile, choose_tile, multiply, row_stride, unrolling
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Image
-
-_LEAD = 2  # patches by which prefetching is ahead
-_TRANSFORM_CYCLES = 3.0  # for a vector of one point
 
 
 class Problem(NamedTuple):
@@ -70,7 +61,7 @@ class Problem(NamedTuple):
 
     def work(self, target: Target) -> Work:
         tile, points, channels = self.tile(target), self.points, self.channels
-        width, transform = tile.width, _TRANSFORM_CYCLES * tile.rows
+        width, transform = tile.width, TRANSFORM_CYCLES * tile.rows
         preparation = transform * ceil_div(channels, target.lanes) + self.paired * balancing_cycles(tile, channels)
         product = tile.cycles(channels) + transform * tile.vectors
         tiles, panels = ceil_div(prod(self.patches), tile.rows), ceil_div(self.columns, width)
@@ -80,8 +71,7 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class _Schedule(Bundle):
-    down: Filtering
-    across: Filtering
+    filterings: Filterings
     pads: tuple[int, int]
     channels: int
     tile: Tile
@@ -103,20 +93,18 @@ def winograd(
     target: Target,
 ) -> Launch:
     """x and `out` are (image, y, x, channel); `weights`, transformed, are (group, panel, point, depth, width)."""
-    (_, cut), tile, width = best_cut(problem.work(target), team().size), problem.tile(target), weights.shape[-1]
-    lines, ragged = ceil_div(width, CACHE_LINE * cut.height), problem.columns % width != 0
-    large = x.size + out.results[0].size > 4 * L2_FLOATS
-    patches = tuple(map(Runtime, problem.patches))
-    schedule = _Schedule(problem.down, problem.across, pads, problem.channels, tile, cut, lines, ragged, large, patches)
-    grouped = out.each(lambda region: region.split(3, (problem.groups, problem.columns)).view())
+    (_, cut), tile = best_cut(problem.work(target), team().size), problem.tile(target)
+    lines, ragged = ceil_div(tile.width, CACHE_LINE * cut.height), problem.columns % tile.width != 0
+    large, patches = x.size + out.results[0].size > 4 * L2_FLOATS, tuple(map(Runtime, problem.patches))
+    filterings = problem.down, problem.across
+    schedule = _Schedule(filterings, pads, problem.channels, tile, cut, lines, ragged, large, patches)
+    grouped = out.each(
+        lambda array: array.split(3, (problem.groups, problem.columns)).transposed((3, 0, 1, 2, 4)).view()
+    )
     panels = weights.view().fixing(strides={axis: weights.strides[axis] for axis in (1, 2, 3)})
-    per_patch = sum(row_stride(problem.points * _padded(n)) for n in (problem.channels, width))
+    per_patch = sum(patch_strides(problem.points, n)[0] for n in (problem.channels, tile.width))
     scratch = cut.height * tile.rows * (per_patch + _note_strides(problem.points)[0])
     return Launch(_winograd, cut.tasks, (schedule, Image(x.view(), zeros.view()), panels, grouped), scratch)
-
-
-def _padded(channels: int) -> int:
-    return ceil_div(channels, CACHE_LINE) * CACHE_LINE
 
 
 def _note_strides(points: int) -> tuple[int, int, int]:
@@ -125,82 +113,39 @@ def _note_strides(points: int) -> tuple[int, int, int]:
 
 
 def _winograd(task: Task, s: _Schedule, image: Image, weights: View, out: Fusion[View]) -> None:
-    tile, width, points = s.tile, s.tile.width, s.down.size * s.across.size
+    (down, across), tile = s.filterings, s.tile
     group, (first_panel, end_panel), (first_tile, end_tile) = s.cut.share(task)
-    first, tiles, last_patch = first_tile * tile.rows, end_tile - first_tile, prod(s.patches) - 1
+    points, tiles, last_patch = down.size * across.size, end_tile - first_tile, prod(s.patches) - 1
+    first, count = first_tile * tile.rows, tiles * tile.rows
+    inputs = View(task.scratch, (count, points, s.channels), patch_strides(points, s.channels))
+    products = View(inputs[count].pointer, (count, points, tile.width), patch_strides(points, tile.width))
+    notes = View(products[count].pointer, (count, NOTES, points), _note_strides(points))
 
-    def scratch(start: Pointer, channels: int) -> View:
-        return View(
-            start, (tiles * tile.rows, points, channels), (row_stride(points * _padded(channels)), _padded(channels), 1)
-        )
-
-    inputs = scratch(task.scratch, s.channels)
-    products = scratch(inputs[tiles * tile.rows].pointer, width)
-    notes = View(products[tiles * tile.rows].pointer, (tiles * tile.rows, NOTES, points), _note_strides(points))
-
-    for patch in loop(tiles * tile.rows):  # the last tile is filled up with the last patch
-        at = unravel(least(first + patch, last_patch), s.patches)
-        _transform_input(s, image, at, group * s.channels, inputs[patch])
+    for patch in loop(count):  # the last tile is filled up with the last patch
+        n, row, place = unravel(least(first + patch, last_patch), s.patches)
+        corner = n, row * down.outputs - s.pads[0], place * across.outputs - s.pads[1]
+        size, channels = (down.size, across.size), (group * s.channels, s.channels)
+        transform_patch(s.filterings, Filtering.transform_inputs, size, image, corner, channels, inputs[patch], s.large)
         if tile.paired:  # now, while the patch is in the first cache
             together = max(n for n in range(1, min(lane_count(), 12) + 1) if points % n == 0)
             for point in loop(0, points, together):
                 rows = inputs[patch].shifted(point)
                 balance([rows[n] for n in range(together)], rows, notes[patch].shifted(0, point))
+
     for panel in loop(first_panel, end_panel):
         for point in loop(points):
-            matrix = weights[group, panel, point]
-            lookahead = Lookahead(weights[group, panel, point + 1], tiles, width, s.lines)
-            for number in loop(tiles):
-                rows = inputs.shifted(number * tile.rows).transposed(1, 0, 2)[point]
+            lookahead = Lookahead(weights[group, panel, point + 1], tiles, tile.width, s.lines)
+            for top in loop(0, count, tile.rows):
+                rows, matrix = inputs.shifted(top, point).transposed(0, 2), weights[group, panel, point]
                 if tile.paired:
-                    its_notes = notes.shifted(number * tile.rows).transposed(2, 1, 0)[point]
-                    sums = multiply_paired(rows, its_notes, matrix, tile, lookahead)
+                    sums = multiply_paired(rows, notes.shifted(top, 0, point).transposed(1, 0), matrix, tile, lookahead)
                 else:
                     each = [rows[r] for r in range(tile.rows)]
                     sums = multiply(each, matrix, tile.vectors, unrolling(s.channels), lookahead)
-                for r, row in enumerate(sums):
-                    for v, total in enumerate(row):
-                        products.shifted(number * tile.rows)[r, point].store(Lanes(v * lane_count()), total)
-        for patch in loop(least(tiles * tile.rows, last_patch + 1 - first)):
-            _transform_output(s, products[patch], unravel(first + patch, s.patches), group, panel * width, out)
-
-
-def _transform_input(s: _Schedule, image: Image, patch: Sequence[Index], channel: Index, points: View) -> None:
-    n, top, left = patch[0], patch[1] * s.down.outputs - s.pads[0], patch[2] * s.across.outputs - s.pads[1]
-    for i in loop(s.down.size):
-        pixels = [image.pixel(n, top + i, left + j).shifted(channel) for j in range(s.across.size)]
-        for lanes in vectors(0, s.channels):
-            row = [pixel.load(lanes) for pixel in pixels]
-            for pixel in pixels[-s.across.outputs :] * s.large:
-                pixel.shifted(image.pixels.strides[2] * (_LEAD * s.across.outputs))[lanes.start].prefetch()
-            for j, value in enumerate(s.across.transform_inputs(row) if len(row) > 1 else row):
-                points.shifted(i * s.across.size)[j].store(Lanes(lanes.start), value)
-    _transform_columns(s, points, s.down.transform_inputs)
-
-
-def _transform_output(
-    s: _Schedule, points: View, patch: Sequence[Index], group: Index, channel: Index, out: Fusion[View]
-) -> None:
-    n, top, left = patch[0], patch[1] * s.down.outputs, patch[2] * s.across.outputs
-    _, height, width, _, columns = out.results[0].shape
-    _transform_columns(s, points, s.down.transform_products)
-    for i in loop(least(s.down.outputs, height - top)):
-        pixels = [out[n, top + i, left + j, group] for j in range(s.across.outputs)]
-        for start in loop(0, least(points.shape[1], columns - channel), lane_count()):
-            lanes = Lanes(channel + start, columns - channel - start if s.ragged else None)
-            row = [points.shifted(i * s.across.size)[j].load(Lanes(start)) for j in range(s.across.size)]
-            for j, value in enumerate(s.across.transform_products(row) if len(row) > 1 else row):
-                if s.large:
-                    out.results[0][n, top + i, left + (j + _LEAD * s.across.outputs), group, lanes.start].prefetch()
-                with when(j == 0 or Int.of(left + j) < width):
-                    pixels[j].finish(lanes, value)
-
-
-def _transform_columns(s: _Schedule, points: View, transform: Callable[[Sequence[Vec]], list[Vec]]) -> None:
-    """Transform each column of a patch's points, in place."""
-    if s.down.size > 1:
-        for j in loop(s.across.size):
-            column = [points.shifted(j)[i * s.across.size] for i in range(s.down.size)]
-            for start in loop(0, points.shape[1], lane_count()):
-                for cell, value in zip(column, transform([cell.load(Lanes(start)) for cell in column]), strict=False):
-                    cell.store(Lanes(start), value)
+                for r, totals in enumerate(sums):
+                    for v, total in enumerate(totals):
+                        products.shifted(top, point)[r, 0].store(Lanes(v * lane_count()), total)
+        for patch in loop(least(count, last_patch + 1 - first)):
+            n, row, place = unravel(first + patch, s.patches)
+            corner = row * down.outputs, place * across.outputs, panel * tile.width
+            finish_patch(s.filterings, products[patch], corner, out[group, n], s.ragged, s.large)

@@ -58,12 +58,18 @@ def test_convolution_and_its_gradients(seed, target):
         assert_near(actual, expected, 3e-5)
 
 
-def test_a_deep_weight_gradient_is_summed_in_parts():
+@pytest.mark.parametrize(
+    "window", [Window(3, pad=1), Window(3, dilation=2, pad=2), Window(1), Window(5, pad=2)], ids=str
+)
+def test_a_deep_weight_gradient_is_summed_in_parts(window, target):
     random = np.random.default_rng(0)
-    op = Convolution((Window(3, pad=1),) * 2, (30, 30))
-    arrays = [random.standard_normal(shape) for shape in [(12, 24, 30, 30), (12, 16, 30, 30), (24, 16, 3, 3)]]
+    op = Convolution((window,) * 2, (30, 30), groups=2)
+    arrays = [
+        random.standard_normal(shape)
+        for shape in [(6, 140, 30, 30), (6, 38, 30, 30), (140, 19, window.size, window.size)]
+    ]
     assert "sum" in steps(lambda *xs: with_gradients(op)(*xs)[2], *arrays)
-    assert_near(evaluate(with_gradients(op), *arrays)[2], naive_convolution(op, *arrays)[2])
+    assert_near(evaluate(with_gradients(op), *arrays)[2], naive_convolution(op, *arrays)[2], 3e-5)
 
 
 FILTERINGS = [

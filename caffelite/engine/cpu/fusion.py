@@ -7,8 +7,9 @@ the kernel that makes its last input. None of this changes how any value is roun
 from collections import defaultdict
 from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 
-from caffelite.engine.cpu.primitives import Kernel
+from caffelite.engine.cpu.primitives import Kernel, WholeKernel
 from caffelite.engine.ops.leaves import Literal
 from caffelite.engine.ops.pointwise import Pointwise
 from caffelite.engine.ops.reductions import Reduce
@@ -17,6 +18,7 @@ from caffelite.engine.tensor import Tensor, topological
 from caffelite.kernels.formula import Formula, Operand
 
 _LONGEST_FORMULA = 24
+_MOST_SUMS = 4
 _COSTLY = {"divide", "sqrt", "exp", "log", "tanh", "sigmoid", "power"}
 
 
@@ -27,8 +29,8 @@ class Expression:
     nodes: dict[Tensor, None] = field(default_factory=dict)
     operands: dict[Tensor, None] = field(default_factory=dict)
 
-    def formula(self, results: Sequence[Tensor], given: Tensor | None = None) -> Formula:
-        values = ([] if given is None else [given]) + [*self.operands, *self.nodes]
+    def formula(self, results: Sequence[Tensor], given: Sequence[Tensor] = ()) -> Formula:
+        values = [*given, *self.operands, *self.nodes]
         numbers = {tensor: number for number, tensor in enumerate(values)}
 
         def refer(x: Tensor) -> Operand:
@@ -40,11 +42,12 @@ class Expression:
 
 @dataclass(eq=False)
 class Group:
-    """What one kernel computes: an anchor, unless the kernel is a plain map, and pointwise nodes after it."""
+    """What one kernel computes: its anchors, and pointwise nodes after them."""
 
-    anchor: Tensor | None
+    anchors: list[Tensor]
+    """A plain map has none, and reductions that sweep the same arrays share a kernel."""
     members: list[Tensor]
-    """The anchor and the pointwise nodes that others may read. In the end, only those that others do read."""
+    """The anchors and the pointwise nodes that others may read. In the end, only those that others do read."""
     epilogue: Expression = field(default_factory=Expression)
     terms: Expression = field(default_factory=Expression)
     """What a reduction evaluates for each element."""
@@ -54,18 +57,33 @@ class Group:
         self.epilogue.nodes |= expression.nodes
         self.members.append(node)
 
+    def sweep_also(self, node: Tensor, terms: Expression) -> None:
+        self.terms.operands |= terms.operands
+        self.terms.nodes |= terms.nodes
+        self.anchors.append(node)
+        self.members.append(node)
+
     @property
     def reads(self) -> list[Tensor]:
-        direct = self.anchor.inputs if self.anchor is not None and isinstance(self.anchor.op, Kernel) else ()
+        direct = [x for anchor in self.anchors if isinstance(anchor.op, Kernel) for x in anchor.inputs]
         return [*direct, *self.terms.operands, *self.epilogue.operands]
+
+
+_NO_SWEEP = -1, Group([], [])
 
 
 def fuse(roots: Sequence[Tensor], given: Container[Tensor]) -> list[Group | Tensor]:
     """The groups, and the nodes that belong to none, in an order in which they can run."""
-    nodes = [node for node in topological(roots, stop=given) if not isinstance(node.op, Literal)]
+    # Shallow results come first: so a layer's weights are updated while its gradient is still in the cache.
+    nodes = [
+        node
+        for node in topological(sorted(roots, key=lambda root: root.depth), stop=given)
+        if not isinstance(node.op, Literal)
+    ]
     inlined = _inlined(nodes, set(roots))
     sequence: list[Group | Tensor] = []
     ready: dict[Tensor, int] = {}  # where in the sequence each tensor is complete
+    sweeps: dict[tuple[object, ...], tuple[int, Group]] = {}  # the latest reduction of a kind over each array
     for node in nodes:
         if node in inlined:
             continue
@@ -79,14 +97,22 @@ def fuse(roots: Sequence[Tensor], given: Container[Tensor]) -> list[Group | Tens
             if isinstance(host, Group) and _can_absorb(host, node, latest):
                 ready[node] = last
             else:
-                sequence.append(host := Group(None, []))
+                sequence.append(host := Group([], []))
             host.absorb(node, expression)
         elif isinstance(node.op, Reduce):
-            sequence.append(Group(node, [node], terms=_expression(node.inputs, inlined)))
+            terms = _expression(node.inputs, inlined)
+            keys = [(node.op, node.inputs[0].shape, x) for x in terms.operands if x.count == node.inputs[0].count]
+            last = max((ready.get(x, -1) for x in terms.operands), default=-1)
+            ready[node], sweep = max((sweeps.get(key, _NO_SWEEP) for key in keys), default=_NO_SWEEP, key=itemgetter(0))
+            if ready[node] <= last or len(sweep.anchors) == _MOST_SUMS:
+                ready[node] = len(sequence)
+                sequence.append(sweep := Group([], []))
+            sweep.sweep_also(node, terms)
+            sweeps |= dict.fromkeys(keys, (ready[node], sweep))
         elif isinstance(node.op, ViewOp):
             ready[node] = ready.get(node.inputs[0], -1)
         else:
-            sequence.append(Group(node, [node]) if isinstance(node.op, Kernel) else node)
+            sequence.append(Group([node], [node]) if isinstance(node.op, Kernel) else node)
 
     read = {x for item in sequence for x in (item.reads if isinstance(item, Group) else item.inputs)}
     read.update(roots, (node.inputs[0] for node in nodes if isinstance(node.op, ViewOp)))
@@ -98,7 +124,7 @@ def fuse(roots: Sequence[Tensor], given: Container[Tensor]) -> list[Group | Tens
 
 def _can_absorb(group: Group, node: Tensor, latest: Collection[Tensor]) -> bool:
     first = group.members[0]
-    alike = first.shape == node.shape and first.order == node.order
+    alike = not isinstance(first.op, WholeKernel) and first.shape == node.shape and first.order == node.order
     return alike and len(group.epilogue.nodes) < _LONGEST_FORMULA and all(x in group.members for x in latest)
 
 

@@ -2,16 +2,23 @@
 
 from functools import singledispatch
 
+import numpy as np
+
 from caffelite.engine.cpu import convolution
-from caffelite.engine.cpu.primitives import Neighbours
+from caffelite.engine.cpu.packing import pixelwise
+from caffelite.engine.cpu.primitives import MaxUnpool, Neighbours
 from caffelite.engine.cpu.rows import indexed
+from caffelite.engine.cpu.transposed import convolve_transposed
+from caffelite.engine.cpu.weight_gradient import weight_gradient
 from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
+from caffelite.engine.ops.leaves import constant
 from caffelite.engine.ops.normalization import NearbySum
-from caffelite.engine.ops.pooling import Pool
+from caffelite.engine.ops.pooling import MaxPoolGradient, Pool, Unpool
 from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.ops.rows import Gather, ScatterAdd
 from caffelite.engine.tensor import Op, Tensor, rewrite
 from caffelite.jit import current_target
+from caffelite.kernels.reductions import LARGEST
 
 _LONG_REDUCTION = 1024
 
@@ -28,8 +35,8 @@ def _decomposed(op: Op, *inputs: Tensor) -> Tensor:
 
 
 lower.register(Convolution, convolution.convolve)
-lower.register(TransposedConvolution, convolution.convolve_transposed)
-lower.register(WeightGradient, convolution.weight_gradient)
+lower.register(TransposedConvolution, convolve_transposed)
+lower.register(WeightGradient, weight_gradient)
 lower.register(Gather, indexed)
 lower.register(ScatterAdd, indexed)
 
@@ -42,11 +49,25 @@ def _pool(op: Pool, x: Tensor) -> Tensor:
     return y * op.shares(x.shape[2:]) if op.average else y
 
 
+@lower.register(MaxPoolGradient)
+def _max_pool_gradient(op: MaxPoolGradient, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
+    if not convolution.fits_stencil(x, op.pool.windows):
+        return _in_pixels(op, x, y, dy)
+    down, across = op.pool.windows
+    return MaxUnpool((down, across))(pixelwise(x), constant(np.full(x.shape[1], -LARGEST)), pixelwise(dy))
+
+
+@lower.register(Unpool)
+def _in_pixels(op: Op, *inputs: Tensor) -> Tensor:
+    """Decomposed with vectors along the channels, since windows would otherwise be gathered."""
+    return _decomposed(op, *map(pixelwise, inputs))
+
+
 @lower.register(NearbySum)
 def _nearby_sum(op: NearbySum, x: Tensor) -> Tensor:
     if op.size // 2 > current_target().lanes or not x.count:
         return _decomposed(op, x)
-    return Neighbours(op.size // 2, op.squared)(convolution.pixelwise(x))
+    return Neighbours(op.size // 2, op.squared)(pixelwise(x))
 
 
 @lower.register(Reduce)

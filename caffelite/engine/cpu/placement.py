@@ -9,7 +9,7 @@ from caffelite.engine.cpu.primitives import Copy, Kernel
 from caffelite.engine.ops.leaves import Literal, Noise
 from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.ops.views import Assemble, Ranges, ViewOp
-from caffelite.engine.tensor import Order, Tensor, channels_last
+from caffelite.engine.tensor import Order, Tensor
 from caffelite.jit import Launch, Target
 from caffelite.kernels import maps, noise, reductions
 from caffelite.kernels.formula import Formula, Fusion
@@ -79,29 +79,27 @@ class Placement:
         return self._regions[views[0] if views else tensor]
 
     def _run(self, group: Group) -> None:
-        anchor, shape = group.anchor, group.members[0].shape
+        shape, op = group.members[0].shape, group.anchors[0].op if group.anchors else None
         operands = tuple(self._region(x).broadcast(shape) for x in group.epilogue.operands)
-        out = Fusion(group.epilogue.formula(group.members, anchor), operands, tuple(map(self._region, group.members)))
+        results = tuple(map(self._region, group.members))
+        out = Fusion(group.epilogue.formula(group.members, group.anchors), operands, results)
         if not group.members[0].count:
             return
-        algorithm, multiply_adds = "map", 0
-        if anchor is None:
-            launch = maps.apply(out, self._target)
-        elif isinstance(anchor.op, Reduce):
-            (x,) = anchor.inputs
-            arrays = [self._region(operand).broadcast(x.shape) for operand in group.terms.operands]
-            terms = Fusion(group.terms.formula([x]), tuple(arrays or [out.results[0].broadcast(x.shape)]), ())
-            launch, algorithm = (
-                reductions.reduce(anchor.op.fold, terms, anchor.op.axes, out, self._target),
-                anchor.op.fold,
-            )
+        inputs = [x for anchor in group.anchors for x in anchor.inputs]
+        if op is None:
+            launch, description = maps.apply(out, self._target), ("map", 0)
+        elif isinstance(op, Reduce):
+            arrays = [self._region(x) for x in group.terms.operands] or results[:1]
+            terms = Fusion(group.terms.formula(inputs), tuple(x.broadcast(inputs[0].shape) for x in arrays), ())
+            launch, description = reductions.reduce(op.fold, terms, op.axes, out, self._target), (op.fold, 0)
         else:
-            assert isinstance(anchor.op, Kernel)
-            out = out.each(lambda region: region.transposed(channels_last(len(shape))))
-            launch = anchor.op.launch([self._region(x) for x in anchor.inputs], out, self._target)
-            algorithm, multiply_adds = anchor.op.describe(anchor)
-        computes = [*group.terms.nodes, *([] if anchor is None else [anchor]), *group.epilogue.nodes]
-        self.steps.append(Step(launch, algorithm, multiply_adds, computes))
+            assert isinstance(op, Kernel)
+            out = out.each(lambda region: region.transposed(op.result_order(shape)))
+            launch, description = (
+                op.launch(list(map(self._region, inputs)), out, self._target),
+                op.describe(*group.anchors),
+            )
+        self.steps.append(Step(launch, *description, [*group.terms.nodes, *group.anchors, *group.epilogue.nodes]))
 
     def _move(self, node: Tensor) -> None:
         match node.op:

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last
+from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last, plain
 from caffelite.jit import Launch, Target
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.neighbours import neighbour_sums
 from caffelite.kernels.product import product
 from caffelite.kernels.region import Region
 from caffelite.kernels.sparse import sparse_product
-from caffelite.kernels.stencil import stencil
+from caffelite.kernels.stencil import stencil, stencil_gradient
+from caffelite.kernels.unpool import unpool
+from caffelite.kernels.weight_gradient import weight_gradient
 from caffelite.kernels.window import Window
 from caffelite.kernels.winograd import Problem, winograd
 
@@ -33,7 +35,7 @@ class Kernel(Op):
         return channels_last(len(shape))
 
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
-        """`out` has its channel axis last."""
+        """`out` has its axes in the order of `result_order`."""
         raise NotImplementedError
 
     def describe(self, y: Tensor) -> tuple[str, int]:
@@ -138,3 +140,64 @@ class SparseProduct(Kernel):
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return "sparse product", y.count * y.inputs[0].shape[1]
+
+
+class WholeKernel(Kernel):
+    """It returns to its results until it ends, and so has no epilogue."""
+
+
+def _pixels(images: Sequence[Region]) -> list[Region]:
+    return [image.transposed(channels_last(4)) for image in images]
+
+
+@dataclass(frozen=True)
+class MaxUnpool(WholeKernel):
+    """Inputs: the pooling's input, the pixel that lies outside it, and the gradient of its result."""
+
+    windows: tuple[Window, Window]
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+        x, dy = _pixels(inputs[::2])
+        return unpool(x, inputs[1], dy, self.windows, out.results[0], target)
+
+    def describe(self, y: Tensor) -> tuple[str, int]:
+        return "max unpool", 0
+
+
+@dataclass(frozen=True)
+class GradientSums(WholeKernel):
+    """Parts of a weight gradient, to be added up. Inputs: x, dy and a pixel of zeros."""
+
+    shape: Shape
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        return self.shape
+
+    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
+        return plain(len(shape))
+
+
+@dataclass(frozen=True)
+class StencilSums(GradientSums):
+    windows: tuple[Window, Window]
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+        x, dy = _pixels(inputs[:2])
+        return stencil_gradient(x, dy, inputs[2], self.windows, out.results[0], target)
+
+    def describe(self, y: Tensor) -> tuple[str, int]:
+        return "depthwise gradient", y.inputs[1].count * prod(self.shape[1:3])
+
+
+@dataclass(frozen=True)
+class WinogradSums(GradientSums):
+    problem: Problem
+    pads: tuple[int, int]
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+        x, dy = _pixels(inputs[:2])
+        return weight_gradient(self.problem, x, dy, inputs[2], self.pads, out.results[0], target)
+
+    def describe(self, y: Tensor) -> tuple[str, int]:
+        (m, r), (n, s) = self.problem.down, self.problem.across
+        return f"gradient F({m}x{n}, {r}x{s})", y.inputs[1].count * self.problem.channels * r * s

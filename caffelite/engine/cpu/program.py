@@ -1,8 +1,9 @@
 """A traced pass on the CPU, with a plan for each choice of the results to store."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
+from caffelite.engine.cpu.convolution import learning
 from caffelite.engine.cpu.lowering import lower
 from caffelite.engine.cpu.plan import Plan, StepTime, Workspace
 from caffelite.engine.cpu.preparation import Preparation
@@ -30,13 +31,17 @@ class Program:
     def __init__(
         self,
         results: Sequence[Tensor],
-        changed: Container[Tensor],
+        changed: Collection[Tensor],
         parts: Sequence[tuple[str, Sequence[Tensor]]],
         workspace: Workspace,
     ) -> None:
         """`changed` are the sources that the pass replaces, so that nothing derived from them is worth keeping."""
         better, lowered = rearranged(results), dict[Tensor, Tensor]()
-        self._results = rewrite([better[x] for x in results], lowered, lower)
+        token = learning.set(any(source.learned for source in changed))
+        try:
+            self._results = rewrite([better[x] for x in results], lowered, lower)
+        finally:
+            learning.reset(token)
         self._parts = [
             (name, [lowered[better[x]] for x in written if better.get(x) in lowered]) for name, written in parts
         ]

@@ -62,7 +62,18 @@ class Pool(Op):
         (x,) = inputs
         if self.average:
             return [Unpool(self.windows, x.shape[2:])(dy * self.shares(x.shape[2:]))]
-        return [Unpool(self.windows, x.shape[2:])(dy, self.winners(x, y))]
+        return [MaxPoolGradient(self)(x, y, dy)]
+
+
+@dataclass(frozen=True)
+class MaxPoolGradient(Op):
+    """From the pooling's input x, its result y and the gradient of that."""
+
+    pool: Pool
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        x, y, dy = inputs
+        return Unpool(self.pool.windows, x.shape[2:])(dy, self.pool.winners(x, y))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from caffelite.engine import Shape, Tensor, affine, constant, current_graph, equal, full, sqrt, where, with_gradient
+from caffelite.engine import (
+    Shape,
+    Tensor,
+    affine,
+    constant,
+    current_graph,
+    equal,
+    full,
+    maximum,
+    sqrt,
+    where,
+    with_gradient,
+)
 from caffelite.errors import ShapeError
 from caffelite.layers.base import TEST
 from caffelite.layers.op_layer import Learned, OpLayer
@@ -11,8 +23,13 @@ from caffelite.proto.caffe_pb2 import BatchNormParameter
 
 def standardized(x: Tensor, axes: Sequence[int], spread: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """(x - mean) / spread(variance) along the axes, with that mean and that biased variance."""
-    mean = x.mean(axes)
-    variance = ((x - mean) * (x - mean)).mean(axes)
+    # Both sums take one sweep. They are measured from the mean of one line through x, so that they do not cancel.
+    line = x
+    for axis in axes[:-1]:
+        line = line.along(axis, x.shape[axis] // 2, x.shape[axis] // 2 + 1)
+    guess = line.mean(axes)
+    offset = (x - guess).mean(axes)
+    mean, variance = guess + offset, maximum(((x - guess) * (x - guess)).mean(axes) - offset * offset, 0)
     scale = 1 / spread(variance)
     y = with_gradient((x - mean) * scale, [x], lambda y, dy: [(dy - dy.mean(axes) - y * (dy * y).mean(axes)) * scale])
     return y, mean, variance

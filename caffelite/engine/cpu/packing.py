@@ -1,0 +1,64 @@
+"""Laying out the operands of products.
+
+Packing weights is graph like any other: it is done once if they stay, and in each pass if they learn.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+from caffelite.engine.cpu.primitives import Copy, Product
+from caffelite.engine.ops.pointwise import apply, where
+from caffelite.engine.ops.views import Slice, ViewOp, concatenate, pad, slide
+from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
+from caffelite.jit import current_target
+from caffelite.kernels.blocks import ceil_div
+from caffelite.kernels.paired import pairs
+from caffelite.kernels.tile import choose_tile
+from caffelite.kernels.window import Window
+
+NARROW = 8
+"""With fewer channels than this, as in a photo, a pixel is too short a run and the planes are read where they lie."""
+
+
+def pixelwise(x: Tensor) -> Tensor:
+    """x with each pixel's channels next to each other."""
+    order = channels_last(x.ndim)
+    whole = x.inputs[0] if isinstance(x.op, Slice) and x.op.ranges[1].step == 1 else x
+    return x if whole.order == order and not isinstance(whole.op, ViewOp) else Copy(order)(x)
+
+
+def dense(x: Tensor) -> Tensor:
+    return Copy(plain(x.ndim))(x)
+
+
+def windows_of(x: Tensor, windows: Sequence[Window], space: Shape, groups: int) -> tuple[Tensor, list[int]]:
+    """x as (image, group, channel, *space, *taps), and a kernel's axes (1 and up) in the order that they lie in x."""
+    taps = slide(x, windows, space)
+    patches = taps.reshape(x.shape[0], groups, x.shape[1] // groups, *taps.shape[2:])
+    spatial = list(range(2, x.ndim))
+    return patches, [1, *spatial] if x.shape[1] < NARROW else [*spatial, 1]
+
+
+def as_panels(b: Tensor, batch_rank: int, width: int) -> Tensor:
+    """b (*batch, *depth, columns) as (batch, panel, depth, width)."""
+    *outer, columns = b.shape
+    count = ceil_div(columns, width)
+    split = pad(b, len(outer), [0], [count * width]).reshape(*outer, count, width)
+    packed = dense(split.transpose(*range(batch_rank), len(outer), *range(batch_rank, len(outer)), len(outer) + 1))
+    return packed.reshape(prod(outer[:batch_rank]), count, prod(outer[batch_rank:]), width)
+
+
+def balanced(panels: Tensor) -> Tensor:
+    """Panels (..., depth, width) as `kernels.paired` takes them: columns scaled, with their terms and factors."""
+    axis, end = panels.ndim - 2, 2 * pairs(panels.shape[-2])
+    factor = apply("binade", abs(panels).mean([axis]))
+    scaled = panels * where(factor, 1 / factor, 0)
+    term = -(scaled[..., :end:2, :] * scaled[..., 1:end:2, :]).sum([axis])
+    return concatenate([scaled, term, factor], axis)
+
+
+def contract(a: Tensor, b: Tensor, batch_rank: int, *, paired: bool = False) -> Tensor:
+    """a (*batch, *rows, *depth) times b (*batch, *depth, columns), as in `Product`."""
+    target, columns = current_target(), b.shape[-1]
+    panels = as_panels(b, batch_rank, choose_tile(1, prod(b.shape[batch_rank:-1]), columns, paired, target).width)
+    return Product(batch_rank, b.ndim - batch_rank - 1, columns, paired)(a, balanced(panels) if paired else panels)

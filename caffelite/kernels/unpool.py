@@ -1,0 +1,54 @@
+"""The gradient of 2-D max pooling: each window's goes to the first cell that has the window's maximum."""
+
+import numpy as np
+
+from caffelite.jit import Launch, Target, Task, Vec, View, grid, loop, vectors
+from caffelite.kernels.blocks import Blocks
+from caffelite.kernels.reductions import LARGEST
+from caffelite.kernels.region import Region
+from caffelite.kernels.window import Image, Window
+
+
+def unpool(x: Region, lowest: Region, dy: Region, windows: tuple[Window, Window], dx: Region, target: Target) -> Launch:
+    """All are (image, y, x, channel). Windows may overlap, so a task has some channels of an image to itself."""
+    images, *space, channels = x.shape
+    tiled = all(
+        w.size == w.stride and n * w.size >= size + w.pad
+        for w, n, size in zip(windows, dy.shape[1:3], space, strict=True)
+    )
+    blocks = Blocks.of((images, channels), effort=3 * space[0] * space[1], granules=[2 * target.lanes])
+    arguments = (
+        blocks,
+        windows,
+        tiled,
+        channels % target.lanes == 0,
+        Image(x.view(), lowest.view()),
+        dy.view(),
+        dx.view(),
+    )
+    return Launch(_unpool, blocks.tasks, arguments, scratch=channels)
+
+
+def _unpool(
+    task: Task, blocks: Blocks, windows: tuple[Window, Window], tiled: bool, whole: bool, x: Image, dy: View, dx: View
+) -> None:
+    """If the windows are `tiled`, each cell is in exactly one, and its gradient is stored instead of added."""
+    (down, across), (images, channels) = windows, blocks.spans(task)
+    gradient = Image(dx, View(task.scratch, dx.shape[-1:], (1,)))
+    for n in loop(*images):
+        for at in () if tiled else grid(dx.shape[1:3]):
+            for lanes in vectors(*channels, whole=whole):
+                dx[n][at].store(lanes, Vec.of(0.0))
+        for row, column in grid(dy.shape[1:3]):
+            top, left = row * down.stride - down.pad, column * across.stride - across.pad
+            cells = [(n, top + i, left + j) for i, j in np.ndindex(down.size, across.size)]
+            sources, destinations = ([image.pixel(*cell) for cell in cells] for image in (x, gradient))
+            for lanes in vectors(*channels, whole=whole):
+                best, winner = Vec.of(-LARGEST), Vec.of(-1.0)
+                for tap, source in enumerate(sources):
+                    better = (value := source.load(lanes)) > best
+                    best, winner = better.select(value, best), better.select(float(tap), winner)
+                share = dy[n, row, column].load(lanes)
+                for tap, destination in enumerate(destinations):
+                    old = Vec.of(0.0) if tiled else destination.load(lanes)
+                    destination.store(lanes, winner.equals(float(tap)).select(share if tiled else old + share, old))
