@@ -22,6 +22,8 @@ def read_bytes(path: StrPath) -> bytes:
         return Path(path).read_bytes()
     except OSError as error:
         raise FileError(f"Could not open file {describe(path)}: {error.strerror}") from error
+    except ValueError as error:  # a name with a NUL in it, or one that the locale cannot spell
+        raise FileError(f"Could not open file {os.fspath(path)!r}: {error}") from error
 
 
 def draft_beside(target: Path) -> Path:

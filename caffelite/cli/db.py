@@ -1,5 +1,6 @@
 """Look into a database, check it, export its images or copy it.
 
+examples:
 caffelite db inspect DB           count its records, shapes and labels
 caffelite db check DB             decode every record, and name the damaged ones
 caffelite db sheet DB sheet.png   draw a sample of its images with their labels

@@ -25,7 +25,9 @@ class Parser(ArgumentParser):
         self.flag(name, "=true|false", help, type=_boolean, nargs="?", default=default)
 
     def parse(self, arguments: Sequence[str]) -> Namespace:
-        return self.parse_intermixed_args([self._respell(word) for word in arguments])
+        words = [self._respell(word) for word in arguments]
+        # The intermixed parser allows flags between optional paths, but loses the defaults that help shows.
+        return self.parse_args(words) if {"-h", "--help"} & set(words) else self.parse_intermixed_args(words)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")

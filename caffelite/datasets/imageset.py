@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 from caffelite.data import array_to_datum, decode_image, resize
 from caffelite.datasets import sources
@@ -120,7 +121,7 @@ class _Reader:
     def _read(self, sample: Sample) -> tuple[bytes, Shape] | None:
         try:
             with blaming(sample.place):
-                datum, shape = self.form.read(self.prefix + sample.name, sample.label)
+                datum, shape = self.form.read(_on_disk(self.prefix + sample.name), sample.label)
         except CaffeError as error:
             if not self.skip_bad:
                 raise
@@ -134,3 +135,9 @@ class _Reader:
             first, name = next(iter(self.shapes.items()))
             with blaming(sample.place):
                 raise ShapeError(f"{sample.name!r} has shape {shape}, but {name!r} has {first}")
+
+
+def _on_disk(path: str) -> str:
+    """macOS writes an accent as a character of its own, so a list from there may spell a name unlike the file."""
+    spellings = () if path.isascii() else (path, normalize("NFC", path), normalize("NFD", path))
+    return next(filter(os.path.exists, spellings), path)

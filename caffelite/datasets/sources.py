@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -126,10 +127,8 @@ def _csv_labels(texts: list[str], classes: Sequence[str], places: list[str]) -> 
             )
         spellings: dict[str, str] = {}
         for text, place in zip(texts, places, strict=True):
-            if (first := spellings.setdefault(text.casefold(), text)) != text:
-                raise DataError(
-                    f"{place}: {text!r} and {first!r} differ only in case. If both are meant, give a label map"
-                )
+            if (first := spellings.setdefault(normalize("NFKC", text).casefold().strip(".\0"), text)) != text:
+                raise DataError(f"{place}: {text!r} and {first!r} look alike. If both are meant, give a label map")
     labels, classes = number_classes(texts, classes, places.__getitem__)
     return labels.tolist(), classes
 

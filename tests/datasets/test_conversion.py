@@ -71,7 +71,8 @@ def test_lists_as_people_save_them(run, name, text, expected):
         ("l.csv", "file,label\na.png,3\nb.png\n", "", "line 3: a row needs both"),
         ("l.csv", "file,label\na.png,3,7\n", "", "line 2: more cells"),
         ("l.csv", "file,label\na.png,3\nb.png,N/A\n", "", "line 3: the label 'N/A' is a name"),
-        ("l.csv", "file,label\na.png,cat\nb.png,Cat\n", "", "differ only in case"),
+        ("l.csv", "file,label\na.png,cat\nb.png,Cat\n", "", "look alike"),
+        ("l.csv", "file,label\na\0.png,1\n", "", "line 2: Could not open"),
         ("l.csv", "file,label\na.png,cat\n", "-labels list.txt", "not in the label map"),
     ],
 )
@@ -87,6 +88,12 @@ def test_a_list_without_labels_gets_a_warning(run):
     Path("list.txt").write_text("a.png\n")
     assert "has no labels" in run("convert_imageset . list.txt db")
     assert listed("db") == [("a.png", 0)]
+
+
+def test_an_accent_may_be_spelt_either_way(run):
+    Path("list.txt").write_bytes("e\u0301.png 1".encode())
+    run("convert_imageset . list.txt db")
+    assert np.array_equal(Dataset("db")[0][0], read_image("é.png"))
 
 
 def test_skipping_counts_what_it_skips(run):
