@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from caffelite.data.datum import Pixels
 from caffelite.data.raw import Located, locate
+from caffelite.data.workers import on_all_cores
 from caffelite.engine.memory import Memory
 from caffelite.errors import DefinitionError, ShapeError, blaming
 from caffelite.kernels import crop as kernel
@@ -16,6 +17,8 @@ from caffelite.proto.caffe_pb2 import TRAIN, BlobProto, TransformationParameter
 
 Floats = NDArray[np.float32]
 Shape = tuple[int, ...]
+
+_PART = 1 << 20  # floats that are worth handing to another thread
 
 
 class DataTransformer:
@@ -69,7 +72,7 @@ class DataTransformer:
         shapes = {self.output_shape(shape) for shape in set(map(tuple, images.shapes.tolist()))}
         if len(shapes) != 1:
             raise ShapeError(f"The images of a batch must come to one shape, not {sorted(shapes)}")
-        count = len(images.addresses)
+        count, scale = len(images.addresses), self.param.scale
         table = np.zeros((count, len(kernel.FIELDS)), np.int64)
         table[:, kernel.ADDRESS] = images.addresses
         table[:, kernel.HEIGHT : kernel.WIDTH + 1] = images.shapes[:, 1:]
@@ -80,7 +83,9 @@ class DataTransformer:
         if random and self.param.mirror:  # in both phases, as in Caffe
             table[:, kernel.MIRRORED] = random.integers(2, size=count)
         batch = new_batch((count, *shapes.pop()))
-        kernel.crop(table, images.dtype, self.mean, self.param.scale, batch)
+        step = max(_PART // batch[0].size, 1)
+        parts = [slice(start, start + step) for start in range(0, count, step)]
+        on_all_cores(lambda part: kernel.crop(table[part], images.dtype, self.mean, scale, batch[part]), parts)
         return batch
 
 

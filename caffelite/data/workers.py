@@ -1,4 +1,4 @@
-"""Threads for decoding and resizing images, which both let go of the GIL."""
+"""Threads for decoding, resizing and cropping images, all of which let go of the GIL."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ _PARTS_PER_THREAD = 2
 
 def on_all_cores(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`list(map(function, items))`. If several items fail, the error is that of the first."""
-    if thread_count() == 1 or len(items) < 2:
+    if len(items) < 2 or thread_count() == 1:
         return list(map(function, items))
     size = -(-len(items) // (_PARTS_PER_THREAD * thread_count()))
     parts = _pool().map(lambda at: list(map(function, items[at : at + size])), range(0, len(items), size))

@@ -11,7 +11,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from caffelite.db.store import Store
 
 _lock = threading.RLock()  # held during every native call, so that no fork or close comes in the middle of one
-_connections: WeakValueDictionary[tuple[type[Store], Path], "Connection"] = WeakValueDictionary()
+_Place = tuple[type[Store], Path]
+_connections: WeakValueDictionary[_Place, "Connection"] = WeakValueDictionary()
+_open: dict[_Place, Store] = {}
 
 
 class Connection:
@@ -41,9 +43,12 @@ class Connection:
     def store(self) -> Iterator[Store]:
         with _lock, self._kind.explaining(str(self._folder)):
             if self._store is None:
-                self._store = self._kind(self._folder, writable=any(self._writes.values()))
+                place = self._kind, self._folder
+                if place in _open:  # its connection has just died on another thread, which waits for the lock
+                    _open.pop(place).close()
+                self._store = _open[place] = self._kind(self._folder, writable=any(self._writes.values()))
                 # Unlike weakref.finalize, this also runs when a multiprocessing worker ends, and never in a fork.
-                self._close = Finalize(self, _close, [self._store], exitpriority=0)
+                self._close = Finalize(self, _close, [place, self._store], exitpriority=0)
             yield self._store
 
     def _disconnect(self) -> None:
@@ -52,17 +57,18 @@ class Connection:
             self._close()
 
 
-def _close(store: Store) -> None:
+def _close(place: _Place, store: Store) -> None:
     with _lock:
-        store.close()
+        if _open.get(place) is store:
+            _open.pop(place).close()
 
 
 def _disown_all() -> None:
     _lock.release()
+    while _open:
+        _open.popitem()[1].disown()
     for connection in _connections.values():
-        if connection._store is not None:
-            connection._store.disown()
-            connection._store = None
+        connection._store = None
 
 
 if hasattr(os, "register_at_fork"):

@@ -109,7 +109,7 @@ def test_a_stream_resumes_exactly(arguments, passes):
 
 BAD = {
     "no image": ("ImageData", "0.png 1\nzz.png 1", r"list, line 2: Could not open file zz\.png"),
-    "not an image": ("ImageData", "a.h5 1", r"line 1: a\.h5.* not an image"),
+    "not an image": ("ImageData", "tables 1", r"line 1: tables.* not an image"),
     "mixed sizes": ("ImageData", "0.png 1\nsmall.png 1", r"line 2: .*\(3, 2, 2\), but '0\.png'"),
     "no table": ("HDF5Data", "a.h5\nzz.h5", r"line 2: zz\.h5.*No such file"),
     "not a table": ("HDF5Data", "0.png", "not a usable HDF5 file"),
@@ -146,7 +146,7 @@ def test_output_adds_the_rows_of_each_pass_and_resumes():
 
 
 def test_bvlc_gives_the_same_batches(bvlc):
-    Path("edges").write_text(f"{HEAD}3\n1 1 2 3 20 25\n2 1 10 0 39 9\n3 1 31 22 38 29\n")
+    Path("edges").write_text(f"{HEAD}4\n0 0 1 1 5 5\n1 1 2 3 20 25\n2 1 10 0 39 9\n3 1 31 22 38 29\n")
     edges = "source: 'edges' batch_size: 200 fg_fraction: 1"
     cases = [
         ("ImageData", "source: 'images' batch_size: 7", "crop_size: 21 mean_value: [1, 2, 3] scale: 0.3"),
