@@ -9,6 +9,8 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+_LARGE_BLOCK = 30 << 20
+
 
 class Prefetcher(Generic[T]):
     """An iterator over `produce(0)` that a thread keeps `depth` items ahead.
@@ -19,6 +21,9 @@ class Prefetcher(Generic[T]):
     """
 
     def __init__(self, produce: Callable[[int], Iterator[T]], depth: int) -> None:
+        # Once glibc has freed a block this large, it keeps twice as much free heap. Otherwise it would give the pages
+        # of each batch's records back to the system, and fault them in again for the next.
+        bytes(_LARGE_BLOCK)
         self._produce = produce
         self._depth = max(depth, 1)
         self._worker: _Worker[T] | None = None
