@@ -20,14 +20,16 @@ _ALIGNMENT = 64
 class _Spares:
     """Freed blocks by size. A pass needs the sizes that the one before it dropped, and fresh pages are slow."""
 
-    LIMIT = 64 << 20  # floats
+    LIMIT = 16 << 20  # floats, beyond as many as are in use
     LEAST = 4096  # what a small block is counted as
 
     def __init__(self) -> None:
         self._blocks: dict[int, list[tuple[Array, int]]] = {}
         self._total = 0
+        self.in_use = 0
 
     def take(self, size: int) -> tuple[Array, int] | None:
+        self.in_use += size
         try:
             block = self._blocks[size].pop()
         except LookupError:
@@ -37,7 +39,8 @@ class _Spares:
 
     def give(self, array: Array, address: int) -> None:
         self._total += array.size + self.LEAST
-        if self._total > self.LIMIT:
+        self.in_use -= array.size
+        if self._total > self.LIMIT + self.in_use:
             self._blocks, self._total = {}, 0
         else:
             self._blocks.setdefault(array.size, []).append((array, address))

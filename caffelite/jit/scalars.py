@@ -80,6 +80,9 @@ class Int(Traced):
     within = _comparison("ult")
     """Whether 0 <= self < other."""
 
+    def __rfloordiv__(self, other: int) -> Int:
+        return Int.of(other) // self
+
     def __rsub__(self, other: int) -> Int:
         return Int.of(other) - self
 

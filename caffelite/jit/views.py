@@ -88,6 +88,9 @@ class View(Bundle):
         """This view or another with the same strides, chosen without a branch."""
         return replace(self, start=condition.select(self.pointer, otherwise.pointer))
 
+    def varies_along(self, axis: int) -> bool:
+        return not _is(self.strides[axis], 0)
+
     def splat(self) -> Vec:
         """The first element, in every lane."""
         return Vec.splat(code().fetch(f"load float, {self.pointer}"))

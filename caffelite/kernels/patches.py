@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from caffelite.jit import Index, Lanes, Vec, View, lane_count, least, loop, vectors
+from caffelite.jit import Index, Lanes, Vec, View, lane_count, least, loop, unravel, vectors
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.tile import CACHE_LINE, row_stride
 from caffelite.kernels.toom_cook import Filtering
@@ -12,7 +12,8 @@ from caffelite.kernels.window import Image
 
 TRANSFORM_CYCLES = 2.5
 """For a vector of one point."""
-_LEAD = 2  # patches by which prefetching is ahead
+LEAD = 2
+"""Patches by which prefetching is ahead."""
 
 Filterings = tuple[Filtering, Filtering]
 """Down and across."""
@@ -33,14 +34,17 @@ def transform_patch(
     corner: Sequence[Index],
     channels: tuple[Index, Index],
     points: View,
-    prefetch: bool,
+    coming: Sequence[Index] | None,
 ) -> None:
-    """Fill `points` from the pixels at `corner` (image, y, x). `channels` are the first one and how many."""
+    """Fill `points` from the pixels at `corner` (image, y, x). `channels` are the first one and how many.
+
+    The patch at `coming` is prefetched meanwhile.
+    """
     (n, top, left), (height, width), stride = corner, size, filterings[1].outputs
     pixels = [[image.pixel(n, top + y, left + x).shifted(channels[0]) for x in range(width)] for y in range(height)]
-    lead = image.pixels.strides[2] * (_LEAD * stride)
+    lead = _distance(image.pixels, corner, coming or corner)
     for lanes in vectors(0, channels[1]):
-        for pixel in (pixel for row in pixels for pixel in row[-stride:] if prefetch):
+        for pixel in (pixel for row in pixels for pixel in row[-stride:] if coming):
             pixel.shifted(lead)[lanes.start].prefetch()
         rows = [_along(filterings[1], transform, [pixel.load(lanes) for pixel in row]) for row in pixels]
         for x, column in enumerate(zip(*rows, strict=True)):
@@ -49,25 +53,44 @@ def transform_patch(
 
 
 def finish_patch(
-    filterings: Filterings, points: View, corner: Sequence[Index], out: Fusion[View], ragged: bool, prefetch: bool
+    filterings: Filterings,
+    points: View,
+    corner: Sequence[Index],
+    channel: Index,
+    out: Fusion[View],
+    ragged: bool,
+    coming: Sequence[Index] | None,
 ) -> None:
-    """Transform the products in `points` back, for the outputs (y, x, channel) from `corner` on.
+    """Transform the products in `points` back, for the outputs from `corner` and `channel` on.
 
     An output beyond the edge goes to the nearest one that exists, before that one's own value does.
     """
-    (down, across), (top, left, channel), (height, width, columns) = filterings, corner, out.results[0].shape
+    (down, across), (n, top, left), (_, height, width, columns) = filterings, corner, out.results[0].shape
     ys = [least(top + y, height - 1) for y in range(down.outputs)]
     xs = [least(left + x, width - 1) for x in range(across.outputs)]
-    rows = [out[y] for y in ys]
+    rows = [out[n, y] for y in ys]
+    leads = [_distance(array, corner, coming or corner) for array in out.arrays]
     for start in loop(0, least(points.shape[1], columns - channel), lane_count()):
         lanes = Lanes(channel + start, columns - channel - start if ragged else None)
         products = [[points[y * across.size + x] for y in range(down.size)] for x in range(across.size)]
         halfway = [_along(down, Filtering.transform_products, [p.load(Lanes(start)) for p in ps]) for ps in products]
         for row, values in reversed(list(zip(rows, zip(*halfway, strict=True), strict=True))):
             for x, value in reversed(list(zip(xs, _along(across, Filtering.transform_products, values), strict=True))):
-                if prefetch:
-                    row.results[0].shifted(_LEAD * across.outputs)[x, lanes.start].prefetch()
+                for array, lead in zip(row.arrays, leads, strict=True):
+                    if coming and array.varies_along(0):
+                        array[x].shifted(lead)[lanes.start].prefetch()
                 row[x].finish(lanes, value)
+
+
+def _distance(view: View, start: Sequence[Index], end: Sequence[Index]) -> Index:
+    steps: list[Index] = [(b - a) * stride for a, b, stride in zip(start, end, view.strides, strict=False)]
+    return sum(steps[1:], steps[0])
+
+
+def corner_of(filterings: Filterings, patch: Index, patches: Sequence[Index], pads: Sequence[int]) -> list[Index]:
+    """The image, y and x at which a patch begins."""
+    n, row, place = unravel(patch, patches)
+    return [n, row * filterings[0].outputs - pads[0], place * filterings[1].outputs - pads[1]]
 
 
 def _along(filtering: Filtering, transform: Transform, values: Sequence[Vec]) -> list[Vec]:

@@ -46,8 +46,12 @@ class _Schedule(Bundle):
     in_line: bool
     """Whether each tile lies along the last row axis, so that one address serves all of its rows."""
     unroll: int
+    ahead: str
+    """What is prefetched while tiles multiply: the next panel's "weights", or the next task's "rows"."""
     lines: int
-    """Of weights to prefetch in each step."""
+    """Prefetches in each step."""
+    large: bool
+    """Whether the epilogue's arrays are beyond the core's own caches."""
     ragged: bool
     """Whether the last panel has columns that do not exist."""
 
@@ -78,9 +82,14 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, pai
     tile, in_line, tiles = _tiling(row_shape, depth, columns, paired, target)
     work = product_work(panels.shape[0], tiles * tile.rows, depth, depth_shape[-1], columns, tile)
     _, cut = best_cut(work, team().size)
-    streamed = panels.size > L2_FLOATS // 4 and cut.height > 1
-    lines = ceil_div(width, CACHE_LINE * cut.height) if streamed else 0
-    schedule = _Schedule(tile, cut, batch_rank, in_line, unrolling(depth_shape[-1]), lines, columns % width != 0)
+    large = a.size // max(1, depth // depth_shape[-1]) + arrays[0].size > 4 * L2_FLOATS
+    ahead, lines = "weights", 0
+    if large and in_line and len(depth_shape) == 1 and cut.blocks > 4 * team().size:
+        ahead, lines = "rows", 1
+    elif panels.size > L2_FLOATS // 4 and cut.height > 1:
+        lines = ceil_div(width, CACHE_LINE * cut.height)
+    unroll, ragged = unrolling(depth_shape[-1]), columns % width != 0
+    schedule = _Schedule(tile, cut, batch_rank, in_line, unroll, ahead, lines, large, ragged)
 
     left, line_axis = a.view(), len(a.shape) - len(depth_shape) - 1
     if paired or depth_shape[-1] == schedule.unroll:
@@ -116,16 +125,24 @@ def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> N
             rows = _rows(s, a, number, row_shape)
             staged, notes = _stage(task, tile, depth_shape, number - first_tile)
             balance(_gathered(rows, staged), staged, notes)
+    if s.ahead == "rows":
+        next_rows, panels = _rows(s, a, end_tile, row_shape)[0], end_panel - first_panel
+        lookahead = Lookahead(next_rows, (panels + (tile.rows - 1)) // panels, s.lines)
     for panel in loop(first_panel, end_panel):
-        lookahead = Lookahead(b[(Int.of(panel) + 1) % s.cut.panels], end_tile - first_tile, width, s.lines)
+        if s.ahead == "weights":
+            lookahead = Lookahead(b[(Int.of(panel) + 1) % s.cut.panels], width // (end_tile - first_tile), s.lines)
         for number in loop(first_tile, end_tile):
+            for view in out.arrays * s.large:
+                for row in _rows(s, view, number, row_shape) * view.varies_along(len(row_shape) - 1):
+                    for column in range(0, width, CACHE_LINE):
+                        row.shifted(panel * width)[column].prefetch()
             if tile.paired:
                 sums = multiply_paired(*_stage(task, tile, depth_shape, number - first_tile), b[panel], tile, lookahead)
             else:
                 sums = multiply(_rows(s, a, number, row_shape), b[panel], tile.vectors, s.unroll, lookahead)
             destinations = zip(*(_rows(s, view, number, row_shape) for view in out.arrays), strict=True)
-            for views, row in zip(destinations, sums, strict=True):
-                _finish(out.holding(views), row, panel * width, columns if s.ragged else None)
+            for views, totals in zip(destinations, sums, strict=True):
+                _finish(out.holding(views), totals, panel * width, columns if s.ragged else None)
 
 
 def _rows(s: _Schedule, view: View, number: Index, shape: Sequence[Index]) -> list[View]:

@@ -135,7 +135,7 @@ def _stencil_gradient(task: Task, s: _Schedule, image: Image, dy: Image, sums: V
                 pixels = _pixels(s, image, n, top, left)
                 outputs = {(y, x): dy.pixel(n, top + y, left + x) for y, x in np.ndindex(s.patch)}
                 for lanes in vectors(*channels, whole=s.whole):
-                    gradients = {output: pixel.load(lanes) for output, pixel in outputs.items()}
+                    gradients: dict[Place, Vec] = {output: pixel.load(lanes) for output, pixel in outputs.items()}
                     totals = dict.fromkeys(taps, Vec.of(0.0))
                     for cell, readers in _readers(s).items():
                         value = pixels[cell].load(lanes)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from caffelite.jit import Index, Int, Lanes, Target, Var, Vec, View, fma, grid, lane_count, loop
+from caffelite.jit import Index, Lanes, Target, Var, Vec, View, fma, grid, lane_count, loop
 from caffelite.kernels.blocks import ceil_div
 
 CACHE_LINE = 16
@@ -68,11 +68,10 @@ def unrolling(length: int) -> int:
 
 
 class Lookahead:
-    """Brings the next panel into the cache a little at each step, while `tiles` tiles work on this one."""
+    """Brings what is needed next into the cache, `floats` of it in each step of a product, by `lines` prefetches."""
 
-    def __init__(self, panel: View, tiles: Index, width: int, lines: int) -> None:
-        self._cursor, self._lines = Var(panel.pointer), lines
-        self._pace = Int.of(width) // (tiles * max(lines, 1))
+    def __init__(self, start: View, floats: Index, lines: int) -> None:
+        self._cursor, self._lines, self._pace = Var(start.pointer), lines, floats // max(lines, 1)
 
     def step(self) -> None:
         for _ in range(self._lines):

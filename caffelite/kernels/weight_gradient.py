@@ -28,7 +28,7 @@ from caffelite.jit import (
 )
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS
-from caffelite.kernels.patches import TRANSFORM_CYCLES, Filterings, patch_strides, transform_patch
+from caffelite.kernels.patches import LEAD, TRANSFORM_CYCLES, Filterings, corner_of, patch_strides, transform_patch
 from caffelite.kernels.region import Region
 from caffelite.kernels.tile import CACHE_LINE, Tile, choose_tile, multiply
 from caffelite.kernels.toom_cook import Filtering
@@ -112,16 +112,14 @@ def _weight_gradient(task: Task, s: _Schedule, x: Image, dy: Image, sums: View) 
         count = least(s.block, end - first)
         inputs = View(task.scratch, (count, points, s.channels), patch_strides(points, s.channels))
         gradients = View(inputs[s.block].pointer, (count, points, s.room), patch_strides(points, s.room))
+        sides = [
+            (Filtering.transform_inputs, (down.size, across.size), x, s.pads, (group * s.channels, s.channels), inputs),
+            (Filtering.transform_gradients, (down.outputs, across.outputs), dy, (0, 0), columns, gradients),
+        ]
         for patch in loop(count):
-            n, row, place = unravel(first + patch, s.patches)
-            top, left, large = row * down.outputs, place * across.outputs, points > 1
-            corner, size = (n, top - s.pads[0], left - s.pads[1]), (down.size, across.size)
-            channels = group * s.channels, s.channels
-            transform_patch(s.filterings, Filtering.transform_inputs, size, x, corner, channels, inputs[patch], large)
-            corner, size = (n, top, left), (down.outputs, across.outputs)
-            transform_patch(
-                s.filterings, Filtering.transform_gradients, size, dy, corner, columns, gradients[patch], large
-            )
+            for transform, size, image, pads, channels, transformed in sides:
+                corner, coming = (corner_of(s.filterings, first + patch + n, s.patches, pads) for n in (0, LEAD))
+                transform_patch(s.filterings, transform, size, image, corner, channels, transformed[patch], coming)
         for point in loop(points):
             for panel in loop(first_panel, end_panel):
                 right = gradients.shifted(0, point, (panel - first_panel) * tile.width).transposed(0, 2)

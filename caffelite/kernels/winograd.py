@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from caffelite.jit import (
     Bundle,
+    Index,
     Lanes,
     Launch,
     Runtime,
@@ -23,13 +24,20 @@ from caffelite.jit import (
     least,
     loop,
     team,
-    unravel,
 )
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.paired import NOTES, balance, balancing_cycles, multiply_paired
-from caffelite.kernels.patches import TRANSFORM_CYCLES, Filterings, finish_patch, patch_strides, transform_patch
+from caffelite.kernels.patches import (
+    LEAD,
+    TRANSFORM_CYCLES,
+    Filterings,
+    corner_of,
+    finish_patch,
+    patch_strides,
+    transform_patch,
+)
 from caffelite.kernels.region import Region
 from caffelite.kernels.tile import CACHE_LINE, Lookahead, Tile, choose_tile, multiply, row_stride, unrolling
 from caffelite.kernels.toom_cook import Filtering
@@ -121,11 +129,14 @@ def _winograd(task: Task, s: _Schedule, image: Image, weights: View, out: Fusion
     products = View(inputs[count].pointer, (count, points, tile.width), patch_strides(points, tile.width))
     notes = View(products[count].pointer, (count, NOTES, points), _note_strides(points))
 
+    def corners(patch: Index, pads: tuple[int, int]) -> tuple[list[Index], list[Index] | None]:
+        coming = corner_of(s.filterings, patch + LEAD, s.patches, pads) if s.large else None
+        return corner_of(s.filterings, patch, s.patches, pads), coming
+
     for patch in loop(count):  # the last tile is filled up with the last patch
-        n, row, place = unravel(least(first + patch, last_patch), s.patches)
-        corner = n, row * down.outputs - s.pads[0], place * across.outputs - s.pads[1]
+        corner, coming = corners(least(first + patch, last_patch), s.pads)
         size, channels = (down.size, across.size), (group * s.channels, s.channels)
-        transform_patch(s.filterings, Filtering.transform_inputs, size, image, corner, channels, inputs[patch], s.large)
+        transform_patch(s.filterings, Filtering.transform_inputs, size, image, corner, channels, inputs[patch], coming)
         if tile.paired:  # now, while the patch is in the first cache
             together = max(n for n in range(1, min(lane_count(), 12) + 1) if points % n == 0)
             for point in loop(0, points, together):
@@ -134,7 +145,7 @@ def _winograd(task: Task, s: _Schedule, image: Image, weights: View, out: Fusion
 
     for panel in loop(first_panel, end_panel):
         for point in loop(points):
-            lookahead = Lookahead(weights[group, panel, point + 1], tiles, tile.width, s.lines)
+            lookahead = Lookahead(weights[group, panel, point + 1], tile.width // tiles, s.lines)
             for top in loop(0, count, tile.rows):
                 rows, matrix = inputs.shifted(top, point).transposed(0, 2), weights[group, panel, point]
                 if tile.paired:
@@ -146,6 +157,5 @@ def _winograd(task: Task, s: _Schedule, image: Image, weights: View, out: Fusion
                     for v, total in enumerate(totals):
                         products.shifted(top, point)[r, 0].store(Lanes(v * lane_count()), total)
         for patch in loop(least(count, last_patch + 1 - first)):
-            n, row, place = unravel(first + patch, s.patches)
-            corner = row * down.outputs, place * across.outputs, panel * tile.width
-            finish_patch(s.filterings, products[patch], corner, out[group, n], s.ragged, s.large)
+            corner, coming = corners(first + patch, (0, 0))
+            finish_patch(s.filterings, products[patch], corner, panel * tile.width, out[group], s.ragged, coming)

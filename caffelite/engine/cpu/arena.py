@@ -1,9 +1,10 @@
 """Packing the buffers of a plan into one block of memory, in which those that are never alive together overlap."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from caffelite.engine.cpu.placement import Buffer
+from caffelite.engine.cpu.placement import Buffer, Step
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.tile import CACHE_LINE
 
@@ -18,15 +19,21 @@ class _Slot:
     """A bit for each step."""
 
 
-def pack(uses: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset, and the size of the whole, given the buffers that each step touches.
+def pack(steps: Sequence[Step], outside: Container[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """The offset of each buffer that is not `outside`, and the size of the whole.
 
     From the largest down, a buffer goes into the middle of the first slot that is free throughout its life. So a pass
     stays within a few slots, which are likely to be in the cache. And since a step gives the first half of its rows to
     the first half of the threads, a thread writes lines that it had before, not ones that another core must give up.
     """
-    last = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
-    first = {buffer: step for step in reversed(range(len(uses))) for buffer in uses[step]}
+    first: dict[Any, int] = {}
+    last: dict[Any, int] = {}
+    for number, step in enumerate(steps):
+        for buffer in step.launch.buffers:
+            if buffer not in outside:
+                first.setdefault(buffer, number)
+                last[buffer] = number
+    homes = _in_place(steps, first, last)
     slots: list[_Slot] = []
     offsets, top = {}, 0
     for buffer in sorted(last, key=lambda buffer: -buffer.size):
@@ -37,4 +44,15 @@ def pack(uses: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, int], int]:
             top += lines
         slot.taken |= life
         offsets[buffer] = (slot.start + (slot.lines - lines) // 2) * CACHE_LINE
-    return offsets, top * CACHE_LINE
+    return offsets | {buffer: offsets[home] for buffer, home in homes.items()}, top * CACHE_LINE
+
+
+def _in_place(steps: Sequence[Step], first: dict[Any, int], last: dict[Any, int]) -> dict[Buffer, Buffer]:
+    """Results that take over an operand that dies with their step, and so extend its life. It is in the cache."""
+    homes: dict[Any, Any] = {}
+    for number, step in enumerate(steps):
+        for result, operand in step.may_overwrite:
+            home = homes.get(operand, operand)
+            if result in last and first[result] == last.get(home) == number and result.size == home.size:
+                homes[result], last[home] = home, last.pop(result)
+    return homes

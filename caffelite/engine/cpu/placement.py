@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from caffelite.engine.cpu.fusion import Group, fuse
 from caffelite.engine.cpu.primitives import Copy, Kernel
@@ -26,6 +26,8 @@ class Step(NamedTuple):
     algorithm: str
     multiply_adds: int
     computes: Sequence[Tensor]
+    may_overwrite: Sequence[tuple[Any, Any]] = ()
+    """Pairs of buffers, a result's and an operand's, that could be the same memory."""
 
 
 class Placement:
@@ -99,7 +101,8 @@ class Placement:
                 op.launch(list(map(self._region, inputs)), out, self._target),
                 op.describe(*group.anchors),
             )
-        self.steps.append(Step(launch, *description, [*group.terms.nodes, *group.anchors, *group.epilogue.nodes]))
+        computes = [*group.terms.nodes, *group.anchors, *group.epilogue.nodes]
+        self.steps.append(Step(launch, *description, computes, _alike(out) if op is None else ()))
 
     def _move(self, node: Tensor) -> None:
         match node.op:
@@ -139,6 +142,14 @@ class Placement:
             self._copy(tensor, Region.dense(buffer, tensor.shape, order))
         self._taken.add(buffer)
         return buffer
+
+
+def _alike(out: Fusion[Region]) -> list[tuple[Any, Any]]:
+    """The first result with each operand that a map reads only at the very places that it writes."""
+    y = out.results[0]
+    clashing = {x.buffer for x in out.operands if not x.coincides(y._replace(buffer=x.buffer))}
+    alone = all(other.buffer is not y.buffer for other in out.arrays[1:])
+    return [(y.buffer, x.buffer) for x in out.operands if alone and x.buffer not in clashing]
 
 
 def _fresh(tensor: Tensor) -> Region:

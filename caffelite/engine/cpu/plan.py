@@ -38,14 +38,13 @@ class Plan:
         placement = Placement(results, inputs, target)
         bases = {buffer: number for number, buffer in enumerate([*placement.outputs, *inputs.values()], 1)}
         launches = [step.launch for step in placement.steps]
-        temporaries = [[b for b in launch.buffers if isinstance(b, Buffer) and b not in bases] for launch in launches]
-        offsets, self._arena = arena.pack(temporaries)
+        offsets, self._arena = arena.pack(placement.steps, outside=bases)
 
         def locate(buffer: Hashable) -> tuple[int, int]:
             assert isinstance(buffer, Buffer)
             return (bases[buffer], 0) if buffer in bases else (0, offsets[buffer])
 
-        self.steps = [step[1:] for step in placement.steps]
+        self.steps = [step[1:4] for step in placement.steps]
         self._routine = Routine(launches, locate, 1 + len(bases), target)
         self._sizes = [buffer.size for buffer in placement.outputs]
 

@@ -56,8 +56,8 @@ def _transformed(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor | None:
     if height == width == 1 and down.pad == across.pad == 0:
         # The two sides are alike here, and with their roles exchanged the sums lie as the weights do.
         x, one = x[:, :, :: down.stride, :: across.stride], Filtering(1, 1)
-        problem = Problem(one, one, (dy.shape[0], *dy.shape[2:]), groups, outputs // groups, channels, paired=False)
-        sums = _sums(problem, dy, x, (0, 0))
+        swapped = Problem(one, one, (dy.shape[0], *dy.shape[2:]), groups, outputs // groups, channels, paired=False)
+        sums = _sums(swapped, dy, x, (0, 0))
         return sums.reshape(outputs, sums.count // outputs, 1, 1)[:, :channels]
     if any(window.stride > 1 or window.dilation > 1 for window in op.windows):
         return None
