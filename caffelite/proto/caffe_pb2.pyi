@@ -159,6 +159,18 @@ Global___Datum: _TypeAlias = Datum
 class NetParameter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _Precision:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _PrecisionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[NetParameter._Precision.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        FLOAT: NetParameter._Precision.ValueType  # 1
+        FLOAT16: NetParameter._Precision.ValueType  # 2
+
+    class Precision(_Precision, metaclass=_PrecisionEnumTypeWrapper): ...
+    FLOAT: NetParameter.Precision.ValueType  # 1
+    FLOAT16: NetParameter.Precision.ValueType  # 2
+
     NAME_FIELD_NUMBER: _builtins.int
     INPUT_FIELD_NUMBER: _builtins.int
     INPUT_SHAPE_FIELD_NUMBER: _builtins.int
@@ -168,9 +180,17 @@ class NetParameter(_message.Message):
     DEBUG_INFO_FIELD_NUMBER: _builtins.int
     LAYER_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
+    DEFAULT_FORWARD_TYPE_FIELD_NUMBER: _builtins.int
+    DEFAULT_BACKWARD_TYPE_FIELD_NUMBER: _builtins.int
+    DEFAULT_FORWARD_MATH_FIELD_NUMBER: _builtins.int
+    DEFAULT_BACKWARD_MATH_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     force_backward: _builtins.bool
     debug_info: _builtins.bool
+    default_forward_type: Global___NetParameter.Precision.ValueType
+    default_backward_type: Global___NetParameter.Precision.ValueType
+    default_forward_math: Global___NetParameter.Precision.ValueType
+    default_backward_math: Global___NetParameter.Precision.ValueType
     @_builtins.property
     def input(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -195,10 +215,14 @@ class NetParameter(_message.Message):
         debug_info: _builtins.bool | None = ...,
         layer: _abc.Iterable[Global___LayerParameter] | None = ...,
         layers: _abc.Iterable[Global___V1LayerParameter] | None = ...,
+        default_forward_type: Global___NetParameter.Precision.ValueType | None = ...,
+        default_backward_type: Global___NetParameter.Precision.ValueType | None = ...,
+        default_forward_math: Global___NetParameter.Precision.ValueType | None = ...,
+        default_backward_math: Global___NetParameter.Precision.ValueType | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["debug_info", "force_backward", "name", "state"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["debug_info", "default_backward_math", "default_backward_type", "default_forward_math", "default_forward_type", "force_backward", "name", "state"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["debug_info", "force_backward", "input", "input_dim", "input_shape", "layer", "layers", "name", "state"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["debug_info", "default_backward_math", "default_backward_type", "default_forward_math", "default_forward_type", "force_backward", "input", "input_dim", "input_shape", "layer", "layers", "name", "state"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___NetParameter: _TypeAlias = NetParameter
@@ -325,6 +349,19 @@ class LayerParameter(_message.Message):
     THRESHOLD_PARAM_FIELD_NUMBER: _builtins.int
     TILE_PARAM_FIELD_NUMBER: _builtins.int
     WINDOW_DATA_PARAM_FIELD_NUMBER: _builtins.int
+    BN_PARAM_FIELD_NUMBER: _builtins.int
+    CROP_CENTER_PARAM_FIELD_NUMBER: _builtins.int
+    DETECTION_OUTPUT_PARAM_FIELD_NUMBER: _builtins.int
+    INTERP_PARAM_FIELD_NUMBER: _builtins.int
+    NORM_PARAM_FIELD_NUMBER: _builtins.int
+    PERMUTE_PARAM_FIELD_NUMBER: _builtins.int
+    PRIOR_BOX_PARAM_FIELD_NUMBER: _builtins.int
+    PROPOSAL_PARAM_FIELD_NUMBER: _builtins.int
+    PSROI_POOLING_PARAM_FIELD_NUMBER: _builtins.int
+    ROI_POOLING_PARAM_FIELD_NUMBER: _builtins.int
+    SHUFFLE_CHANNEL_PARAM_FIELD_NUMBER: _builtins.int
+    SMOOTH_L1_LOSS_PARAM_FIELD_NUMBER: _builtins.int
+    UPSAMPLE_PARAM_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: _builtins.str
     phase: Global___Phase.ValueType
@@ -444,6 +481,32 @@ class LayerParameter(_message.Message):
     def tile_param(self) -> Global___TileParameter: ...
     @_builtins.property
     def window_data_param(self) -> Global___WindowDataParameter: ...
+    @_builtins.property
+    def bn_param(self) -> Global___BNParameter: ...
+    @_builtins.property
+    def crop_center_param(self) -> Global___CropCenterParameter: ...
+    @_builtins.property
+    def detection_output_param(self) -> Global___DetectionOutputParameter: ...
+    @_builtins.property
+    def interp_param(self) -> Global___InterpParameter: ...
+    @_builtins.property
+    def norm_param(self) -> Global___NormalizeParameter: ...
+    @_builtins.property
+    def permute_param(self) -> Global___PermuteParameter: ...
+    @_builtins.property
+    def prior_box_param(self) -> Global___PriorBoxParameter: ...
+    @_builtins.property
+    def proposal_param(self) -> Global___ProposalParameter: ...
+    @_builtins.property
+    def psroi_pooling_param(self) -> Global___PSROIPoolingParameter: ...
+    @_builtins.property
+    def roi_pooling_param(self) -> Global___ROIPoolingParameter: ...
+    @_builtins.property
+    def shuffle_channel_param(self) -> Global___ShuffleChannelParameter: ...
+    @_builtins.property
+    def smooth_l1_loss_param(self) -> Global___SmoothL1LossParameter: ...
+    @_builtins.property
+    def upsample_param(self) -> Global___UpsampleParameter: ...
     def __init__(
         self,
         *,
@@ -508,10 +571,23 @@ class LayerParameter(_message.Message):
         threshold_param: Global___ThresholdParameter | None = ...,
         tile_param: Global___TileParameter | None = ...,
         window_data_param: Global___WindowDataParameter | None = ...,
+        bn_param: Global___BNParameter | None = ...,
+        crop_center_param: Global___CropCenterParameter | None = ...,
+        detection_output_param: Global___DetectionOutputParameter | None = ...,
+        interp_param: Global___InterpParameter | None = ...,
+        norm_param: Global___NormalizeParameter | None = ...,
+        permute_param: Global___PermuteParameter | None = ...,
+        prior_box_param: Global___PriorBoxParameter | None = ...,
+        proposal_param: Global___ProposalParameter | None = ...,
+        psroi_pooling_param: Global___PSROIPoolingParameter | None = ...,
+        roi_pooling_param: Global___ROIPoolingParameter | None = ...,
+        shuffle_channel_param: Global___ShuffleChannelParameter | None = ...,
+        smooth_l1_loss_param: Global___SmoothL1LossParameter | None = ...,
+        upsample_param: Global___UpsampleParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "log_param", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "parameter_param", "phase", "pooling_param", "power_param", "prelu_param", "python_param", "recurrent_param", "reduction_param", "relu6_param", "relu_param", "reshape_param", "scale_param", "sigmoid_param", "slice_param", "softmax_param", "spp_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "window_data_param"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "relu6_param", "relu_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bottom", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "log_param", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "param", "parameter_param", "phase", "pooling_param", "power_param", "prelu_param", "propagate_down", "python_param", "recurrent_param", "reduction_param", "relu6_param", "relu_param", "reshape_param", "scale_param", "sigmoid_param", "slice_param", "softmax_param", "spp_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "window_data_param"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "relu6_param", "relu_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LayerParameter: _TypeAlias = LayerParameter
@@ -1465,19 +1541,33 @@ class BatchNormParameter(_message.Message):
     USE_GLOBAL_STATS_FIELD_NUMBER: _builtins.int
     MOVING_AVERAGE_FRACTION_FIELD_NUMBER: _builtins.int
     EPS_FIELD_NUMBER: _builtins.int
+    SCALE_BIAS_FIELD_NUMBER: _builtins.int
+    SCALE_FILLER_FIELD_NUMBER: _builtins.int
+    BIAS_FILLER_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
     use_global_stats: _builtins.bool
     moving_average_fraction: _builtins.float
     eps: _builtins.float
+    scale_bias: _builtins.bool
+    engine: Global___ConvolutionParameter.Engine.ValueType
+    @_builtins.property
+    def scale_filler(self) -> Global___FillerParameter: ...
+    @_builtins.property
+    def bias_filler(self) -> Global___FillerParameter: ...
     def __init__(
         self,
         *,
         use_global_stats: _builtins.bool | None = ...,
         moving_average_fraction: _builtins.float | None = ...,
         eps: _builtins.float | None = ...,
+        scale_bias: _builtins.bool | None = ...,
+        scale_filler: Global___FillerParameter | None = ...,
+        bias_filler: Global___FillerParameter | None = ...,
+        engine: Global___ConvolutionParameter.Engine.ValueType | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["eps", "moving_average_fraction", "use_global_stats"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "engine", "eps", "moving_average_fraction", "scale_bias", "scale_filler", "use_global_stats"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["eps", "moving_average_fraction", "use_global_stats"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "engine", "eps", "moving_average_fraction", "scale_bias", "scale_filler", "use_global_stats"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___BatchNormParameter: _TypeAlias = BatchNormParameter
@@ -1787,15 +1877,21 @@ class DropoutParameter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DROPOUT_RATIO_FIELD_NUMBER: _builtins.int
+    SCALE_TRAIN_FIELD_NUMBER: _builtins.int
+    SAMPLE_WEIGHTS_TEST_FIELD_NUMBER: _builtins.int
     dropout_ratio: _builtins.float
+    scale_train: _builtins.bool
+    sample_weights_test: _builtins.bool
     def __init__(
         self,
         *,
         dropout_ratio: _builtins.float | None = ...,
+        scale_train: _builtins.bool | None = ...,
+        sample_weights_test: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["dropout_ratio"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["dropout_ratio", "sample_weights_test", "scale_train"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropout_ratio"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropout_ratio", "sample_weights_test", "scale_train"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___DropoutParameter: _TypeAlias = DropoutParameter
@@ -2326,19 +2422,26 @@ class LossParameter(_message.Message):
     IGNORE_LABEL_FIELD_NUMBER: _builtins.int
     NORMALIZATION_FIELD_NUMBER: _builtins.int
     NORMALIZE_FIELD_NUMBER: _builtins.int
+    WEIGHT_BY_LABEL_FREQS_FIELD_NUMBER: _builtins.int
+    CLASS_WEIGHTING_FIELD_NUMBER: _builtins.int
     ignore_label: _builtins.int
     normalization: Global___LossParameter.NormalizationMode.ValueType
     normalize: _builtins.bool
+    weight_by_label_freqs: _builtins.bool
+    @_builtins.property
+    def class_weighting(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
         ignore_label: _builtins.int | None = ...,
         normalization: Global___LossParameter.NormalizationMode.ValueType | None = ...,
         normalize: _builtins.bool | None = ...,
+        weight_by_label_freqs: _builtins.bool | None = ...,
+        class_weighting: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", "normalization", "normalize"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", "normalization", "normalize", "weight_by_label_freqs"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ignore_label", "normalization", "normalize"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_weighting", "ignore_label", "normalization", "normalize", "weight_by_label_freqs"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LossParameter: _TypeAlias = LossParameter
@@ -2438,6 +2541,546 @@ class InfogainLossParameter(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___InfogainLossParameter: _TypeAlias = InfogainLossParameter
+
+@_typing.final
+class PriorBoxParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _CodeType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _CodeTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[PriorBoxParameter._CodeType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        CORNER: PriorBoxParameter._CodeType.ValueType  # 1
+        CENTER_SIZE: PriorBoxParameter._CodeType.ValueType  # 2
+        CORNER_SIZE: PriorBoxParameter._CodeType.ValueType  # 3
+
+    class CodeType(_CodeType, metaclass=_CodeTypeEnumTypeWrapper): ...
+    CORNER: PriorBoxParameter.CodeType.ValueType  # 1
+    CENTER_SIZE: PriorBoxParameter.CodeType.ValueType  # 2
+    CORNER_SIZE: PriorBoxParameter.CodeType.ValueType  # 3
+
+    MIN_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_SIZE_FIELD_NUMBER: _builtins.int
+    ASPECT_RATIO_FIELD_NUMBER: _builtins.int
+    FLIP_FIELD_NUMBER: _builtins.int
+    CLIP_FIELD_NUMBER: _builtins.int
+    VARIANCE_FIELD_NUMBER: _builtins.int
+    IMG_SIZE_FIELD_NUMBER: _builtins.int
+    IMG_H_FIELD_NUMBER: _builtins.int
+    IMG_W_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    STEP_H_FIELD_NUMBER: _builtins.int
+    STEP_W_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    OFFSET_H_FIELD_NUMBER: _builtins.int
+    OFFSET_W_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    FRACTIONAL_SIZES_FIELD_NUMBER: _builtins.int
+    flip: _builtins.bool
+    clip: _builtins.bool
+    img_size: _builtins.int
+    img_h: _builtins.int
+    img_w: _builtins.int
+    step: _builtins.float
+    step_h: _builtins.float
+    step_w: _builtins.float
+    offset: _builtins.float
+    fractional_sizes: _builtins.bool
+    @_builtins.property
+    def min_size(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def max_size(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def aspect_ratio(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def variance(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def offset_h(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def offset_w(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def width(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def height(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        min_size: _abc.Iterable[_builtins.float] | None = ...,
+        max_size: _abc.Iterable[_builtins.float] | None = ...,
+        aspect_ratio: _abc.Iterable[_builtins.float] | None = ...,
+        flip: _builtins.bool | None = ...,
+        clip: _builtins.bool | None = ...,
+        variance: _abc.Iterable[_builtins.float] | None = ...,
+        img_size: _builtins.int | None = ...,
+        img_h: _builtins.int | None = ...,
+        img_w: _builtins.int | None = ...,
+        step: _builtins.float | None = ...,
+        step_h: _builtins.float | None = ...,
+        step_w: _builtins.float | None = ...,
+        offset: _builtins.float | None = ...,
+        offset_h: _abc.Iterable[_builtins.float] | None = ...,
+        offset_w: _abc.Iterable[_builtins.float] | None = ...,
+        width: _abc.Iterable[_builtins.float] | None = ...,
+        height: _abc.Iterable[_builtins.float] | None = ...,
+        fractional_sizes: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["clip", "flip", "fractional_sizes", "img_h", "img_size", "img_w", "offset", "step", "step_h", "step_w"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aspect_ratio", "clip", "flip", "fractional_sizes", "height", "img_h", "img_size", "img_w", "max_size", "min_size", "offset", "offset_h", "offset_w", "step", "step_h", "step_w", "variance", "width"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___PriorBoxParameter: _TypeAlias = PriorBoxParameter
+
+@_typing.final
+class NonMaximumSuppressionParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NMS_THRESHOLD_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    ETA_FIELD_NUMBER: _builtins.int
+    nms_threshold: _builtins.float
+    top_k: _builtins.int
+    eta: _builtins.float
+    def __init__(
+        self,
+        *,
+        nms_threshold: _builtins.float | None = ...,
+        top_k: _builtins.int | None = ...,
+        eta: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["eta", "nms_threshold", "top_k"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["eta", "nms_threshold", "top_k"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___NonMaximumSuppressionParameter: _TypeAlias = NonMaximumSuppressionParameter
+
+@_typing.final
+class SaveOutputParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUT_DIRECTORY_FIELD_NUMBER: _builtins.int
+    OUTPUT_NAME_PREFIX_FIELD_NUMBER: _builtins.int
+    OUTPUT_FORMAT_FIELD_NUMBER: _builtins.int
+    LABEL_MAP_FILE_FIELD_NUMBER: _builtins.int
+    NAME_SIZE_FILE_FIELD_NUMBER: _builtins.int
+    NUM_TEST_IMAGE_FIELD_NUMBER: _builtins.int
+    output_directory: _builtins.str
+    output_name_prefix: _builtins.str
+    output_format: _builtins.str
+    label_map_file: _builtins.str
+    name_size_file: _builtins.str
+    num_test_image: _builtins.int
+    def __init__(
+        self,
+        *,
+        output_directory: _builtins.str | None = ...,
+        output_name_prefix: _builtins.str | None = ...,
+        output_format: _builtins.str | None = ...,
+        label_map_file: _builtins.str | None = ...,
+        name_size_file: _builtins.str | None = ...,
+        num_test_image: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["label_map_file", "name_size_file", "num_test_image", "output_directory", "output_format", "output_name_prefix"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["label_map_file", "name_size_file", "num_test_image", "output_directory", "output_format", "output_name_prefix"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___SaveOutputParameter: _TypeAlias = SaveOutputParameter
+
+@_typing.final
+class DetectionOutputParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Layout:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _LayoutEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[DetectionOutputParameter._Layout.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        SSD: DetectionOutputParameter._Layout.ValueType  # 0
+        OPENCV: DetectionOutputParameter._Layout.ValueType  # 1
+
+    class Layout(_Layout, metaclass=_LayoutEnumTypeWrapper): ...
+    SSD: DetectionOutputParameter.Layout.ValueType  # 0
+    OPENCV: DetectionOutputParameter.Layout.ValueType  # 1
+
+    NUM_CLASSES_FIELD_NUMBER: _builtins.int
+    SHARE_LOCATION_FIELD_NUMBER: _builtins.int
+    BACKGROUND_LABEL_ID_FIELD_NUMBER: _builtins.int
+    NMS_PARAM_FIELD_NUMBER: _builtins.int
+    SAVE_OUTPUT_PARAM_FIELD_NUMBER: _builtins.int
+    CODE_TYPE_FIELD_NUMBER: _builtins.int
+    KEEP_TOP_K_FIELD_NUMBER: _builtins.int
+    VARIANCE_ENCODED_IN_TARGET_FIELD_NUMBER: _builtins.int
+    CONFIDENCE_THRESHOLD_FIELD_NUMBER: _builtins.int
+    VISUALIZE_FIELD_NUMBER: _builtins.int
+    VISUALIZE_THRESHOLD_FIELD_NUMBER: _builtins.int
+    SAVE_FILE_FIELD_NUMBER: _builtins.int
+    CLIP_FIELD_NUMBER: _builtins.int
+    NORMALIZED_BBOX_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    num_classes: _builtins.int
+    share_location: _builtins.bool
+    background_label_id: _builtins.int
+    code_type: Global___PriorBoxParameter.CodeType.ValueType
+    keep_top_k: _builtins.int
+    variance_encoded_in_target: _builtins.bool
+    confidence_threshold: _builtins.float
+    visualize: _builtins.bool
+    visualize_threshold: _builtins.float
+    save_file: _builtins.str
+    clip: _builtins.bool
+    normalized_bbox: _builtins.bool
+    layout: Global___DetectionOutputParameter.Layout.ValueType
+    @_builtins.property
+    def nms_param(self) -> Global___NonMaximumSuppressionParameter: ...
+    @_builtins.property
+    def save_output_param(self) -> Global___SaveOutputParameter: ...
+    def __init__(
+        self,
+        *,
+        num_classes: _builtins.int | None = ...,
+        share_location: _builtins.bool | None = ...,
+        background_label_id: _builtins.int | None = ...,
+        nms_param: Global___NonMaximumSuppressionParameter | None = ...,
+        save_output_param: Global___SaveOutputParameter | None = ...,
+        code_type: Global___PriorBoxParameter.CodeType.ValueType | None = ...,
+        keep_top_k: _builtins.int | None = ...,
+        variance_encoded_in_target: _builtins.bool | None = ...,
+        confidence_threshold: _builtins.float | None = ...,
+        visualize: _builtins.bool | None = ...,
+        visualize_threshold: _builtins.float | None = ...,
+        save_file: _builtins.str | None = ...,
+        clip: _builtins.bool | None = ...,
+        normalized_bbox: _builtins.bool | None = ...,
+        layout: Global___DetectionOutputParameter.Layout.ValueType | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["background_label_id", "clip", "code_type", "confidence_threshold", "keep_top_k", "layout", "nms_param", "normalized_bbox", "num_classes", "save_file", "save_output_param", "share_location", "variance_encoded_in_target", "visualize", "visualize_threshold"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["background_label_id", "clip", "code_type", "confidence_threshold", "keep_top_k", "layout", "nms_param", "normalized_bbox", "num_classes", "save_file", "save_output_param", "share_location", "variance_encoded_in_target", "visualize", "visualize_threshold"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___DetectionOutputParameter: _TypeAlias = DetectionOutputParameter
+
+@_typing.final
+class NormalizeParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACROSS_SPATIAL_FIELD_NUMBER: _builtins.int
+    SCALE_FILLER_FIELD_NUMBER: _builtins.int
+    CHANNEL_SHARED_FIELD_NUMBER: _builtins.int
+    EPS_FIELD_NUMBER: _builtins.int
+    across_spatial: _builtins.bool
+    channel_shared: _builtins.bool
+    eps: _builtins.float
+    @_builtins.property
+    def scale_filler(self) -> Global___FillerParameter: ...
+    def __init__(
+        self,
+        *,
+        across_spatial: _builtins.bool | None = ...,
+        scale_filler: Global___FillerParameter | None = ...,
+        channel_shared: _builtins.bool | None = ...,
+        eps: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["across_spatial", "channel_shared", "eps", "scale_filler"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["across_spatial", "channel_shared", "eps", "scale_filler"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___NormalizeParameter: _TypeAlias = NormalizeParameter
+
+@_typing.final
+class PermuteParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ORDER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def order(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        order: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["order"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___PermuteParameter: _TypeAlias = PermuteParameter
+
+@_typing.final
+class ProposalParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FEAT_STRIDE_FIELD_NUMBER: _builtins.int
+    BASE_SIZE_FIELD_NUMBER: _builtins.int
+    MIN_SIZE_FIELD_NUMBER: _builtins.int
+    RATIO_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    PRE_NMS_TOPN_FIELD_NUMBER: _builtins.int
+    POST_NMS_TOPN_FIELD_NUMBER: _builtins.int
+    NMS_THRESH_FIELD_NUMBER: _builtins.int
+    feat_stride: _builtins.int
+    base_size: _builtins.int
+    min_size: _builtins.int
+    pre_nms_topn: _builtins.int
+    post_nms_topn: _builtins.int
+    nms_thresh: _builtins.float
+    @_builtins.property
+    def ratio(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def scale(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        feat_stride: _builtins.int | None = ...,
+        base_size: _builtins.int | None = ...,
+        min_size: _builtins.int | None = ...,
+        ratio: _abc.Iterable[_builtins.float] | None = ...,
+        scale: _abc.Iterable[_builtins.float] | None = ...,
+        pre_nms_topn: _builtins.int | None = ...,
+        post_nms_topn: _builtins.int | None = ...,
+        nms_thresh: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["base_size", "feat_stride", "min_size", "nms_thresh", "post_nms_topn", "pre_nms_topn"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_size", "feat_stride", "min_size", "nms_thresh", "post_nms_topn", "pre_nms_topn", "ratio", "scale"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___ProposalParameter: _TypeAlias = ProposalParameter
+
+@_typing.final
+class PSROIPoolingParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPATIAL_SCALE_FIELD_NUMBER: _builtins.int
+    OUTPUT_DIM_FIELD_NUMBER: _builtins.int
+    GROUP_SIZE_FIELD_NUMBER: _builtins.int
+    spatial_scale: _builtins.float
+    output_dim: _builtins.int
+    group_size: _builtins.int
+    def __init__(
+        self,
+        *,
+        spatial_scale: _builtins.float | None = ...,
+        output_dim: _builtins.int | None = ...,
+        group_size: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group_size", "output_dim", "spatial_scale"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_size", "output_dim", "spatial_scale"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___PSROIPoolingParameter: _TypeAlias = PSROIPoolingParameter
+
+@_typing.final
+class ROIPoolingParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOLED_H_FIELD_NUMBER: _builtins.int
+    POOLED_W_FIELD_NUMBER: _builtins.int
+    SPATIAL_SCALE_FIELD_NUMBER: _builtins.int
+    pooled_h: _builtins.int
+    pooled_w: _builtins.int
+    spatial_scale: _builtins.float
+    def __init__(
+        self,
+        *,
+        pooled_h: _builtins.int | None = ...,
+        pooled_w: _builtins.int | None = ...,
+        spatial_scale: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pooled_h", "pooled_w", "spatial_scale"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pooled_h", "pooled_w", "spatial_scale"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___ROIPoolingParameter: _TypeAlias = ROIPoolingParameter
+
+@_typing.final
+class SmoothL1LossParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIGMA_FIELD_NUMBER: _builtins.int
+    sigma: _builtins.float
+    def __init__(
+        self,
+        *,
+        sigma: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sigma"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sigma"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___SmoothL1LossParameter: _TypeAlias = SmoothL1LossParameter
+
+@_typing.final
+class BNParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _BNMode:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _BNModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[BNParameter._BNMode.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        LEARN: BNParameter._BNMode.ValueType  # 0
+        INFERENCE: BNParameter._BNMode.ValueType  # 1
+
+    class BNMode(_BNMode, metaclass=_BNModeEnumTypeWrapper): ...
+    LEARN: BNParameter.BNMode.ValueType  # 0
+    INFERENCE: BNParameter.BNMode.ValueType  # 1
+
+    SCALE_FILLER_FIELD_NUMBER: _builtins.int
+    SHIFT_FILLER_FIELD_NUMBER: _builtins.int
+    BN_MODE_FIELD_NUMBER: _builtins.int
+    SLOPE_FILLER_FIELD_NUMBER: _builtins.int
+    BIAS_FILLER_FIELD_NUMBER: _builtins.int
+    MOMENTUM_FIELD_NUMBER: _builtins.int
+    EPS_FIELD_NUMBER: _builtins.int
+    FROZEN_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
+    bn_mode: Global___BNParameter.BNMode.ValueType
+    momentum: _builtins.float
+    eps: _builtins.float
+    frozen: _builtins.bool
+    engine: Global___ConvolutionParameter.Engine.ValueType
+    @_builtins.property
+    def scale_filler(self) -> Global___FillerParameter: ...
+    @_builtins.property
+    def shift_filler(self) -> Global___FillerParameter: ...
+    @_builtins.property
+    def slope_filler(self) -> Global___FillerParameter: ...
+    @_builtins.property
+    def bias_filler(self) -> Global___FillerParameter: ...
+    def __init__(
+        self,
+        *,
+        scale_filler: Global___FillerParameter | None = ...,
+        shift_filler: Global___FillerParameter | None = ...,
+        bn_mode: Global___BNParameter.BNMode.ValueType | None = ...,
+        slope_filler: Global___FillerParameter | None = ...,
+        bias_filler: Global___FillerParameter | None = ...,
+        momentum: _builtins.float | None = ...,
+        eps: _builtins.float | None = ...,
+        frozen: _builtins.bool | None = ...,
+        engine: Global___ConvolutionParameter.Engine.ValueType | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "bn_mode", "engine", "eps", "frozen", "momentum", "scale_filler", "shift_filler", "slope_filler"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "bn_mode", "engine", "eps", "frozen", "momentum", "scale_filler", "shift_filler", "slope_filler"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___BNParameter: _TypeAlias = BNParameter
+
+@_typing.final
+class CropCenterParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CROP_SIZE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def crop_size(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        crop_size: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_size"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___CropCenterParameter: _TypeAlias = CropCenterParameter
+
+@_typing.final
+class InterpParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    ZOOM_FACTOR_FIELD_NUMBER: _builtins.int
+    SHRINK_FACTOR_FIELD_NUMBER: _builtins.int
+    PAD_BEG_FIELD_NUMBER: _builtins.int
+    PAD_END_FIELD_NUMBER: _builtins.int
+    height: _builtins.int
+    width: _builtins.int
+    zoom_factor: _builtins.int
+    shrink_factor: _builtins.int
+    pad_beg: _builtins.int
+    pad_end: _builtins.int
+    def __init__(
+        self,
+        *,
+        height: _builtins.int | None = ...,
+        width: _builtins.int | None = ...,
+        zoom_factor: _builtins.int | None = ...,
+        shrink_factor: _builtins.int | None = ...,
+        pad_beg: _builtins.int | None = ...,
+        pad_end: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["height", "pad_beg", "pad_end", "shrink_factor", "width", "zoom_factor"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", "pad_beg", "pad_end", "shrink_factor", "width", "zoom_factor"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___InterpParameter: _TypeAlias = InterpParameter
+
+@_typing.final
+class ShuffleChannelParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    group: _builtins.int
+    def __init__(
+        self,
+        *,
+        group: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___ShuffleChannelParameter: _TypeAlias = ShuffleChannelParameter
+
+@_typing.final
+class UpsampleParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCALE_FIELD_NUMBER: _builtins.int
+    SCALE_H_FIELD_NUMBER: _builtins.int
+    SCALE_W_FIELD_NUMBER: _builtins.int
+    PAD_OUT_H_FIELD_NUMBER: _builtins.int
+    PAD_OUT_W_FIELD_NUMBER: _builtins.int
+    UPSAMPLE_H_FIELD_NUMBER: _builtins.int
+    UPSAMPLE_W_FIELD_NUMBER: _builtins.int
+    scale: _builtins.int
+    scale_h: _builtins.int
+    scale_w: _builtins.int
+    pad_out_h: _builtins.bool
+    pad_out_w: _builtins.bool
+    upsample_h: _builtins.int
+    upsample_w: _builtins.int
+    def __init__(
+        self,
+        *,
+        scale: _builtins.int | None = ...,
+        scale_h: _builtins.int | None = ...,
+        scale_w: _builtins.int | None = ...,
+        pad_out_h: _builtins.bool | None = ...,
+        pad_out_w: _builtins.bool | None = ...,
+        upsample_h: _builtins.int | None = ...,
+        upsample_w: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pad_out_h", "pad_out_w", "scale", "scale_h", "scale_w", "upsample_h", "upsample_w"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pad_out_h", "pad_out_w", "scale", "scale_h", "scale_w", "upsample_h", "upsample_w"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___UpsampleParameter: _TypeAlias = UpsampleParameter
 
 @_typing.final
 class PythonParameter(_message.Message):

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from google.protobuf.message import Message
 
-from caffelite.errors import DefinitionError
+from caffelite.engine import Shape
+from caffelite.errors import DefinitionError, ShapeError
 
 
 def per_axis(param: Message, field: str, rank: int, default: int | None = None) -> Sequence[int]:
@@ -31,3 +32,9 @@ def per_axis(param: Message, field: str, rank: int, default: int | None = None) 
     if default != 0 and 0 in given:
         raise DefinitionError(f"{field} must not be 0")
     return given
+
+
+def image_shape(shape: Shape) -> Shape:
+    if len(shape) != 4:
+        raise ShapeError(f"shape {shape} is not (batch, channels, height, width)")
+    return shape

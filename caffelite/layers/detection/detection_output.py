@@ -1,0 +1,124 @@
+"""SSD's last step: from offsets, scores and priors to a list of detections."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from caffelite.engine import Array, Blob
+from caffelite.errors import DefinitionError, ShapeError, warn
+from caffelite.layers.base import Layer
+from caffelite.layers.detection.nms import suppress
+from caffelite.layers.vision.geometry import image_shape
+from caffelite.proto.caffe_pb2 import DetectionOutputParameter, PriorBoxParameter
+
+
+def moved(corners: Array, deltas: Array, extra: float = 0) -> Array:
+    """Boxes with their centres shifted by a share of their size, and that size scaled by an exponential.
+
+    The four coordinates are on the first axis. A box's size is the difference of its corners, plus `extra`.
+    """
+    size = corners[2:] - corners[:2] + extra
+    with np.errstate(over="ignore", invalid="ignore"):
+        centre, half = corners[:2] + (deltas[:2] + 0.5) * size, np.exp(deltas[2:]) * size / 2
+        return np.concatenate([centre - half, centre + half])
+
+
+class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 4), tops=1):
+    """Decodes boxes from offsets, scores and priors, and suppresses those that overlap a better one of their class.
+
+    The top is 1 x 1 x detections x 7: image, label, score, xmin, ymin, xmax, ymax. If nothing is found, each image
+    has a row of its number and six -1. A fourth bottom is the image, which `clip` needs if boxes are in pixels.
+    """
+
+    param: DetectionOutputParameter
+    labels = (0, 1, 2, 3)
+
+    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        self.check_counts(bottom, top)
+        param = self.param
+        if not param.num_classes:
+            raise DefinitionError("num_classes is missing")
+        if not (param.nms_param.nms_threshold >= 0 and 0 < param.nms_param.eta <= 1):
+            raise DefinitionError("nms_threshold must not be negative, and eta must be above 0 and at most 1")
+        if param.clip and not param.normalized_bbox and len(bottom) < 4:
+            raise DefinitionError("to clip boxes that are in pixels, the image must be a fourth bottom")
+        if param.save_output_param.output_directory or param.save_file:
+            warn(f"DetectionOutput layer '{self.name}' writes no files: read the detections from its top.")
+        top[0].reshape(1, 1, self._padded_length(bottom[0].shape[0]) or 1, 7)
+        self.reshape(bottom, top)
+
+    def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        offsets, scores, priors = bottom[:3]
+        classes, halves = self.param.num_classes, (1, 2) if self.param.variance_encoded_in_target else (2,)
+        if len(priors.shape) < 3 or not priors.count or priors.shape[1] not in halves or priors.shape[2] % 4:
+            raise ShapeError(f"the priors have shape {priors.shape}, not (1, 2, 4 * boxes)")
+        batch, count = self._batch(bottom), priors.shape[2] // 4
+        wanted = count * 4 * (1 if self.param.share_location else classes), count * classes
+        if (offsets.count, scores.count) != (batch * wanted[0], batch * wanted[1]):
+            raise ShapeError(
+                f"{count} priors and {classes} classes need {wanted[0]} offsets and {wanted[1]} scores for each image"
+            )
+
+    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        batch, priors = self._batch(bottom), bottom[2].data
+        priors = priors[0].reshape(priors.shape[1], -1, 4)
+        offsets, scores = bottom[0].data.reshape(-1), bottom[1].data.reshape(-1)
+        limits = np.array(image_shape(bottom[3].shape)[:1:-1] * 2) - 1 if self._clips_pixels else 1
+        found = [
+            self._detect(image, self._decode(deltas, priors, limits), confidences)
+            for image, deltas, confidences in zip(
+                range(batch), *(x.reshape(batch or 1, -1) for x in (offsets, scores)), strict=False
+            )
+        ]
+        count = sum(map(len, found))
+        rows = np.zeros((max(count, self._padded_length(batch)) or batch, 7), np.float32)
+        if count:
+            np.concatenate(found, out=rows[:count])
+        elif self.param.layout == DetectionOutputParameter.SSD:
+            rows[:, 0], rows[:, 1:] = range(batch), -1
+        top[0].adopt(rows[None, None])
+
+    @property
+    def _clips_pixels(self) -> bool:
+        return self.param.clip and not self.param.normalized_bbox
+
+    def _batch(self, bottom: Sequence[Blob]) -> int:
+        return bottom[0].shape[0] if bottom[0].shape else 0
+
+    def _padded_length(self, batch: int) -> int:
+        return batch * max(self.param.keep_top_k, 0) if self.param.layout == DetectionOutputParameter.OPENCV else 0
+
+    def _decode(self, offsets: Array, priors: Array, limits: Array | int) -> Array:
+        """(1 or classes, boxes, 4). Coordinates go first meanwhile, because NumPy is slow along short axes."""
+        param, extra = self.param, not self.param.normalized_bbox
+        corners, deltas = priors[0].T[:, None].copy(), offsets.reshape(priors.shape[1], -1, 4).T.copy()
+        if not param.variance_encoded_in_target:
+            deltas *= priors[1].T[:, None]
+        if param.code_type == PriorBoxParameter.CENTER_SIZE:
+            boxes = moved(corners, deltas, extra)
+        elif param.code_type == PriorBoxParameter.CORNER_SIZE:
+            boxes = corners + deltas * np.tile(corners[2:] - corners[:2] + extra, (2, 1, 1))
+        else:
+            boxes = corners + deltas
+        boxes = np.stack(list(boxes), axis=-1)
+        return boxes.clip(0, limits, out=boxes) if param.clip else boxes
+
+    def _detect(self, image: int, boxes: Array, scores: Array) -> Array:
+        param, nms = self.param, self.param.nms_param
+        scores = scores.reshape(-1, param.num_classes).T.copy()
+        if 0 <= param.background_label_id < len(scores):
+            scores[param.background_label_id] = -np.inf
+        labels, numbers = suppress(
+            boxes,
+            scores,
+            nms.nms_threshold,
+            above=param.confidence_threshold if param.HasField("confidence_threshold") else -np.inf,
+            top_k=nms.top_k if nms.HasField("top_k") else -1,
+            limit=param.keep_top_k,
+            eta=nms.eta,
+            inclusive=not param.normalized_bbox,
+        )
+        rows = np.empty((len(labels), 7), np.float32)
+        rows[:, 0], rows[:, 1], rows[:, 2] = image, labels, scores[labels, numbers]
+        rows[:, 3:] = boxes[labels % len(boxes), numbers]
+        return rows[labels.argsort(kind="stable")] if param.layout == DetectionOutputParameter.SSD else rows

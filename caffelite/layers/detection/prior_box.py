@@ -1,0 +1,75 @@
+"""The boxes that SSD's predictions are relative to."""
+
+from math import sqrt
+
+import numpy as np
+
+from caffelite.engine import Array, Shape, Tensor, constant
+from caffelite.errors import DefinitionError
+from caffelite.layers.op_layer import OpLayer
+from caffelite.layers.vision.geometry import image_shape
+from caffelite.proto.caffe_pb2 import PriorBoxParameter
+
+Pair = tuple[float, float]
+"""Across, then down."""
+
+
+class PriorBox(OpLayer, type="PriorBox", bottoms=2, tops=1):
+    """Boxes around each cell of the first bottom, as fractions of the second one's size, and their variances.
+
+    The top is 1 x 2 x (4 * boxes), and depends on shapes alone.
+    """
+
+    param: PriorBoxParameter
+    labels = (0, 1)
+
+    def value(self, features: Tensor, image: Tensor) -> Tensor:
+        return constant(priors(self.param, image_shape(features.shape)[2:], image_shape(image.shape)[2:]))
+
+
+def priors(param: PriorBoxParameter, cells: Shape, image: Shape) -> Array:
+    """The top, for a feature map and an image of these heights and widths."""
+    extent = np.array(_pair(param, "img_size", "img_w", "img_h") or image[::-1], np.float32)
+    step = np.array(_pair(param, "step", "step_w", "step_h") or extent / np.maximum(cells[::-1], 1), np.float32)
+    grid = np.indices(cells, np.float32)[::-1].reshape(2, -1).T
+    centres = (grid[:, None, None] + np.array(_offsets(param), np.float32)) * step  # (cell, 1, offset, 2)
+    halves = np.array(_sizes(param), np.float32)[:, None] / 2
+    corners = np.concatenate([(centres - halves) / extent, (centres + halves) / extent], axis=-1)
+    if len(param.variance) not in (0, 1, 4) or min(param.variance, default=1) <= 0:
+        raise DefinitionError("give one variance or four, all positive")
+    variances = np.broadcast_to(np.array(param.variance or 0.1, np.float32), corners.shape)
+    return np.stack([corners.clip(0, 1) if param.clip else corners, variances]).reshape(1, 2, -1)
+
+
+def _pair(param: PriorBoxParameter, both: str, across: str, down: str) -> Pair | None:
+    given = {field.name: value for field, value in param.ListFields() if field.name in (both, across, down)}
+    if set(given) not in (set(), {both}, {across, down}) or not all(value > 0 for value in given.values()):
+        raise DefinitionError(f"give either {both}, or {down} and {across}, and only positive values")
+    return (given.get(both) or given[across], given.get(both) or given[down]) if given else None
+
+
+def _offsets(param: PriorBoxParameter) -> list[Pair]:
+    if len(param.offset_w) != len(param.offset_h) or (param.offset_w and param.HasField("offset")):
+        raise DefinitionError("give either offset, or as many offset_h as offset_w")
+    return list(zip(param.offset_w, param.offset_h, strict=True)) or [(param.offset, param.offset)]
+
+
+def _sizes(param: PriorBoxParameter) -> list[Pair]:
+    if not all(n > 0 for n in (*param.min_size, *param.max_size, *param.aspect_ratio, *param.width, *param.height)):
+        raise DefinitionError("sizes and aspect ratios must be positive")
+    if param.width or param.height:
+        if len(param.width) != len(param.height) or param.min_size or param.max_size or param.aspect_ratio:
+            raise DefinitionError("give as many widths as heights, and no min_size, max_size or aspect_ratio with them")
+        return list(zip(param.width, param.height, strict=True))
+    if not param.min_size or len(param.max_size) not in (0, len(param.min_size)):
+        raise DefinitionError("give a min_size, and either no max_size or one for each min_size")
+    ratios = [1.0]
+    for ratio in param.aspect_ratio:
+        if all(abs(ratio - known) >= 1e-6 for known in ratios):
+            ratios += [ratio, 1 / ratio] if param.flip else [ratio]
+    rounded = float if param.fractional_sizes else int
+    sizes: list[Pair] = []
+    for number, side in enumerate(map(rounded, param.min_size)):
+        squares = [side, *(sqrt(side * rounded(large)) for large in param.max_size[number : number + 1])]
+        sizes += [(square, square) for square in squares] + [(side * sqrt(r), side / sqrt(r)) for r in ratios[1:]]
+    return sizes
