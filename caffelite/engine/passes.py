@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -15,10 +16,13 @@ from caffelite.engine.replay import Replay
 from caffelite.engine.storage import Storage
 from caffelite.engine.tensor import Shape
 from caffelite.errors import CaffeError, blaming
+from caffelite.jit import current_target, using
 
 _Source = tuple[int, Storage, int, Layout]  # its number in the program, and how to read it
 
 _SHAPES_REMEMBERED = 64
+_SIZES_TUNED = 2
+"""A pass that meets more image sizes than this, as over a pyramid, goes on with kernels that serve every size."""
 _PASSES_UNREAD = 3
 """After this many passes in which nobody read it, a blob that was stored for its readers is left pending again."""
 
@@ -42,6 +46,7 @@ class Pass:
         self._assumed: list[Blob] = []
         self._bindings: Recent[tuple[Shape, ...], _Binding] = Recent(_SHAPES_REMEMBERED)
         self._key: list[Shape] = []
+        self._sizes: set[tuple[Shape, ...]] = set()
         self._sharings = -1
         self._latest: _Binding
 
@@ -65,7 +70,10 @@ class Pass:
             for name, place, trace, _ in self._parts:
                 with graph.part(name, place):
                     trace(graph)
-            binding = _Binding(graph, self._workspace)
+            sizes = tuple(blob.shape[2:] for blob in graph.assumed)
+            self._sizes = {*self._sizes, sizes} if len(self._sizes) <= _SIZES_TUNED else self._sizes
+            with using(replace(current_target(), any_size=len(self._sizes) > _SIZES_TUNED)):
+                binding = _Binding(graph, self._workspace)
             if self._assumed != list(graph.assumed):
                 self._assumed, self._bindings = list(graph.assumed), Recent(_SHAPES_REMEMBERED)
             self._bindings.keep(tuple([blob.shape for blob in self._assumed]), binding)

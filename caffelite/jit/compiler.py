@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ def function_address(signature: str, module: str, assembly: Callable[[str, Targe
 
     `module` is where the function is defined: a change to any source beside it, or to the tracer, outdates the code.
     """
+    target = replace(target, any_size=False) if target.any_size else target  # it only decides which code is asked for
     with _lock:
         if (signature, target) not in _addresses:
             identity = signature, target, _source_digest(module), _source_digest(__name__), _llvm().llvm_version_info

@@ -40,6 +40,8 @@ class Launch:
     arguments: tuple[Any, ...]
     scratch: int = 0
     """Floats that each thread needs."""
+    standby: Launch | None = None
+    """What other sizes would launch in its place. It is compiled now, so that they need not wait."""
 
     @cached_property
     def _parts(self) -> tuple[str, list[Runtime | Address]]:

@@ -21,14 +21,7 @@ class Routine:
     """Each launch finishes before the next begins. One Python thread may run a routine at a time."""
 
     def __init__(self, launches: Sequence[Launch], locate: Locator, bases: int, target: Target) -> None:
-        steps = [
-            [
-                function_address(launch.signature, launch.kernel.__module__, launch.assembly, target),
-                launch.tasks,
-                *launch.words(locate),
-            ]
-            for launch in launches
-        ]
+        steps = [[_address(launch, target), launch.tasks, *launch.words(locate)] for launch in launches]
         self._words = np.fromiter(chain.from_iterable(steps), np.int64)
         self._steps = np.fromiter(
             accumulate((8 * len(step) for step in steps), initial=self._words.ctypes.data), np.int64
@@ -52,3 +45,9 @@ class Routine:
     def run(self, scratch: int) -> None:
         self._job[_SCRATCH] = scratch
         team().run(self._address, self._parallel)
+
+
+def _address(launch: Launch, target: Target) -> int:
+    if launch.standby:
+        _address(launch.standby, target)
+    return function_address(launch.signature, launch.kernel.__module__, launch.assembly, target)

@@ -24,6 +24,9 @@ class Target:
     spare_adders: bool = False
     """Whether vector additions have units of their own beside the FMA units, as on AMD's Zen."""
 
+    any_size: bool = False
+    """Whether kernels should suit every image size fairly, instead of the one at hand best."""
+
     @property
     def bits(self) -> int:
         return 32 * self.lanes

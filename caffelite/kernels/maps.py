@@ -11,8 +11,13 @@ def apply(fusion: Fusion[Region], target: Target) -> Launch:
     order = fusion.results[0].order
     fusion = fusion.holding(coalesced([region.transposed(order) for region in fusion.arrays], 0, len(order)))
     effort = len(fusion.arrays) / 2 + len(fusion.formula.instructions) / 4
-    blocks = Blocks.of(fusion.results[0].shape, effort=effort, granules=[target.lanes])
-    return Launch(_apply, blocks.tasks, (blocks, fusion.each(Region.view)))
+    views = fusion.each(lambda region: region.loose_view(3))
+    blocks = Blocks.of(_sizes(views.results[0]), effort=effort, granules=[target.lanes])
+    return Launch(_apply, blocks.tasks, (blocks, views))
+
+
+def _sizes(view: View) -> list[int]:
+    return [size for size in view.shape if isinstance(size, int)]
 
 
 def _apply(task: Task, blocks: Blocks, fusion: Fusion[View]) -> None:
@@ -31,8 +36,8 @@ def copy(source: Region, destination: Region, target: Target) -> Launch:
     across, along = x.strides.index(1), len(x.shape) - 1  # the axes on which x and y are contiguous
     others = [axis for axis in range(along) if axis != across]
     x, y = x.transposed([*others, along, across]), y.transposed([*others, across, along])
-    blocks = Blocks.of(y.shape, effort=3, granules=[target.lanes] * 2)
-    return Launch(_transpose, blocks.tasks, (blocks, x.view(), y.view()))
+    blocks = Blocks.of(_sizes(y.loose_view(3)), effort=3, granules=[target.lanes] * 2)
+    return Launch(_transpose, blocks.tasks, (blocks, x.loose_view(3), y.loose_view(3)))
 
 
 def _transpose(task: Task, blocks: Blocks, x: View, y: View) -> None:

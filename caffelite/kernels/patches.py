@@ -10,14 +10,17 @@ from caffelite.kernels.tile import CACHE_LINE, row_stride
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Image
 
-TRANSFORM_CYCLES = 2.5
-"""For a vector of one point."""
 LEAD = 2
 """Patches by which prefetching is ahead."""
 
 Filterings = tuple[Filtering, Filtering]
 """Down and across."""
 Transform = Callable[[Filtering, Sequence[Vec]], list[Vec]]
+
+
+def transform_cycles(filterings: Filterings) -> float:
+    """For a vector of one point. It is mostly traffic with the second cache, and spills if the patch is large."""
+    return 4.0 if filterings[0].size * filterings[1].size > 36 else 3.0
 
 
 def patch_strides(points: int, channels: int) -> tuple[int, int, int]:

@@ -73,43 +73,55 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, pai
     Each of batch, rows and depth is any number of axes. `panels` is b, packed as (batch, panel, depth, width).
     """
     depth_axis = len(out.results[0].shape) - 1
-    (a,) = coalesced([a], depth_axis, len(a.shape))
-    depth_shape = a.shape[depth_axis:]
-    a, *arrays = coalesced([a, *out.arrays], batch_rank, depth_axis)
-    *row_shape, columns = arrays[0].shape[batch_rank:]
-    depth, width = prod(depth_shape), panels.shape[-1]
+    # The axes of windows merge only by accidents of size, which a kernel for any size must not depend on.
+    windowed = target.any_size and a.shape[depth_axis] > 1 and prod(a.shape[depth_axis + 1 :]) > 1
+    (a,) = coalesced([a], depth_axis + windowed, len(a.shape))
+    depth_shape, regions = a.shape[depth_axis:], [a, *out.arrays]
+    merged = coalesced(regions, batch_rank, depth_axis)
+    a, *arrays = regions if target.any_size and (windowed or len(merged[1].shape) > batch_rank + 2) else merged
+    *lines, length, columns = arrays[0].shape[batch_rank:]
+    depth, rows = prod(depth_shape), prod(lines) * length
+    operands = a, panels if paired else panels.split(2, depth_shape), out.holding(arrays), batch_rank, target
 
-    tile, in_line, tiles = _tiling(row_shape, depth, columns, paired, target)
-    work = product_work(panels.shape[0], tiles * tile.rows, depth, depth_shape[-1], columns, tile)
-    _, cut = best_cut(work, team().size)
-    large = a.size // max(1, depth // depth_shape[-1]) + arrays[0].size > 4 * L2_FLOATS
-    ahead, lines = "weights", 0
-    if large and in_line and len(depth_shape) == 1 and cut.blocks > 4 * team().size:
+    # Tiles either take the rows as they come or stay in line, which is quicker but repeats some rows.
+    flat, lined = (choose_tile(n, depth, columns, paired, target) for n in (rows, length))
+    tiles = ceil_div(rows, flat.rows), prod(lines) * ceil_div(length, lined.rows)
+    flat_cycles = flat.cycles(depth) * (1 if paired else 1.05) + _CYCLES_TO_FIND_A_ROW * flat.rows * (len(lines) + 1)
+    in_line = length >= lined.rows and tiles[1] * lined.cycles(depth) <= tiles[0] * flat_cycles
+    launch = _launch((flat, lined)[in_line], tiles[in_line], in_line, *operands)
+    if target.any_size and length > 1:
+        return replace(launch, standby=_launch(flat, tiles[not in_line], not in_line, *operands))
+    return launch
+
+
+def _launch(
+    tile: Tile, tiles: int, in_line: bool, a: Region, b: Region, out: Fusion[Region], batch_rank: int, target: Target
+) -> Launch:
+    *_, columns = shape = out.results[0].shape
+    line_axis, depth_shape = len(shape) - 2, a.shape[len(shape) - 1 :]
+    depth, run = prod(depth_shape), depth_shape[-1]
+    _, cut = best_cut(product_work(b.shape[0], tiles * tile.rows, depth, run, columns, tile), team().size)
+    large = a.size * run // max(depth, 1) + prod(shape) > 4 * L2_FLOATS and not target.any_size
+    ahead, lines = "weights", int(b.size > L2_FLOATS // 4)
+    if large and in_line and run == depth and cut.blocks > 4 * team().size:
         ahead, lines = "rows", 1
-    elif panels.size > L2_FLOATS // 4 and cut.height > 1:
-        lines = ceil_div(width, CACHE_LINE * cut.height)
-    unroll, ragged = unrolling(depth_shape[-1]), columns % width != 0
-    schedule = _Schedule(tile, cut, batch_rank, in_line, unroll, ahead, lines, large, ragged)
+    elif not target.any_size:
+        lines *= ceil_div(tile.width, CACHE_LINE * cut.height) * (cut.height > 1)
+    ragged = columns % tile.width != 0
+    schedule = _Schedule(tile, cut, batch_rank, in_line, unrolling(run), ahead, lines, large, ragged)
 
-    left, line_axis = a.view(), len(a.shape) - len(depth_shape) - 1
-    if paired or depth_shape[-1] == schedule.unroll:
-        left = left.fixing(sizes=dict(enumerate(depth_shape, line_axis + 1)) if paired else {-1: schedule.unroll})
-    if in_line and not paired:
-        left = left.fixing(strides={line_axis: a.strides[line_axis]})
-    right = (panels if paired else panels.split(2, depth_shape)).view().fixing(strides={-2: width})
-    scratch = cut.height * (tile.rows * row_stride(depth + target.lanes) + NOTES * target.lanes) * paired
-    return Launch(_product, cut.tasks, (schedule, left, right, out.holding(arrays).each(Region.view)), scratch)
-
-
-def _tiling(row_shape: Sequence[int], depth: int, columns: int, paired: bool, target: Target) -> tuple[Tile, bool, int]:
-    """The tile, whether it stays in line, and how many there are. Staying in line may repeat some rows."""
-    *lines, length = row_shape
-    flat, lined = (choose_tile(rows, depth, columns, paired, target) for rows in (prod(row_shape), length))
-    flat_tiles, lined_tiles = ceil_div(prod(row_shape), flat.rows), prod(lines) * ceil_div(length, lined.rows)
-    searching = _CYCLES_TO_FIND_A_ROW * flat.rows * len(row_shape)
-    if lined_tiles * lined.cycles(depth) <= flat_tiles * (flat.cycles(depth) * (1 if paired else 1.05) + searching):
-        return lined, True, lined_tiles
-    return flat, False, flat_tiles
+    left, scratch = a.view(), 0
+    if tile.paired:
+        left = left.fixing(sizes=dict(enumerate(depth_shape, line_axis + 1)))
+        scratch = cut.height * (tile.rows * row_stride(depth + target.lanes) + NOTES * target.lanes)
+    else:
+        sizes, strides = (
+            {-1: run} if run == schedule.unroll else {},
+            {line_axis: a.strides[line_axis]} if in_line else {},
+        )
+        left = left.fixing(sizes=sizes, strides=strides)
+    arguments = schedule, left, b.view().fixing(strides={-2: tile.width}), out.each(Region.view)
+    return Launch(_product, cut.tasks, arguments, scratch)
 
 
 def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> None:

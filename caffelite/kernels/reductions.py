@@ -52,13 +52,17 @@ def reduce(fold: str, terms: Fusion[Region], axes: Collection[int], out: Fusion[
     if _vector_cost(terms.operands, last, target) < _vector_cost(terms.operands, rank - 1, target):
         blocks = Blocks.of(shape[:rank], effort=effort + 10 * target.lanes)
         out = out.each(lambda region: region._replace(shape=(*region.shape, 1), strides=(*region.strides, 1)))
-        return Launch(_fold_rows, blocks.tasks, (blocks, fold, terms.each(Region.view), out.each(Region.view)))
+        return Launch(_fold_rows, blocks.tasks, (blocks, fold, terms.each(_loose), out.each(_loose)))
 
     # Several vectors side by side hide the latency of each one's chain of additions.
     abreast = next((n for n in (4, 2, 1) if shape[rank - 1] % (n * target.lanes) == 0), 0)
     blocks = Blocks.of(shape[:rank], effort=effort, granules=[max(abreast, 1) * target.lanes])
     terms = terms.each(lambda region: region.transposed([*range(rank - 1), *range(rank, last + 1), rank - 1]))
-    return Launch(_fold_columns, blocks.tasks, (blocks, fold, abreast, terms.each(Region.view), out.each(Region.view)))
+    return Launch(_fold_columns, blocks.tasks, (blocks, fold, abreast, terms.each(_loose), out.each(_loose)))
+
+
+def _loose(region: Region) -> View:
+    return region.loose_view(0)
 
 
 def _vector_cost(operands: Sequence[Region], axis: int, target: Target) -> float:

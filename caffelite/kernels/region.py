@@ -81,6 +81,12 @@ class Region(NamedTuple):
             strides=self.strides[:axis] + strides + self.strides[axis + 1 :],
         )
 
+    def loose_view(self, rank: int) -> View:
+        """A view with at least `rank` axes and nothing fixed about the outer ones, so that few kernels serve all."""
+        extra = max(rank - len(self.shape), 0)
+        view = self._replace(shape=(1,) * extra + self.shape, strides=(0,) * extra + self.strides).view()
+        return View(view.start, view.shape, (*map(Runtime, (0,) * extra + self.strides[:-1]), view.strides[-1]))
+
     def view(self) -> View:
         """This region as a kernel's argument, which fixes only what is broadcast and whether vectors are contiguous."""
         strides: list[int] = [Runtime(stride) if stride else 0 for stride in self.strides]
@@ -103,7 +109,7 @@ def coalesced(regions: Sequence[Region], start: int, stop: int) -> list[Region]:
         sizes.append(size)
         steps.append(strides)
     if not sizes:
-        sizes, steps = [1], [[1] * len(regions)]
+        sizes, steps = [1], [[region.strides[stop - 1] if stop > start else 1 for region in regions]]
     return [
         Region(buffer, offset, (*shape[:start], *sizes, *shape[stop:]), (*old[:start], *new, *old[stop:]))
         for (buffer, offset, shape, old), new in zip(regions, zip(*steps, strict=True), strict=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -45,13 +45,21 @@ def stencil(
 ) -> Launch:
     """Fold each window of x, or sum it with `weights` (y, x, channel). Axes are (image, y, x, channel)."""
     images, height, width, channels = out.results[0].shape
-    taps = windows[0].size * windows[1].size
-    rows, columns = _patch(windows, height, width, target.registers * 2 // 3)
-    shape = images, ceil_div(height, rows), ceil_div(width, columns), channels
-    blocks = Blocks.of(shape, effort=rows * columns * taps / 2, granules=[target.lanes])
-    schedule = _Schedule(fold, windows, (rows, columns), channels % target.lanes == 0, blocks)
-    kernel = None if weights is None else weights.view()
-    return Launch(_stencil, blocks.tasks, (schedule, Image(x.view(), outside.view()), kernel, out.each(Region.view)))
+    taps, kernel = windows[0].size * windows[1].size, None if weights is None else weights.view()
+
+    def launch(rows: int, columns: int) -> Launch:
+        shape = images, ceil_div(height, rows), ceil_div(width, columns), channels
+        blocks = Blocks.of(shape, effort=rows * columns * taps / 2, granules=[target.lanes])
+        schedule = _Schedule(fold, windows, (rows, columns), channels % target.lanes == 0, blocks)
+        return Launch(
+            _stencil, blocks.tasks, (schedule, Image(x.view(), outside.view()), kernel, out.each(Region.view))
+        )
+
+    if not target.any_size:
+        return launch(*_patch(windows, height, width, target.registers * 2 // 3))
+    usual = _patch(windows, 2, 4, target.registers * 2 // 3)
+    patches = [usual, (1, 1)] if height >= usual[0] and width >= usual[1] else [(1, 1), usual]
+    return replace(launch(*patches[0]), standby=launch(*patches[1]))
 
 
 def _cells(window: Window, outputs: int) -> list[int]:

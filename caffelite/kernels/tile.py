@@ -53,6 +53,8 @@ def choose_tile(rows: int, depth: int, columns: int, paired: bool, target: Targe
 
     widths = map(tallest, range(1, 5 if target.registers > 16 else 4))
     best = min(widths, key=lambda tile: ceil_div(columns, tile.width) * tile.cycles(depth) / tile.rows)
+    if target.any_size:
+        return best
     heights = [best._replace(rows=height) for height in range(1, best.rows + 1)]
     return min(heights, key=lambda tile: ceil_div(rows, tile.rows) * tile.cycles(depth))
 

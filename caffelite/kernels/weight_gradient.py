@@ -28,7 +28,7 @@ from caffelite.jit import (
 )
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS
-from caffelite.kernels.patches import LEAD, TRANSFORM_CYCLES, Filterings, corner_of, patch_strides, transform_patch
+from caffelite.kernels.patches import LEAD, Filterings, corner_of, patch_strides, transform_cycles, transform_patch
 from caffelite.kernels.region import Region
 from caffelite.kernels.tile import CACHE_LINE, Tile, choose_tile, multiply
 from caffelite.kernels.toom_cook import Filtering
@@ -64,7 +64,9 @@ class Division(NamedTuple):
         block = ceil_div(share, ceil_div(share, min(max(fitting, _BLOCKS[0]), _BLOCKS[1])))
         products = patches / block * ceil_div(channels, tile.rows) * panels * (tile.cycles(block) + 2 * prod(tile[:2]))
         vectors = parts * ceil_div(channels, target.lanes) + panels * tile.vectors
-        cycles = points * (products + TRANSFORM_CYCLES * patches * vectors) + sums * (0.2 * chunks + 0.3)
+        cycles = points * (products + transform_cycles((problem.down, problem.across)) * patches * vectors) + sums * (
+            0.2 * chunks + 0.3
+        )
         return Division(tile, chunks, parts, block, problem.groups * cycles)
 
 

@@ -31,11 +31,11 @@ from caffelite.kernels.formula import Fusion
 from caffelite.kernels.paired import NOTES, balance, balancing_cycles, multiply_paired
 from caffelite.kernels.patches import (
     LEAD,
-    TRANSFORM_CYCLES,
     Filterings,
     corner_of,
     finish_patch,
     patch_strides,
+    transform_cycles,
     transform_patch,
 )
 from caffelite.kernels.region import Region
@@ -69,7 +69,7 @@ class Problem(NamedTuple):
 
     def work(self, target: Target) -> Work:
         tile, points, channels = self.tile(target), self.points, self.channels
-        width, transform = tile.width, TRANSFORM_CYCLES * tile.rows
+        width, transform = tile.width, transform_cycles((self.down, self.across)) * tile.rows
         preparation = transform * ceil_div(channels, target.lanes) + self.paired * balancing_cycles(tile, channels)
         product = tile.cycles(channels) + transform * tile.vectors
         tiles, panels = ceil_div(prod(self.patches), tile.rows), ceil_div(self.columns, width)
@@ -104,6 +104,8 @@ def winograd(
     (_, cut), tile = best_cut(problem.work(target), team().size), problem.tile(target)
     lines, ragged = ceil_div(tile.width, CACHE_LINE * cut.height), problem.columns % tile.width != 0
     large, patches = x.size + out.results[0].size > 4 * L2_FLOATS, tuple(map(Runtime, problem.patches))
+    if target.any_size:
+        lines, large = ceil_div(tile.vectors, 2), False
     filterings = problem.down, problem.across
     schedule = _Schedule(filterings, pads, problem.channels, tile, cut, lines, ragged, large, patches)
     grouped = out.each(

@@ -26,8 +26,8 @@ from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Window
 from caffelite.kernels.winograd import Problem
 
-_FOLDING_CYCLES = 1.0
-_SHALLOW = 24
+_FOLDING_CYCLES = 1.0  # for each float of an input whose stride is folded into its channels
+_SHALLOW = 24  # a depth below which pairing cannot pay
 _NOMINAL_THREADS = 2
 """Algorithms round differently, so their choice must not depend on the real number of threads."""
 _PACKING_CYCLES, _BALANCING_CYCLES = 0.1, 0.25  # for each float of the packed weights
@@ -42,16 +42,13 @@ def convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
         return full(op.result_shape(x, weights), 0)
     if channels == 1 and outputs == op.groups and fits_stencil(x, op.windows):
         return over_channels("sum", x, op.windows, op.space, dense(weights.reshape(outputs, *taps).transpose(1, 2, 0)))
-    if (
-        not taps
-        and op.groups == 1
-        and x.shape[0] <= sparse.MOST_ROWS * (not learning.get())
-        and weights.count > 8 * L2_FLOATS
-    ):
+    streams = not taps and op.groups == 1 and weights.count > 8 * L2_FLOATS and not learning.get()
+    if streams and x.shape[0] <= sparse.MOST_ROWS:
         panels = as_panels(weights.transpose(1, 0), 0, sparse.sparse_width(outputs))
         return SparseProduct(outputs)(x, panels.reshape(*panels.shape[1:]))
     run = channels if x.shape[1] >= NARROW or not taps else taps[-1]
-    direct = _direct_cycles(op.groups, x.shape[0] * prod(op.space), channels * prod(taps), run, outputs // op.groups)
+    rows = prod(_assumed_shape(op, x))
+    direct = _direct_cycles(op.groups, rows, channels * prod(taps), run, outputs // op.groups)
     if problem := _winograd_problem(op, x, weights, min(direct.values())):
         return _winograd(problem, op, x, weights)
     if x.shape[1] >= NARROW and x.order != channels_last(x.ndim):
@@ -71,6 +68,13 @@ def fits_stencil(x: Tensor, windows: Sequence[Window]) -> bool:
 def over_channels(fold: str, x: Tensor, windows: Sequence[Window], space: Shape, *weights: Tensor) -> Tensor:
     down, across = windows
     return Stencil(fold, (down, across), space)(pixelwise(x), constant(np.full(x.shape[1], FOLDS[fold][0])), *weights)
+
+
+def _assumed_shape(op: Convolution, x: Tensor) -> Shape:
+    """The batch and space of the result, or if sizes keep changing, what is typical of a layer with these channels."""
+    if not current_target().any_size:
+        return x.shape[0], *op.space
+    return 1, *[min(max(8192 // x.shape[1], 12), 64)] * len(op.space)
 
 
 def _pairings(depth: int) -> tuple[bool, ...]:
@@ -99,12 +103,13 @@ def _winograd_problem(op: Convolution, x: Tensor, weights: Tensor, to_beat: floa
     if prod(taps) == 1 or channels < NARROW:
         return None
     problems = [
-        Problem(down, across, (x.shape[0], *op.space), op.groups, channels, columns, paired)
+        Problem(down, across, _assumed_shape(op, x), op.groups, channels, columns, paired)
         for (down, across), paired in itertools.product(Filtering.choices(*taps), _pairings(channels))
     ]
-    to_beat -= _FOLDING_CYCLES * x.count * (phases > 1)
+    to_beat -= _FOLDING_CYCLES * prod(_assumed_shape(op, x)) * channels * op.groups * (phases > 1)
     costs = {problem: _cycles(problem.work(current_target()), problem.paired) for problem in problems}
-    return min((problem for problem in problems if costs[problem] < to_beat), key=costs.__getitem__, default=None)
+    best = min((problem for problem in problems if costs[problem] < to_beat), key=costs.__getitem__, default=None)
+    return best and best._replace(shape=(x.shape[0], *op.space))
 
 
 def _folded(x: Tensor, windows: Sequence[Window], before: Sequence[int], sizes: Sequence[int]) -> Tensor:

@@ -142,7 +142,8 @@ def _inlined(nodes: Sequence[Tensor], roots: Container[Tensor]) -> set[Tensor]:
             continue
         mine = set().union(*(owners.get(user, {user}) for user in users[node]))
         # Storing a cheap function of one array instead of that array would save nothing.
-        cheap = node.op.function not in _COSTLY and len({x for x in node.inputs if x.count == node.count}) < 2
+        arrays = {x for x in node.inputs if x.count == node.count and not x.learned}
+        cheap = node.op.function not in _COSTLY and len(arrays) < 2
         if (len(mine) == 1 or cheap) and all(lengths[owner] < _LONGEST_FORMULA for owner in mine):
             owners[node] = mine
             for owner in mine:

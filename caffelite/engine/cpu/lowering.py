@@ -43,7 +43,7 @@ lower.register(ScatterAdd, indexed)
 
 @lower.register(Pool)
 def _pool(op: Pool, x: Tensor) -> Tensor:
-    if not convolution.fits_stencil(x, op.windows) or op.space == (1, 1):
+    if not convolution.fits_stencil(x, op.windows) or (op.space == (1, 1) and not current_target().any_size):
         return _decomposed(op, x)
     y = convolution.over_channels(op.fold, x, op.windows, op.space)
     return y * op.shares(x.shape[2:]) if op.average else y
