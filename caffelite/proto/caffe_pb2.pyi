@@ -362,6 +362,9 @@ class LayerParameter(_message.Message):
     SHUFFLE_CHANNEL_PARAM_FIELD_NUMBER: _builtins.int
     SMOOTH_L1_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     UPSAMPLE_PARAM_FIELD_NUMBER: _builtins.int
+    REGION_PARAM_FIELD_NUMBER: _builtins.int
+    REORG_PARAM_FIELD_NUMBER: _builtins.int
+    SUBARRAY_PARAM_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: _builtins.str
     phase: Global___Phase.ValueType
@@ -507,6 +510,12 @@ class LayerParameter(_message.Message):
     def smooth_l1_loss_param(self) -> Global___SmoothL1LossParameter: ...
     @_builtins.property
     def upsample_param(self) -> Global___UpsampleParameter: ...
+    @_builtins.property
+    def region_param(self) -> Global___RegionParameter: ...
+    @_builtins.property
+    def reorg_param(self) -> Global___ReorgParameter: ...
+    @_builtins.property
+    def subarray_param(self) -> Global___SubarrayParameter: ...
     def __init__(
         self,
         *,
@@ -584,10 +593,13 @@ class LayerParameter(_message.Message):
         shuffle_channel_param: Global___ShuffleChannelParameter | None = ...,
         smooth_l1_loss_param: Global___SmoothL1LossParameter | None = ...,
         upsample_param: Global___UpsampleParameter | None = ...,
+        region_param: Global___RegionParameter | None = ...,
+        reorg_param: Global___ReorgParameter | None = ...,
+        subarray_param: Global___SubarrayParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "relu6_param", "relu_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "relu6_param", "relu_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LayerParameter: _TypeAlias = LayerParameter
@@ -1331,6 +1343,7 @@ class ConvolutionParameter(_message.Message):
     ENGINE_FIELD_NUMBER: _builtins.int
     AXIS_FIELD_NUMBER: _builtins.int
     FORCE_ND_IM2COL_FIELD_NUMBER: _builtins.int
+    OUTPUT_PAD_FIELD_NUMBER: _builtins.int
     num_output: _builtins.int
     bias_term: _builtins.bool
     pad_h: _builtins.int
@@ -1355,6 +1368,8 @@ class ConvolutionParameter(_message.Message):
     def weight_filler(self) -> Global___FillerParameter: ...
     @_builtins.property
     def bias_filler(self) -> Global___FillerParameter: ...
+    @_builtins.property
+    def output_pad(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -1376,10 +1391,11 @@ class ConvolutionParameter(_message.Message):
         engine: Global___ConvolutionParameter.Engine.ValueType | None = ...,
         axis: _builtins.int | None = ...,
         force_nd_im2col: _builtins.bool | None = ...,
+        output_pad: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "engine", "force_nd_im2col", "group", "kernel_h", "kernel_w", "num_output", "pad_h", "pad_w", "stride_h", "stride_w", "weight_filler"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "dilation", "engine", "force_nd_im2col", "group", "kernel_h", "kernel_size", "kernel_w", "num_output", "pad", "pad_h", "pad_w", "stride", "stride_h", "stride_w", "weight_filler"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "dilation", "engine", "force_nd_im2col", "group", "kernel_h", "kernel_size", "kernel_w", "num_output", "output_pad", "pad", "pad_h", "pad_w", "stride", "stride_h", "stride_w", "weight_filler"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ConvolutionParameter: _TypeAlias = ConvolutionParameter
@@ -3081,6 +3097,107 @@ class UpsampleParameter(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___UpsampleParameter: _TypeAlias = UpsampleParameter
+
+@_typing.final
+class RegionParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLASSES_FIELD_NUMBER: _builtins.int
+    ANCHOR_FIELD_NUMBER: _builtins.int
+    THRESHOLD_FIELD_NUMBER: _builtins.int
+    SOFTMAX_FIELD_NUMBER: _builtins.int
+    SCALE_X_Y_FIELD_NUMBER: _builtins.int
+    NEW_COORDS_FIELD_NUMBER: _builtins.int
+    MIN_OBJECTNESS_FIELD_NUMBER: _builtins.int
+    NMS_THRESHOLD_FIELD_NUMBER: _builtins.int
+    classes: _builtins.int
+    threshold: _builtins.float
+    softmax: _builtins.bool
+    scale_x_y: _builtins.float
+    new_coords: _builtins.bool
+    min_objectness: _builtins.float
+    nms_threshold: _builtins.float
+    @_builtins.property
+    def anchor(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        classes: _builtins.int | None = ...,
+        anchor: _abc.Iterable[_builtins.float] | None = ...,
+        threshold: _builtins.float | None = ...,
+        softmax: _builtins.bool | None = ...,
+        scale_x_y: _builtins.float | None = ...,
+        new_coords: _builtins.bool | None = ...,
+        min_objectness: _builtins.float | None = ...,
+        nms_threshold: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["classes", "min_objectness", "new_coords", "nms_threshold", "scale_x_y", "softmax", "threshold"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", "classes", "min_objectness", "new_coords", "nms_threshold", "scale_x_y", "softmax", "threshold"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___RegionParameter: _TypeAlias = RegionParameter
+
+@_typing.final
+class ReorgParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Order:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _OrderEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ReorgParameter._Order.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        DARKNET: ReorgParameter._Order.ValueType  # 0
+        PIXEL_UNSHUFFLE: ReorgParameter._Order.ValueType  # 1
+        PIXEL_SHUFFLE: ReorgParameter._Order.ValueType  # 2
+
+    class Order(_Order, metaclass=_OrderEnumTypeWrapper): ...
+    DARKNET: ReorgParameter.Order.ValueType  # 0
+    PIXEL_UNSHUFFLE: ReorgParameter.Order.ValueType  # 1
+    PIXEL_SHUFFLE: ReorgParameter.Order.ValueType  # 2
+
+    STRIDE_FIELD_NUMBER: _builtins.int
+    ORDER_FIELD_NUMBER: _builtins.int
+    stride: _builtins.int
+    order: Global___ReorgParameter.Order.ValueType
+    def __init__(
+        self,
+        *,
+        stride: _builtins.int | None = ...,
+        order: Global___ReorgParameter.Order.ValueType | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["order", "stride"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["order", "stride"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___ReorgParameter: _TypeAlias = ReorgParameter
+
+@_typing.final
+class SubarrayParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AXIS_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    axis: _builtins.int
+    @_builtins.property
+    def start(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        axis: _builtins.int | None = ...,
+        start: _abc.Iterable[_builtins.int] | None = ...,
+        stop: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "start", "stop"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___SubarrayParameter: _TypeAlias = SubarrayParameter
 
 @_typing.final
 class PythonParameter(_message.Message):

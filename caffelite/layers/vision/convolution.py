@@ -78,7 +78,8 @@ class Deconvolution(Convolution, type="Deconvolution"):
         return channels, self.param.num_output // self.param.group
 
     def convolve(self, x: Tensor, weights: Tensor) -> Tensor:
-        space = tuple(w.reach(size) - 2 * w.pad for w, size in zip(self.windows, x.shape[2:], strict=True))
+        axes = zip(self.windows, x.shape[2:], per_axis(self.param, "output_pad", x.ndim - 2, 0), strict=True)
+        space = tuple(w.reach(size) - 2 * w.pad + extra for w, size, extra in axes)
         if min(space, default=1) < 1:
             raise ShapeError(f"pad {tuple(w.pad for w in self.windows)} leaves nothing of the result")
         return engine.TransposedConvolution(self.windows, space, self.param.group)(x, weights)
