@@ -23,6 +23,8 @@ COMMANDS = (
     "extract_features",
     "db",
     "predict",
+    "import",
+    "export",
     "summary",
     "draw",
     "plot",

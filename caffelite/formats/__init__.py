@@ -4,9 +4,10 @@ from importlib.util import find_spec
 
 from caffelite.errors import CaffeError
 from caffelite.files import StrPath, write_bytes
+from caffelite.formats.darknet import read_darknet, translate_darknet
 from caffelite.net import Net
 
-__all__ = ["export_onnx"]
+__all__ = ["export_onnx", "read_darknet", "translate_darknet"]
 
 
 def export_onnx(net: Net, path: StrPath) -> None:

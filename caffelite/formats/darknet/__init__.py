@@ -1,0 +1,36 @@
+"""Nets from Darknet, and from RoboDNN's variant of its format."""
+
+from caffelite.errors import DefinitionError, blaming
+from caffelite.files import StrPath, read_bytes
+from caffelite.formats.darknet.cfg import read_cfg
+from caffelite.formats.darknet.darknet import Darknet
+from caffelite.formats.darknet.robodnn import RoboDNN, is_robodnn
+from caffelite.net import Net
+from caffelite.proto.caffe_pb2 import NetParameter
+
+DIALECTS = {"darknet": Darknet, "robodnn": RoboDNN}
+
+
+def translate_darknet(cfg: StrPath | bytes, weights: StrPath | bytes | None, dialect: str = "darknet") -> NetParameter:
+    """The net with its weights inside it, from the files' paths or their contents. Each top has its layer's name.
+
+    A cfg that only RoboDNN could read is taken in that dialect, whichever is asked for.
+    """
+    if dialect not in DIALECTS:
+        raise DefinitionError(f"the dialect must be {' or '.join(map(repr, DIALECTS))}, not {dialect!r}")
+    sections = read_cfg(*_read(cfg, "<cfg>"))
+    translator = (RoboDNN if is_robodnn(sections) else DIALECTS[dialect])(sections)
+    if weights is not None:
+        content, origin = _read(weights, "<weights>")
+        with blaming(origin):
+            translator.load(content)
+    return translator.net
+
+
+def read_darknet(cfg: StrPath | bytes, weights: StrPath | bytes | None, dialect: str = "darknet") -> Net:
+    """A net to test with, as `translate_darknet` defines it. Its input is named "data"."""
+    return Net(translate_darknet(cfg, weights, dialect))
+
+
+def _read(source: StrPath | bytes, nickname: str) -> tuple[bytes, str]:
+    return (source, nickname) if isinstance(source, bytes) else (read_bytes(source), str(source))

@@ -1,0 +1,1 @@
+"""Layers that only nets from Darknet and RoboDNN need."""
