@@ -1,4 +1,4 @@
-"""Which fork of Caffe a layer type or a field comes from, so that an error can say so."""
+"""Which fork of Caffe an unsupported layer type or field comes from, so that an error can say so."""
 
 from typing import NamedTuple
 
@@ -12,43 +12,25 @@ class _Fork(NamedTuple):
 _FORKS = (
     _Fork(
         "SSD (weiliu89/caffe)",
-        "AnnotatedData DetectionEvaluate DetectionOutput MultiBoxLoss Normalize Permute PriorBox",
-        "annotated_data_param detection_evaluate_param detection_output_param multibox_loss_param norm_param "
-        "permute_param prior_box_param resize_param noise_param emit_constraint distort_param expand_param "
-        "eval_type ap_version",
+        "AnnotatedData DetectionEvaluate MultiBoxLoss",
+        "annotated_data_param detection_evaluate_param multibox_loss_param resize_param noise_param emit_constraint "
+        "distort_param expand_param eval_type ap_version",
     ),
-    _Fork(
-        "Fast R-CNN (rbgirshick/caffe-fast-rcnn)",
-        "ROIPooling SmoothL1Loss",
-        "roi_pooling_param smooth_l1_loss_param scale_train",
-    ),
-    _Fork("R-FCN", "PSROIPooling", "psroi_pooling_param"),
-    _Fork("PVANet (sanghoon/caffe)", "Proposal", "proposal_param plateau_winsize"),
-    _Fork(
-        "SegNet (alexgkendall/caffe-segnet)",
-        "BN DenseImageData Upsample",
-        "bn_param dense_image_data_param upsample_param sample_weights_test weight_by_label_freqs class_weighting",
-    ),
-    _Fork(
-        "PSPNet (hszhao/PSPNet)",
-        "BN Interp",
-        "bn_param interp_param seg_accuracy_param scale_factors crop_width crop_height",
-    ),
+    _Fork("MobileNet-SSD (chuanqi305/ssd)", "", "reduce_boxes"),
+    _Fork("R-FCN", "BoxAnnotatorOHEM SmoothL1LossOHEM", "box_annotator_ohem_param"),
+    _Fork("PVANet (sanghoon/caffe)", "", "plateau_winsize"),
+    _Fork("SegNet (alexgkendall/caffe-segnet)", "DenseImageData", "dense_image_data_param"),
+    _Fork("PSPNet (hszhao/PSPNet)", "SegAccuracy", "seg_accuracy_param scale_factors crop_width crop_height"),
     _Fork(
         "NVCaffe (NVIDIA/caffe)",
         "",
-        "default_forward_type default_backward_type default_forward_math default_backward_math forward_type "
-        "backward_type forward_math backward_math scale_bias torch_pooling rampup_interval rampup_lr",
+        "forward_type backward_type forward_math backward_math torch_pooling rampup_interval rampup_lr",
     ),
     _Fork(
         "MobileNet-YOLO (eric612/MobileNet-YOLO)",
-        "Upsample Yolov3DetectionOutput",
-        "upsample_param reorg_param yolov3_detection_output_param",
+        "Yolov3 Yolov3DetectionOutput",
+        "reorg_param yolov3_param yolov3_detection_output_param",
     ),
-    _Fork("MobileNet ports", "ConvolutionDepthwise DepthwiseConvolution", ""),
-    _Fork("ShuffleNet (farmingyard/ShuffleNet)", "ShuffleChannel", "shuffle_channel_param"),
-    _Fork("SENet (hujie-frank/SENet)", "Axpy", ""),
-    _Fork("waifu2x (lltcggie/caffe)", "CropCenter", "crop_center_param"),
     _Fork("HED", "ImageLabelmapData", ""),
     _Fork(
         "C3D",

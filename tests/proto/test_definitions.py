@@ -88,7 +88,7 @@ MISTAKES = {
     "InnerProductParameter. Did you mean 'num_output'?",
     'layer { param { name: "w" } name: "f" num_output: 2 }': "layer 'f': unknown field 'num_output' in "
     "LayerParameter. It belongs inside convolution_param or",
-    "layer { permute_param { order: 1 } }": "SSD (weiliu89/caffe)",
+    "layer { multibox_loss_param { loc_weight: 1 } }": "SSD (weiliu89/caffe)",
     "layers { type: VIDEO_DATA }": "C3D",
     "layers { type: CONVOLUTON }": "Did you mean 'CONVOLUTION'?",
     'layers { type: "ReLU" }': "belongs in a `layer` block",
@@ -166,8 +166,8 @@ def test_a_foreign_message_is_read_by_field_name():
 
 
 def test_fork_of():
-    assert fork_of("PriorBox") == "SSD (weiliu89/caffe)"
-    assert re.match("SegNet.* or PSPNet", fork_of("BN"))
+    assert fork_of("MultiBoxLoss") == "SSD (weiliu89/caffe)"
+    assert re.match("SegNet", fork_of("DenseImageData"))
     assert fork_of("Convolution") is None
 
 

@@ -12,10 +12,14 @@ class Dropout(RandomLayer, type="Dropout", bottoms=1, tops=1):
 
     param: DropoutParameter
 
+    @property
+    def _drops(self) -> bool:
+        return self.phase == TRAIN or self.param.sample_weights_test
+
     def value(self, x: Tensor) -> Tensor:
-        if self.phase != TRAIN:
-            return x
-        ratio = self.param.dropout_ratio
+        ratio, scale_train = self.param.dropout_ratio, self.param.scale_train
+        if not self._drops:
+            return x if scale_train else x * (1 - ratio)
         if not 0 <= ratio < 1:
             raise DefinitionError(f"dropout_ratio must be at least 0 and less than 1, not {ratio:g}")
-        return where(self.uniform(x) >= ratio, x * (1 / (1 - ratio)), 0)
+        return where(self.uniform(x) >= ratio, x * (1 / (1 - ratio)) if scale_train else x, 0)

@@ -7,20 +7,10 @@ import numpy as np
 from caffelite.engine import Array, Blob
 from caffelite.errors import DefinitionError, ShapeError, warn
 from caffelite.layers.base import Layer
+from caffelite.layers.detection.boxes import moved
 from caffelite.layers.detection.nms import suppress
 from caffelite.layers.vision.geometry import image_shape
 from caffelite.proto.caffe_pb2 import DetectionOutputParameter, PriorBoxParameter
-
-
-def moved(corners: Array, deltas: Array, extra: float = 0) -> Array:
-    """Boxes with their centres shifted by a share of their size, and that size scaled by an exponential.
-
-    The four coordinates are on the first axis. A box's size is the difference of its corners, plus `extra`.
-    """
-    size = corners[2:] - corners[:2] + extra
-    with np.errstate(over="ignore", invalid="ignore"):
-        centre, half = corners[:2] + (deltas[:2] + 0.5) * size, np.exp(deltas[2:]) * size / 2
-        return np.concatenate([centre - half, centre + half])
 
 
 class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 4), tops=1):
@@ -44,7 +34,7 @@ class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 4), tops=1):
             raise DefinitionError("to clip boxes that are in pixels, the image must be a fourth bottom")
         if param.save_output_param.output_directory or param.save_file:
             warn(f"DetectionOutput layer '{self.name}' writes no files: read the detections from its top.")
-        top[0].reshape(1, 1, self._padded_length(bottom[0].shape[0]) or 1, 7)
+        top[0].reshape(1, 1, self._padded_length(self._batch(bottom)) or 1, 7)
         self.reshape(bottom, top)
 
     def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
@@ -62,14 +52,9 @@ class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 4), tops=1):
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         batch, priors = self._batch(bottom), bottom[2].data
         priors = priors[0].reshape(priors.shape[1], -1, 4)
-        offsets, scores = bottom[0].data.reshape(-1), bottom[1].data.reshape(-1)
+        offsets, scores = (blob.data.reshape(batch, blob.count // (batch or 1)) for blob in bottom[:2])
         limits = np.array(image_shape(bottom[3].shape)[:1:-1] * 2) - 1 if self._clips_pixels else 1
-        found = [
-            self._detect(image, self._decode(deltas, priors, limits), confidences)
-            for image, deltas, confidences in zip(
-                range(batch), *(x.reshape(batch or 1, -1) for x in (offsets, scores)), strict=False
-            )
-        ]
+        found = [self._detect(n, self._decode(offsets[n], priors, limits), scores[n]) for n in range(batch)]
         count = sum(map(len, found))
         rows = np.zeros((max(count, self._padded_length(batch)) or batch, 7), np.float32)
         if count:

@@ -4,7 +4,8 @@ from math import prod
 
 import numpy as np
 
-from caffelite.engine import Softmax, Tensor, log, maximum, where, with_gradient
+from caffelite.engine import Softmax, Tensor, constant, log, maximum, where, with_gradient
+from caffelite.errors import DefinitionError
 from caffelite.layers.losses.labels import Labels, normalizer
 from caffelite.layers.op_layer import OpLayer
 from caffelite.proto.caffe_pb2 import LossParameter
@@ -23,7 +24,19 @@ class SoftmaxWithLoss(OpLayer, type="SoftmaxWithLoss", bottoms=2, tops=(1, 2)):
         labels = Labels(label, x, self.layer_param.softmax_param.axis, self.param)
         p = Softmax(labels.axis)(x)
         chosen = where(labels.one_hot, p, 0).sum([labels.axis])
-        total = where(labels.counted, -log(maximum(chosen, _SMALLEST)), 0).sum().reshape()
+        losses, errors = -log(maximum(chosen, _SMALLEST)), p - labels.one_hot
+        if self.param.weight_by_label_freqs:
+            weights = self._class_weights(labels)
+            losses, errors = losses * weights, errors * weights
+        total = where(labels.counted, losses, 0).sum().reshape()
         divisor = normalizer(self.param, labels.counted, batch=prod(x.shape[: labels.axis]))
-        errors = where(labels.counted, p - labels.one_hot, 0)
+        errors = where(labels.counted, errors, 0)
         return [with_gradient(total / divisor, [x], lambda _, weight: [errors * (weight / divisor)]), p]
+
+    def _class_weights(self, labels: Labels) -> Tensor:
+        weights, one_hot = self.param.class_weighting, labels.one_hot
+        if len(weights) != one_hot.shape[labels.axis]:
+            raise DefinitionError(
+                f"{one_hot.shape[labels.axis]} classes need as many class_weighting, not {len(weights)}"
+            )
+        return (one_hot * constant(weights).aligned(labels.axis, one_hot.ndim)).sum([labels.axis])

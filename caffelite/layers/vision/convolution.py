@@ -83,3 +83,15 @@ class Deconvolution(Convolution, type="Deconvolution"):
         if min(space, default=1) < 1:
             raise ShapeError(f"pad {tuple(w.pad for w in self.windows)} leaves nothing of the result")
         return engine.TransposedConvolution(self.windows, space, self.param.group)(x, weights)
+
+
+class DepthwiseConvolution(Convolution, type="DepthwiseConvolution"):
+    """Another name for Convolution: `group` must be written out."""
+
+
+class ConvolutionDepthwise(Convolution, type="ConvolutionDepthwise"):
+    """A Convolution with one kernel for each channel, whatever `group` and `num_output` say."""
+
+    def parameters(self, *shapes: Shape) -> Iterator[Learned]:
+        self.param.group = self.param.num_output = shapes[0][canonical_axis(self.param.axis, shapes[0])]
+        return super().parameters(*shapes)

@@ -1,10 +1,14 @@
 """Layers that change the size of an image without weights."""
 
-from caffelite.engine import Shape, Tensor
-from caffelite.errors import DefinitionError
+from itertools import product
+
+import numpy as np
+
+from caffelite.engine import Array, Shape, Tensor, constant, current_graph, equal, full, gather, pad, truncate, where
+from caffelite.errors import DataError, DefinitionError, ShapeError
 from caffelite.layers.op_layer import OpLayer
 from caffelite.layers.vision.geometry import image_shape
-from caffelite.proto.caffe_pb2 import UpsampleParameter
+from caffelite.proto.caffe_pb2 import CropCenterParameter, InterpParameter, UpsampleParameter
 
 
 class Upsample(OpLayer, type="Upsample", bottoms=(1, 2), tops=1):
@@ -35,4 +39,89 @@ class Upsample(OpLayer, type="Upsample", bottoms=(1, 2), tops=1):
 
 
 def _unpooled(x: Tensor, mask: Tensor, size: Shape) -> Tensor:
-    raise NotImplementedError
+    """As a gather. Each value has a block of the result, and its window reaches at most into the blocks around."""
+    if mask.shape != x.shape or not all(x.shape[2:]) or min(size) < 1:
+        raise ShapeError("the values and the mask must have the same shape, and neither they nor the top may be empty")
+    batch, channels = x.shape[:2]
+    steps = [max(round(new / old), 1) for new, old in zip(size, x.shape[2:], strict=True)]
+    blocks = [-(-new // step) for new, step in zip(size, steps, strict=True)]
+    current_graph().check(_strays(mask, size, steps), _check_no_strays)
+
+    rows, columns = np.indices((blocks[0] * steps[0], blocks[1] * steps[1]))
+    places = constant((rows * size[1] + columns).reshape(1, blocks[0], steps[0], blocks[1], steps[1], 1))
+    framed = [pad(t, 2, [1, 1], [n + 2 for n in blocks], fill) for t, fill in ((x, 0), (mask, -1))]
+    y = full((), 0)
+    for i, j in product(range(3), repeat=2):  # where two values claim a cell, the later one has it
+        values, claims = (
+            t[..., i : i + blocks[0], j : j + blocks[1]]
+            .transpose(0, 2, 3, 1)
+            .reshape(batch, blocks[0], 1, blocks[1], 1, channels)
+            for t in framed
+        )
+        y = where(equal(claims, places), values, y)
+    return y.reshape(batch, *rows.shape, channels).transpose(0, 3, 1, 2)[..., : size[0], : size[1]]
+
+
+def _strays(mask: Tensor, size: Shape, steps: list[int]) -> Tensor:
+    """How many places are outside the result, or too far from their value's block."""
+    row = truncate(mask / constant(size[1]))
+    near = (mask >= 0) * (row < constant(size[0])) * equal(mask, truncate(mask))
+    for axis, (place, step) in enumerate(zip((row, mask - row * constant(size[1])), steps, strict=True), 2):
+        block = constant(np.arange(mask.shape[axis]) * step).aligned(axis, 4)
+        near = near * (place >= block - step) * (place < block + 2 * step)
+    return (1 - near).sum()
+
+
+def _check_no_strays(count: Array) -> None:
+    if count.any():
+        raise DataError(
+            "the mask does not come from pooling an image of the top's size: check upsample_h, upsample_w and pad_out"
+        )
+
+
+class Interp(OpLayer, type="Interp", bottoms=1, tops=1):
+    """Bilinear resizing in which the corner pixels keep their places."""
+
+    param: InterpParameter
+
+    def value(self, x: Tensor) -> Tensor:
+        param, (_, _, height, width) = self.param, image_shape(x.shape)
+        if max(param.pad_beg, param.pad_end) > 0:
+            raise DefinitionError("pad_beg and pad_end must not be positive")
+        if min(height, width) + param.pad_beg + param.pad_end < 1:
+            raise ShapeError("there is nothing to resize")
+        x = x[..., -param.pad_beg : height + param.pad_end, -param.pad_beg : width + param.pad_end]
+        height, width = self._size(x.shape[2:])
+        return _stretched(_stretched(x, 3, width), 2, height)
+
+    def _size(self, old: Shape) -> Shape:
+        param = self.param
+        factors = param.HasField("zoom_factor") + param.HasField("shrink_factor")
+        if min(param.zoom_factor, param.shrink_factor) >= 1:
+            if factors != 1 and min(param.height, param.width) >= 1:
+                return param.height, param.width
+            if factors:
+                return tuple((size - 1) // param.shrink_factor * param.zoom_factor + 1 for size in old)
+        raise DefinitionError("give height and width, or zoom_factor, or shrink_factor, each at least 1")
+
+
+def _stretched(x: Tensor, axis: int, size: int) -> Tensor:
+    old = x.shape[axis]
+    if size == old:
+        return x
+    source = np.arange(size, dtype=np.float32) * np.float32((old - 1) / max(size - 1, 1))
+    swap = [axis if n == 0 else 0 if n == axis else n for n in range(x.ndim)]
+    low, high = (gather(x.transpose(*swap), constant(np.minimum(source // 1 + n, old - 1))) for n in (0, 1))
+    return (low + (high - low) * constant(source % 1).aligned(0, x.ndim)).transpose(*swap)
+
+
+class CropCenter(OpLayer, type="CropCenter", bottoms=1, tops=1):
+    """Removes `crop_size` elements from both ends of each axis."""
+
+    param: CropCenterParameter
+
+    def value(self, x: Tensor) -> Tensor:
+        margins = list(self.param.crop_size)
+        if len(margins) != x.ndim or any(0 < 2 * m >= size for m, size in zip(margins, x.shape, strict=True)):
+            raise ShapeError(f"crop_size {margins} must have a margin for each axis, and leave something of it")
+        return x[tuple(slice(m, size - m) for m, size in zip(margins, x.shape, strict=True))]
