@@ -85,7 +85,7 @@ ANY_SIZE = {
 }
 ONE_SIZE = {
     "connected": conv(2) + "[connected] output=5 activation=leaky [connected] output=3 [softmax]",
-    "crop": "[crop] crop_height=4 crop_width=8 " + conv(2),
+    "crop": conv(2) + "[crop] crop_height=4 crop_width=8 [maxpool]",  # OpenCV misplaces any weights after it
     "crop, noadjust": "[crop] crop_height=5 crop_width=5 noadjust=1 " + conv(2),
 }
 
@@ -151,6 +151,7 @@ MISTAKES = {
     "[convolutional] filters=3 xnor=1": ":7: xnor=1 .* not supported",
     "[convolutional] filters=3 pad=true": ":7: .* write 1 or 0",
     "[dropout] activation=leeky": ":6: .* Did you mean 'leaky'",
+    "[dropout] activation=": ":6: activation= .* is unknown",
     "[dropout] oops": ":6: expected .* not 'oops'",
     "[dropout] [route] layers=1": ":7: .* must name an earlier layer",
     "[avgpool] size=2": ":6: .* robodnn",

@@ -93,7 +93,7 @@ def read_cfg(content: bytes, origin: str) -> list[Section]:
             sections.append(Section(header[1], origin, number))
         elif sections and (pair := re.fullmatch(r"(\w+)\s*=(.*)", text)):
             key, value, section = pair[1], re.sub(r"\s*([,()])\s*", r"\1", pair[2].strip()), sections[-1]
-            if value and section.entries.setdefault(key, Entry(value, number)).text != value:
+            if section.entries.setdefault(key, Entry(value, number)).text != value:
                 section.refuse(key, f"is given another value on line {number}")
         elif text:
             expected = "[section] or key=value" if sections else "[net], in UTF-8 text"

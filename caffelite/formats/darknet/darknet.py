@@ -8,7 +8,7 @@ from caffelite.errors import FormatError
 from caffelite.formats.darknet.cfg import Section
 from caffelite.formats.darknet.translator import INPUT, Handler, Translator
 
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, dict[str, int | str | None]] = {
     "convolutional": {"flipped": 0, "binary": 0, "xnor": 0, "antialiasing": 0, "share_index": None, "coordconv": 0},
     "maxpool": {"maxpool_depth": 0, "antialiasing": 0},
     "region": {"coords": 4, "tree": None, "background": 0},

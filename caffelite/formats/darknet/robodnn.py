@@ -66,7 +66,7 @@ class RoboDNN(Translator):
         if "mean" not in net and "std" not in net:
             return x
         channels = self.shape(x)[1]
-        mean, std = np.array(net.numbers("mean")), np.array(net.numbers("std"))
+        mean, std = (np.array(net.numbers(key)[:channels]) for key in ("mean", "std"))
         if len(mean) != channels:
             net.refuse("mean", f"must have a number for each of the {channels} channels")
         if len(std) != channels or not std.all():
