@@ -64,7 +64,7 @@ _EXPORTS = {
     "timer": ["Timer"],
 }  # fmt: skip
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-_SUBMODULES = ["_caffe", "log", "coord_map", "draw", "io", "layers", "net_spec", "db", "formats", "proto"]
+_SUBMODULES = ["_caffe", "log", "coord_map", "draw", "io", "layers", "net_spec", "db", "dnn", "formats", "proto"]
 __all__ = [*_HOMES, *_SUBMODULES]
 
 

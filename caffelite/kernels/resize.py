@@ -14,40 +14,49 @@ _ONE = 2048
 _WORD = 4  # the bytes that a lane gathers
 
 
-def bilinear(x: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
-    """Resize (planes, height, width, channels), on the calling thread."""
+def bilinear(x: NDArray[np.uint8], height: int, width: int, zoom: float | None = None) -> NDArray[np.uint8]:
+    """Resize (planes, height, width, channels), on the calling thread. `zoom` is as in `between`."""
     planes, old_height, old_width, channels = x.shape
     rows = np.ascontiguousarray(x).reshape(planes, old_height, -1)
     if rows.shape[2] < _WORD:
         rows = np.pad(rows, [(0, 0), (0, 0), (0, _WORD)])
     y = np.empty((planes, height, width, channels), np.uint8)
-    down, along = _row_taps(old_height, height), _column_taps(old_width, width, channels)
+    down, along = _row_taps(old_height, height, zoom), _column_taps(old_width, width, zoom, channels)
     sums = np.empty((2, width * channels), np.int32)
     addresses = (array.ctypes.data for array in (rows, y, down, along, sums))
     call_alone(_bilinear, (channels < _WORD,), *addresses, *rows.shape, height, width * channels)
     return y
 
 
-def _taps(old: int, new: int, *, flat_edges: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The two positions that each new one lies between, and their weights: both (2, new)."""
-    position = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
+def between(
+    old: int, new: int, zoom: float | None, *, flat_edges: bool
+) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """The two positions that each new one lies between, and their weights: both (2, new).
+
+    `zoom` is the factor from which the new size was rounded. By default it is the ratio of the sizes.
+    """
+    position = ((np.arange(new) + 0.5) * (1 / (zoom or new / old)) - 0.5).astype(np.float32)
     if flat_edges:
         position = position.clip(0, old - 1)
     first = np.floor(position)
-    weights = np.rint(np.array([1 - (position - first), position - first]) * _ONE)
-    return np.array([first, first + 1], np.int64).clip(0, old - 1), weights.astype(np.int64)
+    return np.array([first, first + 1], np.int64).clip(0, old - 1), np.array([1 - (position - first), position - first])
+
+
+def _taps(old: int, new: int, zoom: float | None, *, flat_edges: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    positions, weights = between(old, new, zoom, flat_edges=flat_edges)
+    return positions, np.rint(weights * _ONE).astype(np.int64)
 
 
 @lru_cache(256)
-def _row_taps(old: int, new: int) -> NDArray[np.int64]:
+def _row_taps(old: int, new: int, zoom: float | None) -> NDArray[np.int64]:
     """(new, tap, [row, weight])"""
-    return np.array(_taps(old, new, flat_edges=False)).T.copy()
+    return np.array(_taps(old, new, zoom, flat_edges=False)).T.copy()
 
 
 @lru_cache(256)
-def _column_taps(old: int, new: int, channels: int) -> NDArray[np.int32]:
+def _column_taps(old: int, new: int, zoom: float | None, channels: int) -> NDArray[np.int32]:
     """(tap, [the offset of a word within the row, the bit of that word where the byte starts, weight], byte)"""
-    columns, weights = _taps(old, new, flat_edges=True)
+    columns, weights = _taps(old, new, zoom, flat_edges=True)
     offsets = (columns[..., np.newaxis] * channels + np.arange(channels)).reshape(2, -1)
     words = np.minimum(offsets[[0, 0]] if channels < _WORD else offsets, max(old * channels - _WORD, 0))
     return np.stack([words, 8 * (offsets - words), weights.repeat(channels, axis=1)], axis=1).astype(np.int32, "C")

@@ -1,0 +1,204 @@
+"""cv2.dnn's Net, on top of caffelite's."""
+
+import copy
+from collections.abc import Sequence
+from time import perf_counter_ns
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+import caffelite.net
+from caffelite.dnn import custom
+from caffelite.dnn.images import Scalar, per_channel
+from caffelite.dnn.layer import Layer, separate_tops, unique
+from caffelite.engine import Array, Blob
+from caffelite.errors import DataError, DefinitionError, WeightsError, blaming, did_you_mean
+from caffelite.layers import TEST
+from caffelite.net import weights
+from caffelite.net.filtering import is_included
+from caffelite.proto import NetDefinition, StoredBlob, StoredLayer, decode_blob, encode_blob
+from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, NetState, Phase
+
+LayerKey = int | str
+"""A layer's number or its name."""
+
+
+class Net:
+    """What the `readNet` functions give.
+
+    It is built at the first `forward`, for the inputs that it has by then. Up to that moment a program can register
+    layers and supply weights.
+    """
+
+    def __init__(self, definition: NetDefinition, stored: Sequence[StoredLayer] = (), origin: str = "") -> None:
+        """`stored` are weights from the file `origin`. The definition is used up."""
+        self._origin = origin or definition.origin
+        self._source = definition
+        self._definitions: dict[Layer, tuple[LayerParameter, int]] = {}
+        self._inputs: dict[str, Blob | None] = {}
+        self._layers = {"_input": Layer("_input", "", [])}
+        self._net: caffelite.net.Net | None = None
+        self._last_run = 0, self._layers["_input"]
+
+        state = NetState(phase=Phase.ValueType(TEST), stage=definition.param.state.stage)
+        kept = [(param, index) for index, param in enumerate(definition.param.layer) if is_included(param, state)]
+        names = [param.top[0] if param.type == "Convolution" and param.top else param.name for param, _ in kept]
+        separate_tops(param for param, _ in kept)
+        weighted = [source for source in stored if source.blobs]
+        for name, (param, index) in zip(names, kept, strict=True):
+            if param.type == "Input":
+                self._inputs.update(dict.fromkeys(param.top))
+                continue
+            layer = Layer(unique(name, self._layers), param.type, param.top or param.bottom, _take(param, weighted))
+            self._layers[layer.name], self._definitions[layer] = layer, (param, index)
+        read = {name for param, _ in kept for name in param.bottom}
+        self._unconnected = tuple(layer.name for layer, (p, _) in self._definitions.items() if read.isdisjoint(p.top))
+
+    def setInput(self, blob: ArrayLike, name: str = "", scalefactor: float = 1.0, mean: Scalar | None = None) -> None:
+        """Let an input, by default the first, be a copy of `(blob - mean) * scalefactor`, of any shape."""
+        name = name or next(iter(self._inputs), "")
+        if name not in self._inputs:
+            raise DefinitionError(f"The net has no input '{name}'. Its inputs are {list(self._inputs)}.")
+        array = np.asarray(blob)
+        if not array.ndim or not array.size or array.dtype.kind not in "buif":
+            raise DataError(f"input '{name}' must be an array of numbers, not {array.dtype} of shape {array.shape}")
+        if mean is not None and array.ndim > 1:
+            array = array - per_channel(mean, array.shape[1]).reshape(-1, *[1] * (array.ndim - 2))
+        target = self._inputs[name] = self._inputs[name] or Blob()
+        target.reshape(array.shape)
+        target.assign(array if scalefactor == 1 else array * np.float32(scalefactor))
+
+    @overload
+    def forward(self, outputName: str = "") -> Array: ...  # type: ignore[overload-overlap]
+    @overload
+    def forward(self, outputName: Sequence[str]) -> tuple[Array, ...]: ...
+    def forward(self, outputName: str | Sequence[str] = "") -> Array | tuple[Array, ...]:
+        """The first output of the last layer, of the named layer, or of each of a list of layers."""
+        if isinstance(outputName, str):
+            return self.forward([outputName or next(reversed(self._layers))])[0]
+        layers = [self.getLayer(name) for name in outputName]
+        return self._run(layers, [name for layer in layers for name in layer.outputs[:1]])
+
+    def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Array, ...], ...]:
+        """All outputs of each of these layers."""
+        layers = [self.getLayer(name) for name in outBlobNames]
+        arrays = iter(self._run(layers, [name for layer in layers for name in layer.outputs]))
+        return tuple(tuple(next(arrays) for _ in layer.outputs) for layer in layers)
+
+    def empty(self) -> bool:
+        return not self._definitions
+
+    def getLayerNames(self) -> tuple[str, ...]:
+        return tuple(self._layers)[1:]
+
+    def getLayerId(self, layer: str) -> int:
+        return list(self._layers).index(layer) if layer in self._layers else -1
+
+    def getLayer(self, layerId: LayerKey) -> Layer:
+        if not isinstance(layerId, str):
+            if not 0 <= layerId < len(self._layers):
+                raise DefinitionError(f"The net has no layer {layerId}: the last is {len(self._definitions)}.")
+            return list(self._layers.values())[layerId]
+        if layerId not in self._layers:
+            writers = [layer.name for layer in self._definitions if layerId in layer.outputs]
+            hint = f" It is a blob of layer '{writers[0]}'." if writers else did_you_mean(layerId, self._layers)
+            raise DefinitionError(f"The net has no layer '{layerId}'.{hint}")
+        return self._layers[layerId]
+
+    def getLayerTypes(self) -> tuple[str, ...]:
+        return tuple(sorted({layer.type or "__NetInputLayer__" for layer in self._layers.values()}))
+
+    def getLayersCount(self, layerType: str) -> int:
+        return sum(layer.type == layerType for layer in self._definitions)
+
+    def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
+        """The layers of which no top is read."""
+        return self._unconnected
+
+    def getUnconnectedOutLayers(self) -> NDArray[np.int32]:
+        return np.array([self.getLayerId(name) for name in self.getUnconnectedOutLayersNames()], np.int32)
+
+    def getParam(self, layer: LayerKey, numParam: int = 0) -> Array:
+        blobs = self.getLayer(layer).blobs
+        if not 0 <= numParam < len(blobs):
+            raise WeightsError(f"layer {layer!r} has {len(blobs)} blobs, and so no blob {numParam}")
+        return blobs[numParam]
+
+    def setParam(self, layer: LayerKey, numParam: int, blob: ArrayLike) -> None:
+        self.getParam(layer, numParam)
+        found = self.getLayer(layer)
+        found.blobs = [blob if number == numParam else old for number, old in enumerate(found.blobs)]
+
+    def getPerfProfile(self) -> tuple[int, NDArray[np.float64]]:
+        """The last forward pass's nanoseconds, in all and by layer. Layers run fused, so its last one has them all."""
+        total, last = self._last_run
+        return total, np.array([total * (layer is last) for layer in self._definitions], np.float64)
+
+    def _leave_to_the_engine(self, *choice: Any, **named: Any) -> None:
+        """Accepted, and without effect."""
+
+    setPreferableBackend = setPreferableTarget = enableFusion = enableWinograd = _leave_to_the_engine
+
+    def _run(self, layers: Sequence[Layer], names: Sequence[str]) -> tuple[Array, ...]:
+        if not layers or not all(layer.outputs for layer in layers):
+            raise DefinitionError(f"forward needs layers that have outputs, not {[layer.name for layer in layers]}")
+        net = self._net or self._build()
+        start, last = perf_counter_ns(), max(layers, key=self._positions.__getitem__)
+        blobs = [net.blobs[name] for name in names]
+        net.runner.forward(0, self._positions[last], *blobs)
+        self._last_run = perf_counter_ns() - start, last
+        return tuple(
+            blob.data_storage.array(blob.shape if len(blob.shape) > 1 else (blob.count, 1), live=False)
+            for blob in blobs
+        )
+
+    def _build(self) -> caffelite.net.Net:
+        whole = NetParameter(name=self._source.param.name, state=self._source.param.state)
+        given = {name: blob for name, blob in self._inputs.items() if blob}
+        if missing := [name for name in self._inputs if name not in given]:
+            raise DefinitionError(f"Call setInput before forward: nothing was given for {missing}.")
+        for name, blob in given.items():
+            whole.layer.add(name=name, type="Input", top=[name]).input_param.shape.add(dim=blob.shape)
+        lines: list[int | None] = [None] * len(given)
+        for layer, (param, index) in self._definitions.items():
+            with blaming(f"{self._source.where(index)}: layer '{param.name}'"):
+                whole.layer.append(_as_opencv_runs_it(param, layer.stored))
+            lines += self._source.lines[index : index + 1]
+        net = caffelite.net.Net(NetDefinition(whole, self._source.origin, lines), TEST)
+
+        sites, tops = net.wiring.sites, {name for param in whole.layer for name in param.top}
+        splits = {site for site in sites if site.layer.type == "Split" and site.tops[0].name not in tops}
+        written = [number for number, site in enumerate(sites) if site not in splits][len(given) :]
+        self._positions = dict(zip(self._definitions, written, strict=True))
+        built = {layer: sites[number].layer for layer, number in self._positions.items()}
+        stored = [StoredLayer(new.name, layer.weights_for(new)) for layer, new in built.items() if new.blobs]
+        weights.load(net.wiring.layers, [(self._origin, stored)], strict=True)
+        for layer, new in built.items():
+            layer.built, layer.stored = new, []
+        for name, blob in given.items():
+            self._inputs[name] = net.blobs[name]
+            net.blobs[name].copy_from(blob)
+        self._net = net
+        return net
+
+
+def _take(param: LayerParameter, weighted: list[StoredLayer]) -> list[StoredBlob]:
+    """Remove and return a layer's weights: those of its first namesake, or else those in its definition."""
+    inline = list(map(decode_blob, param.blobs))
+    param.ClearField("blobs")
+    namesakes = [number for number, source in enumerate(weighted) if source.name == param.name]
+    return weighted.pop(namesakes[0]).blobs if namesakes else inline
+
+
+def _as_opencv_runs_it(written: LayerParameter, stored: Sequence[StoredBlob]) -> LayerParameter:
+    param = copy.deepcopy(written)
+    if custom.delegate(param):
+        param.blobs.extend(encode_blob(blob.data) for blob in stored)
+    elif param.type == "PriorBox":
+        priors = param.prior_box_param
+        priors.clip, priors.fractional_sizes = priors.clip or not priors.HasField("clip"), True
+    elif param.type == "DetectionOutput":
+        output = param.detection_output_param
+        output.layout, output.confidence_threshold = output.OPENCV, output.confidence_threshold
+    return param

@@ -1,0 +1,46 @@
+"""Giving OpenCV 5 back the readers that it dropped."""
+
+import importlib
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from caffelite.dnn import custom, readers
+from caffelite.errors import CaffeError
+
+
+def install(replace: bool = False) -> None:
+    """Let `cv2.dnn` read Caffe's and Darknet's files through caffelite, for code that cannot be edited.
+
+    An OpenCV that still has its own readers keeps them, unless `replace` is set. Other formats stay with OpenCV.
+    """
+    try:
+        cv2: Any = importlib.import_module("cv2")
+    except ImportError as error:
+        raise CaffeError("install() needs OpenCV. Without it, use `from caffelite import dnn` for cv2.dnn.") from error
+    present = getattr(cv2.dnn, "readNetFromCaffe", None)
+    if present is readers.readNetFromCaffe or (present and not replace):
+        return
+    for reader in readers.READERS.values():
+        setattr(cv2.dnn, reader.__name__, reader)
+    cv2.dnn.readNet = _sharing_formats(cv2.dnn.readNet)
+    cv2.dnn_registerLayer = _both(cv2.dnn_registerLayer, custom.registerLayer)
+    cv2.dnn_unregisterLayer = _both(cv2.dnn_unregisterLayer, custom.unregisterLayer)
+
+
+def _sharing_formats(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(theirs)
+    def readNet(*arguments: Any, **named: Any) -> Any:
+        kind, definition, weights = readers.identify(*arguments[:3], **named)  # a fourth chooses OpenCV's engine
+        return readers.READERS[kind](definition, weights) if kind in readers.READERS else theirs(*arguments, **named)
+
+    return readNet
+
+
+def _both(theirs: Callable[..., None], ours: Callable[..., None]) -> Callable[..., None]:
+    @wraps(theirs)
+    def call(*arguments: Any) -> None:
+        theirs(*arguments)
+        ours(*arguments)
+
+    return call

@@ -1,0 +1,269 @@
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import caffelite
+from caffelite import dnn
+from caffelite.errors import DefinitionError, FormatError, ShapeError, WeightsError
+from caffelite.testing import EXACT, WHOLE_NET, assert_close
+
+INPUT = 'input: "x" input_shape { dim: 1 dim: 3 dim: 8 dim: 8 }\n'
+X = np.random.default_rng(0).normal(size=(2, 3, 9, 11)).astype(np.float32)
+
+
+def layer(name, kind, bottoms, tops, fields=""):
+    ends = [f'{side}: "{blob}"' for side, blobs in (("bottom", bottoms), ("top", tops)) for blob in blobs.split()]
+    return f'layer {{ name: "{name}" type: "{kind}" {" ".join(ends)} {fields} }}\n'
+
+
+def convolution(name, bottom, top, outputs):
+    fillers = 'weight_filler { type: "gaussian" std: 0.2 } bias_filler { type: "gaussian" }'
+    fields = f"convolution_param {{ num_output: {outputs} kernel_size: 3 {fillers} }}"
+    return layer(name, "Convolution", bottom, top, fields)
+
+
+def head(name, outputs):
+    permute = layer(f"{name}_p", "Permute", f"{name}_c", f"{name}_p", "permute_param { order: [0, 2, 3, 1] }")
+    return convolution(f"{name}_c", "x", f"{name}_c", outputs) + permute + layer(name, "Flatten", f"{name}_p", name)
+
+
+BRANCHES = (
+    convolution("conv", "x", "a", 4)
+    + layer("twice", "ReLU", "a", "a")
+    + layer("twice", "TanH", "a", "z")
+    + layer("fork", "Split", "a", "a1")
+    + layer("slice", "Slice", "a1", "b c", "slice_param { slice_point: 2 }")
+    + layer("sum", "Eltwise", "b c", "d")
+    + layer("halves", "Slice", "a1", "e f", "slice_param { slice_point: 2 }")
+    + layer("hush", "Silence", "f", "")
+)
+SSD = (
+    head("loc", 4)
+    + head("conf", 3)
+    + layer("priors", "PriorBox", "loc_c x", "priors", "prior_box_param { min_size: 4.5 variance: 0.1 }")
+    + layer(
+        "out", "DetectionOutput", "loc conf priors", "out",
+        "detection_output_param { num_classes: 3 background_label_id: 0 share_location: true keep_top_k: 150 "
+        "code_type: CENTER_SIZE nms_param { nms_threshold: 0.4 top_k: 50 } }",
+    )
+)  # fmt: skip
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Writes a net with random weights, and gives the two paths."""
+
+    def save(layers):
+        files = tmp_path / "net.prototxt", tmp_path / "net.caffemodel"
+        files[0].write_text(INPUT + layers)
+        caffelite.Net(files[0]).save(files[1])
+        return tuple(map(str, files))
+
+    return save
+
+
+def read(layers):
+    return dnn.readNetFromCaffe((INPUT + layers).encode())
+
+
+def run(net, *names, x=X):
+    net.setInput(x)
+    return net.forward(*names)
+
+
+@pytest.mark.parametrize("layers", [BRANCHES, SSD], ids=["branches", "ssd"])
+def test_names_and_outputs_are_opencvs(layers, saved, cv2):
+    files = saved(layers)
+    ours, theirs = dnn.readNetFromCaffe(*files), cv2.dnn.readNetFromCaffe(*files)
+    for method in "getLayerNames", "getLayerTypes", "getUnconnectedOutLayersNames", "getUnconnectedOutLayers", "empty":
+        np.testing.assert_array_equal(getattr(ours, method)(), getattr(theirs, method)(), strict=True)
+    for name in "", *theirs.getLayerNames():
+        assert ours.getLayerId(name) == theirs.getLayerId(name)
+        assert_close(run(ours, name), run(cv2.dnn.readNetFromCaffe(*files), name), WHOLE_NET, name)
+
+
+def test_the_constants_are_opencvs(cv2):
+    names = [name for name in dir(cv2.dnn) if name.startswith(("DNN_BACKEND", "DNN_TARGET"))]
+    assert [getattr(dnn, name) for name in names] == [getattr(cv2.dnn, name) for name in names]
+
+
+def test_a_layer_gives_its_own_values_and_they_last(saved):
+    net = dnn.readNet(*saved(BRANCHES))
+    before, after = run(net, ["a", "twice"])
+    kept = before.copy()
+    run(net, ["a", "twice"], x=-X)
+    assert before.min() < 0
+    assert_close(after, np.maximum(kept, 0), EXACT)
+    assert_close(before, kept, EXACT)
+    assert [len(tops) for tops in net.forwardAndRetrieve(["slice", "sum"])] == [2, 1]
+    total, by_layer = net.getPerfProfile()
+    assert (total, len(by_layer)) == (by_layer.sum(), len(net.getLayerNames()))
+
+
+def test_every_way_to_name_the_files_gives_the_same_net(saved):
+    text, weights = saved(BRANCHES)
+    buffers = [np.fromfile(path, np.uint8) for path in (text, weights)]
+    expected = run(dnn.readNetFromCaffe(prototxt=Path(text), caffeModel=Path(weights)))
+    for net in (
+        dnn.readNet(weights, text),
+        dnn.readNet(text, weights),
+        dnn.readNet(model=weights, config=text, framework="Caffe"),
+        dnn.readNet("caffe", buffers[1], buffers[0]),
+        dnn.readNet(framework="caffe", bufferModel=buffers[1], bufferConfig=buffers[0]),
+        dnn.readNetFromCaffe(*buffers),
+        dnn.readNetFromCaffe(bufferProto=b"\xef\xbb\xbf" + bytes(buffers[0]), bufferModel=buffers[1]),
+    ):
+        assert_close(run(net), expected, EXACT)
+
+
+def test_an_input_is_copied_centred_and_scaled():
+    net, x = read(layer("same", "Power", "x", "y")), np.full((1, 3, 1, 1), 3, np.uint8)
+    net.setInput(x, "x", 2, (1, 5))
+    x[...] = 0
+    assert net.forward().ravel().tolist() == [4, -4, 6]
+
+
+def test_a_program_can_supply_and_change_weights():
+    net = read(layer("scale", "Scale", "x", "y"))
+    with pytest.raises(WeightsError, match=r"no caffemodel was given.*'scale'"):
+        run(net)
+    net.getLayer(net.getLayerId("scale")).blobs = [np.full((1, 3), 2)]
+    assert_close(run(net), 2 * X, EXACT)
+    net.setParam("scale", 0, np.full(3, 4))
+    assert_close(run(net), 4 * X, EXACT)
+    net.getParam("scale")[...] = 8
+    assert_close(run(net), 8 * X, EXACT)
+    with pytest.raises(WeightsError, match=r"needs blobs of shapes \[\(3,\)\], not \[\(4,\)\]"):
+        net.setParam("scale", 0, np.ones(4))
+
+
+def test_training_layers_are_left_out():
+    net = read(layer("same", "Power", "x", "y") + layer("loss", "MultiBoxLoss", "y", "z", "include { phase: TRAIN }"))
+    assert_close(run(net), X, EXACT)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda net: net.forward(), r"Call setInput.*\['x'\]"),
+        (lambda net: net.setInput(X, "data"), r"no input 'data'. Its inputs are \['x'\]"),
+        (lambda net: net.setInput(None), "must be an array"),
+        (lambda net: run(net, "d"), "It is a blob of layer 'sum'"),
+        (lambda net: run(net, "slise"), "Did you mean 'slice'"),
+        (lambda net: net.getLayer(9), "the last is 8"),
+        (lambda net: run(net, x=X[:, :2]), "stored as 4x3x3x3, but the net needs 4x2x3x3"),
+        (lambda net: (run(net), run(net, x=X[:, :2])), r"net.prototxt:2: layer 'conv'"),
+    ],
+)
+def test_mistakes_are_explained(mistake, message, saved):
+    with pytest.raises(dnn.error, match=message):
+        mistake(dnn.readNet(*saved(BRANCHES)))
+
+
+def test_other_formats_are_refused():
+    with pytest.raises(FormatError, match=r"not '\.onnx'"):
+        dnn.readNet("model.onnx")
+
+
+class Corner:
+    """Keeps the top left of its input."""
+
+    seen = []
+
+    def __init__(self, params, blobs):
+        self.seen.append((params, [blob.shape for blob in blobs]))
+
+    def getMemoryShapes(self, inputs):
+        return [[*inputs[0][:2], 2, 2]]
+
+    def forward(self, inputs):
+        return [inputs[0][..., :2, :2]]
+
+
+@pytest.fixture
+def register():
+    names = []
+    Corner.seen.clear()
+    yield lambda name, kind=Corner: (names.append(name), dnn.registerLayer(name, kind))
+    for name in names:
+        dnn.unregisterLayer(name)
+
+
+class TestCustomLayers:
+    PYTHON = layer("mine", "Python", "x", "y", 'python_param { module: "planted" layer: "Mine" }')
+
+    @pytest.mark.parametrize(
+        ("kind", "fields", "params"),
+        [
+            ("Crop", "crop_param { axis: 2 offset: [1, 2] }", {"axis": 2, "offset": (1, 2)}),
+            ("Pooling", "pooling_param { pool: AVE global_pooling: true }", {"pool": "AVE", "global_pooling": 1}),
+            ("Novel", "param { lr_mult: 1 } reshape_param { shape { dim: 4 } }", {"dim": 4}),
+        ],
+    )
+    def test_a_class_replaces_a_type(self, kind, fields, params, register):
+        net = read(layer("mine", kind, "x", "x", fields + " blobs { shape { dim: 2 } data: [1, 2] }"))
+        register(kind)
+        assert_close(run(net), X[..., :2, :2], EXACT)
+        assert Corner.seen == [(params, [(2,)])]
+
+    def test_a_python_layer_is_refused_and_nothing_is_imported(self, tmp_path, monkeypatch):
+        (tmp_path / "planted.py").write_text("")
+        monkeypatch.syspath_prepend(tmp_path)
+        with pytest.raises(DefinitionError, match=r"layer 'mine'.*registerLayer\('Mine'"):
+            run(read(self.PYTHON))
+        assert "planted" not in sys.modules
+
+    @pytest.mark.parametrize("name", ["Mine", "Python"])
+    def test_a_registered_python_layer_runs(self, name, register):
+        register(name)
+        assert_close(run(read(self.PYTHON)), X[..., :2, :2], EXACT)
+
+    def test_a_broken_promise_is_explained(self, register):
+        register("Mine", type("Liar", (Corner,), {"forward": lambda self, inputs: inputs}))
+        with pytest.raises(ShapeError, match=r"layer 'mine'.*getMemoryShapes gave \[\(2, 3, 2, 2\)\]"):
+            run(read(self.PYTHON))
+
+
+class TestInstall:
+    @pytest.fixture
+    def opencv5(self, monkeypatch):
+        """The part of OpenCV 5 that matters here."""
+        module = SimpleNamespace(dnn=SimpleNamespace(readNet=lambda *arguments, **named: "OpenCV's"), registered={})
+        module.dnn_registerLayer, module.dnn_unregisterLayer = module.registered.__setitem__, module.registered.pop
+        monkeypatch.setitem(sys.modules, "cv2", module)
+        return module
+
+    def test_only_the_dropped_formats_come_to_us(self, opencv5, saved):
+        dnn.install()
+        assert opencv5.dnn.readNetFromDarknet is dnn.readNetFromDarknet
+        assert isinstance(opencv5.dnn.readNet(*saved(BRANCHES)), dnn.Net)
+        assert opencv5.dnn.readNet("a.onnx", engine=1) == opencv5.dnn.readNet("onnx", b"content") == "OpenCV's"
+
+    def test_layers_are_registered_with_both(self, opencv5):
+        dnn.install()
+        dnn.install(replace=True)
+        opencv5.dnn_registerLayer("Novel", Corner)
+        assert opencv5.registered == {"Novel": Corner}
+        assert run(read(layer("mine", "Novel", "x", "y"))).shape == (2, 3, 2, 2)
+        opencv5.dnn_unregisterLayer("Novel")
+        with pytest.raises(DefinitionError, match="Unknown layer type: Novel"):
+            run(read(layer("mine", "Novel", "x", "y")))
+
+    def test_readers_that_exist_are_replaced_only_on_request(self, opencv5):
+        opencv5.dnn.readNetFromCaffe = print
+        dnn.install()
+        assert opencv5.dnn.readNetFromCaffe is print
+        dnn.install(replace=True)
+        assert opencv5.dnn.readNetFromCaffe is dnn.readNetFromCaffe
+
+    def test_the_manuals_examples_run(self, opencv5, saved, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        saved(SSD)
+        page = (Path(__file__).parents[2] / "docs" / "coming-from-cv2-dnn.md").read_text(encoding="utf-8")
+        scope = {"image": np.zeros((30, 40, 3), np.uint8)}
+        exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), scope)
+        assert scope["detections"].shape == (1, 1, 150, 7)
