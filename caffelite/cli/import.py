@@ -24,7 +24,7 @@ def configure(parser: Parser) -> None:
 def run(flags: Namespace) -> None:
     if len({path.resolve() for path in (flags.cfg, flags.weights, flags.prototxt, flags.caffemodel)}) < 4:
         raise FileError("the four paths must name four different files")
-    net = translate_darknet(flags.cfg, flags.weights, flags.dialect)
+    net = translate_darknet(flags.cfg, flags.weights, flags.dialect, squeeze=False)
     write_binary(flags.caffemodel, net)
     for layer in net.layer:
         layer.ClearField("blobs")

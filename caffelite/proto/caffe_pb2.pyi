@@ -3109,6 +3109,7 @@ class RegionParameter(_message.Message):
     SCALE_X_Y_FIELD_NUMBER: _builtins.int
     NEW_COORDS_FIELD_NUMBER: _builtins.int
     MIN_OBJECTNESS_FIELD_NUMBER: _builtins.int
+    SQUEEZE_FIELD_NUMBER: _builtins.int
     NMS_THRESHOLD_FIELD_NUMBER: _builtins.int
     classes: _builtins.int
     threshold: _builtins.float
@@ -3116,6 +3117,7 @@ class RegionParameter(_message.Message):
     scale_x_y: _builtins.float
     new_coords: _builtins.bool
     min_objectness: _builtins.float
+    squeeze: _builtins.bool
     nms_threshold: _builtins.float
     @_builtins.property
     def anchor(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
@@ -3129,11 +3131,12 @@ class RegionParameter(_message.Message):
         scale_x_y: _builtins.float | None = ...,
         new_coords: _builtins.bool | None = ...,
         min_objectness: _builtins.float | None = ...,
+        squeeze: _builtins.bool | None = ...,
         nms_threshold: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["classes", "min_objectness", "new_coords", "nms_threshold", "scale_x_y", "softmax", "threshold"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["classes", "min_objectness", "new_coords", "nms_threshold", "scale_x_y", "softmax", "squeeze", "threshold"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", "classes", "min_objectness", "new_coords", "nms_threshold", "scale_x_y", "softmax", "threshold"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", "classes", "min_objectness", "new_coords", "nms_threshold", "scale_x_y", "softmax", "squeeze", "threshold"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___RegionParameter: _TypeAlias = RegionParameter

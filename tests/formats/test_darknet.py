@@ -94,7 +94,7 @@ ONE_SIZE = {
 def test_a_section_gives_what_opencv_gives(case, opencv):
     text = cfg((ANY_SIZE | ONE_SIZE)[case])
     weights = random_weights(text)
-    ours = read_darknet(text, weights)
+    ours = caffelite.Net(translate_darknet(text, weights))
     names = [layer.name for layer in translate_darknet(text, None).layer[1:] if "/" not in layer.name]
     assert names == list(opencv(text, weights).getLayerNames())
     batch = 1 if case == "scale_channels" else 2  # where OpenCV fails on more
@@ -106,7 +106,7 @@ def test_a_section_gives_what_opencv_gives(case, opencv):
 def test_a_trained_yolo_gives_what_opencv_gives(name, corpus, opencv):
     stem = corpus / f"dog-qiuqiu+Yolo-Fastest/ModelZoo/yolo-fastest-{name}"
     files = [stem.with_name(stem.name + suffix) for suffix in (".cfg", ".weights")]
-    ours = read_darknet(*files)
+    ours = caffelite.Net(translate_darknet(*files))
     for size in (320, 320), (192, 256):
         assert_same_outputs(ours, opencv(*(file.read_bytes() for file in files)), abs(image(1, 3, *size)) / 3)
 
@@ -183,6 +183,7 @@ def test_import_saves_the_same_net(tmp_path):
     paths[1].write_bytes(random_weights(text))
     assert main(["import", *map(str, paths)]) == 0
     saved = caffelite.Net(paths[2], weights=paths[3], strict=True)
+    assert run(saved, x)["yolo_5"].shape == (1, 96, 8)
     np.testing.assert_equal(run(saved, x), run(read_darknet(*paths[:2]), x))
     assert main(["import", *map(str, paths[:2] * 2)]) == 1
     assert paths[0].read_bytes() == text

@@ -68,7 +68,7 @@ class TestReorg(Differentiable):
 
 def test_region_places_a_blank_map_at_the_anchors():
     run = Alone('type: "Region" region_param { classes: 1 anchor: [3, 2] }', [np.zeros((1, 1, 2, 6)), (1, 3, 8, 12)])
-    assert run.forward()[0].tolist() == [[0.25, 0.5, 0.25, 0.25, 0.5, 0.25], [0.75, 0.5, 0.25, 0.25, 0.5, 0.25]]
+    assert run.forward()[0][0].tolist() == [[0.25, 0.5, 0.25, 0.25, 0.5, 0.25], [0.75, 0.5, 0.25, 0.25, 0.5, 0.25]]
 
 
 def test_region_nms_suppresses_within_a_class():

@@ -11,10 +11,13 @@ from caffelite.proto.caffe_pb2 import NetParameter
 DIALECTS = {"darknet": Darknet, "robodnn": RoboDNN}
 
 
-def translate_darknet(cfg: StrPath | bytes, weights: StrPath | bytes | None, dialect: str = "darknet") -> NetParameter:
+def translate_darknet(
+    cfg: StrPath | bytes, weights: StrPath | bytes | None, dialect: str = "darknet", *, squeeze: bool = True
+) -> NetParameter:
     """The net with its weights inside it, from the files' paths or their contents. Each top has its layer's name.
 
-    A cfg that only RoboDNN could read is taken in that dialect, whichever is asked for.
+    A cfg that only RoboDNN could read is taken in that dialect, whichever is asked for. With `squeeze`, a YOLO head has no
+    batch axis for a single image, as in OpenCV.
     """
     if dialect not in DIALECTS:
         raise DefinitionError(f"the dialect must be {' or '.join(map(repr, DIALECTS))}, not {dialect!r}")
@@ -24,12 +27,15 @@ def translate_darknet(cfg: StrPath | bytes, weights: StrPath | bytes | None, dia
         content, origin = _read(weights, "<weights>")
         with blaming(origin):
             translator.load(content)
+    for layer in translator.net.layer:
+        if squeeze and layer.type == "Region":
+            layer.region_param.squeeze = True
     return translator.net
 
 
 def read_darknet(cfg: StrPath | bytes, weights: StrPath | bytes | None, dialect: str = "darknet") -> Net:
-    """A net to test with, as `translate_darknet` defines it. Its input is named "data"."""
-    return Net(translate_darknet(cfg, weights, dialect))
+    """A net to test with, as `translate_darknet` defines it. Its input is "data", and every blob has a batch axis."""
+    return Net(translate_darknet(cfg, weights, dialect, squeeze=False))
 
 
 def _read(source: StrPath | bytes, nickname: str) -> tuple[bytes, str]:

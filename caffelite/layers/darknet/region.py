@@ -17,7 +17,7 @@ class Region(OpLayer, type="Region", bottoms=(1, 2), tops=1):
 
     A row is a box's centre and size as fractions of the image, its objectness, and that times each class's probability,
     or 0 unless it is above `threshold`. Anchors are measured in pixels of the second bottom, or without one in cells.
-    The top is (batch, rows, 5 + classes), less the first axis for a single image, as in OpenCV.
+    The top is (batch, rows, 5 + classes).
     """
 
     param: RegionParameter
@@ -48,7 +48,7 @@ class Region(OpLayer, type="Region", bottoms=(1, 2), tops=1):
         trusted = where(objectness < param.min_objectness, 0, objectness) if param.min_objectness else objectness
         scores = classes * trusted
         rows = concatenate([centre, size, objectness, where(scores > param.threshold, scores, 0)], axis=3)
-        return rows.reshape(*[batch] * (batch != 1), height * width * anchors, length)
+        return rows.reshape(*[batch] * (batch != 1 or not param.squeeze), height * width * anchors, length)
 
 
 class RegionNMS(Layer, type="RegionNMS", bottoms=1, tops=1):
