@@ -16,8 +16,8 @@ def translate_darknet(
 ) -> NetParameter:
     """The net with its weights inside it, from the files' paths or their contents. Each top has its layer's name.
 
-    A cfg that only RoboDNN could read is taken in that dialect, whichever is asked for. With `squeeze`, a YOLO head has no
-    batch axis for a single image, as in OpenCV.
+    A cfg that only RoboDNN could read is taken in that dialect, whichever is asked for. With `squeeze`, a YOLO head
+    has no batch axis for a single image, as in OpenCV.
     """
     if dialect not in DIALECTS:
         raise DefinitionError(f"the dialect must be {' or '.join(map(repr, DIALECTS))}, not {dialect!r}")
