@@ -33,23 +33,26 @@ def environment(threads: int | None = None) -> dict[str, str]:
     return variables | {"GLOG_minloglevel": "2", "PYTHONPATH": str(scripts)}
 
 
-def run(*command: object, folder: Path | None = None) -> None:
-    done = subprocess.run(list(map(str, command)), cwd=folder, env=environment(), capture_output=True, text=True)
+def run(*command: object, folder: Path | None = None, **variables: str) -> str:
+    """Returns the command's log."""
+    variables = environment() | variables
+    done = subprocess.run(list(map(str, command)), cwd=folder, env=variables, capture_output=True, text=True)
     if done.returncode:
         raise _failure(done.returncode, done.stdout + done.stderr)
+    return done.stderr
 
 
-class Worker:
-    """A running `harness.worker`, as a context manager. It is idle except during `answer` and `time`."""
+class Child:
+    """A process that answers in lines of JSON, as a context manager. It is idle except during `answer` and `time`."""
 
-    def __init__(self, engine: str, folder: Path, outputs: list[str], threads: int, scratch: Path) -> None:
-        self.results, self._log = scratch / f"{engine}.npz", scratch / f"{engine}.log"
-        command = [python_of(engine), "-m", "harness.worker", engine, folder, threads, self.results, *outputs]
+    def __init__(self, name: str, command: list[object], threads: int, scratch: Path) -> None:
+        self._log = scratch / f"{name}.log"
         with self._log.open("w") as log:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            self._process = subprocess.Popen(list(map(str, command)), env=environment(threads), text=True, **pipes)
+            # Python looks for modules in its folder first, and in the repository's root `caffe` is caffelite's alias.
+            options = {"cwd": scratch, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+            self._process = subprocess.Popen(list(map(str, command)), env=environment(threads), text=True, **options)
 
-    def __enter__(self) -> "Worker":
+    def __enter__(self) -> "Child":
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -65,6 +68,15 @@ class Worker:
         with suppress(BrokenPipeError):  # `answer` says why it ended
             print(seconds, file=self._process.stdin, flush=True)
         return self.answer()
+
+
+class Worker(Child):
+    """A running `harness.worker`."""
+
+    def __init__(self, engine: str, folder: Path, outputs: list[str], threads: int, scratch: Path) -> None:
+        self.results = scratch / f"{engine}.npz"
+        command = [python_of(engine), "-m", "harness.worker", engine, folder, threads, self.results, *outputs]
+        super().__init__(engine, command, threads, scratch)
 
 
 def _failure(status: int, output: str) -> EngineError:

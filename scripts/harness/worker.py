@@ -45,7 +45,8 @@ def settle():
             return
 
 
-def main(engine, folder, threads, results, *outputs):
+def answering():
+    """A function that sends figures to the parent."""
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # engines print
 
@@ -53,6 +54,11 @@ def main(engine, folder, threads, results, *outputs):
         settle()
         print(json.dumps(figures), file=channel, flush=True)
 
+    return answer
+
+
+def main(engine, folder, threads, results, *outputs):
+    answer = answering()
     inputs = dict(np.load(Path(folder, INPUTS)))
     start = time.perf_counter()
     run = ENGINES[engine].load(Path(folder), list(outputs), int(threads))
