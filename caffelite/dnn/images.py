@@ -11,7 +11,7 @@ from caffelite.data.transformer import new_batch
 from caffelite.dnn.constants import CV_8U, CV_32F
 from caffelite.engine import Array
 from caffelite.errors import DataError, ShapeError
-from caffelite.kernels import planes, resize
+from caffelite.kernels import resize
 
 Image = NDArray[Any]
 """(height, width, channels)"""
@@ -59,13 +59,15 @@ def blobFromImages(
         raise DataError("ddepth must be CV_32F, or CV_8U for images of bytes with no mean and no scalefactor")
 
     batch = new_batch((len(pictures), channels, height, width))
-    for picture, result in zip(pictures, batch.reshape(len(batch), channels, -1), strict=True):
-        pixels = np.ascontiguousarray(_fitted(picture, height, width, crop)).reshape(-1, channels)
-        if pixels.dtype == np.uint8 and channels <= planes.WORD:
-            planes.to_planes(pixels, order, terms, result)
+    for picture, result in zip(pictures, batch, strict=True):
+        whole, zoom = _covering(picture, height, width) if crop else ((height, width), None)
+        top, left = (whole[0] - height) // 2, (whole[1] - width) // 2
+        if picture.dtype == np.uint8 and channels <= resize.WORD:
+            resize.to_planes(picture, order, terms, result, whole, (top, left), zoom)
         else:
+            window = _resized(picture, *whole, zoom)[top : top + height, left : left + width]
             for plane, channel, offset in zip(result, order, terms[0], strict=True):
-                np.subtract(pixels[:, channel], offset, out=plane, dtype=np.float32)
+                np.subtract(window[..., channel], offset, out=plane, dtype=np.float32)
             result *= terms[1, 0]
     return batch if ddepth == CV_32F else batch.astype(np.uint8)
 
@@ -95,22 +97,18 @@ def _checked(image: ArrayLike) -> Image:
     return np.atleast_3d(array)
 
 
-def _fitted(image: Image, height: int, width: int, crop: bool) -> Image:
-    if not crop:
-        return _resized(image, height, width)
+def _covering(image: Image, height: int, width: int) -> tuple[tuple[int, int], float | None]:
+    """The least size in the image's proportions that covers this one, and the factor that leads there."""
     zoom = float(np.float32(max(height / image.shape[0], width / image.shape[1])))
     rows, columns = round(image.shape[0] * zoom), round(image.shape[1] * zoom)
     if rows * columns > MOST_PIXELS:
         raise ShapeError(f"an image of shape {image.shape} is too narrow to be cropped to {width} x {height}")
-    top, left = (rows - height) // 2, (columns - width) // 2
-    return _resized(image, rows, columns, zoom)[top : top + height, left : left + width]
+    return (max(rows, height), max(columns, width)), None if (rows, columns) == image.shape[:2] else zoom
 
 
-def _resized(image: Image, height: int, width: int, zoom: float | None = None) -> Image:
+def _resized(image: Image, height: int, width: int, zoom: float | None) -> Image:
     if image.shape[:2] == (height, width):
         return image
-    if image.dtype == np.uint8:
-        return resize.bilinear(image[np.newaxis], height, width, zoom).squeeze(0)
     (above, below), down = resize.between(image.shape[0], height, zoom, flat_edges=True)
     (left, right), along = resize.between(image.shape[1], width, zoom, flat_edges=True)
     rows = image[above] * down[0, :, None, None] + image[below] * down[1, :, None, None]

@@ -60,6 +60,7 @@ def separate_tops(definitions: Iterable[LayerParameter]) -> None:
     taken: set[str] = set()
     for layer in definitions:
         layer.bottom[:] = [latest.get(name, name) for name in layer.bottom]
+        taken.update(layer.bottom)
         for number, name in enumerate(layer.top):
             layer.top[number] = latest[name] = unique(name, taken, "#")
             taken.add(latest[name])

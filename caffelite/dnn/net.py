@@ -53,6 +53,9 @@ class Net:
             layer = Layer(unique(name, self._layers), param.type, param.top or param.bottom, _take(param, weighted))
             self._layers[layer.name], self._definitions[layer] = layer, (param, index)
         read = {name for param, _ in kept for name in param.bottom}
+        if not self._inputs:  # Caffe forgets an `input` that has no shape, but OpenCV needs none
+            made = {name for param, _ in kept for name in param.top}
+            self._inputs = {name: None for param, _ in kept for name in param.bottom if name not in made}
         self._unconnected = tuple(layer.name for layer, (p, _) in self._definitions.items() if read.isdisjoint(p.top))
 
     def setInput(self, blob: ArrayLike, name: str = "", scalefactor: float = 1.0, mean: Scalar | None = None) -> None:

@@ -1,18 +1,38 @@
-"""Kernels that run alone on the calling thread, for background work that must leave the team to the net."""
+"""Kernels that are called like functions: on the team, or alone for work that must leave the team to the net."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, lru_cache
 
 from caffelite.jit.compiler import function_address
 from caffelite.jit.ir import trace
+from caffelite.jit.launch import Launch
+from caffelite.jit.routine import Routine
 from caffelite.jit.scalars import Int
 from caffelite.jit.target import Target, current_target
+from caffelite.jit.views import Address
 
 
 def call_alone(kernel: Callable[..., None], fixed: tuple[Hashable, ...], *words: int) -> None:
     """Run `kernel(*fixed, *words)` without the GIL. It is specialised on `fixed`, and gets each word as an Int."""
     _compiled(kernel, fixed, len(words), current_target())(*words)
+
+
+def call_together(kernel: Callable[..., None], fixed: tuple[Hashable, ...], tasks: int, *words: int) -> None:
+    """Run `kernel(task, *fixed, pointer)` for each task, on the team. The pointer leads to the words."""
+    routine = _routine(kernel, fixed, tasks, current_target(), threading.get_ident())
+    passed = (ctypes.c_int64 * len(words))(*words)
+    routine.bind(0, [ctypes.addressof(passed)])
+    routine.run(0)
+
+
+@lru_cache(256)
+def _routine(
+    kernel: Callable[..., None], fixed: tuple[Hashable, ...], tasks: int, target: Target, thread: int
+) -> Routine:
+    """Each Python thread needs its own."""
+    return Routine([Launch(kernel, tasks, (*fixed, Address(None, 0)))], lambda buffer: (0, 0), 1, target)
 
 
 @cache

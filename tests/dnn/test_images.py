@@ -16,6 +16,8 @@ CASES = {
     "gray": ((21, 17), {"size": (8, 33), "mean": 3}),
     "alpha": ((21, 17, 4), {"size": (9, 9), "mean": (1, 2, 3, 4), "swapRB": True}),
     "one pixel": ((1, 1, 3), {"mean": (1, 2, 3)}),
+    "several bands": ((90, 70, 3), {"size": (151, 133)}),
+    "fewer rows than bands": ((3, 50), {"size": (9000, 2)}),
     "halved": ((20, 36, 3), {"size": (18, 10)}),
     "cropped across": ((47, 101, 3), {"size": (22, 22), "crop": True}),
     "cropped down": ((53, 19, 3), {"size": (40, 31), "crop": True}),

@@ -141,6 +141,11 @@ def test_a_program_can_supply_and_change_weights():
         net.setParam("scale", 0, np.ones(4))
 
 
+def test_an_input_needs_no_shape():
+    net = dnn.readNetFromCaffe(('input: "x"' + layer("relu", "ReLU", "x", "x")).encode())
+    assert_close(run(net), np.maximum(X, 0), EXACT)
+
+
 def test_training_layers_are_left_out():
     net = read(layer("same", "Power", "x", "y") + layer("loss", "MultiBoxLoss", "y", "z", "include { phase: TRAIN }"))
     assert_close(run(net), X, EXACT)
