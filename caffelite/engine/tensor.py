@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
+from functools import cache, lru_cache
 from math import prod
 from types import EllipsisType
 from typing import ClassVar, TypeAlias
@@ -15,12 +16,20 @@ Order = tuple[int, ...]
 """Axes, from the outermost in memory to the innermost."""
 
 
+@cache
 def plain(rank: int) -> Order:
     return tuple(range(rank))
 
 
 def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1) if rank > 2 else plain(rank)
+
+
+@lru_cache(maxsize=4096)
+def _simplest(order: Order, shape: Shape) -> Order:
+    """The plain order, if this one differs from it only in axes of length 1."""
+    long_axes = [axis for axis in order if shape[axis] != 1]
+    return plain(len(shape)) if long_axes == sorted(long_axes) else order
 
 
 def canonical_axis(axis: int, shape: Shape) -> int:
@@ -87,11 +96,10 @@ class Tensor:
         self.shape = shape = op.result_shape(*inputs)
         self.count: int = prod(shape)
         order = op.result_order(shape, *inputs)
-        long_axes = [axis for axis in order if shape[axis] != 1]
-        self.order: Order = plain(len(shape)) if long_axes == sorted(long_axes) else order
+        self.order: Order = _simplest(order, shape)
         self.learned: bool = op.is_learned(*inputs)
         """Whether it depends on nothing but parameters and constants."""
-        self.depth: int = max([x.depth + 1 for x in inputs], default=0)
+        self.depth: int = 1 + max([x.depth for x in inputs]) if inputs else 0
 
     def __repr__(self) -> str:
         return f"<{type(self.op).__name__} {self.shape}>"
@@ -177,8 +185,8 @@ def topological(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[T
         elif node not in seen and node not in stop:
             seen.add(node)
             stack.append((node, True))
-            inputs = node.inputs if len(node.inputs) < 2 else sorted(node.inputs, key=_weight, reverse=True)
-            stack += [(x, False) for x in inputs]
+            for x in node.inputs if len(node.inputs) < 2 else sorted(node.inputs, key=_weight, reverse=True):
+                stack.append((x, False))
     return order
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +24,8 @@ def load(key: str) -> bytes | None:
 
 
 def store(key: str, content: bytes) -> None:
+    import tempfile
+
     with suppress(OSError, RuntimeError):
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=directory(), delete=False) as draft:

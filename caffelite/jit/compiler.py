@@ -24,7 +24,7 @@ def function_address(signature: str, module: str, assembly: Callable[[str, Targe
 
     `module` is where the function is defined: a change to any source beside it, or to the tracer, outdates the code.
     """
-    target = replace(target, any_size=False) if target.any_size else target  # it only decides which code is asked for
+    target = _instruction_set(target)
     with _lock:
         if (signature, target) not in _addresses:
             identity = signature, target, _source_digest(module), _source_digest(__name__), _llvm().llvm_version_info
@@ -58,15 +58,23 @@ def object_code(assembly: str, target: Target) -> bytes:
 
 
 @cache
+def _instruction_set(target: Target) -> Target:
+    return replace(target, any_size=False)  # which only decides what code is asked for
+
+
+@cache
 def _llvm() -> Any:
     import llvmlite.binding as llvm
 
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     return llvm
 
 
 def _new_machine(target: Target) -> Any:
+    if target.triple != available_targets()[0].triple:  # the other back ends take 10 MB
+        _llvm().initialize_all_targets()
+        _llvm().initialize_all_asmprinters()
     return _llvm().Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, jit=True)
 
 

@@ -7,7 +7,7 @@ is fixed in its code, and with the kernel's name makes the signature by which th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -46,12 +46,7 @@ class Launch:
     @cached_property
     def _parts(self) -> tuple[str, list[Runtime | Address]]:
         passed: list[Runtime | Address] = []
-
-        def take(leaf: Runtime | Address) -> object:
-            passed.append(leaf)
-            return ...
-
-        return f"{self.kernel.__module__}.{self.kernel.__name__}{_replace(self.arguments, take)!r}", passed
+        return f"{self.kernel.__module__}.{self.kernel.__name__}({_describe(self.arguments, passed)})", passed
 
     @property
     def signature(self) -> str:
@@ -85,6 +80,23 @@ class Launch:
             self.kernel(Task(Int("%task"), Pointer("%scratch")), *_replace(self.arguments, receive))
 
         return trace(name, ["ptr %words", "ptr %bases", "i64 %task", "ptr %scratch"], body, target)
+
+
+def _describe(arguments: Iterable[Any], passed: list[Runtime | Address]) -> str:
+    """What is fixed in the arguments, as text. The rest is added to `passed`, in the order of `_replace`."""
+    texts = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind is Runtime or kind is Address:
+            passed.append(argument)
+            texts.append("?" if kind is Runtime else "@")
+        elif kind is tuple:
+            texts.append(f"({_describe(argument, passed)})")
+        elif isinstance(argument, Bundle):
+            texts.append(f"{kind.__name__}({_describe(vars(argument).values(), passed)})")
+        else:
+            texts.append(repr(argument))
+    return ",".join(texts)
 
 
 def _replace(argument: Any, leaf: Callable[[Runtime | Address], object]) -> Any:

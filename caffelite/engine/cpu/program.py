@@ -13,6 +13,7 @@ from caffelite.engine.ops.leaves import Literal, Source
 from caffelite.engine.ops.views import ViewOp
 from caffelite.engine.recent import Recent
 from caffelite.engine.tensor import Order, Tensor, channels_last, plain, rewrite, topological
+from caffelite.garbage import uncollected
 from caffelite.jit import Target, current_target
 
 _PLANS_REMEMBERED = 8
@@ -68,6 +69,7 @@ class Program:
 class Executable:
     """A plan for some of a program's results, with its preparation."""
 
+    @uncollected()
     def __init__(
         self,
         requests: Sequence[Request],
