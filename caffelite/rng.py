@@ -4,9 +4,13 @@ Whatever draws numbers takes a key when it is set up, and from then on derives i
 (a pass, a batch, an epoch). So draws do not depend on threads or prefetching, and can be repeated or resumed.
 """
 
+from __future__ import annotations
+
+import os
+
 import numpy as np
 
-_source = np.random.default_rng()
+_source: np.random.Generator | None = None  # numpy.random is slow to load, and a trained net needs none of it
 
 
 def set_random_seed(seed: int) -> None:
@@ -16,7 +20,7 @@ def set_random_seed(seed: int) -> None:
 
 
 def new_key() -> int:
-    return int(_source.integers(2**63))
+    return int.from_bytes(os.urandom(8), "little") >> 1 if _source is None else int(_source.integers(2**63))
 
 
 def generator(key: int, *counters: int) -> np.random.Generator:

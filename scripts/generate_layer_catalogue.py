@@ -9,7 +9,7 @@ from pathlib import Path
 
 from google.protobuf.descriptor import FieldDescriptor
 
-from caffelite.layers import Layer, base
+from caffelite.layers import Layer, base, discovery
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -61,6 +61,7 @@ def settings(field: FieldDescriptor) -> Iterator[str]:
 
 
 def catalogue() -> str:
+    discovery.import_all()
     layers = [layer for layer in base._registry.values() if layer.__module__.startswith("caffelite.layers.")]
     layers.sort(key=lambda layer: (family(layer), layer.type.lower()))
     index, entries, described = ["| Kind | Types |\n|---|---|"], [], {}

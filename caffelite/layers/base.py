@@ -10,6 +10,7 @@ from typing import Any, ClassVar, SupportsIndex
 
 from caffelite.engine import Blob
 from caffelite.errors import DefinitionError, did_you_mean
+from caffelite.layers import discovery
 from caffelite.proto import caffe_pb2, fork_of, read_layer
 from caffelite.proto.caffe_pb2 import LayerParameter
 
@@ -42,6 +43,8 @@ class Layer:
     """Whether the first top counts towards the loss unless the definition says otherwise."""
     labels: ClassVar[tuple[int, ...]] = ()
     """The bottoms that `force_backward` leaves without a gradient."""
+    order_key: int | None = None
+    """A net gives all of its layers one key before setting them up, so that paired sources stay in step."""
     _counts: ClassVar[dict[str, Count]] = {"bottom": (0, None), "top": (0, None)}
     _field: ClassVar[str] = ""
 
@@ -51,7 +54,9 @@ class Layer:
         if message := inspect.get_annotations(cls).get("param"):
             cls._field = _FIELDS.get(str(getattr(message, "__name__", message)), "")
         if type:
-            cls.type, _registry[type] = type, cls
+            cls.type = type
+            if type not in _registry or not cls.__module__.startswith(f"{discovery.PACKAGE}."):
+                _registry[type] = cls  # a user's class replaces ours, whichever is defined first
 
     def __init__(self, param: LayerParameter | str = "") -> None:
         """Take the layer's definition, as a message or as the text of its fields."""
@@ -105,14 +110,17 @@ class Layer:
 
 
 def layer_type_list() -> list[str]:
+    discovery.import_all()
     return sorted(_registry)
 
 
 def create_layer(param: LayerParameter | str) -> Layer:
     """A layer of the type that its definition names."""
     name = (read_layer(param) if isinstance(param, str) else param).type
+    if name not in _registry:
+        discovery.import_type(name)
     if name in _registry:
         return _registry[name](param)
     if fork := fork_of(name):
         raise DefinitionError(f"Unknown layer type: {name}. It belongs to {fork}, and is not supported.")
-    raise DefinitionError(f"Unknown layer type: {name}.{did_you_mean(name, _registry)}")
+    raise DefinitionError(f"Unknown layer type: {name}.{did_you_mean(name, layer_type_list())}")

@@ -6,9 +6,9 @@ from collections.abc import Container, Iterable
 from caffelite import rng
 from caffelite.engine import Action, Blob, Graph, Role, Tensor, full
 from caffelite.errors import DefinitionError, blaming
+from caffelite.garbage import uncollected
 from caffelite.layers import Layer, OpLayer, create_layer
 from caffelite.layers.data.input import Input
-from caffelite.layers.data.prefetching import PrefetchingLayer
 from caffelite.net import report
 from caffelite.net.filtering import is_included
 from caffelite.net.gradient_flow import FlowLayer, gradient_flow
@@ -26,6 +26,7 @@ _UNNAMED = "(automatic)"
 class Wiring:
     """The layers in order, and the blobs between them."""
 
+    @uncollected()
     def __init__(self, definition: NetDefinition, state: NetState) -> None:
         self.definition, self.state = definition, state
         self.sites: list[Site] = []
@@ -110,8 +111,7 @@ class Wiring:
                 self.blobs[_UNNAMED] = Blob()
                 tops.append(Version(_UNNAMED, self.blobs[_UNNAMED]))
             site = Site(layer, place, bottoms, tops, _loss_weights(layer, len(tops)))
-        if isinstance(layer, PrefetchingLayer):
-            layer.order_key = self._order_key
+        layer.order_key = self._order_key
         site.setup()
         for blob, weight in zip(site.top, site.loss_weights, strict=True):
             if weight:

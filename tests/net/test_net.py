@@ -414,7 +414,7 @@ class TestWindows:
 class TestUsersLayers:
     @pytest.fixture(autouse=True)
     def register(self, monkeypatch):
-        monkeypatch.setattr(base, "_registry", dict(base._registry))
+        monkeypatch.setattr(base, "_registry", {name: base._registry[name] for name in base.layer_type_list()})
 
         class InNumPy(Layer, type="SquareInNumPy"):
             def reshape(self, bottom, top):

@@ -41,9 +41,6 @@ class Feed(ABC):
 class PrefetchingLayer(Layer):
     """Hands a feed's batches to the tops without a copy. Tops that the definition leaves out are dropped."""
 
-    # A net gives all of its layers one key before setting them up, so that paired sources stay in step.
-    order_key: int | None = None
-
     def open_feed(self) -> Feed:
         raise NotImplementedError
 
