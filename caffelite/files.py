@@ -1,10 +1,10 @@
 """Reading with clear errors, and writing that never leaves half a file."""
 
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 
 from caffelite.errors import FileError
@@ -18,8 +18,15 @@ def describe(path: StrPath) -> str:
 
 
 def read_bytes(path: StrPath) -> bytes:
+    with reading(path) as file:
+        return file.read()
+
+
+@contextmanager
+def reading(path: StrPath) -> Iterator[BufferedReader]:
     try:
-        return Path(path).read_bytes()
+        with Path(path).open("rb") as file:
+            yield file
     except OSError as error:
         raise FileError(f"Could not open file {describe(path)}: {error.strerror}") from error
     except ValueError as error:  # a name with a NUL in it, or one that the locale cannot spell
@@ -28,7 +35,7 @@ def read_bytes(path: StrPath) -> bytes:
 
 def draft_beside(target: Path) -> Path:
     """A hidden name in the same folder, from which a rename is atomic."""
-    return target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
+    return target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.part")
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from caffelite.proto import StoredBlob, StoredLayer
 from caffelite.proto.caffe_pb2 import NetParameter
 
 _RENAME = "To learn this layer from scratch instead, rename it."
+_LARGE = 1 << 14  # floats. Kernels read smaller blobs where they lie, and so want them to start on a cache line
 
 
 class _Weighted(Protocol):
@@ -24,8 +25,13 @@ class _Weighted(Protocol):
 W = TypeVar("W", bound=_Weighted)
 
 
-def load(layers: Sequence[Layer], files: Sequence[tuple[str, Sequence[StoredLayer]]], *, strict: bool) -> None:
-    """Copy the weights of each (origin, layers) in turn. Nothing changes unless all of it fits."""
+def load(
+    layers: Sequence[Layer], files: Sequence[tuple[str, Sequence[StoredLayer]]], *, strict: bool, adopt: bool = False
+) -> None:
+    """Copy the weights of each (origin, layers) in turn. Nothing changes unless all of it fits.
+
+    With `adopt`, the caller gives the stored arrays up, so that large ones need no copy.
+    """
     matches: list[tuple[Layer, StoredLayer]] = []
     needy = [layer for layer in layers if layer.blobs and not layer.self_sufficient]
     for origin, stored in files:
@@ -52,9 +58,11 @@ def load(layers: Sequence[Layer], files: Sequence[tuple[str, Sequence[StoredLaye
 
     for source in unused:
         logger.debug(f"Ignoring source layer {source.name}")
+    # One adopted array keeps its whole file in memory.
+    adopt = adopt and len(files) == 1 and 8 * _count(unused) <= _count(source for _, source in matches)
     for layer, source in matches:
         for _, blob, values in _pairs(layer, source):
-            blob.assign(values.data.reshape(blob.shape))
+            (blob.adopt if adopt and blob.count >= _LARGE else blob.assign)(values.data.reshape(blob.shape))
 
 
 def share(layers: Sequence[Layer], owners: Sequence[Layer]) -> None:
@@ -117,6 +125,10 @@ def _check_shapes(layer: Layer, source: StoredLayer) -> None:
             raise WeightsError(
                 f"blob {number} of layer '{layer.name}' is stored as {theirs}, but the net needs {ours}. {_RENAME}"
             )
+
+
+def _count(layers: Iterable[StoredLayer]) -> int:
+    return sum(blob.data.size for layer in layers for blob in layer.blobs)
 
 
 def _listing(layers: Iterable[_Weighted], most: int = 8) -> str:

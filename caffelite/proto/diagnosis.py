@@ -42,7 +42,7 @@ def check_text(content: bytes, origin: str) -> None:
 
 
 @contextmanager
-def decoding(content: bytes, message_type: type[Message], origin: str) -> Iterator[None]:
+def decoding(content: bytes | memoryview, message_type: type[Message], origin: str) -> Iterator[None]:
     """Check that `content` is a binary message of this type, and explain a failure to decode it inside the block.
 
     The check comes first because protobuf skips unknown fields: a file of another kind may decode without complaint.
@@ -66,17 +66,17 @@ def mistaken(origin: str, kind: type[Message], wanted: type[Message]) -> FormatE
     return FormatError(f"{origin} is {name}, not {_KINDS[wanted][0]}. {advice}")
 
 
-def _check_signature(content: bytes, origin: str) -> None:
+def _check_signature(content: bytes | memoryview, origin: str) -> None:
     for signature, verdict in _SIGNATURES.items():
         if re.match(signature, content):
             raise FormatError(f"{origin} {verdict}")
 
 
-def _is_text(content: bytes) -> bool:
+def _is_text(content: bytes | memoryview) -> bool:
     return not re.search(rb"[\x00-\x08\x0e-\x19]", content[:_HEAD])
 
 
-def _kind(content: bytes) -> type[Message] | None:
+def _kind(content: bytes | memoryview) -> type[Message] | None:
     """Tell Caffe's binary files apart by their first few fields."""
     seen = set()
     with suppress(DecodeError):

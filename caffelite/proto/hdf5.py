@@ -25,7 +25,7 @@ _MARKS: dict[type[Message], str] = {NetParameter: "data", SolverState: "history"
 """The group that tells each kind of file."""
 
 
-def read_weights(content: bytes, origin: str) -> list[StoredLayer]:
+def read_weights(content: memoryview, origin: str) -> list[StoredLayer]:
     layers: defaultdict[str, dict[int, StoredBlob]] = defaultdict(dict)
 
     def visit(path: str, item: Any) -> None:
@@ -91,7 +91,7 @@ def _in_order(group: Any) -> list[Any]:
 
 
 @contextmanager
-def _reading(content: bytes, origin: str, wanted: type[Message]) -> Iterator[Any]:
+def _reading(content: bytes | memoryview, origin: str, wanted: type[Message]) -> Iterator[Any]:
     import h5py
 
     try:

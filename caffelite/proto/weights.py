@@ -5,12 +5,13 @@ leaves the values where they are: a caffemodel costs its own size in memory, onc
 """
 
 import os
+from dataclasses import replace
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from caffelite.errors import FormatError, blaming
-from caffelite.files import StrPath, read_bytes
+from caffelite.files import StrPath, reading
 from caffelite.proto import hdf5, wire
 from caffelite.proto.blobs import StoredBlob, StoredLayer, decode_blob
 from caffelite.proto.caffe_pb2 import BlobProto, LayerParameter, NetParameter, V0LayerParameter, V1LayerParameter
@@ -23,25 +24,51 @@ _RAW_TYPES = {b"\0": "<f8", b"\1": "<f4", b"\2": "<f2"}
 
 def read_weights(source: StrPath | bytes) -> list[StoredLayer]:
     """Every layer of a caffemodel (a path, or the file's content; binary or HDF5), with or without blobs."""
-    content, origin = (source, "<weights>") if isinstance(source, bytes) else (read_bytes(source), os.fspath(source))
-    if content.startswith(hdf5.SIGNATURE):
+    content, origin = (
+        (memoryview(source), "<weights>") if isinstance(source, bytes) else (_read(source), os.fspath(source))
+    )
+    if content[: len(hdf5.SIGNATURE)] == hdf5.SIGNATURE:
         return hdf5.read_weights(content, origin)
     layers = []
     with decoding(content, NetParameter, origin), blaming(origin):
-        for number, kind, layer, _ in wire.fields(memoryview(content)):
+        for number, kind, layer, _ in wire.fields(content):
             if (number, kind) == (NetParameter.LAYER_FIELD_NUMBER, wire.SIZED):
                 layers.append(_layer(layer, LayerParameter))
             elif (number, kind) == (NetParameter.LAYERS_FIELD_NUMBER, wire.SIZED):
                 v0 = wire.payloads(layer, V1LayerParameter.LAYER_FIELD_NUMBER)
                 layers.append(_layer(v0[0], V0LayerParameter) if v0 else _layer(layer, V1LayerParameter))
+    if not content.readonly:
+        for stored in layers:
+            stored.blobs[:] = [_aligned(blob, content) for blob in stored.blobs]
     return layers
 
 
+def _read(path: StrPath) -> memoryview:
+    """The file in memory from NumPy, which has huge pages if it is large. They fill several times as fast."""
+    with reading(path) as file:
+        content = np.empty(os.fstat(file.fileno()).st_size, np.uint8).data
+        content = content[: file.readinto(content)]
+        rest = file.read()  # a pipe has no size
+    return memoryview(bytes(content) + rest) if rest else content
+
+
+def _aligned(blob: StoredBlob, content: memoryview) -> StoredBlob:
+    """Slide values back to where a float may start. The four or more bytes before them are tags and sizes."""
+    if blob.data.flags.aligned:
+        return blob
+    address, size = blob.data.ctypes.data, blob.data.nbytes
+    start = address - np.asarray(content).ctypes.data
+    place = content[start - address % 4 :][:size]
+    place[:] = content[start : start + size]
+    return replace(blob, data=np.frombuffer(place, np.float32).reshape(blob.data.shape))
+
+
 def _layer(message: memoryview, schema: type[LayerParameter | V1LayerParameter | V0LayerParameter]) -> StoredLayer:
-    names = wire.payloads(message, schema.NAME_FIELD_NUMBER)
+    sized = [field for field in wire.fields(message) if field.kind == wire.SIZED]
+    names = [field.payload for field in sized if field.number == schema.NAME_FIELD_NUMBER]
     name = str(names[-1], "utf-8", "replace") if names else ""
     with blaming(f"layer '{name}'"):
-        return StoredLayer(name, [_blob(blob) for blob in wire.payloads(message, schema.BLOBS_FIELD_NUMBER)])
+        return StoredLayer(name, [_blob(field.payload) for field in sized if field.number == schema.BLOBS_FIELD_NUMBER])
 
 
 def _blob(message: memoryview) -> StoredBlob:

@@ -46,6 +46,8 @@ def sized_field(number: int, payload: memoryview) -> bytes:
 
 
 def _read_varint(message: memoryview, start: int) -> tuple[int, int]:
+    if start < len(message) and (value := message[start]) < 0x80:
+        return value, start + 1
     value = 0
     for index, byte in enumerate(message[start : start + 10]):
         value |= (byte & 0x7F) << 7 * index

@@ -51,6 +51,18 @@ def test_order_duplicates_and_diffs_are_kept(tmp_path):
     assert_array_equal(stored[2].blobs[0].diff, -VALUES)
 
 
+@pytest.mark.parametrize("name", ["a", "ab", "abc", "abcd"])
+def test_values_from_a_file_are_aligned_wherever_they_lie(tmp_path, name):
+    arrays = [VALUES + number for number in range(5)]
+    blobs = [BlobProto(data=[7]), *map(encode_blob, arrays)]
+    write_binary(tmp_path / "w", NetParameter(layer=[{"name": name, "blobs": blobs}] * 2))
+    for layer in read_weights(tmp_path / "w"):
+        assert layer.name == name
+        for blob, array in zip(layer.blobs, [7, *arrays], strict=True):
+            assert blob.data.flags.aligned
+            assert_array_equal(blob.data, array)
+
+
 def test_values_are_not_copied():
     content = MODELS["modern"]
     assert np.shares_memory(read_weights(content)[0].blobs[0].data, np.frombuffer(content, np.uint8))

@@ -6,9 +6,13 @@ from collections.abc import Mapping, Sequence
 from caffelite.engine.cpu.plan import Plan, Workspace
 from caffelite.engine.memory import Memory, Value
 from caffelite.engine.ops.leaves import Constant, Source
+from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.recent import Recent
 from caffelite.engine.tensor import Tensor, topological
+from caffelite.garbage import uncollected
 from caffelite.jit import Target
+
+_LARGE = 1 << 20  # floats
 
 
 class _Entry:
@@ -31,7 +35,7 @@ class Preparation:
         self._tensors, self._numbers, self._target = tensors, numbers, target
         self._entries = [_entries.setdefault(x, _Entry()) for x in tensors]
         self._needs = [[numbers[x] for x in topological([tensor]) if x in numbers] for tensor in tensors]
-        self._plans: Recent[tuple[Tensor, ...], tuple[Plan, list[Tensor]]] = Recent(2)
+        self._plans: Recent[tuple[Tensor, ...], tuple[Plan, list[Tensor]]] = Recent(4)
 
     def latest(self) -> list[Value]:
         return [entry.made[0] for entry in self._entries]
@@ -44,11 +48,12 @@ class Preparation:
         del found
         values |= {x: Value(self._leaf(x, sources)) for x in self._tensors if not x.inputs and x not in values}
         if outdated := tuple(x for x in self._tensors if x not in values):
-            plan, leaves = self._plans.find(outdated) or self._plans.keep(outdated, self._plan(outdated))
-            inputs = [self._leaf(x, sources) for x in leaves]
-            plan.bind(0, inputs)
             first = all(_entries[x].made[1] is None for x in outdated)  # what changed once will likely change again
-            values |= zip(outdated, map(Value, plan.run(Workspace(), together=first)), strict=True)
+            for some in _rounds(outdated):
+                plan, leaves = self._plans.find(some) or self._plans.keep(some, self._plan(some))
+                inputs = [self._leaf(x, sources) for x in leaves]
+                plan.bind(0, inputs)
+                values |= zip(some, map(Value, plan.run(Workspace(), together=first)), strict=True)
         for x, entry, now in zip(self._tensors, self._entries, serials, strict=True):
             entry.made = values[x], now
         return [values[x] for x in self._tensors]
@@ -56,6 +61,13 @@ class Preparation:
     def _leaf(self, x: Tensor, sources: Sequence[Value]) -> Memory:
         return Memory.of(x.op.array) if isinstance(x.op, Constant) else sources[self._numbers[x]].memory
 
+    @uncollected()
     def _plan(self, tensors: Sequence[Tensor]) -> tuple[Plan, list[Tensor]]:
         leaves = [x for x in topological(tensors) if isinstance(x.op, Source | Constant)]
         return Plan([(x, x.order) for x in tensors], leaves, self._target), leaves
+
+
+def _rounds(tensors: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:
+    """Large sums go first, so that their temporaries are gone before the other results take their memory."""
+    large = [x for x in tensors if x.count > _LARGE and any(isinstance(y.op, Reduce) for y in topological([x]))]
+    return [some for some in (tuple(large), tuple(x for x in tensors if x not in large)) if some]
