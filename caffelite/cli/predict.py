@@ -1,4 +1,4 @@
-"""Run a trained net on images: print the best classes, or save the outputs.
+"""Run a trained net on images: print the best classes, draw a detector's boxes, or save the outputs.
 
 IN is an image, a folder of images or a .npy of shape (images, height, width, channels). If the last of several
 paths ends in .npy, it is OUT: the outputs are saved there. Pixels go from RGB in 0..1 through -channel_swap,
@@ -7,18 +7,26 @@ paths ends in .npy, it is OUT: the outputs are saved there. Pixels go from RGB i
 examples:
   caffelite predict cat.jpg -model deploy.prototxt -weights net.caffemodel -mean_value 104,117,123 -labels synset.txt
   caffelite predict photos scores.npy -model deploy.prototxt -weights net.caffemodel -images_dim 256,256
+  caffelite predict street.jpg -model ssd.prototxt -weights ssd.caffemodel -mean_value 104,117,123 -boxes found
 """
 
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
 
 from caffelite import device, io
 from caffelite.classifier import Classifier
 from caffelite.cli.flags import Parser, comma_list, positive
+from caffelite.engine import Array
 from caffelite.errors import DefinitionError
 from caffelite.text import printable
+from caffelite.tools.detect import detect, draw_boxes, is_detector
 from caffelite.tools.predict import is_array, read_images, read_labels, read_mean, save_array, top_classes
+
+Inputs = Iterator[tuple[str, io.Image]]
 
 
 def configure(parser: Parser) -> None:
@@ -29,6 +37,8 @@ def configure(parser: Parser) -> None:
     parser.flag("pretrained_model", "FILE", "classify.py's name for -weights", type=Path, dest="weights")
     parser.flag("labels", "FILE", "class names, one a line")
     parser.flag("top", "N", "how many classes to print", type=positive, default=5)
+    parser.flag("threshold", "X", "the score that a detector's boxes must exceed", type=float, default=0.5)
+    parser.flag("boxes", "FOLDER", "where the images with a detector's boxes go", type=Path, default=Path("detections"))
     parser.flag("images_dim", "H,W", "resize to this and average ten crops; by default, fit the input", type=integers)
     parser.switch("center_only", "with -images_dim, take the center crop only")
     parser.flag("channel_swap", "A,B,C", "the order of channels: 2,1,0 (BGR) by default, '' for RGB", type=integers)
@@ -51,17 +61,49 @@ def numbers(text: str) -> list[float]:
 def run(flags: Namespace) -> None:
     out = flags.paths.pop() if len(flags.paths) > 1 and is_array(flags.paths[-1]) else None
     labels = read_labels(flags.labels) if flags.labels else None
-    net, names = _classifier(flags), []
+    net = _classifier(flags)
+    inputs = read_images(flags.paths, net.blobs[net.inputs[0]].shape[1] != 1, flags.ext)
+    (_detect if is_detector(net) else _classify)(net, inputs, labels, out, flags)
+
+
+def _detect(net: Classifier, inputs: Inputs, labels: list[str] | None, out: Path | None, flags: Namespace) -> None:
+    if flags.images_dim:
+        raise DefinitionError("-images_dim crops, but a detector takes the whole image: set its size in the prototxt")
+    rows: list[tuple[float, ...]] = []
+    stems: Counter[str] = Counter()
+    for number, (name, image) in enumerate(inputs):
+        detections = detect(net, image, flags.threshold)
+        rows += [(number, found.label, found.score, *found.box) for found in detections]
+        stem = Path(name).stem
+        stems[stem.casefold()] += 1
+        copy = stems[stem.casefold()]
+        picture = flags.boxes / f"{stem}.boxes{copy if copy > 1 else ''}.png"
+        flags.boxes.mkdir(parents=True, exist_ok=True)
+        draw_boxes(picture, image, detections, labels)
+        print(printable(f"{name}: {len(detections)} found, drawn in {picture}"))
+        for found in detections:
+            box = " ".join(f"{edge:4.0f}" for edge in found.box)
+            print(f"  {found.score:7.4f}  {box}  {found.label:3}  {found.name(labels)}".rstrip())
+    if out:
+        _save(out, np.array(rows, np.float32).reshape(-1, 7))
+
+
+def _save(out: Path, outputs: Array) -> None:
+    save_array(out, outputs)
+    print(f"Wrote {out}, of shape {outputs.shape}")
+
+
+def _classify(net: Classifier, inputs: Inputs, labels: list[str] | None, out: Path | None, flags: Namespace) -> None:
+    names = []
 
     def images() -> Iterator[io.Image]:
-        for name, image in read_images(flags.paths, net.blobs[net.inputs[0]].shape[1] != 1, flags.ext):
+        for name, image in inputs:
             names.append(name)
             yield image
 
     outputs = net.predict(images(), oversample=bool(flags.images_dim) and not flags.center_only)
     if out:
-        save_array(out, outputs)
-        print(f"Wrote {out}, of shape {outputs.shape}")
+        _save(out, outputs)
     for name, scores in zip(names, outputs, strict=True):
         if labels is not None or not out:
             best = top_classes(scores, flags.top, labels)

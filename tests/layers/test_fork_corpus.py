@@ -34,4 +34,4 @@ def test_deploy_nets_build(corpus, monkeypatch):
             with pytest.raises(DefinitionError, match=REFUSED[path]):
                 Net(corpus / path, TEST)
         else:
-            assert Net(corpus / path, TEST).outputs
+            assert Net(corpus / path, TEST).layers

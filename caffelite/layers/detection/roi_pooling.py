@@ -91,7 +91,7 @@ class ROIPooling(RegionPooler, type="ROIPooling"):
 
     def spans(self, corners: Array, bins: Array) -> tuple[Array, Array]:
         start, end = np.hsplit(rounded(corners * self.param.spatial_scale), 2)
-        return start, np.maximum(end - start + 1, 1) / bins
+        return start, np.divide(np.maximum(end - start + 1, 1), bins)
 
 
 class PSROIPooling(RegionPooler, type="PSROIPooling"):
@@ -109,7 +109,7 @@ class PSROIPooling(RegionPooler, type="PSROIPooling"):
     def spans(self, corners: Array, bins: Array) -> tuple[Array, Array]:
         start, end = np.hsplit(rounded(corners), 2)
         start, end = start * self.param.spatial_scale, (end + 1) * self.param.spatial_scale
-        return start, np.maximum(end - start, np.float32(0.1)) / bins
+        return start, np.maximum(end - start, 0.1) / bins
 
 
 class _Bin:

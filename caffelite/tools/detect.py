@@ -1,0 +1,84 @@
+"""Finding objects in an image with an SSD or a YOLO, and drawing their boxes."""
+
+import colorsys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from caffelite import io
+from caffelite.classifier import ImageModel
+from caffelite.errors import DataError, DefinitionError
+from caffelite.files import StrPath, replacing
+from caffelite.layers.detection.nms import suppress
+from caffelite.net import Net
+from caffelite.text import printable
+
+_YOLO_OVERLAP = 0.45  # as in Darknet's own detector
+_HUE_STEP = 0.618  # keeps the colours of neighbouring classes apart
+
+
+class Detection(NamedTuple):
+    label: int
+    score: float
+    box: tuple[float, ...]
+    """Left, top, right and bottom, in pixels of the image."""
+
+    def name(self, labels: Sequence[str] | None) -> str:
+        if labels is not None and self.label >= len(labels):
+            raise DataError(
+                f"There are {len(labels)} labels, but the net found class {self.label}: give a line for each"
+            )
+        return printable(labels[self.label]) if labels else ""
+
+
+def is_detector(net: Net) -> bool:
+    return bool(_heads(net, "DetectionOutput") or _heads(net, "Region"))
+
+
+def detect(net: ImageModel, image: io.Image, threshold: float = 0.5) -> list[Detection]:
+    """What the net scores above the threshold, best first."""
+    if any(layer.type == "DetectionOutput" and not layer.param.normalized_bbox for layer in net.layers):
+        raise DefinitionError("The net's boxes are in pixels, as an R-CNN's are: only SSD's and YOLO's can be drawn")
+    name = net.inputs[0]
+    blob, pixels = net.blobs[name], net.transformer.preprocess(name, image)
+    blob.reshape(1, *pixels.shape)
+    blob.assign(pixels)
+    net.forward()
+    rows = [net.blobs[top].data.reshape(-1, 7)[:, 1:] for top in _heads(net, "DetectionOutput")]
+    if regions := [net.blobs[top].data for top in _heads(net, "Region")]:
+        table = np.concatenate([region.reshape(region.shape[-2:]) for region in regions])
+        centres, sizes, _, scores = np.hsplit(table, [2, 4, 5])
+        boxes = np.hstack([centres - sizes / 2, centres + sizes / 2])
+        labels, kept = suppress(boxes, scores.T, _YOLO_OVERLAP, above=threshold)
+        rows.append(np.column_stack([labels, scores[kept, labels], boxes[kept]]))
+    found = np.concatenate(rows)
+    found[:, 2:] = found[:, 2:].clip(0, 1) * (image.shape[1::-1] * 2)
+    found = found[(found[:, 0] >= 0) & (found[:, 1] > threshold) & (found[:, 2:4] <= found[:, 4:]).all(axis=1)]
+    return sorted((Detection(int(n), score, tuple(box)) for n, score, *box in found.tolist()), key=lambda d: -d.score)
+
+
+def draw_boxes(
+    path: StrPath, image: io.Image, detections: Sequence[Detection], labels: Sequence[str] | None = None
+) -> None:
+    """Save the image as a PNG, with each box, its class and its score. The best ones lie on top."""
+    rgb = np.broadcast_to(image, (*image.shape[:2], 3))
+    picture = Image.fromarray((rgb.clip(0, 1) * 255).round().astype(np.uint8))
+    pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 350), 1)
+    font = ImageFont.load_default(8 + 4 * line)
+    for found in reversed(detections):
+        colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(found.label * _HUE_STEP % 1, 0.6, 1))
+        text = f"{found.name(labels) or found.label} {found.score:.2f}"
+        _, _, width, height = (edge + 2 * line for edge in font.getbbox(text))
+        left, top = max(min(found.box[0], picture.width - width), 0), max(found.box[1] - height, 0)
+        pen.rectangle(found.box, outline=colour, width=line)
+        pen.rectangle((left, top, left + width, top + height), fill=colour)
+        pen.text((left + line, top), text, fill="black", font=font)
+    with replacing(path) as draft:
+        picture.save(draft, "PNG")
+
+
+def _heads(net: Net, kind: str) -> list[str]:
+    """The tops of this type of layer."""
+    return [net.top_names[name][0] for name, layer in net.layer_dict.items() if layer.type == kind]
