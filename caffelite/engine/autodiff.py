@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from caffelite.engine.graph import current_graph
+from caffelite.engine.ops.views import superpose
 from caffelite.engine.tensor import Op, Tensor, topological
 
 
@@ -19,7 +20,7 @@ def gradients(ys: Sequence[Tensor], dys: Sequence[Tensor], xs: Sequence[Tensor])
 
     def add(x: Tensor, dx: Tensor | None) -> None:
         if dx is not None and x in reached:
-            totals[x] = totals[x] + dx if x in totals else dx
+            totals[x] = superpose(totals[x], dx) if x in totals else dx
 
     for y, dy in zip(ys, dys, strict=True):
         add(y, dy)

@@ -197,6 +197,29 @@ def embed(x: Tensor, shape: Shape, place: Ranges, fill: float = 0.0) -> Tensor:
     return assemble(shape, parts)
 
 
+def superpose(a: Tensor, b: Tensor) -> Tensor:
+    """a + b. Neighbours that are embedded in zeros, as the gradients of slices are, are just put side by side."""
+    first, second = _embedded(a), _embedded(b)
+    if first and second:
+        (place, x), (other, y) = first, second
+        apart = [axis for axis in range(a.ndim) if place[axis] != other[axis]]
+        if len(apart) == 1:
+            (axis,) = apart
+            if place[axis].start > other[axis].start:
+                (place, x), (other, y) = second, first
+            if place[axis].stop == other[axis].start and place[axis].step == other[axis].step == 1:
+                both = *place[:axis], range(place[axis].start, other[axis].stop), *place[axis + 1 :]
+                return embed(concatenate([x, y], axis), a.shape, both)
+    return a + b
+
+
+def _embedded(x: Tensor) -> tuple[Ranges, Tensor] | None:
+    """The place and the content, if x is something embedded in zeros."""
+    if isinstance(x.op, Assemble) and all(isinstance(gap.op, Literal) and not gap.op.value for gap in x.inputs[1:]):
+        return x.op.places[0], x.inputs[0]
+    return None
+
+
 def pad(x: Tensor, axis: int, before: Sequence[int], sizes: Sequence[int], fill: float = 0.0) -> Tensor:
     """Give the axes from `axis` on these sizes, with x shifted by `before`. What falls outside is cut off."""
     shape, kept, place = list(x.shape), list(map(range, x.shape)), list(map(range, x.shape))
