@@ -59,7 +59,8 @@ def batch_size(x: Tensor) -> Tensor:
 
 
 def _check_range(classes: int, ignored: int | None, labels: Array) -> None:
-    if labels.size and not (labels.min() >= 0 and labels.max() < classes):
+    # On a batch of labels, argmin and argmax are much quicker than min and max.
+    if labels.size and not (labels.item(labels.argmin()) >= 0 and labels.item(labels.argmax()) < classes):
         whole = np.trunc(labels)
         wrong = labels[~((whole >= 0) & (whole < classes) | (whole == ignored))]
         if wrong.size:
