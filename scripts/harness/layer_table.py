@@ -26,7 +26,7 @@ FILLED = 'weight_filler { type: "xavier" }'
 _PLAIN = "AbsVal", "BatchNorm", "Bias", "BNLL", "Dropout", "ELU", "Exp", "Flatten", "Log", "LRN", "MVN", "PReLU"
 
 ROWS = {
-    **{name: Row([MAPS]) for name in (*_PLAIN, "ReLU", "Sigmoid", "Swish", "TanH")},
+    **{name: Row([MAPS]) for name in (*_PLAIN, "ReLU", "ReLU6", "Sigmoid", "Swish", "TanH")},
     "Accuracy": Row([SCORES, LABELS], backward=False),
     "ArgMax": Row([SCORES], backward=False),
     "ArgMax (top 5)": Row([SCORES], "argmax_param { top_k: 5 }", backward=False),
@@ -54,6 +54,7 @@ ROWS = {
     "LSTMUnit": Row([(1, 64, 512), (1, 64, 2048), Whole((1, 64), 2)], tops=2),
     "MemoryData": Row([], "memory_data_param { batch_size: 64 channels: 3 height: 32 width: 32 }", 2, backward=False),
     "MultinomialLogisticLoss": Row([SCORES, LABELS]),
+    "Parameter": Row([], "parameter_param { shape { dim: [256, 1000] } }", forced=False),
     "Pooling (average)": Row([MAPS], "pooling_param { pool: AVE kernel_size: 3 stride: 2 }"),
     "Pooling (max)": Row([MAPS], "pooling_param { kernel_size: 3 stride: 2 }"),
     "Power": Row([MAPS], "power_param { power: 2 scale: 0.5 shift: 1 }"),
@@ -73,8 +74,8 @@ ROWS = {
     "Threshold": Row([MAPS], backward=False),
     "Tile": Row([SMALL_MAPS], "tile_param { tiles: 4 }"),
 }
-NOT_IN_BVLC = "Clip", "Swish"
-"""They came after its release 1.0."""
+NOT_IN_BVLC = "Clip", "ReLU6", "Swish"
+"""They came after its release 1.0, or from a fork."""
 PYTHON_CHAIN = 50
 """A Python layer is timed in a chain of this many, so that the cost of the net's own call does not count."""
 
