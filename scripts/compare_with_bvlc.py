@@ -21,7 +21,7 @@ TOLERANCE = 1e-4
 def blob_errors(model: Model) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         results = Path(scratch, "blobs.npz")
-        run(python_of("bvlc"), "-m", "harness.bvlc_blobs", model.folder, results)
+        run(python_of("bvlc"), "-m", "harness.bvlc_blobs", model.folder, results, folder=model.folder)
         model.net.forward(**model.inputs)
         with np.load(results) as saved:
             names, blobs = saved["names"].tolist(), model.net.blobs

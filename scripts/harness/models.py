@@ -88,7 +88,7 @@ class Model:
         path.hardlink_to(self._weights)
 
     def _export(self, path: Path) -> None:
-        formats.export_onnx(self.net, path)
+        formats.export_onnx(self.net, path, dynamic=False, check=False)  # the benchmark checks each engine
 
     def _to_ncnn(self, path: Path) -> None:
         single = self if self._batch == 1 else Model(self._prototxt, 1, self._options)

@@ -5,11 +5,15 @@ import pytest
 
 import caffelite
 from caffelite import engine
+from caffelite.cli import main
 from caffelite.engine import Window
+from caffelite.engine.ops.pointwise import apply
+from caffelite.engine.ops.rows import ScatterAdd
 from caffelite.engine.ops.views import embed
-from caffelite.errors import DefinitionError, FileError
+from caffelite.errors import CaffeError, DefinitionError, FileError
 from caffelite.formats import export_onnx
 from caffelite.layers import Layer, OpLayer
+from caffelite.testing.comparison import DOT_PRODUCT, assert_close
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -50,7 +54,7 @@ def exported(tmp_path):
 
     def check(net):
         path = tmp_path / "net.onnx"
-        export_onnx(net, path)
+        export_onnx(net, path, dynamic=False, check=False)
         onnx.checker.check_model(path, full_check=True)
         x = np.random.default_rng(1).normal(0, 3, net.blobs["x"].shape).astype(np.float32)
         values = onnxruntime.InferenceSession(path).run(net.outputs, {"x": x})
@@ -124,6 +128,9 @@ FORMULAS = {
     "interleaving": lambda x: embed(x, (2, 4, 9, 16), (range(2), range(4), range(9), range(1, 16, 2))),
     "decomposed": lambda x: engine.ChannelNorm(3, 0.5, -0.5, 1)(x),
     "deconvolution": deconvolution,
+    "gather": lambda x: engine.gather(x.reshape(8, 72), x.reshape(x.count)[:9] + 2),
+    "scatter": lambda x: ScatterAdd(4)(x.reshape(8, 72), x.reshape(x.count)[:8] + 2),
+    "binade": lambda x: apply("binade", x),
     "constant": lambda x: engine.constant([1, 2]) * 3,
 }
 
@@ -163,3 +170,159 @@ def test_what_cannot_be_exported_is_named(tmp_path, kind, cause):
 def test_an_unwritable_path_is_named(tmp_path):
     with pytest.raises(FileError, match="missing"):
         export_onnx(build(conv()), tmp_path / "missing" / "net.onnx")
+
+
+def inputs(**shapes):
+    dims = {name: " ".join(f"dim: {size}" for size in shape) for name, shape in shapes.items()}
+    return [layer("Input", f"input_param {{ shape {{ {text} }} }}", "", name) for name, text in dims.items()]
+
+
+def head(top, channels):
+    """A convolution's results for each cell, in one row for each image."""
+    fields = f"convolution_param {{ num_output: {channels} kernel_size: 3 stride: 2 }}"
+    return [
+        layer("Convolution", fields, "x", top + "1"),
+        layer("Permute", "permute_param { order: [0, 2, 3, 1] }", top + "1", top + "2"),
+        layer("Flatten", "", top + "2", top),
+    ]
+
+
+def ssd(fields, priors="", offsets=12):
+    return [
+        *head("a", offsets),
+        *head("b", 9),
+        layer("Power", "power_param { scale: 0.01 }", "a", "offsets"),
+        layer("PriorBox", f"prior_box_param {{ min_size: 5 aspect_ratio: 2 {priors} }}", "a1 x", "priors"),
+        layer("DetectionOutput", f"detection_output_param {{ num_classes: 3 {fields} }}", "offsets b priors x"),
+    ]
+
+
+def yolo(bottoms):
+    region = "region_param { classes: 2 anchor: [3, 2, 2, 3] nms_threshold: 0.1 }"
+    scale = layer("Power", "power_param { scale: 0.1 }", "a2", "cells")
+    return [*head("a", 14)[:2], scale, layer("Region", region, bottoms, "rows"), layer("RegionNMS", region, "rows")]
+
+
+ALL = "batch height width"
+SELECTOR = [layer("Reduction", "reduction_param { axis: 1 }", "x"), layer("ReLU")]
+DYNAMIC = {
+    "convolution": ([conv(), layer("Softmax")], ALL),
+    "inner product": ([fc()], "batch"),
+    "inner channel axis": ([conv("kernel_size: 3 axis: 2")], "batch width"),
+    "kernel larger than the image": ([conv("kernel_size: 9 stride: 2")], "batch height"),
+    "max pooling": ([pool("kernel_size: 2 stride: 2")], ALL),
+    "pooling rounds down": ([pool("kernel_size: 2 stride: 2 round_mode: FLOOR")], ALL),
+    "pooling drops a window": ([pool("kernel_size: 2 stride: 2 pad: 1")], ALL),
+    "average hangs over": ([pool("pool: AVE kernel_size: 3 stride: 2 pad: 1")], ALL),
+    "average drops a window": ([pool("pool: AVE kernel_size: 2 stride: 2 pad: 1")], "batch"),
+    "pyramid": ([layer("SPP", "spp_param { pyramid_height: 2 }", "x")], "batch"),
+    "mean and variance": ([layer("MVN", "", "x")], ALL),
+    "crop": ([conv(top="a"), layer("Crop", "crop_param { offset: 1 }", "x a")], ALL),
+    "flatten an input": ([layer("Flatten", "flatten_param { axis: 2 }", "x")], ALL),
+    "upsample": ([layer("Upsample", "upsample_param { scale: 3 }", "x")], ALL),
+    "zoom": ([layer("Interp", "interp_param { zoom_factor: 2 pad_beg: -1 pad_end: -1 }", "x")], ALL),
+    "argmax": ([layer("ArgMax", "argmax_param { top_k: 3 out_max_val: true }", "x")], ALL),
+    "argmax with ties": ([layer("ReLU", "", "x"), layer("ArgMax", "argmax_param { axis: 1 top_k: 2 }", top="z")], ALL),
+    "filter": ([*SELECTOR, layer("Filter", "", "x y", "z")], ALL),
+    "SSD": (ssd("code_type: CENTER_SIZE nms_param { top_k: 20 } keep_top_k: 9", "variance: [1, 1, 2, 2]"), ALL),
+    "SSD, all kept": (ssd("code_type: CORNER_SIZE clip: true background_label_id: 1", "step: 2 clip: true"), ALL),
+    "SSD, boxes by class": (ssd("share_location: false confidence_threshold: 5", offsets=36), ALL),
+    "SSD, in pixels": (ssd("normalized_bbox: false clip: true nms_param { nms_threshold: 0.7 }"), ALL),
+    "SSD, nothing found": (ssd("confidence_threshold: 1000"), ALL),
+    "SSD as in OpenCV": (ssd("layout: OPENCV keep_top_k: 50 confidence_threshold: 10"), ALL),
+    "YOLO v2": (yolo("cells"), ALL),
+    "YOLO v3": (yolo("cells x"), ALL),
+}
+
+
+def agree(net, path, **arrays):
+    for name, array in arrays.items():
+        net.blobs[name].reshape(*array.shape)
+    values = onnxruntime.InferenceSession(path).run(net.outputs, {k: np.float32(v) for k, v in arrays.items()})
+    for value, expected in zip(values, net.forward(**arrays).values(), strict=True):
+        assert_close(value, expected, DOT_PRODUCT)
+
+
+@pytest.mark.parametrize(("layers", "dynamic"), DYNAMIC.values(), ids=DYNAMIC)
+def test_axes_are_dynamic_where_the_net_allows(tmp_path, layers, dynamic):
+    net, path, rng = build(*layers), tmp_path / "net.onnx", np.random.default_rng(2)
+    export = export_onnx(net, path, check=False)
+    onnx.checker.check_model(path, full_check=True)
+    assert [size for size in export.inputs["x"] if isinstance(size, str)] == dynamic.split()
+    assert set(export.static) == set(ALL.split()) - set(dynamic.split())
+    for sizes in {}, {"batch": 4, "height": 12, "width": 15}:
+        shape = [sizes.get(name, size) for name, size in zip(export.inputs["x"], SHAPE, strict=True)]
+        agree(net, path, x=rng.normal(0, 3, shape))
+
+
+@pytest.mark.parametrize(
+    "pooling",
+    [
+        layer("ROIPooling", "roi_pooling_param { pooled_h: 2 pooled_w: 3 spatial_scale: 0.5 }", "x regions"),
+        layer("PSROIPooling", "psroi_pooling_param { output_dim: 1 group_size: 2 spatial_scale: 0.5 }", "x regions"),
+    ],
+    ids=["ROIPooling", "PSROIPooling"],
+)
+def test_regions_are_counted_apart_from_images(tmp_path, pooling):
+    net, rng = build(*inputs(regions=(2, 5)), pooling), np.random.default_rng(3)
+    export = export_onnx(net, tmp_path / "net.onnx")
+    assert export.inputs == {"x": ("batch", 4, "height", "width"), "regions": ("regions_batch", 5)}
+    regions = np.hstack([rng.integers(0, 3, (40, 1)), rng.uniform(-4, 30, (40, 4))])
+    agree(net, tmp_path / "net.onnx", x=rng.normal(size=(3, 4, 10, 12)), regions=regions)
+
+
+def test_the_layers_after_a_proposal_take_any_number_of_regions(tmp_path):
+    anchors = "proposal_param { feat_stride: 4 base_size: 4 min_size: 3 ratio: [0.5, 1] scale: 2 pre_nms_topn: 60 }"
+    net = build(
+        *inputs(info=(1, 3)),
+        layer("Tile", "tile_param { tiles: 2 }", "x", "deltas"),
+        layer("Proposal", anchors, "x deltas info", "regions"),
+        layer("ROIPooling", "roi_pooling_param { pooled_h: 2 pooled_w: 2 spatial_scale: 0.25 }", "x regions", "bins"),
+        layer("InnerProduct", "inner_product_param { num_output: 5 }", "bins"),
+        shape=(1, 4, 9, 8),
+    )
+    export = export_onnx(net, tmp_path / "net.onnx")
+    assert (export.inputs["x"], export.outputs["y"]) == ((1, 4, "height", "width"), ("y_0", 5))
+    x = np.random.default_rng(4).normal(0, 0.3, (1, 4, 7, 11))
+    agree(net, tmp_path / "net.onnx", x=x, info=np.array([[28, 44, 1]]))
+
+
+def test_the_check_runs_at_two_sizes_and_leaves_the_net_alone(tmp_path):
+    net = build(*ssd("keep_top_k: 9"))
+    (own, _), (other, _) = export_onnx(net, tmp_path / "net.onnx").checks
+    assert [a == b for a, b in zip(own["x"], other["x"], strict=True)] == [False, True, False, False]
+    assert net.blobs["x"].shape == own["x"] == SHAPE
+    assert not net.blobs["x"].data.any()
+
+
+class TimesBatch(Layer, type="ExportedWrongly", bottoms=1, tops=1):
+    def reshape(self, bottom, top):
+        top[0].reshape(*bottom[0].shape)
+
+    def forward(self, bottom, top):
+        top[0].data[...] = bottom[0].data * bottom[0].shape[0]
+
+
+def test_a_mismatch_at_another_size_is_an_error_and_writes_nothing(tmp_path):
+    from caffelite.formats.onnx.rules import express
+
+    express.register(TimesBatch, lambda layer, setting, x: [2 * x])
+    net = build(layer("ExportedWrongly", "", "x"))
+    with pytest.raises(CaffeError, match=r"disagrees .*\(3, 4, .*'y' differs"):
+        export_onnx(net, tmp_path / "net.onnx")
+    assert not list(tmp_path.iterdir())
+    assert len(export_onnx(net, tmp_path / "net.onnx", dynamic=False).checks) == 1
+
+
+def test_the_command_says_what_is_dynamic_and_what_was_checked(tmp_path, capsys):
+    model, weights, out = (tmp_path / name for name in ("net.prototxt", "net.caffemodel", "net.onnx"))
+    model.write_text("\n".join([*inputs(x=SHAPE), fc()]))
+    build(fc()).save(weights)
+    command = ["export", "-model", str(model), "-weights", str(weights)]
+    assert main([*command, str(out)]) == 0
+    printed = capsys.readouterr().out
+    assert "Inputs: x [batch, 4, 9, 8]" in printed
+    assert "The height is fixed" in printed
+    assert printed.count("ONNX Runtime agrees") == 2
+    assert main([*command, str(weights)]) == 1
+    agree(caffelite.Net(model, weights=weights), out, x=np.ones((5, 4, 9, 8)))

@@ -6,14 +6,15 @@ from math import prod
 import numpy as np
 from onnx import TensorProto
 
-from caffelite.engine import ChannelNorm, Convolution, Pool, Softmax, TransposedConvolution, full, where
+from caffelite.engine import ChannelNorm, Convolution, Pool, Softmax, TransposedConvolution, full, log, where
 from caffelite.engine.ops.leaves import Literal, Source
 from caffelite.engine.ops.pointwise import Pointwise
 from caffelite.engine.ops.reductions import Reduce
+from caffelite.engine.ops.rows import Gather, ScatterAdd
 from caffelite.engine.ops.views import Assemble, Broadcast, Reshape, Slice, Slide, Transpose
 from caffelite.engine.tensor import Op, Tensor, rewrite
 from caffelite.errors import DefinitionError
-from caffelite.formats.onnx.operator import Operator, integers, node
+from caffelite.formats.onnx.operator import END, Operator, integers, node, ops, whole
 from caffelite.formats.onnx.windows import convolution, pooling
 
 _FUNCTIONS = {
@@ -30,12 +31,17 @@ def lower(op: Op, *inputs: Tensor) -> Tensor:
     y = op(*inputs)
     if y.learned or isinstance(y.op, Operator | Source):
         return y
-    simpler = translate(y.op, *y.inputs)
-    if simpler is None:
-        simpler = y.op.decompose(*y.inputs)
-    if simpler is None:
+    return rewrite([simpler(y)], {x: x for x in inputs}, lower)[0]
+
+
+def simpler(y: Tensor) -> Tensor:
+    """The same value, a step nearer to operators."""
+    result = translate(y.op, *y.inputs)
+    if result is None:
+        result = y.op.decompose(*y.inputs)
+    if result is None:
         raise DefinitionError(f"ONNX has no equivalent of its {type(y.op).__name__} op")
-    return rewrite([simpler], {x: x for x in inputs}, lower)[0]
+    return result
 
 
 @singledispatch
@@ -57,6 +63,9 @@ def _pointwise(op: Pointwise, *inputs: Tensor) -> Tensor | None:
             return a * b + c
         case "truncate", Tensor() as x:
             return where(x < 0, node("Ceil", shape, x), node("Floor", shape, x))
+        case "binade", Tensor() as x:  # the nearest power of two, or the one before it
+            power = node("Pow", shape, full((), 2), node("Round", shape, log(abs(x)) / float(np.log(2))))
+            return where(power > abs(x), power / 2, power)
         case "where", Tensor() as condition, Tensor() as yes, Tensor() as no:
             return node("Where", shape, node("Cast", condition.shape, condition, to=TensorProto.BOOL), yes, no)
     if op.function in _COMPARISONS:
@@ -81,6 +90,21 @@ def _channel_norm(op: ChannelNorm, x: Tensor) -> Tensor | None:
     return node("LRN", x.shape, x, size=op.size, alpha=float(op.alpha), beta=float(op.beta), bias=float(op.k))
 
 
+@translate.register(Gather)
+def _gather(op: Gather, table: Tensor, rows: Tensor) -> Tensor:
+    return node("Gather", op.result_shape(table, rows), table, _row_numbers(rows, table.shape[0]))
+
+
+@translate.register(ScatterAdd)
+def _scatter_add(op: ScatterAdd, x: Tensor, rows: Tensor) -> Tensor:
+    shape, places = op.result_shape(x, rows), ops.Unsqueeze(_row_numbers(rows, op.rows), [1])
+    return node("ScatterND", shape, ops.Expand(0.0, shape), places, x, reduction="add")
+
+
+def _row_numbers(rows: Tensor, count: int) -> Tensor:
+    return ops.Max(ops.Min(whole(rows.reshape(rows.count)), [count - 1]), 0)
+
+
 @translate.register(Reshape)
 def _reshape(op: Reshape, x: Tensor) -> Tensor:
     if len(op.shape) == 2 and op.shape[:1] == x.shape[:1]:
@@ -102,7 +126,7 @@ def _broadcast(op: Broadcast, x: Tensor) -> Tensor:
 def _slice(op: Slice, x: Tensor) -> Tensor:
     # A range that runs down to 0 stops at -1, which ONNX would count from the end.
     cuts = [
-        (taken.start, taken.stop if taken.stop >= 0 else -size - 1, axis, taken.step)
+        (taken.start, END if taken.stop >= size else taken.stop if taken.stop >= 0 else -END, axis, taken.step)
         for axis, (taken, size) in enumerate(zip(op.ranges, x.shape, strict=True))
         if taken != range(size)
     ]

@@ -1,6 +1,5 @@
-"""Tracing a net, and writing the lowered graph as a ModelProto."""
+"""Writing a net's graph of operators as a ModelProto."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import count
 
@@ -8,46 +7,59 @@ import onnx
 from onnx import helper, numpy_helper
 
 from caffelite._version import __version__
-from caffelite.engine import Array, Blob, Graph, Pass, Role, Tensor, Traced, Workspace
-from caffelite.engine.tensor import rewrite, topological
-from caffelite.errors import DefinitionError, blaming
-from caffelite.formats.onnx.lowering import lower
-from caffelite.formats.onnx.operator import OPSET, Integers, Operator
-from caffelite.formats.onnx.patterns import recognise
+from caffelite.engine import Array, Blob, Graph, Pass, Tensor, Traced, Workspace
+from caffelite.engine.tensor import topological
+from caffelite.errors import DefinitionError
+from caffelite.formats.onnx.merging import Merged
+from caffelite.formats.onnx.operator import ABSENT, OPSET, Integers, Operator
+from caffelite.formats.onnx.sizes import Symbols, generalize
+from caffelite.layers import OpLayer
 from caffelite.net import Net
 from caffelite.net.site import Site
 
 _LARGEST_MESSAGE = 2**31 - 1
 
 
-def to_model(net: Net) -> onnx.ModelProto:
-    graph = Graph()
-    inputs = {name: graph.read(net.blobs[name]) for name in net.inputs}
-    tops = {site: _trace(site, graph) for site in net.wiring.sites}
-    outputs = {name: graph.read(net.blobs[name]) for name in net.outputs}
-    lowered = _lower(tops, list(outputs.values()))
+class Model:
+    def __init__(self, net: Net, *, dynamic: bool) -> None:
+        merged, self.symbols, self.static = generalize(net, dynamic=dynamic)
+        trace, tensors = merged.traces[0], merged.tensors
+        self.trials = [{name: x.shape for name, x in each.inputs.items()} for each in merged.traces]
 
-    # A blob's name goes to its last version. An earlier one, before a layer that works in place, is named by its layer.
-    names = _Names(inputs)
-    results = {names.claim(name, lowered[y]): lowered[y] for name, y in outputs.items()}
-    versions = [(site, top, y) for site in tops for top, y in zip(site.tops, tops[site], strict=True) if y in lowered]
-    for site, top, y in sorted(versions, key=lambda version: version[1].kept is not None):
-        names.of(lowered[y], top.name if top.kept is None else f"{top.name}/{site.layer.name}")
+        # A blob's name goes to its last version. One that a layer overwrites in place is named by its own layer.
+        names = _Names(trace.inputs)
+        results = {
+            name if trace.inputs.get(name) is y else names.claim(name, y): y for name, y in merged.outputs.items()
+        }
+        tops = [(s, top, y) for s, ys in trace.tops.items() for top, y in zip(s.tops, ys, strict=True) if y in tensors]
+        for site, top, y in sorted(tops, key=lambda version: version[1].kept is not None):
+            names.of(tensors[y], top.name if top.kept is None else f"{top.name}/{site.layer.name}")
 
-    opsets = [helper.make_opsetid("", OPSET)]
-    model = onnx.ModelProto(producer_name="caffelite", producer_version=__version__, opset_import=opsets)
-    model.ir_version, model.graph.name = helper.find_min_ir_version_for(opsets), net.name or "net"
-    for ports, tensors in (model.graph.input, inputs), (model.graph.output, results):
-        ports.extend(helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, x.shape) for n, x in tensors.items())
-    _write(model.graph, results, names, graph)
-    return model
+        opsets = [helper.make_opsetid("", OPSET)]
+        self.proto = proto = onnx.ModelProto(producer_name="caffelite", producer_version=__version__)
+        proto.opset_import.extend(opsets)
+        proto.ir_version, proto.graph.name = helper.find_min_ir_version_for(opsets), net.name or "net"
+        _declare(proto.graph, merged, self.symbols, list(results))
+        _write(proto.graph, results, names, trace.graph)
+
+        written = {each.output[-1] for each in proto.graph.node}
+        self.choices = {
+            number: {n: name for n, x in enumerate(xs) if x in tensors and (name := names.of(tensors[x])) in written}
+            for number, (site, xs) in enumerate(trace.bottoms.items())
+            if xs and _chooses(site)
+        }
+        """For each layer that picks among values: what its bottoms are called in the model. Both go by number."""
+
+
+def _chooses(site: Site) -> bool:
+    return not isinstance(site.layer, OpLayer) or (site.layer.type == "Pooling" and len(site.tops) > 1)
 
 
 class _Names:
     """A name for each tensor, no two alike."""
 
     def __init__(self, inputs: Mapping[str, Tensor]) -> None:
-        self._names, self._taken = {x: name for name, x in inputs.items()}, set(inputs)
+        self._names, self._taken = {ABSENT: ""} | {x: name for name, x in inputs.items()}, set(inputs)
 
     def of(self, x: Tensor, wish: str = "value") -> str:
         return self._names[x] if x in self._names else self.claim(wish, x)
@@ -61,39 +73,36 @@ class _Names:
         return name
 
 
-def _trace(site: Site, graph: Graph) -> list[Tensor]:
-    with graph.part(site.layer.name, site.place):
-        for action in site.forward(lambda blob: Role.RESULT):
-            if not isinstance(action, Traced):
-                raise DefinitionError(f"a {site.layer.type} layer runs in NumPy, and cannot be exported to ONNX")
-            action.trace(graph)
-    return [graph.read(blob) for blob in site.top]
+def _declare(proto: onnx.GraphProto, merged: Merged, symbols: Symbols, outputs: Sequence[str]) -> None:
+    """An axis that differs between the traces is dynamic, and has an input axis's name if it has its lengths."""
+    traces = merged.traces
+    known = {tuple(t.inputs[name].shape[axis] for t in traces): symbol for (name, axis), symbol in symbols.items()}
 
+    def port(name: str, twins: Sequence[Tensor]) -> onnx.ValueInfoProto:
+        shape = [
+            sizes[0] if len(set(sizes)) == 1 else known.get(sizes, f"{name}_{axis}")
+            for axis, sizes in enumerate(zip(*(x.shape for x in twins), strict=True))
+        ]
+        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
 
-def _lower(tops: Mapping[Site, Sequence[Tensor]], outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
-    """What becomes of each tensor that the outputs need. It goes layer by layer so that an error can name one."""
-    readers = Counter([*outputs, *(x for y in topological(outputs) for x in y.inputs)])
-    lowered: dict[Tensor, Tensor] = {}
-    for site, tensors in tops.items():
-        with blaming(site.place):
-            for y in topological(tensors, stop=lowered):
-                if y in readers:
-                    (lowered[y],) = rewrite([recognise(y, readers)], lowered, lower)
-    return lowered
+    proto.input.extend(map(port, traces[0].inputs, zip(*(t.inputs.values() for t in traces), strict=True)))
+    proto.output.extend(map(port, outputs, zip(*(t.outputs.values() for t in traces), strict=True)))
 
 
 def _write(proto: onnx.GraphProto, results: Mapping[str, Tensor], names: _Names, graph: Graph) -> None:
     nodes = [y for y in topological(results.values()) if isinstance(y.op, Operator)]
     for y in reversed(nodes):  # what has no name yet is called after its reader
-        for number, x in enumerate(y.inputs):
-            names.of(x, f"{names.of(y)}:{number}")
+        for x in y.inputs:
+            names.of(x, f"{names.of(y).partition(':')[0]}:{getattr(x.op, 'type', 'constant')}")
     for y in nodes:
         assert isinstance(y.op, Operator)
-        proto.node.append(helper.make_node(y.op.type, [names.of(x) for x in y.inputs], [names.of(y)], names.of(y)))
+        outputs = [*(names.claim(f"{names.of(y)}:unused", y) for _ in range(1, y.op.outputs)), names.of(y)]
+        proto.node.append(helper.make_node(y.op.type, [names.of(x) for x in y.inputs], outputs, names.of(y)))
         proto.node[-1].attribute.extend(helper.make_attribute(*attribute) for attribute in y.op.attributes)
     proto.node.extend(helper.make_node("Identity", [names.of(y)], [n]) for n, y in results.items() if names.of(y) != n)
 
     fixed = [x for x in dict.fromkeys([*results.values(), *(x for y in nodes for x in y.inputs)]) if x.learned]
+    fixed = [x for x in fixed if x is not ABSENT]
     if (size := 4 * sum(x.count for x in fixed)) > _LARGEST_MESSAGE:
         raise DefinitionError(f"the weights take {size:,} bytes, but an ONNX file holds at most {_LARGEST_MESSAGE:,}")
     for x in fixed:

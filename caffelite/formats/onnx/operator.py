@@ -1,23 +1,33 @@
 """ONNX's operators as ops of the engine's graph."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from onnx import TensorProto
 
-from caffelite.engine.ops.leaves import Leaf
+from caffelite.engine.ops.leaves import Leaf, full
 from caffelite.engine.tensor import Op, Order, Shape, Tensor, plain
 
 OPSET = 18
+END = 2**63 - 1
+"""As the end of a slice, the end of the axis."""
 
-Attribute = int | float | tuple[int, ...]
+Attribute = int | float | str | tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Operator(Op):
+    """It stands for the operator's last output."""
+
     type: str
-    shape: Shape
+    shape: Shape = field(repr=False)
     attributes: tuple[tuple[str, Attribute], ...]
+
+    @property
+    def outputs(self) -> int:
+        return 2 if self.type == "TopK" else 1
 
     def result_shape(self, *inputs: Tensor) -> Shape:
         return self.shape
@@ -47,3 +57,48 @@ def node(type: str, shape: Shape, *inputs: Tensor, **attributes: Attribute) -> T
 def integers(values: ArrayLike) -> Tensor:
     array = np.asarray(values, np.int64)
     return Integers(array.shape, array.tobytes())()
+
+
+ABSENT = Leaf((0,))()
+"""An optional input that is left out."""
+
+
+class _Operators:
+    """`ops.Gather(x, [0, 2], axis=1)` is that operator. Floats become float32 inputs, and ints and lists int64 ones.
+
+    The result's shape is left to the runtime. To the engine it is a scalar, so arithmetic on floats works on it.
+    """
+
+    def __getattr__(self, type: str) -> Callable[..., Tensor]:
+        return lambda *inputs, **attributes: node(type, (), *map(_tensor, inputs), **attributes)
+
+
+ops = _Operators()
+
+
+def _tensor(x: Tensor | float | Sequence[int]) -> Tensor:
+    return x if isinstance(x, Tensor) else full((), x) if isinstance(x, float) else integers(x)
+
+
+def shaped(x: Tensor, *shape: int) -> Tensor:
+    """A result of `ops` with the shape that it has in this trace, for the layers after it."""
+    assert isinstance(x.op, Operator)
+    return replace(x.op, shape=shape)(*x.inputs)
+
+
+def length(x: Tensor, axis: int) -> Tensor:
+    """The length of an axis at run time, as a list of one integer."""
+    return ops.Shape(x, start=axis, end=axis + 1)
+
+
+def indices(count: Tensor) -> Tensor:
+    """0, 1, 2... as floats, up to a `length`."""
+    return floats(ops.Range(0, ops.Squeeze(count), 1))
+
+
+def floats(x: Tensor) -> Tensor:
+    return ops.Cast(x, to=TensorProto.FLOAT)
+
+
+def whole(x: Tensor) -> Tensor:
+    return ops.Cast(x, to=TensorProto.INT64)

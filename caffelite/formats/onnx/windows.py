@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from caffelite.engine import Convolution, Pool, Shape, Tensor, TransposedConvolution, Window, pad
+from caffelite.errors import ShapeError
 from caffelite.formats.onnx.operator import Attribute, node
 
 
@@ -34,18 +35,39 @@ def pooling(op: Pool, x: Tensor) -> Tensor | None:
         return None
 
     overhangs = [cells - after for cells, after in zip(beyond, op.pads_after, strict=True)]
-    rounds_up, padded = max(overhangs) > 0, any(w.pad for w in op.windows) or any(op.pads_after)
+    rounds_up = max(overhangs) > 0
     if (rounds_up and min(overhangs) < 0) or any(
         abs(o) >= w.stride for w, o in zip(op.windows, overhangs, strict=True)
     ):
         # No one rounding gives the size on every axis, so pad just as far as the windows go.
         return None if op.average else node(kind, shape, x, **_geometry(op.windows, [max(n, 0) for n in beyond]))
-    if op.average and rounds_up and padded:
+    return _rounded(op, x, rounds_up=rounds_up)
+
+
+def pooling_of_any_size(op: Pool, x: Tensor, *, rounds_up: bool) -> Tensor:
+    """Pooling that rounds as Caffe's does, whatever the size of x."""
+    rounds_up = rounds_up and any(w.stride > 1 for w in op.windows)
+    reaches = [after + w.stride - 1 for w, after in zip(op.windows, op.pads_after, strict=True)]
+    if not rounds_up or all(cells < w.size for w, cells in zip(op.windows, reaches, strict=True)):
+        return _rounded(op, x, rounds_up=rounds_up)
+    if op.average or not _is_padded(op):
+        raise ShapeError("at some sizes its last window lies outside the input")
+    after = [min(cells, w.size - 1) for w, cells in zip(op.windows, reaches, strict=True)]  # Caffe drops that window
+    return node("MaxPool", op.result_shape(x), x, **_geometry(op.windows, after))
+
+
+def _is_padded(op: Pool) -> bool:
+    return any(w.pad for w in op.windows) or any(op.pads_after)
+
+
+def _rounded(op: Pool, x: Tensor, *, rounds_up: bool) -> Tensor:
+    shape, space, kind = op.result_shape(x), x.shape[2:], "AveragePool" if op.average else "MaxPool"
+    if op.average and rounds_up and _is_padded(op):
         # Runtimes disagree on the divisor of a window that hangs over the padding, so make the padding real.
         sizes = [w.pad + size + after for w, size, after in zip(op.windows, space, op.pads_after, strict=True)]
         geometry = _geometry([w._replace(pad=0) for w in op.windows], [0] * len(space))
         return node(kind, shape, pad(x, 2, [w.pad for w in op.windows], sizes), **geometry, ceil_mode=1)
-    divisor = {"count_include_pad": int(padded)} if op.average else {}
+    divisor = {"count_include_pad": int(_is_padded(op))} if op.average else {}
     return node(kind, shape, x, **_geometry(op.windows, op.pads_after), ceil_mode=int(rounds_up), **divisor)
 
 

@@ -1,0 +1,94 @@
+"""Running an exported model in ONNX Runtime against the net."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from caffelite.engine import Array, Shape
+from caffelite.errors import CaffeError
+from caffelite.extras import require
+from caffelite.formats.onnx.model import Model
+from caffelite.formats.onnx.tracing import input_blobs, is_source
+from caffelite.net import Net
+from caffelite.testing.comparison import WHOLE_NET, assert_close
+
+
+class MismatchError(CaffeError):
+    """ONNX Runtime does not give the net's results."""
+
+
+def compare(model: Model, original: Net) -> list[tuple[dict[str, Shape], float]]:
+    """The input shapes of each run, and its largest difference as a share of the blob's largest value."""
+    net, blobs = deepcopy(original), input_blobs(original)
+    values = {name: blob.peek() for name, blob in blobs.items()}
+    own = {name: tuple(blob.shape) for name, blob in blobs.items()}
+    other = next((shapes for shapes in model.trials if _all_differ(shapes, own, model)), model.trials[0])
+    session, runs = _session(model), []
+    for shapes in [own, other] if model.symbols else [own]:
+        for name, blob in input_blobs(net).items():
+            blob.reshape(shapes[name])
+            blob.assign(_sample(values[name], shapes[name]))
+        try:
+            runs.append((shapes, _run(model, session, net)))
+        except AssertionError as error:
+            raise MismatchError(f"ONNX Runtime disagrees with caffelite on inputs {shapes}: {error}") from error
+    return runs
+
+
+def _all_differ(shapes: Mapping[str, Shape], own: Mapping[str, Shape], model: Model) -> bool:
+    return all(shapes[name][axis] != own[name][axis] for name, axis in model.symbols)
+
+
+def _sample(present: Array, shape: Shape) -> Array:
+    """What the input holds, repeated to fill the shape. If it holds nothing, noise that is also valid as indices."""
+    if not present.any():
+        return np.asarray(np.random.default_rng(0).random(shape, np.float32))
+    return np.asarray(present[np.ix_(*(np.arange(new) % old for new, old in zip(shape, present.shape, strict=True)))])
+
+
+def _session(model: Model) -> Any:
+    runtime, outputs = require("onnxruntime", "onnx"), model.proto.graph.output
+    runtime.disable_telemetry_events()
+    options, count = runtime.SessionOptions(), len(outputs)
+    options.log_severity_level = 4  # failures come as exceptions
+    for name in {name for names in model.choices.values() for name in names.values()} - {y.name for y in outputs}:
+        outputs.add(name=name)
+    try:
+        return runtime.InferenceSession(model.proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its exceptions have no base of their own
+        raise MismatchError(f"ONNX Runtime cannot load the model: {error}") from error
+    finally:
+        del outputs[count:]
+
+
+def _run(model: Model, session: Any, net: Net) -> float:
+    """A rounding can change what a layer such as ArgMax picks. So once its bottoms agree, it gets the runtime's."""
+    feed = {name: blob.peek().copy() for name, blob in input_blobs(net).items()}
+    try:
+        results = dict(zip([y.name for y in session.get_outputs()], session.run(None, feed), strict=True))
+    except Exception as error:
+        raise AssertionError(error) from error
+
+    sites, differences, first = net.wiring.sites, [0.0], 0
+    for number, site in enumerate(sites):
+        if is_source(site) or number in model.choices:
+            if first < number:
+                net.runner.forward(first, number - 1)
+            first = number + is_source(site)
+        for bottom, name in model.choices.get(number, {}).items():
+            differences.append(_difference(results[name], site.bottom[bottom].peek(), name))
+            site.bottom[bottom].assign(results[name].reshape(site.bottom[bottom].shape))
+    if first < len(sites):
+        net.runner.forward(first, None)
+    ports = zip(model.proto.graph.output, net.outputs, strict=True)
+    return max(differences + [_difference(results[y.name], net.blobs[name].peek(), name) for y, name in ports])
+
+
+def _difference(actual: Array, expected: Array, name: str) -> float:
+    if actual.shape == (1, *expected.shape):  # Region drops the axis of a single image, but a model's rank is fixed
+        actual = actual[0]
+    assert_close(actual, expected, WHOLE_NET, f"'{name}'")
+    finite = np.isfinite(expected)
+    return float(abs(actual[finite] - expected[finite]).max(initial=0) / (abs(expected[finite]).max(initial=0) or 1))

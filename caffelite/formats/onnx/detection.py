@@ -1,0 +1,219 @@
+"""The heads of SSD, Faster R-CNN and YOLO in standard operators."""
+
+from math import inf, prod
+
+import numpy as np
+
+from caffelite.engine import (
+    Blob,
+    Tensor,
+    concatenate,
+    constant,
+    exp,
+    maximum,
+    minimum,
+    positions,
+    sign,
+    truncate,
+    where,
+)
+from caffelite.errors import DefinitionError
+from caffelite.formats.onnx.operator import floats, indices, length, ops, shaped
+from caffelite.formats.onnx.rules import Setting, express
+from caffelite.layers.darknet.region import Region, RegionNMS
+from caffelite.layers.detection import prior_box, proposal
+from caffelite.layers.detection.detection_output import DetectionOutput
+from caffelite.layers.detection.roi_pooling import PSROIPooling, ROIPooling
+from caffelite.proto.caffe_pb2 import DetectionOutputParameter, PriorBoxParameter
+
+
+@express.register(prior_box.PriorBox)
+def _prior_box(layer: prior_box.PriorBox, setting: Setting, features: Tensor, image: Tensor) -> list[Tensor] | None:
+    """The layer's constant, as a formula of the shapes."""
+    if not setting.resizable:
+        return None
+    param, (height, width) = layer.param, features.shape[2:]
+    size, stride = (
+        prior_box._pair(param, "img_size", "img_w", "img_h"),
+        prior_box._pair(param, "step", "step_w", "step_h"),
+    )
+    extent = constant(size) if size else _extent(*image.shape[2:])
+    step = constant(stride) if stride else extent / _extent(height, width)
+    centres = (_cells(height, width).reshape(height * width, 1, 1, 2) + constant(prior_box._offsets(param))) * step
+    halves = constant(np.array(prior_box._sizes(param))[:, None] / 2)
+    corners = concatenate([(centres - halves) / extent, (centres + halves) / extent], axis=3)
+    variances = constant(param.variance or [0.1]).broadcast(corners.shape)
+    parts = minimum(maximum(corners, 0), 1) if param.clip else corners, variances
+    return [concatenate([part.reshape(1, 1, corners.count) for part in parts], axis=1)]
+
+
+@express.register(DetectionOutput)
+def _detection_output(layer: DetectionOutput, setting: Setting, *bottoms: Tensor) -> list[Tensor]:
+    param, nms, scores = layer.param, layer.param.nms_param, bottoms[1]
+    if nms.eta < 1 and nms.nms_threshold > 0.5:
+        raise DefinitionError("ONNX's suppression has a fixed threshold, so eta must be 1")
+    layer.reshape([Blob(x.shape) for x in bottoms], [])  # for its check of the shapes
+    boxes, classes = _decoded(param, *bottoms), param.num_classes
+    batch, groups, count, _ = boxes.shape
+    scores = scores.reshape(batch, count, classes).transpose(0, 2, 1)
+    scores = where(constant(np.arange(classes) == param.background_label_id).aligned(1, 3), -inf, scores)
+    survivors = _suppressed(
+        boxes.reshape(batch * groups, count, 4),
+        scores.reshape(batch * groups, classes // groups, count),
+        nms.nms_threshold,
+        above=param.confidence_threshold if param.HasField("confidence_threshold") else -inf,
+        top_k=nms.top_k if nms.HasField("top_k") else -1,
+        extra=not param.normalized_bbox,
+    ).reshape(batch, classes * count)
+
+    best, is_ssd = _best(survivors, param.keep_top_k), param.layout == DetectionOutputParameter.SSD
+    if is_ssd:
+        best = ops.GatherElements(best, _best(-floats(ops.Div(best, [count])), -1), axis=1)
+    score, label = ops.GatherElements(survivors, best, axis=1), floats(ops.Div(best, [count]))
+    images = ops.Unsqueeze(indices(length(survivors, 0)), [1])
+    facts = [ops.Unsqueeze(x, [2]) for x in (ops.Expand(images, ops.Shape(best)), label, score)]
+    numbers = ops.Unsqueeze(ops.Mod(best, [groups * count]), [2])
+    rows = ops.Concat(*facts, ops.GatherND(boxes.reshape(batch, groups * count, 4), numbers, batch_dims=1), axis=2)
+    rows = ops.Compress(ops.Reshape(rows, [-1, 7]), ops.Reshape(ops.Greater(score, -inf), [-1]), axis=0)
+
+    found, padded = length(rows, 0), 0 if is_ssd else batch * max(param.keep_top_k, 0)
+    if padded:
+        rows = ops.Pad(rows, ops.Mul(ops.Sub([padded], found), [0, 0, 1, 0]))
+    else:
+        nothing = ops.Pad(images if is_ssd else images * 0, [0, 0, 0, 6], -1.0 * is_ssd)
+        rows = ops.Concat(rows, ops.Compress(nothing, ops.Expand(ops.Equal(found, 0), [batch]), axis=0), axis=0)
+    return [shaped(ops.Unsqueeze(rows, [0, 1]), 1, 1, padded or setting.rows, 7)]
+
+
+def _decoded(param: DetectionOutputParameter, offsets: Tensor, _: Tensor, priors: Tensor, *image: Tensor) -> Tensor:
+    """(batch, 1 or classes, boxes, 4)"""
+    count, extra = priors.shape[2] // 4, not param.normalized_bbox
+    deltas = offsets.reshape(offsets.shape[0], count, 1 if param.share_location else param.num_classes, 4)
+    deltas, corners = deltas.transpose(0, 2, 1, 3), priors[:1, :1].reshape(count, 4)
+    if not param.variance_encoded_in_target:
+        deltas = deltas * priors[:1, 1:].reshape(count, 4)
+    if param.code_type == PriorBoxParameter.CENTER_SIZE:
+        boxes = _moved(corners, deltas, extra)
+    elif param.code_type == PriorBoxParameter.CORNER_SIZE:
+        boxes = corners + deltas * _twice(corners[..., 2:] - corners[..., :2] + extra)
+    else:
+        boxes = corners + deltas
+    if not param.clip:
+        return boxes
+    return minimum(maximum(boxes, 0), _twice(_extent(*image[0].shape[2:])) - 1 if extra else 1)
+
+
+@express.register(proposal.Proposal)
+def _proposal(layer: proposal.Proposal, setting: Setting, scores: Tensor, deltas: Tensor, info: Tensor) -> list[Tensor]:
+    layer.reshape([Blob(x.shape) for x in (scores, deltas, info)], [])  # for its check of the shapes
+    param, anchors, (height, width) = layer.param, proposal._anchors(layer.param).T, scores.shape[2:]
+    count, facts = height * width * len(anchors), info.reshape(info.count)[:4]
+    corners = constant(anchors) + _twice(_cells(height, width)).reshape(height * width, 1, 4) * param.feat_stride
+    boxes = _moved(corners.reshape(count, 4), deltas.transpose(0, 2, 3, 1).reshape(count, 4), 1)
+    boxes = minimum(maximum(boxes, 0), _twice(facts[1::-1]) - 1)
+    least = param.min_size * concatenate([facts[-1:], facts[2:3]], axis=0)
+    large = (boxes[..., 2:] - boxes[..., :2] + 1 >= least).min([1]).reshape(1, 1, count)
+    scores = scores[:, len(anchors) :].transpose(0, 2, 3, 1).reshape(1, 1, count) * large
+    survivors = _suppressed(boxes.aligned(1, 3), scores, param.nms_thresh, top_k=param.pre_nms_topn, extra=1)
+    survivors = survivors.reshape(count)
+    best = _best(survivors, param.post_nms_topn)
+    best = ops.Compress(best, ops.Greater(ops.Gather(survivors, best), -inf), axis=0)
+    regions = ops.Pad(ops.Gather(boxes, best), [0, 1, 0, 0])
+    return [shaped(regions, setting.rows, 5), shaped(ops.Gather(survivors, best), setting.rows)]
+
+
+@express.register(ROIPooling)
+def _roi_pooling(layer: ROIPooling, setting: Setting, x: Tensor, regions: Tensor) -> list[Tensor]:
+    count, shape = regions.shape[0], layer.item_shape(x.shape[1])
+    y = ops.MaxRoiPool(x, regions.reshape(count, 5), pooled_shape=shape[1:], spatial_scale=layer.param.spatial_scale)
+    return [shaped(y, count, *shape)]
+
+
+@express.register(PSROIPooling)
+def _psroi_pooling(layer: PSROIPooling, setting: Setting, x: Tensor, regions: Tensor) -> list[Tensor]:
+    """A bin's average is a product with one vector of weights for the rows of all images, and one for the columns."""
+    (batch, channels, height, width), count, scale = x.shape, regions.shape[0], layer.param.spatial_scale
+    outputs, bins, _ = layer.item_shape(channels)
+    regions = regions.reshape(count, 5, 1, 1)
+    corners = truncate(regions[:, 1:] + 0.5 * sign(regions[:, 1:]))
+    start = corners[:, :2] * scale
+    step = maximum((corners[:, 2:] + 1) * scale - start, 0.1) / bins
+    low, high = ((constant(np.arange(bins) + n).aligned(2, 4) * step + start) for n in (0, 1))
+
+    def weights(axis: int, size: int) -> Tensor:
+        cells = positions((size,), 0)
+        inside = (cells + 1 > low.along(1, axis, axis + 1)) * (cells < high.along(1, axis, axis + 1))
+        return inside / maximum(inside.sum([3]), 1)
+
+    in_image = abs(positions((batch,), 0).aligned(1, 4) - truncate(regions[:, :1])) < 0.5
+    rows = (weights(1, height) * in_image).transpose(2, 0, 1, 3).reshape(bins, count, batch * height)
+    maps = x.reshape(batch, outputs, bins, bins, height, width).transpose(2, 0, 4, 1, 3, 5)
+    sums = ops.MatMul(rows, maps.reshape(bins, batch * height, outputs * bins * width))
+    sums = shaped(sums, bins, count, outputs * bins * width).reshape(bins, count, outputs, bins, width)
+    return [(sums * weights(0, width)).sum([4]).reshape(bins, count, outputs, bins).transpose(1, 2, 0, 3)]
+
+
+@express.register(Region)
+def _region(layer: Region, setting: Setting, x: Tensor, *image: Tensor) -> list[Tensor] | None:
+    """The layer decodes each cell as a map of its own. Then the boxes move to their cells."""
+    if not setting.resizable:
+        return None
+    batch, height, width, channels = x.shape
+    rows = layer.value(x.reshape(batch * height * width, 1, 1, channels))
+    anchors, columns = rows.shape[-2:]
+    rows, extent = rows.reshape(batch, height * width, anchors, columns), _extent(height, width)
+    centres = (rows[..., :2] + _cells(height, width).reshape(height * width, 1, 2)) / extent
+    sizes = rows[..., 2:4] / (_extent(*image[0].shape[2:]) if image else extent)
+    rows = concatenate([centres, sizes, rows[..., 4:]], axis=3)
+    return [rows.reshape(*[batch] * (batch != 1), height * width * anchors, columns)]
+
+
+@express.register(RegionNMS)
+def _region_nms(layer: RegionNMS, setting: Setting, x: Tensor) -> list[Tensor]:
+    rows = x.reshape(prod(x.shape[:-2]), *x.shape[-2:])
+    centres, halves, scores = rows[..., :2], rows[..., 2:4] / 2, rows[..., 5:].transpose(0, 2, 1)
+    boxes = concatenate([centres - halves, centres + halves], axis=2)
+    scores = maximum(_suppressed(boxes, scores, layer.param.nms_threshold, above=0), 0)
+    return [concatenate([rows[..., :5], scores.transpose(0, 2, 1)], axis=2).reshape(*x.shape)]
+
+
+def _suppressed(
+    boxes: Tensor, scores: Tensor, overlap: float, *, above: float = -inf, top_k: int = -1, extra: float = 0
+) -> Tensor:
+    """The scores (images, classes, boxes), with -inf for each that `nms.suppress` would drop."""
+    starts, nothing = boxes[..., :2], ops.Expand(-inf, ops.Shape(scores))
+    boxes = concatenate([starts, maximum(boxes[..., 2:] + extra, starts)], axis=2)  # an inverted box is empty
+    candidates = scores
+    if top_k >= 0:
+        best = _best(scores, top_k)
+        candidates = ops.ScatterElements(nothing, best, ops.GatherElements(scores, best, axis=2), axis=2)
+    kept = ops.NonMaxSuppression(boxes, candidates, length(boxes, 1), min(float(overlap), 1.0), float(above))
+    return shaped(ops.ScatterND(nothing, kept, ops.GatherND(scores, kept)), *scores.shape)
+
+
+def _best(scores: Tensor, limit: int) -> Tensor:
+    """The places of the highest scores on the last axis. The earlier one wins a tie. A negative limit is none."""
+    count = ops.Shape(scores, start=-1)
+    return ops.TopK(scores, count if limit < 0 else ops.Min(count, [limit]))
+
+
+def _moved(corners: Tensor, deltas: Tensor, extra: float) -> Tensor:
+    """`boxes.moved`, with the coordinates on the last axis."""
+    size = corners[..., 2:] - corners[..., :2] + extra
+    centre, half = corners[..., :2] + (deltas[..., :2] + 0.5) * size, exp(deltas[..., 2:]) * size / 2
+    return concatenate([centre - half, centre + half], axis=-1)
+
+
+def _twice(x: Tensor) -> Tensor:
+    return concatenate([x, x], axis=-1)
+
+
+def _extent(height: int, width: int) -> Tensor:
+    """Width and height, in the form that can become dynamic: a constant for each."""
+    return concatenate([constant(width).reshape(1), constant(height).reshape(1)], axis=0)
+
+
+def _cells(height: int, width: int) -> Tensor:
+    """(height, width, 2): the column and the row of each cell."""
+    shape = height, width, 1
+    return concatenate([positions(shape, axis).broadcast(shape) for axis in (1, 0)], axis=2)
