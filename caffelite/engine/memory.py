@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,49 +16,52 @@ Layout = tuple[int, ...] | None
 """None for Caffe's row-major order, or else the shape of an array that lies with its axis 1 innermost."""
 
 _ALIGNMENT = 64
+_MOST_SPARE = 16 << 20  # floats, beyond as many as are in use
+_LEAST_SPARE = 4096  # what a small block is counted as
 
 
 class _Spares:
     """Freed blocks by size. A pass needs the sizes that the one before it dropped, and fresh pages are slow."""
 
-    LIMIT = 16 << 20  # floats, beyond as many as are in use
-    LEAST = 4096  # what a small block is counted as
-
     def __init__(self) -> None:
-        self._blocks: dict[int, list[tuple[Array, int]]] = {}
+        self._blocks: defaultdict[int, list[tuple[Array, int]]] = defaultdict(list)
         self._total = 0
         self.in_use = 0
 
-    def take(self, size: int) -> tuple[Array, int] | None:
+    def take(self, size: int) -> Memory:
         self.in_use += size
         try:
-            block = self._blocks[size].pop()
-        except LookupError:
-            return None
-        self._total -= size + self.LEAST
-        return block
-
-    def give(self, array: Array, address: int) -> None:
-        self._total += array.size + self.LEAST
-        self.in_use -= array.size
-        if self._total > self.LIMIT + self.in_use:
-            self._blocks, self._total = {}, 0
+            array, address = self._blocks[size].pop()
+        except IndexError:
+            array, address = allocate(size)
         else:
-            self._blocks.setdefault(array.size, []).append((array, address))
+            self._total -= size + _LEAST_SPARE
+        return Memory(array, address, self)
+
+    def give(self, memory: Memory) -> None:
+        size = memory.size
+        self._total += size + _LEAST_SPARE
+        self.in_use -= size
+        if self._total > _MOST_SPARE + self.in_use:
+            self._blocks, self._total = defaultdict(list), 0
+        else:
+            self._blocks[size].append((memory.array, memory.address))
 
 
 class Memory:
     """A flat array and its address. Whoever uses the array must hold this object, or the array may be reused."""
 
-    __slots__ = ("_reusable", "address", "array", "size")
-    _spares = _Spares()
+    __slots__ = ("_spares", "address", "array", "size")
+    empty = _Spares().take
+    """Memory of this size with any content. It is reused once it is dropped."""
 
-    def __init__(self, array: Array, address: int, reusable: bool) -> None:
-        self.array, self.address, self.size, self._reusable = array, address, array.size, reusable
+    def __init__(self, array: Array, address: int, spares: _Spares | None = None) -> None:
+        self.array, self.address, self.size = array, address, array.size
+        self._spares = spares
 
     def __del__(self) -> None:
-        if self._reusable:
-            self._spares.give(self.array, self.address)
+        if self._spares is not None:
+            self._spares.give(self)
 
     @property
     def __array_interface__(self) -> dict[str, object]:
@@ -65,25 +69,21 @@ class Memory:
         return {"version": 3, "typestr": "=f4", "shape": (self.size,), "data": (self.address, False)}
 
     @staticmethod
-    def empty(size: int, *, reusable: bool = True) -> Memory:
-        return Memory(*(reusable and Memory._spares.take(size)) or allocate(size), reusable)
-
-    @staticmethod
     def together(sizes: Sequence[int]) -> list[Memory]:
         """Neighbours in one block. NumPy gives a large one huge pages, which are quicker to get and to stream."""
         starts = list(itertools.accumulate((size + -size % (_ALIGNMENT // 4) for size in sizes), initial=0))
         block, address = allocate(starts[-1])
-        return [Memory(block[at : at + size], address + 4 * at, False) for at, size in zip(starts, sizes, strict=False)]
+        return [Memory(block[at : at + size], address + 4 * at) for at, size in zip(starts, sizes, strict=False)]
 
     @staticmethod
     def zeros(size: int) -> Memory:
-        return Memory(*allocate(size), reusable=False)
+        return Memory(*allocate(size))
 
     @staticmethod
     def of(array: Array) -> Memory:
         """The array's own memory if kernels can use it as it is, or else a copy."""
         flat = np.require(array, np.float32, ["C", "ALIGNED", "WRITEABLE"]).reshape(-1)
-        return Memory(flat, flat.ctypes.data, reusable=False)
+        return Memory(flat, flat.ctypes.data)
 
     def copy(self) -> Memory:
         twin = Memory.empty(self.size)

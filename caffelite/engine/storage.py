@@ -37,12 +37,10 @@ class _Lease:
 
     def __init__(self, memory: Memory, live: bool) -> None:
         self.memory, self.live = memory, live
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "=f4",
-            "shape": (memory.size,),
-            "data": (memory.address, False),
-        }
+
+    def array(self, shape: tuple[int, ...]) -> Array:
+        self.__array_interface__ = {"version": 3, "typestr": "=f4", "shape": shape, "data": (self.memory.address, 0)}
+        return np.asarray(self)
 
 
 def _no_lease() -> None:
@@ -50,7 +48,7 @@ def _no_lease() -> None:
 
 
 class Storage:
-    __slots__ = ("_host", "_lease", "_state", "serial", "shared", "was_read", "watched")
+    __slots__ = ("_host", "_lease", "_state", "_view", "serial", "shared", "was_read", "watched")
     _serials = itertools.count()
     clock = -1
     """Moves whenever a `watched` storage may have changed. While it stands still, a pass need not look at those."""
@@ -65,6 +63,8 @@ class Storage:
         self._state: Value | Pending | None = None
         self._host: Memory | None = None
         self._lease: Callable[[], _Lease | None] = _no_lease
+        self._view: Array | None = None
+        """The last live array, to make more from. It is dropped before anything asks whether users hold the lease."""
 
     @property
     def pending(self) -> Pending | None:
@@ -96,6 +96,7 @@ class Storage:
         self._state, self.was_read = state, False
         if self._host is None:
             return False
+        self._view = None
         lease, self._host = self._lease(), None
         return lease is not None and lease.live
 
@@ -107,7 +108,10 @@ class Storage:
 
     def array(self, shape: tuple[int, ...], *, live: bool = True) -> Array:
         """For users: a writable array. It follows later passes if it is `live`, and otherwise keeps its values."""
-        count, host = prod(shape), self._host
+        view = self._view
+        if view is not None and live and view.shape == shape:
+            return view.view()
+        count, host, self._view = prod(shape), self._host, None
         lease = None if host is None else self._lease()
         if host is None or host.size < count:
             self._host, lease = self._release(count), None
@@ -119,7 +123,10 @@ class Storage:
             assert self._host is not None
             lease = _Lease(self._host, live)
             self._lease = weakref.ref(lease)
-        return np.asarray(lease)[:count].reshape(shape)
+        if not live:
+            return lease.array(shape)
+        view = self._view = lease.array(shape)
+        return view.view()
 
     def assign(self, shape: tuple[int, ...], values: ArrayLike) -> None:
         """Like `array(shape)[...] = values`, without first fetching what is about to be overwritten."""
@@ -138,7 +145,7 @@ class Storage:
     def _collect(self, host: Memory, count: int) -> None:
         """Make the state agree with the host memory."""
         self._tick()
-        state = self._state
+        state, self._view = self._state, None
         if self._lease() is None:
             self._state, self._host = Value(host), None
         elif not (isinstance(state, Value) and state.layout is None and state.memory.holds_the_same(host)):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffelite.engine import Array
+from caffelite.engine import Array, Blob
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.files import StrPath
 from caffelite.layers import TEST, TRAIN
@@ -78,10 +79,11 @@ class Net(Structure):
         Returns the net's outputs, or the tops of `end`, and the extra `blobs`. No later pass changes these arrays.
         """
         first, last = 0 if start is None else self._index(start), None if end is None else self._index(end)
-        names = self.outputs if last is None else [top.name for top in self.wiring.sites[last].tops]
-        wanted = self._named([*names, *blobs] if blobs else names)
+        wanted = self._output_blobs if last is None else {top.name: top.blob for top in self.wiring.sites[last].tops}
+        if blobs:
+            wanted = wanted | self._named(blobs)
         if inputs:
-            self._fill(inputs, self.inputs, diff=False)
+            self._fill(inputs, self._input_blobs, diff=False)
         self.runner.forward(first, last, *wanted.values())
         return {name: blob.data_storage.array(blob.shape, live=False) for name, blob in wanted.items()}
 
@@ -93,16 +95,17 @@ class Net(Structure):
         Returns the diffs of the net's inputs, or of the bottoms of `end`, and of the extra `diffs`.
         """
         last, first = None if start is None else self._index(start), 0 if end is None else self._index(end)
-        names = self.inputs if end is None else [bottom.name for bottom in self.wiring.sites[first].bottoms]
-        wanted = self._named([*names, *(diffs or ())])
+        wanted = self._input_blobs if end is None else {v.name: v.blob for v in self.wiring.sites[first].bottoms}
+        if diffs:
+            wanted = wanted | self._named(diffs)
         if seeds:
-            self._fill(seeds, self.outputs, diff=True)
+            self._fill(seeds, self._output_blobs, diff=True)
         self.runner.backward(first, last, *wanted.values())
         return {name: blob.diff_storage.array(blob.shape, live=False) for name, blob in wanted.items()}
 
     def forward_all(self, blobs: Sequence[str] | None = None, **inputs: ArrayLike) -> dict[str, Array]:
         """`forward` for inputs of any length, a batch at a time."""
-        _check_names(inputs, self.inputs, diff=False)
+        _check_names(inputs, self._input_blobs, diff=False)
         batches = Batches(inputs, self.blobs)
         return batches.join([self.forward(blobs, None, None, **batch) for batch in batches])
 
@@ -173,6 +176,14 @@ class Net(Structure):
         """The same as `copy_from`, which tells the formats apart by content."""
         self.copy_from(path)
 
+    @cached_property
+    def _input_blobs(self) -> dict[str, Blob]:
+        return self._named(self.inputs)
+
+    @cached_property
+    def _output_blobs(self) -> dict[str, Blob]:
+        return self._named(self.outputs)
+
     def _forward(self, first: int, last: int) -> float:
         """Run layers by their numbers, and return their loss."""
         self.runner.forward(first, last)
@@ -183,10 +194,10 @@ class Net(Structure):
     def _backward(self, last: int, first: int) -> None:
         self.runner.backward(first, last)
 
-    def _fill(self, arrays: Mapping[str, ArrayLike], expected: Sequence[str], *, diff: bool) -> None:
+    def _fill(self, arrays: Mapping[str, ArrayLike], expected: Mapping[str, Blob], *, diff: bool) -> None:
         _check_names(arrays, expected, diff=diff)
         for name, values in arrays.items():
-            blob, array = self.blobs[name], np.asarray(values)
+            blob, array = expected[name], np.asarray(values)
             if array.shape != blob.shape and not _broadcasts(array.shape, blob.shape):
                 batched = (
                     "" if array.shape[:1] == blob.shape[:1] else f"{'Diff' if diff else 'Input'} is not batch sized: "
@@ -196,8 +207,8 @@ class Net(Structure):
             (blob.diff_storage if diff else blob.data_storage).assign(blob.shape, array)
 
 
-def _check_names(arrays: Mapping[str, ArrayLike], expected: Sequence[str], *, diff: bool) -> None:
-    if arrays.keys() != set(expected):
+def _check_names(arrays: Mapping[str, ArrayLike], expected: Mapping[str, Blob], *, diff: bool) -> None:
+    if arrays.keys() != expected.keys():
         what = "Top diff arguments do not match net outputs" if diff else "Input blob arguments do not match net inputs"
         raise DefinitionError(f"{what}: got {list(arrays)} for {list(expected)}")
 

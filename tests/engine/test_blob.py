@@ -110,3 +110,13 @@ def test_a_legacy_shape_fits_when_padded_on_the_left():
     assert blob.data.tolist() == [3, 4]
     with pytest.raises(ShapeError, match="does not fit"):
         Blob(2, 1).from_proto(legacy, reshape=False)
+
+
+def test_each_array_has_its_own_shape_and_flags():
+    blob = Blob(2, 3)
+    first = blob.data
+    first.resize(6)
+    first.flags.writeable = False
+    blob.data[1, 0] = 7
+    assert blob.data.shape == (2, 3)
+    assert first[3] == 7
