@@ -31,9 +31,9 @@ class Net:
     layers and supply weights.
     """
 
-    def __init__(self, definition: NetDefinition, stored: Sequence[StoredLayer] = (), origin: str = "") -> None:
+    def __init__(self, definition: NetDefinition, stored: Sequence[StoredLayer], origin: str) -> None:
         """`stored` are weights from the file `origin`. The definition is used up."""
-        self._origin = origin or definition.origin
+        self._origin = origin
         self._source = definition
         self._definitions: dict[Layer, tuple[LayerParameter, int]] = {}
         self._inputs: dict[str, Blob | None] = {}

@@ -12,7 +12,7 @@ from caffelite.dnn.net import Net
 from caffelite.errors import FormatError
 from caffelite.files import StrPath
 from caffelite.formats.darknet import translate_darknet
-from caffelite.proto import parse_text, read_net, read_weights
+from caffelite.proto import NetDefinition, parse_text, read_net, read_weights
 from caffelite.proto.caffe_pb2 import NetParameter
 
 Source = StrPath | bytes | bytearray | memoryview | NDArray[np.uint8]
@@ -27,18 +27,18 @@ def readNetFromCaffe(
 ) -> Net:
     definition, weights = _given(prototxt, bufferProto), _given(caffeModel, bufferModel)
     if isinstance(definition, bytes):
-        net = read_net(parse_text(definition.decode(errors="replace"), NetParameter, "<buffer>"))
+        net = read_net(parse_text(definition.decode(errors="replace"), NetParameter, _name(definition)))
     else:
         net = read_net(definition)
-    if not weights:
-        return Net(net, origin="no caffemodel was given")
-    return Net(net, read_weights(weights), weights if isinstance(weights, str) else "<buffer>")
+    return Net(net, read_weights(weights) if weights else (), _name(weights))
 
 
 def readNetFromDarknet(
     cfgFile: Source = "", darknetModel: Source | None = None, *, bufferCfg: Source = "", bufferModel: Source = ""
 ) -> Net:
-    return Net(read_net(translate_darknet(_given(cfgFile, bufferCfg), _given(darknetModel, bufferModel) or None)))
+    cfg, weights = _given(cfgFile, bufferCfg), _given(darknetModel, bufferModel)
+    net = NetDefinition(translate_darknet(cfg, weights or None), _name(cfg))
+    return Net(net, (), _name(weights))
 
 
 def readNet(model: Source = "", config: Source = "", framework: Source = "", **buffers: Source) -> Net:
@@ -79,3 +79,8 @@ def _given(*sources: Source | None) -> str | bytes:
     """The first that is not empty, as a path or as content."""
     plain = (os.fspath(s) if isinstance(s, str | os.PathLike) else bytes(s) for s in sources if s is not None)
     return next(filter(None, plain), "")
+
+
+def _name(source: str | bytes) -> str:
+    """For messages."""
+    return "<buffer>" if isinstance(source, bytes) else source or "no weights file was given"

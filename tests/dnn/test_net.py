@@ -86,6 +86,18 @@ def test_names_and_outputs_are_opencvs(layers, saved, cv2):
         assert_close(run(ours, name), run(cv2.dnn.readNetFromCaffe(*files), name), WHOLE_NET, name)
 
 
+def test_a_darknet_net_is_opencvs(cv2):
+    cfg = b"""[net]\nwidth=11\nheight=9\nchannels=3
+[convolutional]\nfilters=7\nsize=1\nstride=1\npad=1\nactivation=leaky
+[yolo]\nmask=0\nanchors=3,4\nclasses=2\nnum=1\n"""
+    weights = np.int32([0, 2, 0, 0, 0]).tobytes() + X.ravel()[: 7 + 7 * 3].tobytes()
+    buffers = [np.frombuffer(content, np.uint8) for content in (cfg, weights)]
+    ours, theirs = dnn.readNetFromDarknet(*buffers), cv2.dnn.readNetFromDarknet(*buffers)
+    assert ours.getLayerNames() == theirs.getLayerNames()
+    for x in X[:1], X:
+        assert_close(run(ours, x=x), run(theirs, x=x), WHOLE_NET)
+
+
 def test_the_constants_are_opencvs(cv2):
     names = [name for name in dir(cv2.dnn) if name.startswith(("DNN_BACKEND", "DNN_TARGET"))]
     assert [getattr(dnn, name) for name in names] == [getattr(cv2.dnn, name) for name in names]
@@ -129,7 +141,7 @@ def test_an_input_is_copied_centred_and_scaled():
 
 def test_a_program_can_supply_and_change_weights():
     net = read(layer("scale", "Scale", "x", "y"))
-    with pytest.raises(WeightsError, match=r"no caffemodel was given.*'scale'"):
+    with pytest.raises(WeightsError, match=r"no weights file was given.*'scale'"):
         run(net)
     net.getLayer(net.getLayerId("scale")).blobs = [np.full((1, 3), 2)]
     assert_close(run(net), 2 * X, EXACT)
