@@ -37,7 +37,7 @@ def test_a_script_s_imports_work_in_a_fresh_process(tmp_path):
 
 def test_every_name_is_there():
     assert all(getattr(caffe, name) is getattr(caffelite, name) for name in caffelite.__all__)
-    assert (caffe.has_nccl(), caffe.solver_count(), caffe.solver_rank()) == (False, 1, 0)
+    assert (caffe.has_nccl(), caffe.solver_count(), caffe.solver_rank()) == (True, 1, 0)
 
 
 def test_the_timer_keeps_its_reading(monkeypatch):

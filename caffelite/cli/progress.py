@@ -7,7 +7,7 @@ from caffelite.solvers import Solver
 
 def solve(solver: Solver) -> None:
     """`solver.solve()`, on a terminal with a bar below the log that shows the loss, the rate and the time left."""
-    if not sys.stderr.isatty():
+    if solver.ranks.rank or not sys.stderr.isatty():
         return solver.solve()
 
     from rich.console import Console

@@ -6,23 +6,36 @@ examples:
   caffelite train -solver solver.prototxt
   caffelite train -solver solver.prototxt -weights pretrained.caffemodel
   caffelite train -solver solver.prototxt -snapshot lenet_iter_500.solverstate
+  caffelite train -solver solver.prototxt -workers 4
+  mpiexec -n 16 caffelite train -solver solver.prototxt
 """
 
+import os
+import shutil
+import sys
+import sysconfig
 from argparse import Namespace
 from pathlib import Path
+from typing import NoReturn
 
+from caffelite import device
 from caffelite.cli import progress
-from caffelite.cli.flags import Parser, add_net_flags, comma_list, start_as_caffe
-from caffelite.errors import DefinitionError
+from caffelite.cli.flags import Parser, add_net_flags, comma_list, positive, start_as_caffe
+from caffelite.errors import CaffeError, DefinitionError
 from caffelite.log import logger
 from caffelite.solvers import get_solver, load_definition
+from caffelite.solvers.ranks import current_ranks
 from caffelite.solvers.signals import EFFECTS, obeying_signals
+
+_NO_NETWORK = {"UCX_TLS": "self,sm"}
+"""Ranks on one machine talk through shared memory, so they need open no ports."""
 
 
 def configure(parser: Parser) -> None:
     parser.flag("solver", "FILE", "the solver's prototxt", type=Path, required=True)
     parser.flag("weights", "A,B", "caffemodels to start from, in place of the solver's", type=comma_list, default=[])
     parser.flag("snapshot", "FILE", "a solverstate to resume from")
+    parser.flag("workers", "N", "processes on this machine that train together, each on a batch", type=positive)
     for name, effect in ("sigint", "stop"), ("sighup", "snapshot"):
         purpose = f"what {name.upper()} does"
         parser.flag(f"{name}_effect", "|".join(EFFECTS), purpose, type=str.lower, choices=EFFECTS, default=effect)
@@ -32,7 +45,26 @@ def configure(parser: Parser) -> None:
 def run(flags: Namespace) -> None:
     if flags.snapshot and flags.weights:
         raise DefinitionError("give -snapshot to resume training or -weights to fine-tune, but not both")
+    if flags.workers not in (None, device.solver_count()):
+        _become_mpiexec(flags)
     start_as_caffe(flags)
+    with current_ranks().ending_together():
+        _train(flags)
+
+
+def _become_mpiexec(flags: Namespace) -> NoReturn:
+    if device.solver_count() > 1:
+        raise DefinitionError(f"this is already one of {device.solver_count()} ranks: leave out -workers")
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    if not device.has_nccl() or not (mpiexec := shutil.which("mpiexec", path=folders)):
+        raise CaffeError("-workers needs MPI. Install it with: pip install 'caffelite[mpi]'")
+    given = {name: ",".join(value) if isinstance(value, list) else value for name, value in vars(flags).items()}
+    command = [sys.executable, "-m", "caffelite", "train"]
+    command += [f"-{name}={value}" for name, value in given.items() if value is not None and name != "workers"]
+    os.execve(mpiexec, [mpiexec, "-n", str(flags.workers), *command], _NO_NETWORK | dict(os.environ))
+
+
+def _train(flags: Namespace) -> None:
     param = load_definition(flags.solver)
     param.train_state.stage.extend(flags.stage)
     if flags.level is not None:

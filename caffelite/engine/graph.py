@@ -57,6 +57,7 @@ class Graph:
         """The blobs whose present shapes the trace depends on."""
         self.touched: set[Blob] = set()
         self.checks: list[Check] = []
+        self.deliveries: list[tuple[Tensor, Callable[[Array], None]]] = []
         self.parts: list[tuple[str, list[Tensor]]] = []
         """The name of each part of the trace, with what it wrote."""
         self._place = ""
@@ -110,6 +111,10 @@ class Graph:
         """Have `inspect` look at the tensor's value after the pass. If it raises, no blob changes."""
         if not self.differentiating:
             self.checks.append(Check(tensor, inspect, self._place))
+
+    def deliver(self, tensor: Tensor, receive: Callable[[Array], None]) -> None:
+        """Hand `receive` the tensor's flat value to read, as soon as it is computed and after earlier deliveries."""
+        self.deliveries.append((tensor, receive))
 
     def _read(self, blob: Blob, storage: Storage, shape: Shape, learned: bool) -> Tensor:
         self.touched.add(blob)

@@ -16,6 +16,7 @@ from caffelite.engine.replay import Replay
 from caffelite.engine.storage import Storage
 from caffelite.engine.tensor import Shape
 from caffelite.errors import CaffeError, blaming
+from caffelite.garbage import uncollected
 from caffelite.jit import current_target, using
 
 _Source = tuple[int, Storage, int, Layout]  # its number in the program, and how to read it
@@ -63,6 +64,7 @@ class Pass:
         self._select()
         return self._latest.profile(repeats)
 
+    @uncollected()
     def _select(self) -> None:
         binding = self._bindings.find(tuple([blob.shape for blob in self._assumed]))
         if binding is None or not binding.still_applies():
@@ -85,7 +87,11 @@ class _Binding:
 
     def __init__(self, graph: Graph, workspace: Workspace) -> None:
         writes, self._checks, self._shapes = graph.writes, graph.checks, list(graph.shapes.items())
-        results = [check.tensor for check in graph.checks] + [write.tensor for write in writes.values()]
+        self._receivers = [(n, receive) for n, (_, receive) in enumerate(graph.deliveries, len(graph.checks))]
+        shown = [check.tensor for check in graph.checks] + [tensor for tensor, _ in graph.deliveries]
+        self._shown = len(shown)
+        """How many results go to Python rather than to blobs. They come first."""
+        results = shown + [write.tensor for write in writes.values()]
         changed = {source for source, (storage, _) in graph.sources.items() if storage in writes}
         self._program = Program(results, changed, graph.parts, workspace)
         sources = [(source, *graph.sources[source]) for source in self._program.sources]
@@ -98,9 +104,7 @@ class _Binding:
         self._storages = [(blob, blob.data_storage, blob.diff_storage) for blob in graph.touched]
 
         carried = {storage for _, storage, _ in sources}  # the next run reads these, so they must be stored
-        self._writes = {
-            storage: (result, write) for result, (storage, write) in enumerate(writes.items(), len(graph.checks))
-        }
+        self._writes = {storage: (result, write) for result, (storage, write) in enumerate(writes.items(), self._shown)}
         self._always = {s: write.layout for s, write in writes.items() if write.role is Role.RESULT or s in carried}
         self._by_serial = {storage.serial: storage for storage in writes}
         self._for_readers: dict[Storage, tuple[Layout, int]] = {}
@@ -124,7 +128,7 @@ class _Binding:
             inputs, edition = self._read(self._varying, replay.inputs.copy()), replay.edition
         else:
             inputs, edition = self._read_all(), object()
-        outputs = self._plan.run(inputs, edition) if self._stored or self._checks else []
+        outputs = self._plan.run(inputs, edition, self._receivers) if self._stored or self._shown else []
         if self._checks:
             self._inspect(outputs)
 
@@ -182,12 +186,12 @@ class _Binding:
 
     def _choose_plan(self) -> None:
         stored = self._always | {storage: layout for storage, (layout, _) in self._for_readers.items()}
-        self._stored = [(s, n) for n, s in enumerate((s for s in self._writes if s in stored), len(self._checks))]
+        self._stored = [(s, n) for n, s in enumerate((s for s in self._writes if s in stored), self._shown)]
         self._pending = [storage for storage in self._writes if storage not in stored]
         self._pending_results = {s.serial: (self._writes[s][0], self._writes[s][1].role) for s in self._pending}
         request = self._program.request
-        checked = map(partial(request, layout=None), range(len(self._checks)))
-        self._plan = self._program.plan((*checked, *(request(self._writes[s][0], stored[s]) for s, _ in self._stored)))
+        shown = map(partial(request, layout=None), range(self._shown))
+        self._plan = self._program.plan((*shown, *(request(self._writes[s][0], stored[s]) for s, _ in self._stored)))
         self._replay, self._clock = lambda: None, None
         for storage in self._writes:
             storage.watched |= storage not in stored

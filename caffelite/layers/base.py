@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar, SupportsIndex
 
+from caffelite import device
 from caffelite.engine import Blob
 from caffelite.errors import DefinitionError, did_you_mean
 from caffelite.layers import discovery
@@ -62,6 +63,8 @@ class Layer:
         """Take the layer's definition, as a message or as the text of its fields."""
         self.layer_param = read_layer(param or LayerParameter())
         self.phase = int(self.layer_param.phase)
+        self.share = device.share(training=self.phase == TRAIN)
+        """This process's part of the data and of the random numbers, when several train together."""
         if self._field:
             self.param = getattr(self.layer_param, self._field)
         self.blobs = BlobList(Blob() for _ in self.layer_param.blobs)

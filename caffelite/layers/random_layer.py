@@ -27,7 +27,8 @@ class RandomLayer(OpLayer):
 
     def _reseed(self) -> None:
         self._draws += 1
-        self._seed.adopt(np.array([(self._key + self._draws * _SPREAD) % 2**64], np.uint64).view(np.float32))
+        seed = (self._key + self.share.draw(self._draws) * _SPREAD) % 2**64
+        self._seed.adopt(np.array([seed], np.uint64).view(np.float32))
 
     def uniform(self, like: Tensor) -> Tensor:
         """Numbers in [0, 1), new in each forward pass and the same in the backward pass after it."""

@@ -932,8 +932,10 @@ class LayerState(_message.Message):
     NET_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     VALUE_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     net: _builtins.int
     name: _builtins.str
+    rank: _builtins.int
     @_builtins.property
     def value(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -942,10 +944,11 @@ class LayerState(_message.Message):
         net: _builtins.int | None = ...,
         name: _builtins.str | None = ...,
         value: _abc.Iterable[_builtins.int] | None = ...,
+        rank: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["name", "net"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["name", "net", "rank"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", "net", "value"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", "net", "rank", "value"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LayerState: _TypeAlias = LayerState

@@ -24,6 +24,8 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MARKS: dict[type[Message], str] = {NetParameter: "data", SolverState: "history"}
 """The group that tells each kind of file."""
 
+_OWNER = "net", "name", "rank"  # of a layer's state
+
 
 def read_weights(content: memoryview, origin: str) -> list[StoredLayer]:
     layers: defaultdict[str, dict[int, StoredBlob]] = defaultdict(dict)
@@ -70,7 +72,8 @@ def read_state(content: bytes, origin: str) -> SolverState:
         for dataset in _in_order(file["history"]):
             encode_blob(dataset[()], into=state.history.add())
         for dataset in _in_order(file.get("layer_state", ())):
-            state.layer_state.add(net=dataset.attrs["net"], name=dataset.attrs["name"], value=dataset[()].tolist())
+            owner = {field: dataset.attrs[field] for field in _OWNER}
+            state.layer_state.add(**owner, value=dataset[()].tolist())
     return state
 
 
@@ -83,7 +86,8 @@ def write_state(path: StrPath, state: SolverState) -> None:
         for number, blob in enumerate(state.history):
             history[str(number)] = decode_blob(blob).data
         for number, layer in enumerate(state.layer_state):
-            layers.create_dataset(str(number), data=np.array(layer.value)).attrs.update(net=layer.net, name=layer.name)
+            owner = {field: getattr(layer, field) for field in _OWNER}
+            layers.create_dataset(str(number), data=np.array(layer.value)).attrs.update(owner)
 
 
 def _in_order(group: Any) -> list[Any]:

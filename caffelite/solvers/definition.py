@@ -10,6 +10,7 @@ from caffelite.files import StrPath
 from caffelite.net import Net
 from caffelite.proto import NetDefinition, read_net, read_solver
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, NetParameter, NetState, Phase, SolverParameter
+from caffelite.solvers.ranks import Ranks
 
 Source = StrPath | Message
 
@@ -29,13 +30,18 @@ def load_definition(source: Source) -> SolverParameter:
     return param
 
 
-def build_nets(param: SolverParameter) -> tuple[Net, list[Net]]:
-    """The train net, and the test nets, which use its very weights. All start from the definition's `weights`."""
+def build_nets(param: SolverParameter, ranks: Ranks) -> tuple[Net, list[Net]]:
+    """The train net, and the test nets, which use its very weights. All start from the definition's `weights`.
+
+    Ranks other than the first get only a train net, whose weights are still to come.
+    """
     train = _read(*_given(param, *_TRAIN_NETS))
+    net = _build(train, TRAIN, param.train_state)
+    if ranks.rank:
+        return net, []
     tests = [*map(_read, param.test_net_param), *map(_read, param.test_net)]
     tests += [train] * (len(param.test_iter) - len(tests))
     states = list(param.test_state) or [NetState()] * len(tests)
-    net = _build(train, TRAIN, param.train_state)
     test_nets = [_build(test, TEST, state) for test, state in zip(tests, states, strict=True)]
     for test_net in test_nets:
         test_net.share_with(net)

@@ -1,18 +1,15 @@
-"""pycaffe's interface for training with several solvers, for a group of one."""
+"""pycaffe's interface for training with several solvers."""
 
 import secrets
 
-from caffelite import device
-from caffelite.errors import DefinitionError
 from caffelite.solvers.solver import Solver
 
 
 class NCCL:
-    """Lets scripts that are written for several GPUs run as one process, where there is nothing to exchange."""
+    """For scripts that were written for several GPUs. Solvers average their gradients unasked, so hooks do nothing."""
 
-    def __init__(self, solver: Solver, uid: str | bytes) -> None:
-        if (count := device.solver_count()) > 1:
-            raise DefinitionError(f"{count} solvers cannot train together: run one, with iter_size: {count}")
+    def __init__(self, solver: Solver, uid: str | bytes = "") -> None:
+        self._solver = solver
 
     @staticmethod
     def new_uid() -> str:
@@ -20,12 +17,13 @@ class NCCL:
 
     def bcast(self) -> None:
         """Give every solver the first one's weights."""
+        self._solver.broadcast_weights()
 
     def on_start(self) -> None:
         """For `Solver.add_callback`."""
 
     def on_gradients_ready(self) -> None:
-        """For `Solver.add_callback`: average the solvers' gradients."""
+        """For `Solver.add_callback`."""
 
     def __call__(self, layer: int) -> None:
-        """For `Net.after_backward`: average the gradients of one layer."""
+        """For `Net.after_backward`."""

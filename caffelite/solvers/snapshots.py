@@ -11,7 +11,7 @@ from caffelite.errors import FileError, WeightsError, blaming
 from caffelite.files import StrPath, describe
 from caffelite.log import logger
 from caffelite.proto import decode_blob, hdf5, read_state, write_binary
-from caffelite.proto.caffe_pb2 import SolverParameter, SolverState
+from caffelite.proto.caffe_pb2 import LayerState, SolverParameter, SolverState
 
 if TYPE_CHECKING:
     from caffelite.solvers.solver import Solver
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 def check_writable(solver: Solver) -> None:
     """Fail now, rather than after the training that the snapshot was to keep."""
     param = solver.param
+    if solver.ranks.rank:
+        return
     if param.snapshot_format == SolverParameter.HDF5:
         hdf5.check_names([layer.name for layer in solver.net.wiring.layers if layer.blobs])
     folder = Path(f"{param.snapshot_prefix}_iter").parent
@@ -28,21 +30,29 @@ def check_writable(solver: Solver) -> None:
         raise FileError(f'Cannot write to snapshot_prefix "{param.snapshot_prefix}": folder {describe(folder)} {cause}')
 
 
-def save(solver: Solver) -> str:
-    """Write both files, and return the caffemodel's path."""
+def layer_states(solver: Solver) -> list[LayerState]:
+    return [
+        LayerState(net=number, name=layer.name, value=values, rank=solver.ranks.rank or None)
+        for number, net in enumerate([solver.net, *solver.test_nets])
+        for layer in net.wiring.layers
+        if (values := layer.save_state())
+    ]
+
+
+def save(solver: Solver, other_ranks: list[LayerState]) -> str:
+    """Write both files if this is the first rank, and return the caffemodel's path."""
     param = solver.param
     as_hdf5 = param.snapshot_format == SolverParameter.HDF5
     kind, suffix = ("HDF5", ".h5") if as_hdf5 else ("binary proto", "")
     model, path = (
         f"{param.snapshot_prefix}_iter_{solver.iter}.{part}{suffix}" for part in ("caffemodel", "solverstate")
     )
+    if solver.ranks.rank:
+        return model
     state = SolverState(iter=solver.iter, learned_net=model, current_step=solver.current_step)
     for blob in solver.history:
         blob.to_proto(into=state.history.add())
-    for number, net in enumerate([solver.net, *solver.test_nets]):
-        for layer in net.wiring.layers:
-            if values := layer.save_state():
-                state.layer_state.add(net=number, name=layer.name, value=values)
+    state.layer_state.extend(layer_states(solver) + other_ranks)
 
     logger.info(f"Snapshotting to {kind} file {model}")
     if as_hdf5:
@@ -55,7 +65,8 @@ def save(solver: Solver) -> str:
 
 
 def restore(solver: Solver, path: StrPath) -> None:
-    state = read_state(path)
+    """Only the first rank reads the files."""
+    state = solver.ranks.from_first(lambda: read_state(path))
     with blaming(os.fspath(path)):
         history = [decode_blob(proto) for proto in state.history]
         if len(history) != len(solver.history):
@@ -65,8 +76,9 @@ def restore(solver: Solver, path: StrPath) -> None:
         for number, (stored, blob) in enumerate(zip(history, solver.history, strict=True)):
             if not stored.fits(blob.shape):
                 raise WeightsError(f"history blob {number} has shape {stored.data.shape}, but must be {blob.shape}")
-        if state.learned_net:
+        if state.learned_net and not solver.ranks.rank:
             solver.net.copy_from(_locate(Path(state.learned_net), beside=Path(path)))
+        solver.broadcast_weights()
         for stored, blob in zip(history, solver.history, strict=True):
             blob.assign(stored.data.reshape(blob.shape))
         solver.iter, solver.current_step = state.iter, state.current_step
@@ -82,8 +94,10 @@ def _locate(weights: Path, beside: Path) -> Path:
 def _restore_layers(solver: Solver, state: SolverState) -> None:
     """A layer without a saved state, as in all of BVLC's files, goes to where training would have taken it."""
     saved = defaultdict(list)
+    rank = solver.ranks.rank if any(entry.rank == solver.ranks.rank for entry in state.layer_state) else 0
     for entry in state.layer_state:
-        saved[entry.net, entry.name].append(entry.value)
+        if entry.rank == rank:
+            saved[entry.net, entry.name].append(entry.value)
     for number, net in enumerate([solver.net, *solver.test_nets]):
         for layer in net.wiring.layers:
             if layer.save_state() and saved[number, layer.name]:

@@ -19,9 +19,11 @@ from caffelite.files import StrPath
 from caffelite.log import logger
 from caffelite.net import Net, debug_info, scores
 from caffelite.net.runner import Run
-from caffelite.proto.caffe_pb2 import SolverParameter
+from caffelite.proto.caffe_pb2 import LayerState, SolverParameter
 from caffelite.solvers import rates, snapshots
+from caffelite.solvers.averaging import Averaging
 from caffelite.solvers.definition import Source, build_nets, load_definition
+from caffelite.solvers.ranks import current_ranks
 from caffelite.solvers.update import Rule, Update
 
 _registry: dict[str, type[Solver]] = {}
@@ -41,6 +43,7 @@ class Solver:
     """Trains a net as a solver definition says, which is a prototxt's path, its text or a SolverParameter.
 
     A subclass gives the `rule`. It is traced into one engine pass with the net's forward and backward passes.
+    In an MPI job, the solvers of all ranks train one net together, and must all be built, stepped and restored alike.
     """
 
     type: ClassVar[str]
@@ -57,9 +60,13 @@ class Solver:
         if param.HasField("solver_mode") and param.solver_mode == SolverParameter.GPU:
             device.set_mode_gpu()
         self.check()
+        self.ranks = ranks = current_ranks()
         if param.random_seed >= 0:
             rng.set_random_seed(param.random_seed)
-        self.net, self.test_nets = build_nets(param)
+        elif ranks.count > 1:  # they must shuffle alike
+            rng.set_random_seed(ranks.from_first(rng.new_key))
+        self.net, self.test_nets = build_nets(param, ranks)
+        self.broadcast_weights()
         if param.snapshot:
             snapshots.check_writable(self)
         self.iter = 0
@@ -73,6 +80,8 @@ class Solver:
         self._batches: dict[tuple[object, ...], Run] = {}
         self._updating = Traced("update", "", self._update.trace, self._set_rate)
         self._update_alone = self.net.runner.prepare([self._updating])
+        self._averaging = Averaging(self.net.wiring.parameters, ranks) if ranks.count > 1 else None
+        self._others_states: list[LayerState] = []
         self._wants_stop = self._wants_snapshot = self._stopped = False
         self._loss = 0.0  # summed over the batches of the iteration that is under way
         self._losses = deque[float](maxlen=param.average_loss)
@@ -93,21 +102,23 @@ class Solver:
 
     def step(self, iterations: int) -> None:
         """Train for this many iterations, with the tests, log lines and snapshots that fall due."""
-        param = self.param
+        param, ranks = self.param, self.ranks
         self._losses.clear()
-        self._stopped = False
-        for _ in range(iterations):
-            if self._is_due(param.test_interval) and (self.iter or param.test_initialization):
-                self.test_all()
-            if not self._wants_stop:
+        with ranks.ending_together():
+            for _ in range(iterations):
+                tests = self._is_due(param.test_interval) and (self.iter or param.test_initialization)
+                if tests and not self._wants_stop:
+                    self.test_all()
+                if ranks.any(self._wants_stop):
+                    break
                 self._iterate()
-                if self._is_due(param.snapshot) or self._wants_snapshot:
+                if ranks.any(self._wants_snapshot or self._is_due(param.snapshot)):
+                    self._gather_states()
                     self.snapshot()
                 for function in self.after_iteration:
                     function()
-            if self._wants_stop:
-                self._wants_stop, self._stopped = False, True
-                break
+            self._stopped, self._wants_stop = ranks.any(self._wants_stop), False
+            self._gather_states()
 
     def apply_update(self) -> None:
         """Finish an iteration with whatever gradients the parameters' diffs hold."""
@@ -129,6 +140,12 @@ class Solver:
     def share_weights(self, net: Net) -> None:
         """Make another net use the train net's very weights."""
         net.share_with(self.net)
+
+    def broadcast_weights(self) -> None:
+        """Give every rank the first one's weights."""
+        if self.ranks.count > 1:
+            for parameter in self.net.wiring.parameters:
+                parameter.blob.assign(self.ranks.from_first(parameter.blob.peek))
 
     def request_stop(self) -> None:
         """End `step` or `solve` after this iteration. This is safe in a callback, a signal handler or a thread."""
@@ -182,7 +199,10 @@ class Solver:
             self.test(number)
 
     def snapshot(self) -> str:
-        """Write `{snapshot_prefix}_iter_{iter}.caffemodel` and `.solverstate`. Returns the caffemodel's path."""
+        """Write `{snapshot_prefix}_iter_{iter}.caffemodel` and `.solverstate`. Returns the caffemodel's path.
+
+        Ranks other than the first write nothing, and need not call it.
+        """
         self._wants_snapshot = False
         for parameter in self.net.wiring.parameters:
             if self.param.stop_on_divergence and not np.isfinite(parameter.blob.peek()).all():
@@ -190,11 +210,13 @@ class Solver:
                     f"Training diverged before iteration {self.iter}: the weights of layer '{parameter.owner}' are "
                     f"not finite, so no snapshot was written. {_DIVERGENCE_ADVICE}"
                 )
-        return snapshots.save(self)
+        return snapshots.save(self, self._others_states)
 
     def restore(self, path: StrPath) -> None:
         """Go on from a solverstate: its weights, history, iteration, place in the data and random numbers."""
-        snapshots.restore(self, path)
+        with self.ranks.ending_together():
+            snapshots.restore(self, path)
+            self._gather_states()
         self._displayed = self.iter, perf_counter()
 
     def check(self) -> None:
@@ -206,6 +228,12 @@ class Solver:
 
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
+
+    def _gather_states(self) -> None:
+        """Tell the first rank where the others' layers are, so that it can take a snapshot alone."""
+        if self.ranks.count > 1:
+            _, *others = self.ranks.gather(snapshots.layer_states(self) if self.ranks.rank else []) or [[]]
+            self._others_states = [state for states in others for state in states]
 
     def _check_for_stop(self, *_: object) -> None:
         if self._wants_stop:
@@ -220,8 +248,8 @@ class Solver:
             on_start()
         self._loss = 0.0
         for batch in range(param.iter_size):
-            clear, update = fused and batch == 0, fused and batch == param.iter_size - 1
-            self.net.runner.run(self._batch(clear=clear, update=update, debug=displays and param.debug_info))
+            first, last = batch == 0, batch == param.iter_size - 1
+            self.net.runner.run(self._batch(first=first, last=last, fused=fused, debug=displays and param.debug_info))
         self._losses.append(self._loss / param.iter_size)
         if displays:
             self._display()
@@ -246,11 +274,12 @@ class Solver:
             )
         self.iter += 1
 
-    def _batch(self, *, clear: bool, update: bool, debug: bool) -> Run:
-        """One batch, forward and backward, which may also clear the gradients first and apply them afterwards."""
+    def _batch(self, *, first: bool, last: bool, fused: bool, debug: bool) -> Run:
+        """One batch, forward and backward. If `fused`, the first clears the gradients and the last applies them."""
+        clear, update = fused and first, fused and last
         wiring, runner = self.net.wiring, self.net.runner
         forward, backward = runner.forward_hooks, runner.backward_hooks
-        key = clear, update, debug, forward, backward
+        key = clear, last, update, debug, forward, backward
         if key not in self._batches:
             if debug and not wiring.definition.param.debug_info:
                 forward_lines, backward_lines = debug_info.hooks(wiring)
@@ -258,8 +287,11 @@ class Solver:
             actions: list[Action] = [*wiring.forward(hooks=forward), Traced("loss", "", self._trace_loss)]
             if clear:
                 actions.append(Traced("clear", "", wiring.clear_diffs))
-            gradients = [] if update else [parameter.blob for parameter in wiring.parameters]
+            averaging = self._averaging if last else None
+            gradients = [] if update or averaging else [parameter.blob for parameter in wiring.parameters]
             actions += wiring.backward(wanted=gradients, hooks=backward)
+            if averaging:
+                actions += averaging.send, averaging.wait, averaging.receive
             if update:
                 actions.append(self._updating)
             self._batches[key] = runner.prepare(actions, wiring.sites)

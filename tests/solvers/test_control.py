@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import caffelite
-from caffelite.errors import DefinitionError
 from caffelite.solvers.signals import obeying_signals
 
 CHAIN = """
@@ -74,7 +73,7 @@ def test_another_net_can_share_the_weights(line):
     assert net.params["f"][0].data.item() == pytest.approx(0.260392, abs=1e-6)
 
 
-def test_a_script_for_several_gpus_runs_as_one_process(line, monkeypatch):
+def test_a_script_for_several_gpus_runs_as_one_process(line):
     solver = caffelite.get_solver(line())
     nccl = caffelite.NCCL(solver, caffelite.NCCL.new_uid())
     nccl.bcast()
@@ -82,9 +81,6 @@ def test_a_script_for_several_gpus_runs_as_one_process(line, monkeypatch):
     solver.net.after_backward(nccl)
     solver.step(3)
     assert weight(solver).data.item() == pytest.approx(0.260392, abs=1e-6)
-    monkeypatch.setattr("caffelite.device._solver_count", 2)
-    with pytest.raises(DefinitionError, match="2 solvers cannot train together"):
-        caffelite.NCCL(solver, "")
 
 
 @pytest.mark.parametrize(("effect", "end", "saved"), [("stop", 3, [3]), ("snapshot", 6, [3, 6]), ("none", 6, [6])])

@@ -1,16 +1,21 @@
 """A fused graph, linked and ready to run."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
+import numpy as np
+
 from caffelite.engine.cpu import arena
 from caffelite.engine.cpu.placement import Buffer, Placement
-from caffelite.engine.memory import Memory
+from caffelite.engine.memory import Array, Memory
 from caffelite.engine.tensor import Order, Tensor
 from caffelite.jit import Routine, Target, team
+
+Receivers = Sequence[tuple[int, Callable[[Array], None]]]
+"""Numbers of results, each with a function that wants it before the rest of the plan runs."""
 
 _address = attrgetter("address")
 
@@ -50,14 +55,20 @@ class Plan:
         self.steps = [step[1:4] for step in placement.steps]
         self._routine = Routine(launches, locate, 1 + len(bases), target)
         self._sizes = [buffer.size for buffer in placement.outputs]
+        ends = {buffer: number for number, launch in enumerate(launches, 1) for buffer in launch.buffers}
+        self._ends = [ends.get(buffer, 0) for buffer in placement.outputs]
 
     def bind(self, first: int, inputs: Sequence[Memory]) -> None:
         """Say where the given tensors from number `first` on are. The caller keeps them alive while they are used."""
         self._routine.bind(1 + len(self._sizes) + first, [*map(_address, inputs)])
 
-    def run(self, workspace: Workspace, *, together: bool = False) -> list[Memory]:
+    def run(self, workspace: Workspace, receivers: Receivers = (), *, together: bool = False) -> list[Memory]:
         outputs = Memory.together(self._sizes) if together else [*map(Memory.empty, self._sizes)]
-        self._routine.run(self._bind_outputs(workspace, outputs))
+        scratch = self._bind_outputs(workspace, outputs)
+        if receivers:
+            self._run_delivering(scratch, outputs, receivers)
+        else:
+            self._routine.run(scratch)
         return outputs
 
     def time_steps(self, workspace: Workspace, repeats: int) -> list[float]:
@@ -74,6 +85,20 @@ class Plan:
         finally:
             self._routine.select(0, len(self.steps))
         return list(map(median, times))
+
+    def _run_delivering(self, scratch: int, outputs: Sequence[Memory], receivers: Receivers) -> None:
+        done = 0
+        try:
+            for result, receive in receivers:
+                if done < (end := self._ends[result]):
+                    self._routine.select(done, done := end)
+                    self._routine.run(scratch)
+                receive(np.asarray(outputs[result]))
+            if done < len(self.steps):
+                self._routine.select(done, len(self.steps))
+                self._routine.run(scratch)
+        finally:
+            self._routine.select(0, len(self.steps))
 
     def _bind_outputs(self, workspace: Workspace, outputs: Sequence[Memory]) -> int:
         """Returns the address of the threads' scratch memory, which follows the arena."""

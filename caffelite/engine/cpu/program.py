@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from caffelite.engine.cpu.convolution import learning
 from caffelite.engine.cpu.lowering import lower
-from caffelite.engine.cpu.plan import Plan, StepTime, Workspace
+from caffelite.engine.cpu.plan import Plan, Receivers, StepTime, Workspace
 from caffelite.engine.cpu.preparation import Preparation
 from caffelite.engine.cpu.rearranging import rearranged
 from caffelite.engine.memory import Layout, Value
@@ -93,10 +93,12 @@ class Executable:
         self._bound: tuple[object, list[int]] | None = None
         self._plan = Plan([(r.tensor, r.order) for r in distinct], varying + weights + prepared, target)
 
-    def run(self, sources: Sequence[Value], edition: object) -> list[Value]:
+    def run(self, sources: Sequence[Value], edition: object, receivers: Receivers = ()) -> list[Value]:
         """`edition` is a token that the caller changes whenever a steady source does."""
         held = self._bind(sources, edition)
-        values = list(map(Value, self._plan.run(self._workspace), self._layouts))
+        if receivers and self._places:
+            receivers = [(self._places[result], receive) for result, receive in receivers]
+        values = list(map(Value, self._plan.run(self._workspace, receivers), self._layouts))
         del held
         return values if self._places is None else [values[place] for place in self._places]
 

@@ -13,6 +13,7 @@ from caffelite.data.raw import locate_in_records
 from caffelite.data.transformer import Floats, Shape
 from caffelite.data.workers import on_all_cores
 from caffelite.db import Record, open_db, show_key
+from caffelite.device import Share
 from caffelite.errors import blaming
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
 from caffelite.proto.caffe_pb2 import DataParameter
@@ -40,16 +41,16 @@ class _DatumFeed(Feed):
         size = self._param.batch_size
         return (size, *self._transformer.output_shape(image.shape)), (size,)
 
-    def batches(self, keys: Keys, first: int) -> Iterator[Sequence[Floats]]:
-        size = self._param.batch_size
+    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Floats]]:
+        size = self._param.batch_size * share.solvers
         position = keys.skipped(self._param.rand_skip) + first * size
         if self._param.shuffle:
-            stream = shuffled(self._db, size, position, key=keys.order)
+            stream = shuffled(self._db, size, position, share, key=keys.order)
         else:
-            stream = in_order(self._db, size, position)
+            stream = in_order(self._db, size, position, share)
         for number, records in enumerate(stream, first):
             images, labels = locate_in_records([value for _, value in records]) or self._decode(records)
-            random = rng.generator(keys.transform, number) if self._transformer.is_random else None
+            random = rng.generator(keys.transform, share.draw(number)) if self._transformer.is_random else None
             with blaming(place_of(self._db, records[0][0])):
                 batch = self._transformer(images, random)
             yield batch, np.array(labels, np.float32)

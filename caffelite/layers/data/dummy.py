@@ -30,9 +30,10 @@ class DummyData(Layer, type="DummyData", bottoms=0, tops=(1, None)):
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         self._draws += 1
+        key = self._key + self.share.draw(self._draws) * len(top)
         for number, (blob, filler) in enumerate(zip(top, self._fillers, strict=True)):
             if filler.type != "constant":
-                blob.adopt(fillers.fill(blob.shape, filler, self._key + self._draws * len(top) + number))
+                blob.adopt(fillers.fill(blob.shape, filler, key + number))
 
     def save_state(self) -> list[int]:
         return [self._key, self._draws]

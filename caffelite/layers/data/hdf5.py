@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from caffelite import rng
 from caffelite.data.lists import numbered_lines
 from caffelite.data.transformer import Floats, Shape, new_batch
+from caffelite.device import Share
 from caffelite.engine import Blob
 from caffelite.errors import DataError, DefinitionError, FileError, FormatError, ShapeError, blaming, did_you_mean
 from caffelite.files import StrPath, describe, replacing
@@ -51,11 +52,11 @@ class _RowFeed(Feed):
     def shapes(self) -> Sequence[Shape]:
         return [(self._param.batch_size, *shape) for shape in self._row_shapes]
 
-    def batches(self, keys: Keys, first: int) -> Iterator[Sequence[Floats]]:
+    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Floats]]:
         size, filled = self._param.batch_size, 0
         batch = list(map(new_batch, self.shapes()))
         arrays: dict[str, list[NDArray[Any]]] = {}
-        for path, length, rows in self._visits(keys.order, first * size):
+        for path, length, rows in self._visits(keys.order, first * size * share.solvers + share.rank, share.solvers):
             if path not in arrays:
                 arrays.clear()  # let go of one file before reading the next
                 arrays[path] = self._load(path, length)
@@ -66,15 +67,15 @@ class _RowFeed(Feed):
                     yield batch
                     batch, filled = list(map(new_batch, self.shapes())), 0
 
-    def _visits(self, key: int, position: int) -> Iterator[tuple[str, int, NDArray[np.int64]]]:
-        """File after file, each with its length and its rows in the order in which they come."""
+    def _visits(self, key: int, position: int, stride: int) -> Iterator[tuple[str, int, NDArray[np.int64]]]:
+        """File after file, each with its length and every `stride`-th of the rows, in the order in which they come."""
         first, offset = divmod(position, self._length)
         for epoch in count(first):
             order = rng.generator(key, epoch).permutation if self._param.shuffle else np.arange
             for path, length in (self._files[number] for number in order(len(self._files))):
-                if len(rows := order(length)[offset:]):
+                if len(rows := order(length)[offset::stride]):
                     yield path, length, rows
-                offset = max(offset - length, 0)
+                offset += len(rows) * stride - length
 
     def _add(self, path: str) -> None:
         with _opened(path, "r") as file:

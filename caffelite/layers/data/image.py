@@ -10,6 +10,7 @@ from caffelite.data.datum import Pixels
 from caffelite.data.order import numbered_batches
 from caffelite.data.transformer import Floats, Shape
 from caffelite.data.workers import on_all_cores
+from caffelite.device import Share
 from caffelite.errors import DefinitionError, blaming
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
 from caffelite.proto.caffe_pb2 import ImageDataParameter
@@ -40,14 +41,14 @@ class _ImageFeed(Feed):
         (image,) = self._read(self._listed[:1])
         return (self._param.batch_size, *self._transformer.output_shape(image.shape)), self._label_shape
 
-    def batches(self, keys: Keys, first: int) -> Iterator[Sequence[Floats]]:
-        param = self._param
-        position = keys.skipped(param.rand_skip) + first * param.batch_size
-        order = numbered_batches(len(self._listed), param.batch_size, position, keys.order if param.shuffle else None)
+    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Floats]]:
+        param, size = self._param, self._param.batch_size * share.solvers
+        position = keys.skipped(param.rand_skip) + first * size
+        order = numbered_batches(len(self._listed), size, position, keys.order if param.shuffle else None)
         for number, indices in enumerate(order, first):
-            listed = [self._listed[index] for index in indices]
+            listed = [self._listed[index] for index in share.of(indices)]
             labels = np.array([entry.labels for entry in listed], np.float32).reshape(self._label_shape)
-            yield self._transformer(self._read(listed), rng.generator(keys.transform, number)), labels
+            yield self._transformer(self._read(listed), rng.generator(keys.transform, share.draw(number))), labels
 
     def _read(self, listed: Sequence[ListedImage]) -> list[Pixels]:
         images = on_all_cores(self._read_one, listed)

@@ -28,7 +28,7 @@ class MemoryData(Layer, type="MemoryData", bottoms=0, tops=2):
 
     def reset(self, data: ArrayLike, labels: ArrayLike) -> None:
         """Start at the first row of `data` (N, C, H, W) and `labels` (N,) or (N, 1, 1, 1)."""
-        data, labels, batch = np.asarray(data), np.asarray(labels), self.param.batch_size
+        data, labels, batch = np.asarray(data), np.asarray(labels), self.param.batch_size * self.share.solvers
         for name, array in ("data", data), ("labels", labels):
             if array.dtype.kind not in "biuf":
                 raise DataError(f"the {name} must be numbers, not {array.dtype}")
@@ -45,8 +45,9 @@ class MemoryData(Layer, type="MemoryData", bottoms=0, tops=2):
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         if not self._arrays:
             raise DataError("it has no data yet: call net.set_input_arrays(data, labels) first")
-        start, stop = self._position, self._position + self.param.batch_size
+        start, stop = self._position, self._position + self.param.batch_size * self.share.solvers
         for blob, array in zip(top, self._arrays, strict=True):
-            blob.reshape(array[start:stop].shape)
-            blob.assign(array[start:stop])
+            rows = self.share.of(array[start:stop])
+            blob.reshape(rows.shape)
+            blob.assign(rows)
         self._position = stop % len(self._arrays[0])

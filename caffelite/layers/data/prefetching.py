@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from caffelite import rng
 from caffelite.data import Prefetcher
 from caffelite.data.transformer import Floats, Shape
+from caffelite.device import Share
 from caffelite.engine import Blob
 from caffelite.errors import DefinitionError, FormatError, warn
 from caffelite.layers.base import Layer
@@ -34,8 +35,11 @@ class Feed(ABC):
         """The shapes that the tops have until the first batch."""
 
     @abstractmethod
-    def batches(self, keys: Keys, first: int) -> Iterator[Sequence[Floats]]:
-        """New C-contiguous arrays for the tops, from batch number `first` on, decided by `keys` and number alone."""
+    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Floats]]:
+        """New C-contiguous arrays for the tops, from batch number `first` on, decided by the arguments alone.
+
+        The solvers' batches of one number together hold the next examples of the stream, which are dealt out in turn.
+        """
 
 
 class PrefetchingLayer(Layer):
@@ -76,5 +80,5 @@ class PrefetchingLayer(Layer):
 
     def _start(self, keys: Keys, position: int) -> None:
         self._keys = keys
-        self._batches = Prefetcher(partial(self._feed.batches, keys), self._feed.prefetch)
+        self._batches = Prefetcher(partial(self._feed.batches, keys, self.share), self._feed.prefetch)
         self._batches.seek(position)

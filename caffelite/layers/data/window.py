@@ -11,6 +11,7 @@ from caffelite.data import DataTransformer, decode_image, resize
 from caffelite.data.transformer import Floats, Shape, new_batch
 from caffelite.data.windows import Window, read_windows, spans
 from caffelite.data.workers import on_all_cores
+from caffelite.device import Share
 from caffelite.errors import DataError, DefinitionError, ShapeError, blaming, warn
 from caffelite.files import read_bytes
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
@@ -62,9 +63,9 @@ class _WindowFeed(Feed):
     def shapes(self) -> Sequence[Shape]:
         return (self._param.batch_size, 3, self._crop, self._crop), (self._param.batch_size,)
 
-    def batches(self, keys: Keys, first: int) -> Iterator[Sequence[Floats]]:
+    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Floats]]:
         for number in count(first):
-            random, batch = rng.generator(keys.transform, number), new_batch(self.shapes()[0])
+            random, batch = rng.generator(keys.transform, share.draw(number)), new_batch(self.shapes()[0])
             windows = [kind[n] for kind, share in self._kinds for n in random.integers(len(kind), size=share)]
             mirrored = random.integers(1 + self._mirror, size=len(windows)).astype(bool)
             on_all_cores(lambda job: self._warp(*job), list(zip(windows, mirrored, batch, strict=True)))

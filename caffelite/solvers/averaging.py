@@ -1,0 +1,62 @@
+"""Averaging the ranks' gradients, in buckets that travel while the backward pass goes on."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from caffelite.engine import Array, Blob, Graph, Traced, concatenate
+from caffelite.engine.memory import Memory
+from caffelite.net.parameters import Parameter
+from caffelite.solvers.ranks import Ranks
+
+BUCKET = 1 << 18
+"""The floats that fill a bucket: a millisecond on a 10 Gbit/s link, which outlasts the latency of a reduction."""
+
+
+class Averaging:
+    """`send` follows a backward pass. After that pass and `wait`, `receive` puts the means into the diffs."""
+
+    def __init__(self, parameters: Iterable[Parameter], ranks: Ranks) -> None:
+        learned = [parameter.blob for parameter in parameters if parameter.spec.lr_mult]
+        self._buckets = {Blob(sum(blob.count for blob in blobs)): blobs for blobs in _buckets(reversed(learned))}
+        self._ranks = ranks
+        self._courier = ThreadPoolExecutor(1, "caffelite-reduce")  # MPI moves data only while a thread is inside it
+        self._sent: list[tuple[Blob, Future[Array]]] = []
+        self.send, self.receive = Traced("send", "", self._send, self._sent.clear), Traced("receive", "", self._receive)
+
+    def wait(self) -> None:
+        for bucket, mean in self._sent:
+            bucket.adopt(mean.result())
+
+    def _send(self, graph: Graph) -> None:
+        for bucket, blobs in self._buckets.items():
+            shares = [graph.read_diff(blob).reshape(blob.count) * (1 / self._ranks.count) for blob in blobs]
+            graph.deliver(concatenate(shares, 0), partial(self._post, bucket))
+
+    def _post(self, bucket: Blob, share: Array) -> None:
+        self._sent.append((bucket, self._courier.submit(self._sum, share)))
+
+    def _sum(self, share: Array) -> Array:
+        total = np.asarray(Memory.empty(share.size))
+        self._ranks.sum(share, total)
+        return total
+
+    def _receive(self, graph: Graph) -> None:
+        for bucket, blobs in self._buckets.items():
+            means, start = graph.read(bucket), 0
+            for blob in blobs:
+                graph.write_diff(blob, means[start : start + blob.count].reshape(*blob.shape))
+                start += blob.count
+
+
+def _buckets(blobs: Iterable[Blob]) -> Iterator[list[Blob]]:
+    bucket: list[Blob] = []
+    for blob in blobs:
+        bucket.append(blob)
+        if sum(member.count for member in bucket) >= BUCKET:
+            yield bucket
+            bucket = []
+    if bucket:
+        yield bucket
