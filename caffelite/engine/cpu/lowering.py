@@ -6,13 +6,13 @@ import numpy as np
 
 from caffelite.engine.cpu import convolution
 from caffelite.engine.cpu.packing import pixelwise
-from caffelite.engine.cpu.primitives import MaxUnpool, Neighbours
+from caffelite.engine.cpu.primitives import Copy, MaxUnpool, Neighbours
 from caffelite.engine.cpu.rows import indexed
 from caffelite.engine.cpu.transposed import convolve_transposed
 from caffelite.engine.cpu.weight_gradient import weight_gradient
 from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.engine.ops.leaves import constant
-from caffelite.engine.ops.normalization import NearbySum
+from caffelite.engine.ops.normalization import NearbySum, Softmax
 from caffelite.engine.ops.pooling import MaxPoolGradient, Pool, Unpool
 from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.ops.rows import Gather, ScatterAdd
@@ -61,6 +61,16 @@ def _max_pool_gradient(op: MaxPoolGradient, x: Tensor, y: Tensor, dy: Tensor) ->
 def _in_pixels(op: Op, *inputs: Tensor) -> Tensor:
     """Decomposed with vectors along the channels, since windows would otherwise be gathered."""
     return _decomposed(op, *map(pixelwise, inputs))
+
+
+@lower.register(Softmax)
+def _softmax(op: Softmax, x: Tensor) -> Tensor:
+    """A few classes side by side would fill a fraction of a vector. Each is then given a plane of its own."""
+    innermost = [axis for axis in x.order if x.shape[axis] > 1][-1:]
+    target = current_target()
+    if x.ndim > 2 and innermost == [op.axis] and x.shape[op.axis] <= target.lanes // 4 and not target.any_size:
+        x = Copy((op.axis, *(axis for axis in x.order if axis != op.axis)))(x)
+    return _decomposed(op, x)
 
 
 @lower.register(NearbySum)
