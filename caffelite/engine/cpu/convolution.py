@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from contextvars import ContextVar
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -120,6 +121,11 @@ def _folded(x: Tensor, windows: Sequence[Window], before: Sequence[int], sizes: 
     return pixels.transpose(0, 3, 1, 2)
 
 
+@cache
+def _filter_matrix(down: Filtering, across: Filtering) -> Tensor:
+    return constant(np.kron(down.filter_matrix(), across.filter_matrix()))
+
+
 def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     pads = op.windows[0].pad, op.windows[1].pad
     if any(window.stride > 1 for window in op.windows):
@@ -130,7 +136,7 @@ def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> 
     width = problem.tile(target).width
     packed = as_panels(weights.reshape(groups, problem.columns, channels, taps).transpose(0, 3, 2, 1), 1, width)
     count = packed.shape[1]
-    matrix = constant(np.kron(problem.down.filter_matrix(), problem.across.filter_matrix()))
+    matrix = _filter_matrix(problem.down, problem.across)
     terms = packed.reshape(groups, count, 1, taps, channels * width) * matrix.aligned(2, 5)
     panels = Reduce("sum", (3,), plain(5))(terms).reshape(groups, count, problem.points, channels, width)
     zeros = constant(np.zeros(x.shape[1]))
