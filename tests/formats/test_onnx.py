@@ -287,6 +287,13 @@ def test_the_layers_after_a_proposal_take_any_number_of_regions(tmp_path):
     agree(net, tmp_path / "net.onnx", x=x, info=np.array([[28, 44, 1]]))
 
 
+@pytest.mark.parametrize("kind", ["LSTM", "RNN"])
+def test_a_recurrent_layer_is_unrolled_from_zeros(tmp_path, kind):
+    net = build(*inputs(cont=(3, 2)), layer(kind, "recurrent_param { num_output: 5 }", "x cont"), shape=(3, 2, 4))
+    assert export_onnx(net, tmp_path / "net.onnx").inputs == {"x": (3, 2, 4), "cont": (3, 2)}
+    agree(net, tmp_path / "net.onnx", x=np.random.default_rng(5).normal(size=(3, 2, 4)), cont=np.ones((3, 2)))
+
+
 def test_the_check_runs_at_two_sizes_and_leaves_the_net_alone(tmp_path):
     net = build(*ssd("keep_top_k: 9"))
     (own, _), (other, _) = export_onnx(net, tmp_path / "net.onnx").checks

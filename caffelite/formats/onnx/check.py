@@ -21,12 +21,13 @@ class MismatchError(CaffeError):
 
 def compare(model: Model, original: Net) -> list[tuple[dict[str, Shape], float]]:
     """The input shapes of each run, and its largest difference as a share of the blob's largest value."""
-    net, blobs = deepcopy(original), input_blobs(original)
+    blobs = input_blobs(original)
     values = {name: blob.peek() for name, blob in blobs.items()}
     own = {name: tuple(blob.shape) for name, blob in blobs.items()}
     other = next((shapes for shapes in model.trials if _all_differ(shapes, own, model)), model.trials[0])
     session, runs = _session(model), []
     for shapes in [own, other] if model.symbols else [own]:
+        net = deepcopy(original)
         for name, blob in input_blobs(net).items():
             blob.reshape(shapes[name])
             blob.assign(_sample(values[name], shapes[name]))

@@ -108,6 +108,8 @@ class Merged:
             offsets = {int(value) - int(size) * factor for value, size in zip(values, sizes, strict=True)}
             if offsets == {0} or (len(offsets) == len(axes) == factor.denominator == 1):
                 fits.append((twins, axes, factor, int(offsets.pop())))
+            elif len(axes) == 1 and np.ptp(sizes % 2) and not np.ptp(values - sizes // 2):  # from the middle
+                fits.append((twins, axes, Fraction(1, 2), int(values[0] - sizes[0] // 2)))
         if not fits:
             raise ShapeError(_DIFFERENT)
         twins, axes, factor, offset = min(fits, key=lambda fit: (fit[3] != 0, fit[2] != 1))  # the simplest

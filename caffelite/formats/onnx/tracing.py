@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from caffelite.engine import Blob, Graph, Role, Shape, Tensor, Traced
+from caffelite.engine import Blob, Graph, Role, Shape, Tensor, Traced, full
 from caffelite.engine.tensor import rewrite, topological
 from caffelite.errors import DefinitionError, blaming
 from caffelite.formats.onnx import detection  # noqa: F401  (it registers its rules)
@@ -60,7 +60,8 @@ class Trace:
         """It goes layer by layer so that an error can name one."""
         outputs = self.outputs.values()
         readers = Counter([*outputs, *(x for y in topological(outputs) for x in y.inputs)])
-        lowered: dict[Tensor, Tensor] = {}
+        # A model remembers nothing, so a recurrent layer's state is zeros in every run.
+        lowered = {x: full(x.shape, 0) for x in self.graph.sources if not x.learned and x not in self.inputs.values()}
         for site, tensors in self.tops.items():
             with blaming(site.place):
                 for y in topological(tensors, stop=lowered):
