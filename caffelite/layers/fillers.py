@@ -1,15 +1,20 @@
 """The first values of learned blobs, as a FillerParameter describes them."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.random import Generator
 from numpy.typing import NDArray
 
 from caffelite import rng
 from caffelite.errors import DefinitionError, did_you_mean
 from caffelite.proto.caffe_pb2 import FillerParameter
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
 
 Shape = tuple[int, ...]
 Array = NDArray[np.float32]

@@ -157,7 +157,7 @@ class Net(Structure):
     def copy_from(self, *sources: Weights, strict: bool = False) -> None:
         """Load the weights of layers with the same names. One that gets none is a warning, or if `strict` an error."""
         files = [("the weights" if isinstance(s, bytes) else os.fspath(s), read_weights(s)) for s in sources]
-        stored_weights.load(self.wiring.layers, files, strict=strict)
+        stored_weights.load(self.wiring.layers, files, strict=strict, adopt=True)
 
     def share_with(self, other: Net) -> None:
         """Use the very weights of the other net's layers of the same names."""
