@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from caffelite.engine import Blob, Graph, Role, Shape, Tensor, Traced, full
+from caffelite.engine.ops.leaves import Noise
 from caffelite.engine.tensor import rewrite, topological
 from caffelite.errors import DefinitionError, blaming
 from caffelite.formats.onnx import detection  # noqa: F401  (it registers its rules)
@@ -61,7 +62,9 @@ class Trace:
         outputs = self.outputs.values()
         readers = Counter([*outputs, *(x for y in topological(outputs) for x in y.inputs)])
         # A model remembers nothing, so a recurrent layer's state is zeros in every run.
-        lowered = {x: full(x.shape, 0) for x in self.graph.sources if not x.learned and x not in self.inputs.values()}
+        seeds = {x for y in readers if isinstance(y.op, Noise) for x in y.inputs}
+        states = self.graph.sources.keys() - self.inputs.values() - seeds
+        lowered = {x: full(x.shape, 0) for x in states if not x.learned}
         for site, tensors in self.tops.items():
             with blaming(site.place):
                 for y in topological(tensors, stop=lowered):
