@@ -29,9 +29,10 @@ class _Unshaped(tuple[int, ...]):
 
 class _Deferred(NamedTuple):
     make: Callable[[], Array]
+    double: bool
 
     def resolve(self, storage: int, layout: Layout) -> Value:
-        return Value(Memory.of(self.make()))
+        return Value(Memory.of(self.make(), self.double))
 
 
 def checked_shape(dims: Iterable[SupportsIndex]) -> Shape:
@@ -106,21 +107,25 @@ class Blob:
     def adopt(self, array: Array) -> None:
         """Take an array's shape, and its memory as the data. The caller must not use the array again."""
         self.reshape(*array.shape)
-        self.data_storage.put(Value(Memory.of(array)), array.size)
+        self.data_storage.put(Value(Memory.of(array, self.data_storage.double)), array.size)
 
     def defer(self, make: Callable[[], Array]) -> None:
         """Let the data be `make()`, which is not called if something else overwrites the data first."""
-        self.data_storage.put(_Deferred(make), self.count)
+        self.data_storage.put(_Deferred(make, self.data_storage.double), self.count)
 
     def peek(self, *, diff: bool = False) -> Array:
         """A copy of the data or diff. Unlike a writable view, it leaves what is derived from the blob valid."""
-        value = (self.diff_storage if diff else self.data_storage).value(self.count, None)
-        return value.memory.array[: self.count].reshape(self.shape if self.count else self.shape or 0).copy()
+        storage = self.diff_storage if diff else self.data_storage
+        shape = self.shape if self.count else self.shape or (0,)
+        return storage.value(self.count, None).memory.shaped(shape, storage.double).copy()
 
     def copy_from(self, other: Blob) -> None:
         """Take another blob's shape and data. Nothing is copied until one of the two is written."""
         self.shape = other.shape
-        self.data_storage.put(other.data_storage.value(other.count, None), self.count)
+        if self.data_storage.double == other.data_storage.double:
+            self.data_storage.put(other.data_storage.value(other.count, None), self.count)
+        else:
+            self.assign(other.peek())
 
     def share_data(self, other: Blob) -> None:
         self.data_storage = self._shared(self.data_storage, other, other.data_storage)

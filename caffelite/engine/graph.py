@@ -42,7 +42,15 @@ class Check(NamedTuple):
 
 
 def layout_for(blob: Blob, shape: Shape) -> Layout:
-    return shape if blob.channels_last and len(shape) > 3 and shape[1] > 1 and prod(shape[2:]) > 1 else None
+    return (
+        shape
+        if blob.channels_last
+        and not blob.data_storage.double
+        and len(shape) > 3
+        and shape[1] > 1
+        and prod(shape[2:]) > 1
+        else None
+    )
 
 
 class Graph:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,10 +82,15 @@ class Memory:
         return Memory(*allocate(size))
 
     @staticmethod
-    def of(array: Array) -> Memory:
+    def of(array: NDArray[Any], double: bool = False) -> Memory:
         """The array's own memory if kernels can use it as it is, or else a copy."""
-        flat = np.require(array, np.float32, ["C", "ALIGNED", "WRITEABLE"]).reshape(-1)
-        return Memory(flat, flat.ctypes.data)
+        flat = np.require(array, np.float64 if double else np.float32, ["C", "ALIGNED", "WRITEABLE"]).reshape(-1)
+        return Memory(flat.view(np.float32), flat.ctypes.data)
+
+    def shaped(self, shape: tuple[int, ...], double: bool) -> Array:
+        """Its first elements. A 64-bit float takes two of its places."""
+        flat = self.array[: prod(shape) << double]
+        return (flat.view(np.float64) if double else flat).reshape(shape)  # type: ignore[return-value]
 
     def copy(self) -> Memory:
         twin = Memory.empty(self.size)

@@ -74,7 +74,8 @@ class Pass:
                     trace(graph)
             sizes = tuple(blob.shape[2:] for blob in graph.assumed)
             self._sizes = {*self._sizes, sizes} if len(self._sizes) <= _SIZES_TUNED else self._sizes
-            with using(replace(current_target(), any_size=len(self._sizes) > _SIZES_TUNED)):
+            target = current_target().doubled() if self._workspace.double else current_target()
+            with using(replace(target, any_size=len(self._sizes) > _SIZES_TUNED)):
                 binding = _Binding(graph, self._workspace)
             if self._assumed != list(graph.assumed):
                 self._assumed, self._bindings = list(graph.assumed), Recent(_SHAPES_REMEMBERED)
@@ -92,6 +93,12 @@ class _Binding:
         self._shown = len(shown)
         """How many results go to Python rather than to blobs. They come first."""
         results = shown + [write.tensor for write in writes.values()]
+        self._double = workspace.double
+        for storage in (*writes, *(storage for storage, _ in graph.sources.values())):
+            if workspace.double:
+                storage.make_double()
+            elif storage.double:
+                raise CaffeError("a net in f64 shares blobs with this one, which must therefore be in f64 too")
         changed = {source for source, (storage, _) in graph.sources.items() if storage in writes}
         self._program = Program(results, changed, graph.parts, workspace)
         sources = [(source, *graph.sources[source]) for source in self._program.sources]
@@ -167,7 +174,7 @@ class _Binding:
     def _inspect(self, outputs: Sequence[Value]) -> None:
         for (tensor, inspect, place), value in zip(self._checks, outputs, strict=False):
             try:
-                inspect(value.memory.array[: tensor.count].reshape(tensor.shape))
+                inspect(value.memory.shaped(tensor.shape, self._double))
             except CaffeError:
                 with blaming(place):
                     raise

@@ -38,8 +38,9 @@ class _Lease:
     def __init__(self, memory: Memory, live: bool) -> None:
         self.memory, self.live = memory, live
 
-    def array(self, shape: tuple[int, ...]) -> Array:
-        self.__array_interface__ = {"version": 3, "typestr": "=f4", "shape": shape, "data": (self.memory.address, 0)}
+    def array(self, shape: tuple[int, ...], double: bool) -> Array:
+        kind = "=f8" if double else "=f4"
+        self.__array_interface__ = {"version": 3, "typestr": kind, "shape": shape, "data": (self.memory.address, 0)}
         return np.asarray(self)
 
 
@@ -48,7 +49,7 @@ def _no_lease() -> None:
 
 
 class Storage:
-    __slots__ = ("_host", "_lease", "_state", "_view", "serial", "shared", "was_read", "watched")
+    __slots__ = ("_host", "_lease", "_state", "_view", "double", "serial", "shared", "was_read", "watched")
     _serials = itertools.count()
     clock = -1
     """Moves whenever a `watched` storage may have changed. While it stands still, a pass need not look at those."""
@@ -60,6 +61,8 @@ class Storage:
         self.was_read = False
         """Whether anything has read it since a pass wrote it."""
         self.watched = False
+        self.double = False
+        """Whether its floats have 64 bits. Counts are in floats, and the sizes of memory in 32 bits."""
         self._state: Value | Pending | None = None
         self._host: Memory | None = None
         self._lease: Callable[[], _Lease | None] = _no_lease
@@ -73,6 +76,7 @@ class Storage:
     def value(self, count: int, layout: Layout) -> Value:
         """For the engine: what it holds now, as at least `count` floats."""
         self.was_read = True
+        count <<= self.double
         if self._host is not None:
             self._collect(self._host, count)
         state = self._state
@@ -102,8 +106,8 @@ class Storage:
 
     def refresh(self, count: int) -> None:
         lease = self._lease()
-        if lease is not None and count <= lease.memory.size:
-            lease.memory.array[:count] = self.value(count, None).memory.array[:count]
+        if lease is not None and (size := count << self.double) <= lease.memory.size:
+            lease.memory.array[:size] = self.value(count, None).memory.array[:size]
             self._host = lease.memory
 
     def array(self, shape: tuple[int, ...], *, live: bool = True) -> Array:
@@ -113,26 +117,34 @@ class Storage:
             return view.view()
         count, host, self._view = prod(shape), self._host, None
         lease = None if host is None else self._lease()
-        if host is None or host.size < count:
+        if host is None or host.size < count << self.double:
             self._host, lease = self._release(count), None
         elif lease is not None and lease.live != live:
             if lease.live:
-                return host.array[:count].reshape(shape).copy()
+                return host.shaped(shape, self.double).copy()
             self._host, lease = host.copy(), None
         if lease is None:
             assert self._host is not None
             lease = _Lease(self._host, live)
             self._lease = weakref.ref(lease)
         if not live:
-            return lease.array(shape)
-        view = self._view = lease.array(shape)
+            return lease.array(shape, self.double)
+        view = self._view = lease.array(shape, self.double)
         return view.view()
 
     def assign(self, shape: tuple[int, ...], values: ArrayLike) -> None:
         """Like `array(shape)[...] = values`, without first fetching what is about to be overwritten."""
-        memory = Memory.empty(prod(shape))
-        memory.array.reshape(shape)[...] = values
-        self.put(Value(memory), memory.size)
+        memory = Memory.empty((count := prod(shape)) << self.double)
+        memory.shaped(shape, self.double)[...] = values
+        self.put(Value(memory), count)
+
+    def make_double(self) -> None:
+        """Hold 64-bit floats from now on. Arrays that users have stop following."""
+        if not self.double and (self._state is not None or self._host is not None):
+            self._state = Value(Memory.of(self.value(0, None).memory.array, double=True))
+            self._host, self._view, self._lease = None, None, _no_lease
+            self._tick()
+        self.double = True
 
     def put(self, state: Value | Pending, count: int) -> None:
         if self.replace(state):

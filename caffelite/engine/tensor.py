@@ -10,6 +10,7 @@ from types import EllipsisType
 from typing import ClassVar, TypeAlias
 
 from caffelite.errors import ShapeError
+from caffelite.jit.elements import Element
 
 Shape = tuple[int, ...]
 Order = tuple[int, ...]
@@ -62,6 +63,10 @@ class Op:
         """The layout in which the result comes most cheaply."""
         return inputs[0].order if inputs else plain(len(shape))
 
+    def result_element(self, *inputs: Tensor) -> Element | None:
+        """What the result is stored as, if that is narrower than a float."""
+        return None
+
     def is_learned(self, *inputs: Tensor) -> bool:
         return all(x.learned for x in inputs)
 
@@ -88,7 +93,7 @@ def _operator(function: str) -> tuple[Callable[[Tensor, Operand], Tensor], Calla
 class Tensor:
     """An array of floats that is not computed yet. Arithmetic broadcasts as in NumPy; comparisons give 0 or 1."""
 
-    __slots__ = ("__weakref__", "count", "depth", "inputs", "learned", "op", "order", "shape")
+    __slots__ = ("__weakref__", "count", "depth", "element", "inputs", "learned", "op", "order", "shape")
     __array_ufunc__ = None
 
     def __init__(self, op: Op, inputs: tuple[Tensor, ...]) -> None:
@@ -97,6 +102,7 @@ class Tensor:
         self.count: int = prod(shape)
         order = op.result_order(shape, *inputs)
         self.order: Order = _simplest(order, shape)
+        self.element: Element | None = op.result_element(*inputs)
         self.learned: bool = op.is_learned(*inputs)
         """Whether it depends on nothing but parameters and constants."""
         self.depth: int = 1 + max([x.depth for x in inputs]) if inputs else 0

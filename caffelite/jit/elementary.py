@@ -2,14 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from caffelite.jit.ir import code
 from caffelite.jit.simd import Bits, Vec, copysign, fma, maximum, minimum, sqrt
 
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
-_LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23  # adding this rounds a small float to a whole number, left in the low bits
-_ONE = 0x3F800000  # the bits of 1.0
-_SQRT_HALF = 0x3F3504F3
+_LN2_LOW = -2.121944400546905827679e-4  # the rest of log 2
+
+
+class _Format(NamedTuple):
+    """A floating-point format, and how many terms of each series reach its precision."""
+
+    mantissa: int
+    bias: int
+    exp_terms: int
+    log_terms: int
+
+    @staticmethod
+    def current() -> "_Format":
+        return _Format(52, 1023, 13, 11) if code().target.double else _Format(23, 127, 7, 5)
 
 
 def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
@@ -21,25 +33,28 @@ def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
 
 def _split_exp(x: Vec) -> tuple[Bits, Vec]:
     """Whole n and small q such that exp(x) = 2^n (1 + q)."""
-    rounded = fma(x, 1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
+    form = _Format.current()
+    rounder = 1.5 * 2**form.mantissa  # adding this rounds to a whole number, left in the low bits
+    rounded = fma(x, 1 / math.log(2), rounder)
+    n = rounded - rounder
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    q = fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, 8)]), r)
-    return rounded.bits() - Vec.of(_ROUNDER).bits(), q
+    q = fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)]), r)
+    return rounded.bits() - Vec.of(rounder).bits(), q
 
 
 def _two_to(n: Bits) -> Vec:
-    return ((n << 23) + _ONE).reinterpret()
+    return ((n << _Format.current().mantissa) + Vec.of(1.0).bits()).reinterpret()
 
 
 def exp(x: Vec) -> Vec:
-    n, q = _split_exp(minimum(maximum(x, -105.0), 89.0))
-    half = ((n + 256) >> 1) - 128  # 2^n itself may be out of range where the result is not
+    mantissa, bias, *_ = _Format.current()
+    n, q = _split_exp(minimum(maximum(x, -(bias + mantissa + 1.5) * math.log(2)), (bias + 1.4) * math.log(2)))
+    half = ((n + 4096) >> 1) - 2048  # 2^n itself may be out of range where the result is not
     return (q + 1.0) * _two_to(half) * _two_to(n - half)
 
 
 def tanh(x: Vec) -> Vec:
-    n, q = _split_exp(minimum(abs(x), 10.0) * 2.0)
+    n, q = _split_exp(minimum(abs(x), 20.0) * 2.0)
     growth = fma(_two_to(n), q, _two_to(n) - 1.0)  # exp(2|x|) - 1, which does not cancel near 0
     return copysign(growth / (growth + 2.0), x)
 
@@ -50,21 +65,22 @@ def sigmoid(x: Vec) -> Vec:
 
 def log(x: Vec) -> Vec:
     """With x = 2^n m and m near 1, log x = n log 2 + 2 atanh((m - 1) / (m + 1))."""
-    subnormal = x < 2.0**-126
-    shifted = subnormal.select(x * 2.0**24, x).bits() + (_ONE - _SQRT_HALF)
-    n = (shifted >> 23).to_float() - subnormal.select(127.0 + 24, 127.0)
-    m = ((shifted & 0x7FFFFF) + _SQRT_HALF).reinterpret()
+    mantissa, bias, _, terms = _Format.current()
+    subnormal, least = x < 2.0 ** (1 - bias), Vec.of(math.sqrt(0.5)).bits()
+    shifted = subnormal.select(x * 2.0**mantissa, x).bits() + (Vec.of(1.0).bits() - least)
+    n = (shifted >> mantissa).to_float() - subnormal.select(float(bias + mantissa), float(bias))
+    m = ((shifted & (2**mantissa - 1)) + least).reinterpret()
     s = (m - 1.0) / (m + 1.0)
-    result = fma(n, _LN2_HIGH, fma(n, _LN2_LOW, s * _polynomial(s * s, [2 / k for k in range(1, 11, 2)])))
+    result = fma(n, _LN2_HIGH, fma(n, _LN2_LOW, s * _polynomial(s * s, [2 / k for k in range(1, 2 * terms, 2)])))
     special = x.equals(0.0).select(-math.inf, (x > 0.0).select(math.inf, math.nan))
     return ((x > 0.0) & (x < math.inf)).select(result, special)
 
 
 def truncate(x: Vec) -> Vec:
     """The whole part of x."""
-    size = abs(x)
-    nearest = size + 2.0**23 - 2.0**23
-    return (size < 2.0**23).select(copysign((nearest > size).select(nearest - 1.0, nearest), x), x)
+    size, whole = abs(x), 2.0 ** _Format.current().mantissa  # from there on, every float is
+    nearest = size + whole - whole
+    return (size < whole).select(copysign((nearest > size).select(nearest - 1.0, nearest), x), x)
 
 
 def power(x: Vec, exponent: float) -> Vec:

@@ -56,13 +56,13 @@ class Launch:
     def buffers(self) -> list[Hashable]:
         return [leaf.buffer for leaf in self._parts[1] if isinstance(leaf, Address)]
 
-    def words(self, locate: Locator) -> list[int]:
+    def words(self, locate: Locator, target: Target) -> list[int]:
         """The run-time arguments, as the kernel reads them."""
         words: list[int] = []
         for leaf in self._parts[1]:
             if isinstance(leaf, Address):
                 base, offset = locate(leaf.buffer)
-                words += base, offset + leaf.offset
+                words += base, 4 * offset + leaf.offset * (leaf.element.size if leaf.element else target.float_size)
             else:
                 words.append(leaf)
         return words
@@ -74,7 +74,7 @@ class Launch:
             word = words.constant(next(position))
             if isinstance(leaf, Runtime):
                 return word
-            return pointer_to(bases.constant(word)).advanced(words.constant(next(position)), "float")
+            return pointer_to(bases.constant(word)).advanced(words.constant(next(position)), "i8")
 
         def body() -> None:
             self.kernel(Task(Int("%task"), Pointer("%scratch")), *_replace(self.arguments, receive))

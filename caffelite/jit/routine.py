@@ -21,13 +21,15 @@ class Routine:
     """Each launch finishes before the next begins. One Python thread may run a routine at a time."""
 
     def __init__(self, launches: Sequence[Launch], locate: Locator, bases: int, target: Target) -> None:
-        steps = [[_address(launch, target), launch.tasks, *launch.words(locate)] for launch in launches]
+        steps = [[_address(launch, target), launch.tasks, *launch.words(locate, target)] for launch in launches]
         self._words = np.fromiter(chain.from_iterable(steps), np.int64)
         self._steps = np.fromiter(
             accumulate((8 * len(step) for step in steps), initial=self._words.ctypes.data), np.int64
         )
         self._parallel = any(launch.tasks > 1 for launch in launches)
-        self.scratch = -(-max((launch.scratch for launch in launches), default=0) // _PAGE) * _PAGE
+        self.scratch = (
+            -(-max((launch.scratch for launch in launches), default=0) // _PAGE) * _PAGE * target.float_size // 4
+        )
         """Floats of scratch memory that each of the team's threads needs."""
         self._job = (ctypes.c_int64 * (Job.BASES + bases))()
         self._address = ctypes.addressof(self._job)

@@ -17,23 +17,32 @@ def lane_count() -> int:
 
 
 class _Vector(Traced):
-    element: str
+    elements: tuple[str, str]
+    """A lane's type, where floats have 32 bits and where they have 64."""
+
+    @classmethod
+    def element(cls) -> str:
+        return cls.elements[code().target.double]
 
     @property
     def type(self) -> str:  # type: ignore[override]
-        return f"<{lane_count()} x {self.element}>"
+        return f"<{lane_count()} x {self.element()}>"
 
     @classmethod
     def _splat(cls, scalar: str) -> str:
         blank = cls("poison")
-        first = cls(code().compute(f"insertelement {blank}, {cls.element} {scalar}, i32 0"))
-        return code().compute(f"shufflevector {first}, {blank}, {Bits('zeroinitializer')}")
+        first = cls(code().compute(f"insertelement {blank}, {cls.element()} {scalar}, i32 0"))
+        return code().compute(f"shufflevector {first}, {blank}, {_picks([0] * lane_count())}")
+
+
+def _picks(lanes: Sequence[int]) -> str:
+    return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
 
 
 class Mask(_Vector):
     """A condition for each lane."""
 
-    element = "i1"
+    elements = "i1", "i1"
 
     @staticmethod
     def first(count: Index) -> Mask:
@@ -55,19 +64,20 @@ def _bitwise(instruction: str) -> Callable[[Bits, Bits | Index], Bits]:
 
 
 class Bits(_Vector):
-    """A 32-bit integer in each lane. Arithmetic wraps, and `>>` shifts zeros in."""
+    """An integer as wide as a float in each lane. Arithmetic wraps, and `>>` shifts zeros in."""
 
-    element = "i32"
+    elements = "i32", "i64"
 
     @staticmethod
     def of(value: Bits | Index) -> Bits:
         if isinstance(value, Bits):
             return value
-        return Bits(Bits._splat(code().compute(f"trunc {Int.of(value)} to i32")))
+        whole = Int.of(value)
+        return Bits(Bits._splat(whole.name if code().target.double else code().compute(f"trunc {whole} to i32")))
 
     @staticmethod
     def listing(numbers: Sequence[int]) -> Bits:
-        return Bits(f"<{', '.join(f'i32 {number}' for number in numbers)}>")
+        return Bits(f"<{', '.join(f'{Bits.element()} {number}' for number in numbers)}>")
 
     @staticmethod
     def lane_numbers() -> Bits:
@@ -109,14 +119,15 @@ class Vec(_Vector):
     Every operation rounds as written: only `fma` fuses. So a formula gives the same bits in whichever kernel it runs.
     """
 
-    element = "float"
+    elements = "float", "double"
 
     @staticmethod
     def of(value: Real) -> Vec:
         if isinstance(value, Vec):
             return value
         with np.errstate(over="ignore"):
-            return Vec(f"splat (float 0x{struct.pack('>d', np.float32(value)).hex()})")
+            rounded = value if code().target.double else np.float32(value)
+        return Vec(f"splat ({Vec.element()} 0x{struct.pack('>d', rounded).hex()})")
 
     @staticmethod
     def splat(scalar: str) -> Vec:
@@ -142,16 +153,28 @@ class Vec(_Vector):
     def bits(self) -> Bits:
         return Bits(code().compute(f"bitcast {self} to {Bits('').type}"))
 
+    def first_as_index(self) -> Int:
+        """The whole part of lane 0. It saturates, and is 0 for NaN and for what is negative."""
+        value = f"{self.element()} {code().compute(f'extractelement {self}, i32 0')}"
+        whole = code().compute(code().intrinsic(f"fptoui.sat.i32.f{8 * code().target.float_size}", "i32", value))
+        return Int(code().compute(f"zext i32 {whole} to i64"))
+
     def shuffle(self, other: Vec, lanes: Sequence[int]) -> Vec:
         """The given lanes of this vector followed by `other`."""
-        return Vec(code().compute(f"shufflevector {self}, {other}, {Bits.listing(lanes)}"))
+        return Vec(code().compute(f"shufflevector {self}, {other}, {_picks(lanes)}"))
 
 
 Real: TypeAlias = Vec | float
 
 
 def _intrinsic(name: str, *arguments: Real) -> Vec:
-    return Vec(code().compute(code().intrinsic(f"{name}.v{lane_count()}f32", Vec("").type, *map(Vec.of, arguments))))
+    return Vec(
+        code().compute(
+            code().intrinsic(
+                f"{name}.v{lane_count()}f{8 * code().target.float_size}", Vec("").type, *map(Vec.of, arguments)
+            )
+        )
+    )
 
 
 def fma(a: Real, b: Real, c: Real) -> Vec:

@@ -1,10 +1,10 @@
 """The machine that kernels are traced for."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from caffelite.errors import CaffeError
@@ -24,12 +24,26 @@ class Target:
     spare_adders: bool = False
     """Whether vector additions have units of their own beside the FMA units, as on AMD's Zen."""
 
+    converts: tuple[str, ...] = ()
+    """The 16-bit floats that it has instructions to convert."""
+    dots: tuple[str, ...] = ()
+    """The narrow types that it has dot-product instructions for."""
+    double: bool = False
+    """Whether floats have 64 bits. See `doubled`."""
     any_size: bool = False
     """Whether kernels should suit every image size fairly, instead of the one at hand best."""
 
     @property
     def bits(self) -> int:
-        return 32 * self.lanes
+        return 8 * self.float_size * self.lanes
+
+    @property
+    def float_size(self) -> int:
+        return 8 if self.double else 4
+
+    def doubled(self) -> "Target":
+        """The same registers holding 64-bit floats."""
+        return self if self.double else replace(self, lanes=self.lanes // 2, double=True, spare_adders=False)
 
 
 @cache
@@ -39,12 +53,21 @@ def available_targets() -> tuple[Target, ...]:
 
     triple, cpu, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
     if not triple.startswith("x86_64"):
-        return (Target(4, 32, triple, cpu, features.flatten()),)
+        return (Target(4, 32, triple, cpu, features.flatten(), converts=("f16",)),)
     lanes = 16 if features.get("avx512vl") else 8 if features.get("avx2") and features.get("fma") else 4
     zen = cpu.startswith("znver") and lanes > 4
-    host = Target(lanes, 32 if lanes == 16 else 16, triple, cpu, features.flatten(), zen)
-    narrower = Target(8, 16, triple, "x86-64-v3", spare_adders=zen), Target(4, 16, triple, "x86-64-v2")
+    converts = _having(features, f16="f16c", bf16="avx512bf16")
+    dots = _having(features, bf16="avx512bf16", uint8="avx512vnni" if lanes == 16 else "avxvnni")
+    host = Target(lanes, 32 if lanes == 16 else 16, triple, cpu, features.flatten(), zen, converts, dots)
+    narrower = (
+        Target(8, 16, triple, "x86-64-v3", spare_adders=zen, converts=("f16",)),
+        Target(4, 16, triple, "x86-64-v2"),
+    )
     return host, *(target for target in narrower if target.lanes < lanes)
+
+
+def _having(features: Mapping[str, bool], **needs: str) -> tuple[str, ...]:
+    return tuple(name for name, feature in needs.items() if features.get(feature))
 
 
 _chosen: ContextVar[Target | None] = ContextVar("target", default=None)

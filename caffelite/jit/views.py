@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from caffelite.jit.control import loop, when
+from caffelite.jit.elements import Element
 from caffelite.jit.ir import code
 from caffelite.jit.scalars import Bool, Index, Int, Pointer
 from caffelite.jit.simd import Bits, Mask, Vec, lane_count
@@ -17,10 +18,11 @@ class Bundle:
 
 
 class Address(NamedTuple):
-    """Where an argument starts: `offset` floats into a buffer. The kernel receives a Pointer in its place."""
+    """Where an argument starts: `offset` elements into a buffer. The kernel receives a Pointer in its place."""
 
     buffer: Hashable
     offset: int
+    element: Element | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class View(Bundle):
     start: Pointer | Address
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
+    element: Element | None = None
+    """What the floats are stored as, if that is narrower than they are."""
 
     @property
     def pointer(self) -> Pointer:
@@ -66,15 +70,15 @@ class View(Bundle):
         pointer = self.pointer
         for coordinate, stride in zip(coordinates, self.strides[: len(coordinates)], strict=True):
             if not _is(stride, 0):
-                pointer = pointer.advanced(coordinate * stride, "float")
-        return View(pointer, self.shape[len(coordinates) :], self.strides[len(coordinates) :])
+                pointer = pointer.advanced(coordinate * stride, self._stored)
+        return View(pointer, self.shape[len(coordinates) :], self.strides[len(coordinates) :], self.element)
 
     def shifted(self, *counts: Index) -> View:
         """This view, starting that many places further along its first axes."""
         return replace(self, start=self[counts].pointer)
 
     def transposed(self, *axes: int) -> View:
-        return View(self.start, tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes))
+        return View(self.start, tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.element)
 
     def fixing(self, *, sizes: Mapping[int, int] = {}, strides: Mapping[int, int] = {}) -> View:
         """An argument with some sizes or strides, by axis, compiled into the kernel."""
@@ -82,7 +86,7 @@ class View(Bundle):
         for numbers, fixed in (shape, sizes), (steps, strides):
             for axis, number in fixed.items():
                 numbers[axis] = int(number)
-        return View(self.start, tuple(shape), tuple(steps))
+        return View(self.start, tuple(shape), tuple(steps), self.element)
 
     def only_if(self, condition: Bool, otherwise: View) -> View:
         """This view or another with the same strides, chosen without a branch."""
@@ -93,37 +97,56 @@ class View(Bundle):
 
     def splat(self) -> Vec:
         """The first element, in every lane."""
-        return Vec.splat(code().fetch(f"load float, {self.pointer}"))
+        if self.element is None:
+            return self.word()
+        scalar, n = code().fetch(f"load {self._stored}, {self.pointer}"), lane_count()
+        single = code().compute(f"bitcast {self._stored} {scalar} to <1 x {self._stored}>")
+        spread = (
+            f"shufflevector <1 x {self._stored}> {single}, <1 x {self._stored}> poison, <{n} x i32> zeroinitializer"
+        )
+        return self.element.widen(code().compute(spread))
+
+    def word(self) -> Vec:
+        """A float's worth of the first bytes, as they are, in every lane."""
+        return Vec.splat(code().fetch(f"load {Vec.element()}, {self.pointer}, align 1"))
 
     def load(self, lanes: Lanes) -> Vec:
         """A vector from a view with one axis. Lanes beyond the edge are not read and hold anything."""
-        (stride,), vector = self.strides, Vec("").type
+        (stride,), vector = self.strides, f"<{lane_count()} x {self._stored}>"
         if _is(stride, 0):
             return self.splat()
         if _is(stride, 1) and lanes.count is None:
-            return Vec(code().fetch(f"load {vector}, {self[lanes.start].pointer}, align 4"))
-        name, where = self._masked("load", "gather", lanes)
-        return Vec(code().fetch(code().intrinsic(name, vector, where, "i32 4", lanes.mask, Vec.of(0.0))))
+            raw = code().fetch(f"load {vector}, {self[lanes.start].pointer}, align 1")
+        else:
+            name, where = self._masked("load", "gather", lanes)
+            raw = code().fetch(code().intrinsic(name, vector, where, "i32 1", lanes.mask, f"{vector} zeroinitializer"))
+        return self.element.widen(raw) if self.element else Vec(raw)
 
     def store(self, lanes: Lanes, value: Vec) -> None:
         (stride,) = self.strides
+        raw = f"<{lane_count()} x {self._stored}> {self.element.narrow(value) if self.element else value.name}"
         if _is(stride, 1) and lanes.count is None:
-            code().do(f"store {value}, {self[lanes.start].pointer}, align 4")
+            code().do(f"store {raw}, {self[lanes.start].pointer}, align 1")
         else:
             name, where = self._masked("store", "scatter", lanes)
-            code().do(code().intrinsic(name, "void", value, where, "i32 4", lanes.mask))
+            code().do(code().intrinsic(name, "void", raw, where, "i32 1", lanes.mask))
 
     def prefetch(self) -> None:
         """Ask for the first element's cache line to be brought into L2. Any address is allowed."""
         code().do(code().intrinsic("prefetch.p0", "void", self.pointer, "i32 0", "i32 2", "i32 1"))
 
+    @property
+    def _stored(self) -> str:
+        return self.element.type if self.element else Vec.element()
+
     def _masked(self, contiguous: str, strided: str, lanes: Lanes) -> tuple[str, str]:
         """The intrinsic that reaches these lanes, and its address argument."""
         n, first = lane_count(), self[lanes.start].pointer
+        kind = f"v{n}{self.element.type if self.element else f'f{8 * code().target.float_size}'}"
         if _is(self.strides[0], 1):
-            return f"masked.{contiguous}.v{n}f32.p0", str(first)
-        pointers = code().compute(f"getelementptr float, {first}, {Bits.lane_numbers() * self.strides[0]}")
-        return f"masked.{strided}.v{n}f32.v{n}p0", f"<{n} x ptr> {pointers}"
+            return f"masked.{contiguous}.{kind}.p0", str(first)
+        pointers = code().compute(f"getelementptr {self._stored}, {first}, {Bits.lane_numbers() * self.strides[0]}")
+        return f"masked.{strided}.{kind}.v{n}p0", f"<{n} x ptr> {pointers}"
 
 
 def _is(index: Index, number: int) -> bool:

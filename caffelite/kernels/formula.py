@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from caffelite.jit import Bundle, Index, Lanes, Vec, View, elementary, simd
+from caffelite.jit.elements import ELEMENTS
 from caffelite.kernels.region import Region
 
 FUNCTIONS: dict[str, Callable[..., Vec]] = {
@@ -27,7 +28,9 @@ FUNCTIONS: dict[str, Callable[..., Vec]] = {
     "sigmoid": elementary.sigmoid,
     "power": elementary.power,
     "truncate": elementary.truncate,
-    "binade": lambda x: (x.bits() & 0x7F800000).reinterpret(),  # the power of two at or below |x|
+    "binade": lambda x: (x.bits() & Vec.of(float("inf")).bits()).reinterpret(),  # the power of two at or below |x|
+    "copy": lambda x: x,
+    **{f"to {element.name}": element.nearest for element in ELEMENTS},
     "less": lambda a, b: (a < b).select(1.0, 0.0),
     "at_most": lambda a, b: (a <= b).select(1.0, 0.0),
     "equal": lambda a, b: a.equals(b).select(1.0, 0.0),

@@ -4,15 +4,17 @@ from caffelite.jit import Bits, Lanes, Launch, Target, Task, View, vectors
 from caffelite.kernels.blocks import Blocks
 from caffelite.kernels.region import Region
 
+_WORD = 0xFFFFFFFF  # so that wider lanes give the same numbers
+
 
 def uniform(seed: Region, y: Region, target: Target) -> Launch:
-    """Fill the one axis of y from [0, 1). The seed is the bits of two floats."""
+    """Fill the one axis of y from [0, 1). The seed is two whole numbers."""
     blocks = Blocks.of(y.shape, effort=4, granules=[target.lanes])
     return Launch(_uniform, blocks.tasks, (blocks, seed.view(), y.view()))
 
 
 def _uniform(task: Task, blocks: Blocks, seed: View, y: View) -> None:
-    first, second = (seed[half].splat().bits() for half in range(2))
+    first, second = (_mix(Bits.of(seed[half].splat().first_as_index())) for half in range(2))
     (span,) = blocks.spans(task)
     for lanes in vectors(*span):
         y.store(lanes, (_mix(_mix(_positions(lanes) + first) ^ second) >> 8).to_float() * 2.0**-24)
@@ -24,6 +26,7 @@ def _positions(lanes: Lanes) -> Bits:
 
 def _mix(x: Bits) -> Bits:
     """MurmurHash3's finaliser: each bit of x flips each bit of the result half the time."""
-    x = (x ^ (x >> 16)) * 0x85EBCA6B
-    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    x &= _WORD
+    x = (x ^ (x >> 16)) * 0x85EBCA6B & _WORD
+    x = (x ^ (x >> 13)) * 0xC2B2AE35 & _WORD
     return x ^ (x >> 16)

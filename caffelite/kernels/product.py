@@ -28,6 +28,7 @@ from caffelite.jit import (
     unravel,
     vectors,
 )
+from caffelite.jit.elements import Element
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
 from caffelite.kernels.formula import Fusion
@@ -54,6 +55,8 @@ class _Schedule(Bundle):
     """Whether the epilogue's arrays are beyond the core's own caches."""
     ragged: bool
     """Whether the last panel has columns that do not exist."""
+    packed: Element | None
+    """The narrow type of which each float of the panels holds several, for a dot-product instruction."""
 
 
 def product_work(batches: int, rows: int, depth: int, run: int, columns: int, tile: Tile) -> Work:
@@ -70,7 +73,8 @@ def product_work(batches: int, rows: int, depth: int, run: int, columns: int, ti
 def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, paired: bool, target: Target) -> Launch:
     """out[batch, rows, column] = the sum over depth of a[batch, rows, depth] * b[batch, depth, column].
 
-    Each of batch, rows and depth is any number of axes. `panels` is b, packed as (batch, panel, depth, width).
+    Each of batch, rows and depth is any number of axes. `panels` is b, packed as (batch, panel, depth, width). If it
+    is narrow, a last axis holds a float's worth of neighbours in depth, and `a` has only the first of each such group.
     """
     depth_axis = len(out.results[0].shape) - 1
     # The axes of windows merge only by accidents of size, which a kernel for any size must not depend on.
@@ -99,7 +103,10 @@ def _launch(
 ) -> Launch:
     *_, columns = shape = out.results[0].shape
     line_axis, depth_shape = len(shape) - 2, a.shape[len(shape) - 1 :]
-    depth, run = prod(depth_shape), depth_shape[-1]
+    depth, run, packed = prod(depth_shape), depth_shape[-1], b.element
+    if packed:
+        group = b.shape[-1]
+        b = Region(b.buffer, b.offset // group, b.shape[:-1], tuple(stride // group for stride in b.strides[:-1]))
     _, cut = best_cut(product_work(b.shape[0], tiles * tile.rows, depth, run, columns, tile), team().size)
     large = a.size * run // max(depth, 1) + prod(shape) > 4 * L2_FLOATS and not target.any_size
     ahead, lines = "weights", int(b.size > L2_FLOATS // 4)
@@ -108,7 +115,7 @@ def _launch(
     elif not target.any_size:
         lines *= ceil_div(tile.width, CACHE_LINE * cut.height) * (cut.height > 1)
     ragged = columns % tile.width != 0
-    schedule = _Schedule(tile, cut, batch_rank, in_line, unrolling(run), ahead, lines, large, ragged)
+    schedule = _Schedule(tile, cut, batch_rank, in_line, unrolling(run), ahead, lines, large, ragged, packed)
 
     left, scratch = a.view(), 0
     if tile.paired:
@@ -119,7 +126,7 @@ def _launch(
             {-1: run} if run == schedule.unroll else {},
             {line_axis: a.strides[line_axis]} if in_line else {},
         )
-        left = left.fixing(sizes=sizes, strides=strides)
+        left = left.fixing(sizes=sizes, strides=strides | ({-1: a.strides[-1]} if packed else {}))
     arguments = schedule, left, b.view().fixing(strides={-2: tile.width}), out.each(Region.view)
     return Launch(_product, cut.tasks, arguments, scratch)
 
@@ -151,7 +158,7 @@ def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> N
             if tile.paired:
                 sums = multiply_paired(*_stage(task, tile, depth_shape, number - first_tile), b[panel], tile, lookahead)
             else:
-                sums = multiply(_rows(s, a, number, row_shape), b[panel], tile.vectors, s.unroll, lookahead)
+                sums = multiply(_rows(s, a, number, row_shape), b[panel], tile.vectors, s.unroll, lookahead, s.packed)
             destinations = zip(*(_rows(s, view, number, row_shape) for view in out.arrays), strict=True)
             for views, totals in zip(destinations, sums, strict=True):
                 _finish(out.holding(views), totals, panel * width, columns if s.ragged else None)

@@ -7,25 +7,29 @@ from math import prod
 from typing import NamedTuple
 
 from caffelite.jit import Address, Runtime, View
+from caffelite.jit.elements import Element
 
 Shape = tuple[int, ...]
 
 
 class Region(NamedTuple):
-    """A strided part of a buffer, measured in floats."""
+    """A strided part of a buffer, measured in its elements."""
 
     buffer: Hashable
     offset: int
     shape: Shape
     strides: Shape
+    element: Element | None = None
 
     @staticmethod
-    def dense(buffer: Hashable, shape: Shape, order: Sequence[int] | None = None) -> Region:
+    def dense(
+        buffer: Hashable, shape: Shape, order: Sequence[int] | None = None, element: Element | None = None
+    ) -> Region:
         """A whole buffer, with the axes nested in `order` from the outermost in."""
         strides, stride = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis], stride = stride, stride * max(shape[axis], 1)
-        return Region(buffer, 0, shape, tuple(strides))
+        return Region(buffer, 0, shape, tuple(strides), element)
 
     @property
     def size(self) -> int:
@@ -39,28 +43,32 @@ class Region(NamedTuple):
     def coincides(self, other: Region) -> bool:
         """Whether each element is in the same place in both."""
         steps = zip(self.shape, self.strides, other.strides, strict=True)
-        return self[:3] == other[:3] and all(size == 1 or a == b for size, a, b in steps)
+        return (
+            self[:3] == other[:3] and self.element == other.element and all(size == 1 or a == b for size, a, b in steps)
+        )
 
     def transposed(self, axes: Sequence[int]) -> Region:
         """These axes in this order. An axis that is left out is fixed at 0."""
         shape, strides = self.shape, self.strides
-        return Region(self.buffer, self.offset, tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]))
+        return Region(
+            self.buffer, self.offset, tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]), self.element
+        )
 
     def sliced(self, ranges: Sequence[range]) -> Region:
         offset = self.offset + sum(part.start * stride for part, stride in zip(ranges, self.strides, strict=True))
         strides = tuple(part.step * stride for part, stride in zip(ranges, self.strides, strict=True))
-        return Region(self.buffer, offset, tuple(map(len, ranges)), strides)
+        return Region(self.buffer, offset, tuple(map(len, ranges)), strides, self.element)
 
     def broadcast(self, shape: Shape) -> Region:
         if not self.shape:
-            return Region(self.buffer, self.offset, shape, (0,) * len(shape))
+            return Region(self.buffer, self.offset, shape, (0,) * len(shape), self.element)
         strides = tuple([0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)])
-        return Region(self.buffer, self.offset, shape, strides)
+        return Region(self.buffer, self.offset, shape, strides, self.element)
 
     def reshaped(self, shape: Shape) -> Region | None:
         """The same elements in the same row-major order, or None if strides cannot express that."""
         if not self.size:
-            return Region.dense(self.buffer, shape)
+            return Region.dense(self.buffer, shape, element=self.element)
         (merged,) = coalesced([self], 0, len(self.shape))
         runs, strides = list(zip(merged.shape, merged.strides, strict=True)), []
         left, stride = 1, 1
@@ -71,7 +79,7 @@ class Region(NamedTuple):
                 return None
             strides.append(stride)
             left, stride = left // size, stride * size
-        return Region(self.buffer, self.offset, shape, tuple(reversed(strides)))
+        return Region(self.buffer, self.offset, shape, tuple(reversed(strides)), self.element)
 
     def split(self, axis: int, sizes: Shape) -> Region:
         """One axis as several."""
@@ -85,14 +93,21 @@ class Region(NamedTuple):
         """A view with at least `rank` axes and nothing fixed about the outer ones, so that few kernels serve all."""
         extra = max(rank - len(self.shape), 0)
         view = self._replace(shape=(1,) * extra + self.shape, strides=(0,) * extra + self.strides).view()
-        return View(view.start, view.shape, (*map(Runtime, (0,) * extra + self.strides[:-1]), view.strides[-1]))
+        return View(
+            view.start, view.shape, (*map(Runtime, (0,) * extra + self.strides[:-1]), view.strides[-1]), self.element
+        )
 
     def view(self) -> View:
         """This region as a kernel's argument, which fixes only what is broadcast and whether vectors are contiguous."""
         strides: list[int] = [Runtime(stride) if stride else 0 for stride in self.strides]
         if strides and (strides[-1] == 1 or (strides[-1] and self.shape[-1] == 1)):
             strides[-1] = 1
-        return View(Address(self.buffer, self.offset), tuple(map(Runtime, self.shape)), tuple(strides))
+        return View(
+            Address(self.buffer, self.offset, self.element),
+            tuple(map(Runtime, self.shape)),
+            tuple(strides),
+            self.element,
+        )
 
 
 def coalesced(regions: Sequence[Region], start: int, stop: int) -> list[Region]:
@@ -111,6 +126,6 @@ def coalesced(regions: Sequence[Region], start: int, stop: int) -> list[Region]:
     if not sizes:
         sizes, steps = [1], [[region.strides[stop - 1] if stop > start else 1 for region in regions]]
     return [
-        Region(buffer, offset, (*shape[:start], *sizes, *shape[stop:]), (*old[:start], *new, *old[stop:]))
-        for (buffer, offset, shape, old), new in zip(regions, zip(*steps, strict=True), strict=True)
+        Region(buffer, offset, (*shape[:start], *sizes, *shape[stop:]), (*old[:start], *new, *old[stop:]), element)
+        for (buffer, offset, shape, old, element), new in zip(regions, zip(*steps, strict=True), strict=True)
     ]

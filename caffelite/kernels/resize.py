@@ -125,7 +125,7 @@ def _to_planes(task: Task, order: tuple[int, ...], words: Pointer) -> None:
 def _resized(
     one_word: bool, order: tuple[int, ...], x: Int, down: Int, along: Int, sums: Int,
     old_length: Int, length: Int, first: Index, stop: Index,
-) -> Iterator[tuple[Int, Lanes, list[Bits]]]:  # fmt: skip
+) -> Iterator[tuple[Index, Lanes, list[Bits]]]:  # fmt: skip
     """Loop over the vectors of these rows of the result. Each has a value for each of the words' bytes in `order`."""
     columns = View(pointer_to(along), (2, 3, length), (3 * length, length, 1))
     kept = View(pointer_to(sums), (len(order), 2, length), (2 * length, length, 1))  # an even and an odd row, resized

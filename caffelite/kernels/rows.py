@@ -1,7 +1,6 @@
 """Gathering rows by index, and adding rows up by index. No index, however wrong, reaches outside the table."""
 
 from caffelite.jit import Index, Int, Lanes, Launch, Target, Task, Vec, View, least, loop, vectors, when
-from caffelite.jit.ir import code
 from caffelite.kernels.blocks import Blocks, ceil_div
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.region import Region
@@ -52,7 +51,4 @@ def _scatter_add(task: Task, blocks: Blocks, x: View, indices: View, out: Fusion
 
 
 def _clamped(index: View, rows: Index) -> Int:
-    """The conversion saturates: it gives 0 for NaN and for what is negative."""
-    value = code().fetch(f"load float, {index.pointer}")
-    whole = code().compute(code().intrinsic("fptoui.sat.i32.f32", "i32", f"float {value}"))
-    return Int.of(least(Int(code().compute(f"zext i32 {whole} to i64")), rows - 1))
+    return Int.of(least(index.splat().first_as_index(), rows - 1))

@@ -11,11 +11,12 @@ from caffelite.kernels.region import Region
 from caffelite.kernels.tile import CACHE_LINE
 
 MOST_ROWS = 4
-_WIDEST = 512  # memory delivers scattered pieces much shorter than this at half its speed
+_WIDEST = 2048  # bytes: memory delivers scattered pieces much shorter than this at half its speed
 
 
-def sparse_width(columns: int) -> int:
-    return ceil_div(columns, max(2, ceil_div(columns, _WIDEST)) * CACHE_LINE) * CACHE_LINE
+def sparse_width(columns: int, size: int) -> int:
+    """For weights of `size` bytes."""
+    return ceil_div(columns, max(2, ceil_div(columns * size, _WIDEST)) * CACHE_LINE) * CACHE_LINE
 
 
 def sparse_product(a: Region, panels: Region, out: Fusion[Region], target: Target) -> Launch:

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from caffelite.jit import Index, Lanes, Target, Var, Vec, View, fma, grid, lane_count, loop
+from caffelite.jit.elements import Element, dot
 from caffelite.kernels.blocks import ceil_div
 
 CACHE_LINE = 16
@@ -78,24 +79,29 @@ class Lookahead:
     def step(self) -> None:
         for _ in range(self._lines):
             View(self._cursor.value, (), ()).prefetch()
-            self._cursor.value = self._cursor.value.advanced(self._pace, "float")
+            self._cursor.value = self._cursor.value.advanced(self._pace, Vec.element())
 
 
 def vectors_of(row: View, count: int) -> list[Vec]:
     return [row.load(Lanes(v * lane_count())) for v in range(count)]
 
 
-def accumulate(sums: Sums, elements: Sequence[View], weights: View) -> None:
-    """One step in depth."""
+def accumulate(sums: Sums, elements: Sequence[View], weights: View, packed: Element | None = None) -> None:
+    """One step in depth. If the weights' lanes are `packed` with narrow numbers, it takes that many of each row's."""
     w = vectors_of(weights, len(sums[0]))
     for element, totals in zip(elements, sums, strict=True):
-        x = element.splat()
+        x = element.word() if packed else element.splat()
         for total, vector in zip(totals, w, strict=True):
-            total.value = fma(x, vector, total.value)
+            total.value = dot(packed, x, vector, total.value) if packed else fma(x, vector, total.value)
 
 
 def multiply(
-    rows: Sequence[View], panel: View, vectors: int, unroll: int, lookahead: Lookahead | None
+    rows: Sequence[View],
+    panel: View,
+    vectors: int,
+    unroll: int,
+    lookahead: Lookahead | None,
+    packed: Element | None = None,
 ) -> list[list[Vec]]:
     """result[r][v] = the sum over d of rows[r][d] * (vector v of panel[d]), where d may span several axes."""
     sums = [[Var(Vec.of(0.0)) for _ in range(vectors)] for _ in rows]
@@ -106,5 +112,5 @@ def multiply(
             for d in range(unroll):
                 if lookahead:
                     lookahead.step()
-                accumulate(sums, [run.shifted(start)[d] for run in runs], weights.shifted(start)[d])
-    return [[total.value for total in totals] for totals in sums]
+                accumulate(sums, [run.shifted(start)[d] for run in runs], weights.shifted(start)[d], packed)
+    return [[t.value.bits().to_float() if packed and packed.limits else t.value for t in totals] for totals in sums]

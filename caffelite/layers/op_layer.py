@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from caffelite import rng
 from caffelite.engine import Blob, Graph, Pass, Role, Shape, Tensor, Traced, Workspace, full, gradients, with_gradient
@@ -23,6 +23,16 @@ class Learned(NamedTuple):
     filler: FillerParameter = FillerParameter()
 
 
+class Rounding:
+    """What a net's precision does to the values that enter and leave a layer. By default, nothing."""
+
+    def bottom(self, number: int, x: Tensor) -> Tensor:
+        return x
+
+    def top(self, number: int, y: Tensor) -> Tensor:
+        return y
+
+
 class OpLayer(Layer):
     """Subclasses write `value`, and `parameters` if they have any."""
 
@@ -30,9 +40,16 @@ class OpLayer(Layer):
     """The tops, from the bottoms followed by the parameters."""
     shares_data: ClassVar[bool] = False
     """Whether the tops are the first bottom's elements in the same order, so that they can be the same memory."""
+    narrows: ClassVar[Literal["", "by itself", "as an epilogue"]] = ""
+    """Whether, and how, it works on rounded numbers in a net of a narrow precision. If not, it stays in float."""
     advance: Callable[[], None] | None = None
     """If a layer defines it, it runs before each forward pass: to draw a new seed, say."""
     top_count = 1
+
+    @property
+    def only_picks(self) -> bool:
+        """Whether every element of the tops is one of the bottoms', so that they can share a quantisation's scale."""
+        return self.shares_data
 
     def parameters(self, *shapes: Shape) -> Iterable[Learned]:
         """Check the definition against the bottoms' shapes, and say which parameters the layer has."""
@@ -71,16 +88,18 @@ class OpLayer(Layer):
         top: Sequence[Blob],
         overwritten: dict[Blob, Blob],
         role: Callable[[Blob], Role] = lambda blob: Role.RESULT,
+        rounding: Rounding = Rounding(),  # noqa: B008
     ) -> None:
         """`overwritten` says where to keep, for the gradient, the value of each bottom that is also a top."""
-        inputs = [graph.read(blob) for blob in bottom] + [graph.read(blob, learned=True) for blob in self.blobs]
+        inputs = [rounding.bottom(number, graph.read(blob)) for number, blob in enumerate(bottom)]
+        inputs += [graph.read(blob, learned=True) for blob in self.blobs]
         for blob, keep in overwritten.items():
             graph.write(keep, graph.read(blob), Role.HIDDEN)
-        for blob, tensor in zip(top, self._tops(inputs), strict=True):
+        for number, (blob, tensor) in enumerate(zip(top, self._tops(inputs), strict=True)):
             if self.shares_data and blob is not bottom[0] and blob.data_storage is bottom[0].data_storage:
                 graph.reshape(blob, tensor.shape)
             else:
-                graph.write(blob, tensor, role(blob))
+                graph.write(blob, rounding.top(number, tensor), role(blob))
 
     def trace_backward(
         self,
@@ -138,6 +157,7 @@ class OpLayer(Layer):
 class Elementwise(OpLayer, bottoms=1, tops=1):
     """y = formula(x). It runs alone or inside the kernel of the layer before it."""
 
+    narrows = "as an epilogue"
     formula: Callable[[Tensor], Tensor]
     gradient: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     """dx from (x, y, dy), for where the chain rule is not what Caffe does or keeps more than it needs."""

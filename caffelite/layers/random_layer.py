@@ -28,7 +28,7 @@ class RandomLayer(OpLayer):
     def _reseed(self) -> None:
         self._draws += 1
         seed = (self._key + self.share.draw(self._draws) * _SPREAD) % 2**64
-        self._seed.adopt(np.array([seed], np.uint64).view(np.float32))
+        self._seed.adopt(np.array([seed >> 40, seed >> 16 & 0xFFFFFF], np.float32))
 
     def uniform(self, like: Tensor) -> Tensor:
         """Numbers in [0, 1), new in each forward pass and the same in the backward pass after it."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffelite.engine import Array, Blob
+from caffelite.engine import Array, Blob, Workspace
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.files import StrPath
 from caffelite.layers import TEST, TRAIN
@@ -19,6 +19,7 @@ from caffelite.net import weights as stored_weights
 from caffelite.net.batches import Batches
 from caffelite.net.hooks import Hook, Hooks
 from caffelite.net.pickling import Pickled
+from caffelite.net.precision import Scales, apply_precision
 from caffelite.net.runner import Runner
 from caffelite.net.structure import Structure
 from caffelite.net.wiring import Wiring
@@ -46,6 +47,8 @@ class Net(Structure):
         weights: Weights | None = None,
         *,
         strict: bool = False,
+        precision: str = "f32",
+        scales: Scales | None = None,
     ) -> None:
         if isinstance(phase, str | bytes | os.PathLike):
             weights, phase, level = phase, TEST if level is None else level, None
@@ -55,8 +58,8 @@ class Net(Structure):
         state = NetState(phase=Phase.ValueType(phase), level=level or 0)
         state.stage.extend([*definition.param.state.stage, *([stages] if isinstance(stages, str) else stages or ())])
 
-        self.wiring = Wiring(definition, state)
-        self.runner = Runner(self.wiring)
+        self.precision, self.scales = precision, scales
+        self._start(Wiring(definition, state))
         if weights is not None:
             self.copy_from(weights, strict=strict)
 
@@ -67,9 +70,13 @@ class Net(Structure):
 
     def __setstate__(self, state: tuple[Pickled, dict[str, Any]]) -> None:
         pickled, added = state
-        self.wiring = pickled.rebuild()
-        self.runner = Runner(self.wiring)
         vars(self).update(added)
+        self._start(Wiring(pickled.definition, pickled.state))
+        pickled.restore(self.wiring)
+
+    def _start(self, wiring: Wiring) -> None:
+        apply_precision(wiring, self.precision, self.scales)
+        self.wiring, self.runner = wiring, Runner(wiring, Workspace(double=self.precision == "f64"))
 
     def forward(
         self, blobs: Iterable[str] | None = None, start: str | None = None, end: str | None = None, **inputs: ArrayLike

@@ -23,8 +23,7 @@ class Pickled(NamedTuple):
         weights = [parameter.blob.peek() for parameter in wiring.parameters]
         return cls(wiring.definition, wiring.state, shapes, weights, [site.layer.save_state() for site in wiring.sites])
 
-    def rebuild(self) -> Wiring:
-        wiring = Wiring(self.definition, self.state)
+    def restore(self, wiring: Wiring) -> None:
         for name, shape in zip(wiring.inputs, self.input_shapes, strict=True):
             wiring.blobs[name].shape = shape
         for parameter, values in zip(wiring.parameters, self.weights, strict=True):
@@ -34,4 +33,3 @@ class Pickled(NamedTuple):
             if state:
                 site.layer.load_state(state)
             site.reshape()
-        return wiring

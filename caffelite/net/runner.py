@@ -20,8 +20,8 @@ class Run(NamedTuple):
 
 
 class Runner:
-    def __init__(self, wiring: Wiring) -> None:
-        self.wiring, self.workspace = wiring, Workspace()
+    def __init__(self, wiring: Wiring, workspace: Workspace) -> None:
+        self.wiring, self.workspace = wiring, workspace
         debugs = wiring.definition.param.debug_info
         self.forward_hooks, self.backward_hooks = debug_info.hooks(wiring) if debugs else (NO_HOOKS, NO_HOOKS)
         self._runs: Recent[tuple[object, ...], Run] = Recent(4 * len(wiring.sites) + 8)

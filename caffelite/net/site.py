@@ -8,6 +8,7 @@ from functools import partial
 from caffelite.engine import Action, Blob, Graph, Role, Traced
 from caffelite.errors import CaffeError, ShapeError, blaming
 from caffelite.layers import Layer, OpLayer
+from caffelite.layers.op_layer import Rounding
 from caffelite.net.gradient_flow import Flow
 
 
@@ -30,6 +31,7 @@ class Site:
     tops: list[Version]
     loss_weights: list[float]
     flow: Flow = field(init=False)
+    rounding: Rounding = field(default_factory=Rounding)
 
     def __post_init__(self) -> None:
         self.bottom, self.top = [v.blob for v in self.bottoms], [v.blob for v in self.tops]
@@ -56,7 +58,7 @@ class Site:
 
         def trace(graph: Graph) -> None:
             with self._showing_bottoms(graph.shape):
-                layer.trace_forward(graph, self.bottom, self.top, kept, role)
+                layer.trace_forward(graph, self.bottom, self.top, kept, role, self.rounding)
 
         return [Traced(layer.name, self.place, trace, layer.advance)]
 

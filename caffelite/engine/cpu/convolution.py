@@ -8,14 +8,27 @@ from math import prod
 
 import numpy as np
 
-from caffelite.engine.cpu.packing import NARROW, as_panels, balanced, contract, dense, pixelwise, windows_of
+from caffelite.engine.cpu.packing import (
+    NARROW,
+    as_panels,
+    balanced,
+    contract,
+    contract_groups,
+    dense,
+    outside,
+    pixelwise,
+    windows_of,
+)
 from caffelite.engine.cpu.primitives import SparseProduct, Stencil, Winograd
 from caffelite.engine.ops.convolution import Convolution
 from caffelite.engine.ops.leaves import constant, full
+from caffelite.engine.ops.narrowing import Steps, narrowed, widened
+from caffelite.engine.ops.pointwise import affine, apply, maximum
 from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.ops.views import pad
 from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
 from caffelite.jit import current_target
+from caffelite.jit.elements import BF16, BIASED8, INT8, INT16, UINT8
 from caffelite.kernels import sparse
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Work, best_cut
@@ -38,28 +51,80 @@ learning: ContextVar[bool] = ContextVar("learning", default=False)
 
 
 def convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
-    outputs, channels, *taps = weights.shape
+    """The weights are rounded to the type that x comes in: for integers, in steps that suit each output channel."""
     if not x.count or not weights.count:
         return full(op.result_shape(x, weights), 0)
+    if not isinstance(x.op, Steps):
+        return _convolve(op, x, narrowed(weights, x.element))
+    integers, step = x.inputs
+    assert integers.element is not None
+    element = INT8 if integers.element.size == 1 else INT16
+    steps = maximum(abs(weights).max(range(1, weights.ndim)), 1e-30) / (2 ** (8 * element.size - 1) - 1)
+    if x.op.powers_of_two:
+        steps = apply("binade", steps * (2 - 2**-22))  # the next one up
+    y = _convolve(op, integers, narrowed(weights / steps, element))
+    return affine(y, (steps * step).reshape(steps.count).aligned(1, y.ndim))
+
+
+def _convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    outputs, channels, *taps = weights.shape
     if channels == 1 and outputs == op.groups and fits_stencil(x, op.windows):
-        return over_channels("sum", x, op.windows, op.space, dense(weights.reshape(outputs, *taps).transpose(1, 2, 0)))
+        kernel = dense(widened(weights).reshape(outputs, *taps).transpose(1, 2, 0))
+        return over_channels("sum", x, op.windows, op.space, kernel)
     streams = not taps and op.groups == 1 and weights.count > 8 * L2_FLOATS and not learning.get()
     if streams and x.shape[0] <= sparse.MOST_ROWS:
-        panels = as_panels(weights.transpose(1, 0), 0, sparse.sparse_width(outputs))
+        panels = as_panels(
+            weights.transpose(1, 0), 0, sparse.sparse_width(outputs, weights.element.size if weights.element else 4)
+        )
         return SparseProduct(outputs)(x, panels.reshape(*panels.shape[1:]))
-    run = channels if x.shape[1] >= NARROW or not taps else taps[-1]
-    rows = prod(_assumed_shape(op, x))
-    direct = _direct_cycles(op.groups, rows, channels * prod(taps), run, outputs // op.groups)
-    if problem := _winograd_problem(op, x, weights, min(direct.values())):
+
+    rows, columns, group = prod(_assumed_shape(op, x)), outputs // op.groups, _dot_group(op, x, weights)
+    run = ceil_div(channels, group) if x.shape[1] >= NARROW or not taps or group > 1 else taps[-1]
+    direct = _direct_cycles(op.groups, rows, ceil_div(channels, group) * prod(taps), run, columns)
+    if group > 1 or (x.element and x.element.limits):
+        direct.pop(True, None)
+    # Only with bf16 may another way of rounding stand in: the other types are there to show what a device would get.
+    free = x.element in (None, BF16) and not current_target().double
+    if free and (problem := _winograd_problem(op, x, weights, min(direct.values()))):
         return _winograd(problem, op, x, weights)
+    if group > 1:
+        return _dotted(op, x, weights, group)
+    return _direct(op, x, widened(weights), paired=min(direct, key=direct.__getitem__))
+
+
+def _direct(op: Convolution, x: Tensor, weights: Tensor, paired: bool) -> Tensor:
+    x = x if paired else widened(x)  # a paired product widens its rows as it balances them
     if x.shape[1] >= NARROW and x.order != channels_last(x.ndim):
         x = pixelwise(x)
     patches, depth = windows_of(x, op.windows, op.space, op.groups)
-    a = patches.transpose(
-        1, 0, *range(3, 1 + x.ndim), *(axis + 1 if axis == 1 else axis - 1 + x.ndim for axis in depth)
-    )
-    b = weights.reshape(op.groups, outputs // op.groups, channels, *taps).transpose(0, *(axis + 1 for axis in depth), 1)
-    return contract(a, b, batch_rank=1, paired=min(direct, key=direct.__getitem__))
+    return contract(*_operands(op, patches, weights, depth), batch_rank=1, paired=paired)
+
+
+def _operands(op: Convolution, patches: Tensor, weights: Tensor, depth: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The two sides of the product, with the weights' axes `depth` as its depth."""
+    rank, (outputs, *kernel) = weights.ndim, weights.shape
+    a = patches.transpose(1, 0, *range(3, 1 + rank), *(2 if axis == 1 else axis - 1 + rank for axis in depth))
+    return a, weights.reshape(op.groups, outputs // op.groups, *kernel).transpose(0, *(axis + 1 for axis in depth), 1)
+
+
+def _dot_group(op: Convolution, x: Tensor, weights: Tensor) -> int:
+    """How many channels a dot-product instruction takes at once, or 1 if none will be used."""
+    if x.element is None or {BIASED8: UINT8}.get(x.element, x.element).name not in current_target().dots:
+        return 1
+    group = 4 // x.element.size
+    worth_padding = op.groups == 1 and prod(weights.shape[1:]) >= 2 * _SHALLOW
+    return group if weights.shape[1] % group == 0 or worth_padding else 1
+
+
+def _dotted(op: Convolution, x: Tensor, weights: Tensor, group: int) -> Tensor:
+    channels = ceil_div(weights.shape[1], group) * group
+    x, weights = pixelwise(pad(x, 1, [0], [channels * op.groups])), pad(weights, 1, [0], [channels])
+    patches, _ = windows_of(x, op.windows, op.space, op.groups)
+    a, b = _operands(op, patches, weights, [*range(2, x.ndim), 1])
+    y = contract_groups(a[..., ::group], b, group)
+    if x.element and x.element.bias:
+        return affine(y, shift=weights.sum(range(1, x.ndim)).reshape(y.shape[1]).aligned(1, y.ndim) * -x.element.bias)
+    return y
 
 
 def fits_stencil(x: Tensor, windows: Sequence[Window]) -> bool:
@@ -68,7 +133,7 @@ def fits_stencil(x: Tensor, windows: Sequence[Window]) -> bool:
 
 def over_channels(fold: str, x: Tensor, windows: Sequence[Window], space: Shape, *weights: Tensor) -> Tensor:
     down, across = windows
-    return Stencil(fold, (down, across), space)(pixelwise(x), constant(np.full(x.shape[1], FOLDS[fold][0])), *weights)
+    return Stencil(fold, (down, across), space)(pixelwise(x), outside(x, FOLDS[fold][0]), *weights)
 
 
 def _assumed_shape(op: Convolution, x: Tensor) -> Shape:
@@ -139,5 +204,4 @@ def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> 
     matrix = _filter_matrix(problem.down, problem.across)
     terms = packed.reshape(groups, count, 1, taps, channels * width) * matrix.aligned(2, 5)
     panels = Reduce("sum", (3,), plain(5))(terms).reshape(groups, count, problem.points, channels, width)
-    zeros = constant(np.zeros(x.shape[1]))
-    return Winograd(problem, pads)(pixelwise(x), zeros, balanced(panels) if problem.paired else panels)
+    return Winograd(problem, pads)(pixelwise(x), outside(x, 0), balanced(panels) if problem.paired else panels)

@@ -15,11 +15,12 @@ from caffelite.engine.ops.pointwise import Pointwise
 from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.ops.views import ViewOp
 from caffelite.engine.tensor import Tensor, topological
+from caffelite.jit.elements import ELEMENTS
 from caffelite.kernels.formula import Formula, Operand
 
 _LONGEST_FORMULA = 24
 _MOST_SUMS = 4
-_COSTLY = {"divide", "sqrt", "exp", "log", "tanh", "sigmoid", "power"}
+_COSTLY = {"divide", "sqrt", "exp", "log", "tanh", "sigmoid", "power", *(f"to {element.name}" for element in ELEMENTS)}
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from caffelite.engine.cpu.transposed import convolve_transposed
 from caffelite.engine.cpu.weight_gradient import weight_gradient
 from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.engine.ops.leaves import constant
+from caffelite.engine.ops.narrowing import Steps
 from caffelite.engine.ops.normalization import NearbySum, Softmax
 from caffelite.engine.ops.pooling import MaxPoolGradient, Pool, Unpool
 from caffelite.engine.ops.reductions import Reduce
@@ -43,6 +44,8 @@ lower.register(ScatterAdd, indexed)
 
 @lower.register(Pool)
 def _pool(op: Pool, x: Tensor) -> Tensor:
+    if isinstance(x.op, Steps):
+        return _pool(op, x.inputs[0]) * x.inputs[1]
     if not convolution.fits_stencil(x, op.windows) or (op.space == (1, 1) and not current_target().any_size):
         return _decomposed(op, x)
     y = convolution.over_channels(op.fold, x, op.windows, op.space)

@@ -6,7 +6,11 @@ Packing weights is graph like any other: it is done once if they stay, and in ea
 from collections.abc import Sequence
 from math import prod
 
+import numpy as np
+
 from caffelite.engine.cpu.primitives import Copy, Product
+from caffelite.engine.ops.leaves import constant
+from caffelite.engine.ops.narrowing import narrowed
 from caffelite.engine.ops.pointwise import apply, where
 from caffelite.engine.ops.views import Slice, ViewOp, concatenate, pad, slide
 from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
@@ -62,3 +66,16 @@ def contract(a: Tensor, b: Tensor, batch_rank: int, *, paired: bool = False) -> 
     target, columns = current_target(), b.shape[-1]
     panels = as_panels(b, batch_rank, choose_tile(1, prod(b.shape[batch_rank:-1]), columns, paired, target).width)
     return Product(batch_rank, b.ndim - batch_rank - 1, columns, paired)(a, balanced(panels) if paired else panels)
+
+
+def contract_groups(a: Tensor, b: Tensor, group: int) -> Tensor:
+    """As `contract` with one batch axis, for narrow numbers that an instruction takes a `group` of depth at a time."""
+    batches, *depth, columns = b.shape
+    words, width = prod(depth) // group, choose_tile(1, prod(depth) // group, columns, False, current_target()).width
+    panels = as_panels(b, 1, width).reshape(batches, ceil_div(columns, width), words, group, width)
+    return Product(1, len(depth), columns, paired=False)(a, dense(panels.transpose(0, 1, 2, 4, 3)))
+
+
+def outside(x: Tensor, value: float) -> Tensor:
+    """A pixel to stand beyond the edges of x."""
+    return narrowed(constant(np.full(x.shape[1], value)), x.element)

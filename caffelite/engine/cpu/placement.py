@@ -12,6 +12,7 @@ from caffelite.engine.ops.views import Assemble, Ranges, ViewOp
 from caffelite.engine.tensor import Order, Tensor
 from caffelite.jit import Launch, Target
 from caffelite.kernels import maps, noise, reductions
+from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.formula import Formula, Fusion
 from caffelite.kernels.region import Region
 
@@ -19,6 +20,11 @@ from caffelite.kernels.region import Region
 @dataclass(eq=False)
 class Buffer:
     size: int
+    """In units of four bytes."""
+
+    @staticmethod
+    def holding(tensor: Tensor, target: Target) -> "Buffer":
+        return Buffer(ceil_div(tensor.count * (tensor.element.size if tensor.element else target.float_size), 4))
 
 
 class Step(NamedTuple):
@@ -37,7 +43,7 @@ class Placement:
         self.steps: list[Step] = []
         self.outputs: list[Buffer] = []
         self._target = target
-        self._regions = {x: Region.dense(buffer, x.shape, x.order) for x, buffer in given.items()}
+        self._regions = {x: Region.dense(buffer, x.shape, x.order, x.element) for x, buffer in given.items()}
         self._taken = set(given.values())
 
         sequence = fuse([tensor for tensor, _ in results], given)
@@ -58,8 +64,16 @@ class Placement:
                 whole = self._region(node)
                 for part, place in zip(node.inputs, node.op.places, strict=True):
                     computed = part in stored or isinstance(part.op, Assemble)
-                    if computed and part not in self._regions and _keeps_vectors(part, whole, place):
+                    if (
+                        computed
+                        and part not in self._regions
+                        and part.element == node.element
+                        and _keeps_vectors(part, whole, place)
+                    ):
                         self._regions[part] = whole.sliced(place)
+
+    def _fresh(self, tensor: Tensor) -> Region:
+        return Region.dense(Buffer.holding(tensor, self._target), tensor.shape, tensor.order, tensor.element)
 
     def _region(self, tensor: Tensor) -> Region:
         views: list[Tensor] = []
@@ -67,7 +81,7 @@ class Placement:
             views.append(tensor)
             (tensor,) = tensor.inputs
         if tensor not in self._regions:
-            self._regions[tensor] = _fresh(tensor)
+            self._regions[tensor] = self._fresh(tensor)
             if isinstance(tensor.op, Literal):
                 self._copy(tensor, self._regions[tensor])
         for node in reversed(views):
@@ -75,7 +89,7 @@ class Placement:
             (x,) = node.inputs
             view = node.op.view(self._regions[x])
             if view is None:  # a reshape that x's strides cannot express
-                view = _fresh(node)
+                view = self._fresh(node)
                 self._copy(x, view.reshaped(x.shape) or view, node)
             self._regions[node] = view
         return self._regions[views[0] if views else tensor]
@@ -111,8 +125,8 @@ class Placement:
                     self._copy(part, self._region(node).sliced(place), node)
             case Copy():
                 source = self._region(*node.inputs)
-                if source.coincides(Region.dense(source.buffer, node.shape, node.order)._replace(offset=source.offset)):
-                    self._regions[node] = _fresh(node)._replace(buffer=source.buffer, offset=source.offset)
+                if source.coincides(self._fresh(node)._replace(buffer=source.buffer, offset=source.offset)):
+                    self._regions[node] = self._fresh(node)._replace(buffer=source.buffer, offset=source.offset)
                 else:
                     self._copy(node.inputs[0], self._region(node), node)
             case Noise():
@@ -133,13 +147,12 @@ class Placement:
             self.steps.append(Step(maps.copy(source, destination, self._target), "copy", 0, computes))
 
     def _output(self, tensor: Tensor, order: Order) -> Buffer:
-        region = self._region(tensor)
-        buffer = region.buffer
+        region, own = self._region(tensor), Buffer.holding(tensor, self._target)
+        buffer, wanted = region.buffer, Region.dense(own, tensor.shape, order, tensor.element)
         assert isinstance(buffer, Buffer)
-        whole = buffer.size == tensor.count and region.coincides(Region.dense(buffer, tensor.shape, order))
-        if buffer in self._taken or not whole:
-            buffer = Buffer(tensor.count)
-            self._copy(tensor, Region.dense(buffer, tensor.shape, order))
+        if buffer in self._taken or buffer.size != own.size or not region.coincides(wanted._replace(buffer=buffer)):
+            buffer = own
+            self._copy(tensor, wanted)
         self._taken.add(buffer)
         return buffer
 
@@ -150,10 +163,6 @@ def _alike(out: Fusion[Region]) -> list[tuple[Any, Any]]:
     clashing = {x.buffer for x in out.operands if not x.coincides(y._replace(buffer=x.buffer))}
     alone = all(other.buffer is not y.buffer for other in out.arrays[1:])
     return [(y.buffer, x.buffer) for x in out.operands if alone and x.buffer not in clashing]
-
-
-def _fresh(tensor: Tensor) -> Region:
-    return Region.dense(Buffer(tensor.count), tensor.shape, tensor.order)
 
 
 def _keeps_vectors(part: Tensor, whole: Region, place: Ranges) -> bool:

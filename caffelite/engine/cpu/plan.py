@@ -31,7 +31,9 @@ class StepTime(NamedTuple):
 class Workspace:
     """Memory that plans use while they run and that holds nothing in between. All of a net's plans share one."""
 
-    def __init__(self) -> None:
+    def __init__(self, double: bool = False) -> None:
+        self.double = double
+        """Whether they compute in 64-bit floats."""
         self._memory = Memory.zeros(0)
 
     def reserve(self, size: int) -> int:
@@ -42,7 +44,7 @@ class Workspace:
 
 class Plan:
     def __init__(self, results: Sequence[tuple[Tensor, Order]], given: Sequence[Tensor], target: Target) -> None:
-        inputs = {tensor: Buffer(tensor.count) for tensor in given}
+        inputs = {tensor: Buffer.holding(tensor, target) for tensor in given}
         placement = Placement(results, inputs, target)
         bases = {buffer: number for number, buffer in enumerate([*placement.outputs, *inputs.values()], 1)}
         launches = [step.launch for step in placement.steps]
@@ -54,6 +56,7 @@ class Plan:
 
         self.steps = [step[1:4] for step in placement.steps]
         self._routine = Routine(launches, locate, 1 + len(bases), target)
+        self._double = target.double
         self._sizes = [buffer.size for buffer in placement.outputs]
         ends = {buffer: number for number, launch in enumerate(launches, 1) for buffer in launch.buffers}
         self._ends = [ends.get(buffer, 0) for buffer in placement.outputs]
@@ -93,7 +96,7 @@ class Plan:
                 if done < (end := self._ends[result]):
                     self._routine.select(done, done := end)
                     self._routine.run(scratch)
-                receive(np.asarray(outputs[result]))
+                receive(np.asarray(outputs[result]).view(np.float64 if self._double else np.float32))
             if done < len(self.steps):
                 self._routine.select(done, len(self.steps))
                 self._routine.run(scratch)

@@ -25,7 +25,7 @@ class _Entry:
 
 
 _NOTHING = Value(Memory.zeros(0))
-_entries: weakref.WeakKeyDictionary[Tensor, _Entry] = weakref.WeakKeyDictionary()
+_entries = {double: weakref.WeakKeyDictionary[Tensor, _Entry]() for double in (False, True)}
 """Tensors are interned, so plans for other shapes, replays and nets that share weights all find the same entries."""
 
 
@@ -33,7 +33,7 @@ class Preparation:
     def __init__(self, tensors: Sequence[Tensor], numbers: Mapping[Tensor, int], target: Target) -> None:
         """`numbers` says where each source is among a run's values."""
         self._tensors, self._numbers, self._target = tensors, numbers, target
-        self._entries = [_entries.setdefault(x, _Entry()) for x in tensors]
+        self._entries = [_entries[target.double].setdefault(x, _Entry()) for x in tensors]
         self._needs = [[numbers[x] for x in topological([tensor]) if x in numbers] for tensor in tensors]
         self._plans: Recent[tuple[Tensor, ...], tuple[Plan, list[Tensor]]] = Recent(4)
 
@@ -48,7 +48,9 @@ class Preparation:
         del found
         values |= {x: Value(self._leaf(x, sources)) for x in self._tensors if not x.inputs and x not in values}
         if outdated := tuple(x for x in self._tensors if x not in values):
-            first = all(_entries[x].made[1] is None for x in outdated)  # what changed once will likely change again
+            first = all(
+                _entries[self._target.double][x].made[1] is None for x in outdated
+            )  # what changed once will likely change again
             for some in _rounds(outdated):
                 plan, leaves = self._plans.find(some) or self._plans.keep(some, self._plan(some))
                 inputs = [self._leaf(x, sources) for x in leaves]
@@ -59,7 +61,9 @@ class Preparation:
         return [values[x] for x in self._tensors]
 
     def _leaf(self, x: Tensor, sources: Sequence[Value]) -> Memory:
-        return Memory.of(x.op.array) if isinstance(x.op, Constant) else sources[self._numbers[x]].memory
+        if isinstance(x.op, Constant):
+            return Memory.of(x.op.doubles if self._target.double else x.op.array, self._target.double)
+        return sources[self._numbers[x]].memory
 
     @uncollected()
     def _plan(self, tensors: Sequence[Tensor]) -> tuple[Plan, list[Tensor]]:

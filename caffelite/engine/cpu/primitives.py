@@ -6,6 +6,7 @@ from math import prod
 
 from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last, plain
 from caffelite.jit import Launch, Target
+from caffelite.jit.elements import Element
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.neighbours import neighbour_sums
 from caffelite.kernels.product import product
@@ -26,6 +27,9 @@ class Copy(Op):
 
     def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
         return self.order
+
+    def result_element(self, *inputs: Tensor) -> Element | None:
+        return inputs[0].element
 
 
 class Kernel(Op):
@@ -65,6 +69,8 @@ class Product(Kernel):
         return product(a, panels, out, self.batch_rank, self.paired, target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
+        if element := y.inputs[1].element:
+            return f"{element.name} product", y.count * y.inputs[1].shape[2] * 4 // element.size
         return "paired " * self.paired + "product", y.count * prod(y.inputs[0].shape[-self.depth_rank :])
 
 

@@ -10,6 +10,7 @@ from caffelite.engine.cpu.preparation import Preparation
 from caffelite.engine.cpu.rearranging import rearranged
 from caffelite.engine.memory import Layout, Value
 from caffelite.engine.ops.leaves import Literal, Source
+from caffelite.engine.ops.narrowing import widened
 from caffelite.engine.ops.views import ViewOp
 from caffelite.engine.recent import Recent
 from caffelite.engine.tensor import Order, Tensor, channels_last, plain, rewrite, topological
@@ -40,7 +41,7 @@ class Program:
         better, lowered = rearranged(results), dict[Tensor, Tensor]()
         token = learning.set(any(source.learned for source in changed))
         try:
-            self._results = rewrite([better[x] for x in results], lowered, lower)
+            self._results = [widened(x) for x in rewrite([better[x] for x in results], lowered, lower)]
         finally:
             learning.reset(token)
         self._parts = [

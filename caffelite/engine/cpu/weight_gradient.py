@@ -59,7 +59,7 @@ def _transformed(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor | None:
         swapped = Problem(one, one, (dy.shape[0], *dy.shape[2:]), groups, outputs // groups, channels, paired=False)
         sums = _sums(swapped, dy, x, (0, 0))
         return sums.reshape(outputs, sums.count // outputs, 1, 1)[:, :channels]
-    if any(window.stride > 1 or window.dilation > 1 for window in op.windows):
+    if target.double or any(window.stride > 1 or window.dilation > 1 for window in op.windows):
         return None
     problems = [
         Problem(*filterings, (dy.shape[0], *dy.shape[2:]), groups, channels, outputs // groups, paired=False)

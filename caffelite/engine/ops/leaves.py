@@ -54,12 +54,16 @@ class Constant(Leaf):
 
     @property
     def array(self) -> NDArray[np.float32]:
-        return np.frombuffer(self.content, np.float32).reshape(self.shape)
+        return self.doubles.astype(np.float32)
+
+    @property
+    def doubles(self) -> NDArray[np.float64]:
+        return np.frombuffer(self.content).reshape(self.shape)
 
 
 @dataclass(frozen=True)
 class Noise(Op):
-    """Uniform numbers in [0, 1), decided by a seed of two floats."""
+    """Uniform numbers in [0, 1), decided by a seed of two whole numbers."""
 
     count: int
 
@@ -75,7 +79,7 @@ def full(shape: Shape, value: float) -> Tensor:
 
 
 def constant(values: ArrayLike) -> Tensor:
-    array = np.asarray(values, np.float32)
+    array = np.asarray(values, np.float64)
     return Constant(array.shape, array.tobytes())()
 
 

@@ -9,6 +9,7 @@ from caffelite.engine.ops.leaves import Literal, full
 from caffelite.engine.ops.pointwise import leading_order, sum_to
 from caffelite.engine.tensor import Op, Order, Shape, Tensor, canonical_axis, plain
 from caffelite.errors import ShapeError
+from caffelite.jit.elements import Element
 from caffelite.kernels.region import Region
 from caffelite.kernels.window import Window
 
@@ -19,6 +20,9 @@ class ViewOp(Op):
     def view(self, x: Region) -> Region | None:
         """The result as a part of the input's memory, or None if this input's strides do not allow that."""
         raise NotImplementedError
+
+    def result_element(self, *inputs: Tensor) -> Element | None:
+        return inputs[0].element
 
     def changes(self, x: Tensor) -> bool:
         return self.result_shape(x) != x.shape
@@ -156,6 +160,10 @@ class Assemble(Op):
 
     def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
         return leading_order(len(shape), [x for x in inputs if not isinstance(x.op, Literal)] or inputs)
+
+    def result_element(self, *inputs: Tensor) -> Element | None:
+        elements = {x.element for x in inputs if not (isinstance(x.op, Literal) and x.op.value == 0)}
+        return elements.pop() if len(elements) == 1 else None
 
     def simplify(self, *inputs: Tensor) -> Tensor | None:
         return inputs[0] if self.places == (tuple(map(range, self.shape)),) else None

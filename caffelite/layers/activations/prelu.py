@@ -12,6 +12,7 @@ class PReLU(OpLayer, type="PReLU", bottoms=1, tops=1):
     """y = x where x > 0, and slope * x elsewhere. Each channel learns a slope, or all share one."""
 
     param: PReLUParameter
+    narrows = "as an epilogue"
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:
         filler = self.param.filler if self.param.HasField("filler") else FillerParameter(value=0.25)

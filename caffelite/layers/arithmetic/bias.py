@@ -12,6 +12,7 @@ class Bias(OpLayer, type="Bias", bottoms=(1, 2), tops=1):
     """y = x + bias. The bias is the second bottom, or else learned."""
 
     param: BiasParameter
+    narrows = "as an epilogue"
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:
         if len(shapes) == 1:

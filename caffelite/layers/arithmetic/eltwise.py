@@ -13,6 +13,7 @@ class Eltwise(OpLayer, type="Eltwise", bottoms=(2, None), tops=1):
     """The sum (weighted by `coeff`), product or maximum of the bottoms."""
 
     param: EltwiseParameter
+    narrows = "as an epilogue"
 
     def value(self, *xs: Tensor) -> Tensor:
         operation, coefficients = self.param.operation, list(self.param.coeff)

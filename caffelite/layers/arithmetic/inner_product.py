@@ -13,6 +13,7 @@ class InnerProduct(OpLayer, type="InnerProduct", bottoms=1, tops=1):
     """y = x Wᵀ + b, where x is the bottom flattened from `axis` on. W is (outputs, inputs) unless `transpose`."""
 
     param: InnerProductParameter
+    narrows = "by itself"
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:
         if not self.param.num_output:

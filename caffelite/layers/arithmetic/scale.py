@@ -30,6 +30,7 @@ class Scale(OpLayer, type="Scale", bottoms=(1, 2), tops=1):
     """y = x * scale + bias. The scale is the second bottom, or else learned."""
 
     param: ScaleParameter
+    narrows = "as an epilogue"
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:
         param = self.param

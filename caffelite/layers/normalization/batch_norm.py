@@ -67,6 +67,7 @@ class BatchNorm(OpLayer, type="BatchNorm", bottoms=1, tops=1):
     """
 
     param: BatchNormParameter
+    narrows = "as an epilogue"
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:
         param, channels = self.param, shapes[0][1:2] or (1,)

@@ -10,6 +10,7 @@ class LRN(OpLayer, type="LRN", bottoms=1, tops=1):
     """y = x (k + alpha * the mean of x² nearby) ^ -beta: across channels, or within each, where k is 1."""
 
     param: LRNParameter
+    narrows = "by itself"
 
     def value(self, x: Tensor) -> Tensor:
         param, size = self.param, self.param.local_size

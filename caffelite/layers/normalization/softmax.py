@@ -10,6 +10,7 @@ class Softmax(OpLayer, type="Softmax", bottoms=1, tops=1):
     """y = exp(x) / the sum of exp(x) along `axis`."""
 
     param: SoftmaxParameter
+    narrows = "by itself"
 
     def value(self, x: Tensor) -> Tensor:
         return engine.Softmax(canonical_axis(self.param.axis, x.shape))(x)

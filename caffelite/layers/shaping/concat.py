@@ -19,6 +19,7 @@ class Concat(OpLayer, type="Concat", bottoms=(1, None), tops=1):
     """The bottoms one after another along `axis`."""
 
     param: ConcatParameter
+    only_picks = True
 
     def value(self, *xs: Tensor) -> Tensor:
         return concatenate(xs, chosen_axis(self.param, "concat_dim"))

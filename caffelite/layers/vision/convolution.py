@@ -28,6 +28,7 @@ class Convolution(OpLayer, type="Convolution", bottoms=(1, None), tops=(1, None)
     """Cross-correlation over all axes after `axis`, plus a bias. Several bottoms share the weights, each with a top."""
 
     param: ConvolutionParameter
+    narrows = "by itself"
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:
         param, shape = self.param, shapes[0]

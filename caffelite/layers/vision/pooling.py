@@ -88,6 +88,12 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
     """
 
     param: PoolingParameter
+    narrows = "by itself"
+
+    @property
+    def only_picks(self) -> bool:
+        return self.param.pool == PoolingParameter.MAX and self.top_count == 1
+
     _warned = False
 
     def value(self, x: Tensor) -> list[Tensor]:

@@ -1,0 +1,58 @@
+"""Numbers in fewer bits. A convolution computes in the type that its input comes in."""
+
+from dataclasses import dataclass
+
+from caffelite.engine.ops.leaves import Literal, constant
+from caffelite.engine.ops.pointwise import Pointwise, apply
+from caffelite.engine.ops.pooling import Pool
+from caffelite.engine.ops.views import Assemble, ViewOp
+from caffelite.engine.tensor import Tensor
+from caffelite.jit.elements import Element
+
+
+@dataclass(frozen=True)
+class Narrow(Pointwise):
+    """The nearest value of an element type, stored in that type."""
+
+    element: Element
+
+    def result_element(self, *inputs: Tensor) -> Element:
+        return self.element
+
+    def simplify(self, *inputs: Tensor) -> Tensor | None:
+        return inputs[0] if inputs[0].element == self.element else None
+
+
+@dataclass(frozen=True)
+class Steps(Pointwise):
+    """Integers times the size of a step, which is the second input. That is what a quantised number stands for."""
+
+    powers_of_two: bool
+    """Whether the weights that it meets have such steps too."""
+
+
+def narrowed(x: Tensor, element: Element | None) -> Tensor:
+    return x if element is None else Narrow(f"to {element.name}", element)(x)
+
+
+def quantized(x: Tensor, element: Element, step: float, powers_of_two: bool) -> Tensor:
+    return Steps("multiply", powers_of_two)(narrowed(x * constant(1 / step), element), constant(step))
+
+
+def widened(x: Tensor) -> Tensor:
+    """The same numbers, as ordinary floats."""
+    if isinstance(x.op, Steps):
+        return apply("multiply", *x.inputs)
+    return apply("copy", x) if x.element else x
+
+
+def kept_quantized(y: Tensor) -> Tensor:
+    """y, but made on the integers if it only picks from tensors that are quantised alike."""
+    if not (isinstance(y.op, ViewOp | Assemble) or (isinstance(y.op, Pool) and not y.op.average)):
+        return y
+    parts = [x if isinstance(x.op, Literal) else kept_quantized(x) for x in y.inputs]
+    kinds = {(x.op, x.inputs[0].element, x.inputs[1]) if isinstance(x.op, Steps) else None for x in parts}
+    if len(kinds) > 1 or (kind := kinds.pop()) is None:
+        return y
+    steps, element, step = kind
+    return steps(narrowed(y.op(*[x.inputs[0] for x in parts]), element), step)
