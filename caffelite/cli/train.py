@@ -12,6 +12,7 @@ examples:
 
 import os
 import shutil
+import signal
 import sys
 import sysconfig
 from argparse import Namespace
@@ -56,11 +57,13 @@ def _become_mpiexec(flags: Namespace) -> NoReturn:
     if device.solver_count() > 1:
         raise DefinitionError(f"this is already one of {device.solver_count()} ranks: leave out -workers")
     folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    if not device.has_nccl() or not (mpiexec := shutil.which("mpiexec", path=folders)):
+    mpiexec = shutil.which("mpiexec", path=folders)  # not mpiexec.gforker, which exits with 0 when a rank is killed
+    if not mpiexec or not device.has_nccl():
         raise CaffeError("-workers needs MPI. Install it with: pip install 'caffelite[mpi]'")
     given = {name: ",".join(value) if isinstance(value, list) else value for name, value in vars(flags).items()}
     command = [sys.executable, "-m", "caffelite", "train"]
     command += [f"-{name}={value}" for name, value in given.items() if value is not None and name != "workers"]
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it would end the launcher, which does not pass it on
     os.execve(mpiexec, [mpiexec, "-n", str(flags.workers), *command], _NO_NETWORK | dict(os.environ))
 
 

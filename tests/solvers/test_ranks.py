@@ -160,6 +160,17 @@ def test_ctrl_c_stops_all_ranks_with_one_snapshot():
     assert len(list(Path().glob("*.solverstate"))) == 1
 
 
+def test_one_ranks_requests_bind_all():
+    define("max_iter: 100")
+    script("""
+solver = caffe.get_solver("solver.prototxt")
+requests = {2: solver.request_snapshot, 5: solver.request_stop} if rank else {}
+solver.after_iteration.append(lambda: requests.get(solver.iter, int)())
+solver.solve()
+""")
+    assert sorted(path.stem for path in Path().glob("*.solverstate")) == ["solver_iter_3", "solver_iter_5"]
+
+
 def test_a_bad_record_ends_the_job_with_its_rank_and_key():
     define("max_iter: 100000000")
     Path("net.prototxt").write_text(Path("net.prototxt").read_text().replace("shuffle: true", ""))
