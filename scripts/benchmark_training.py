@@ -22,7 +22,7 @@ from harness import processes, training_nets
 from harness.models import positive
 from harness.trainer import SOLVER
 
-from caffelite import CaffeError, get_solver
+from caffelite import CaffeError, get_solver, init_log
 from caffelite.datasets import convert_arrays, read_idx
 from caffelite.jit.target import thread_count
 from caffelite.proto import read_net, read_solver, write_binary, write_text
@@ -162,6 +162,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_arguments()
+    init_log(1)
     (time_ranks if options.ranks else time_to_accuracy if options.fashion_mnist else time_steps)(options)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from operator import add
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -53,8 +52,10 @@ def _translate(layer: LayerParameter, blobs: list[Tensor], previous: object):
             wx, bias, wh = (blob.unflatten(0, (4, -1))[[0, 1, 3, 2]].flatten(0, 1) for blob in blobs)
             return _holding(Rows(wx.shape[1], wh.shape[1]), [wx, wh, bias, 0 * bias])
         case "BatchNorm":
-            return nn.BatchNorm2d(len(blobs[0]), layer.batch_norm_param.eps)
-        case "Scale" if isinstance(previous, nn.BatchNorm2d):
+            param = layer.batch_norm_param
+            kind = nn.BatchNorm1d if isinstance(previous, nn.Sequential) else nn.BatchNorm2d
+            return kind(len(blobs[0]), param.eps, 1 - param.moving_average_fraction)
+        case "Scale" if isinstance(previous, nn.BatchNorm1d | nn.BatchNorm2d):
             _holding(previous, blobs)
             return nn.Identity()
         case "ReLU":
@@ -127,7 +128,7 @@ class Trainer:
         return nn.functional.cross_entropy(self._model(images), labels)
 
     def _load(self, part: str) -> tuple[Tensor, Tensor]:
-        transform, arrays = self._data.transform_param, np.load(Path(f"{part}.npz"))
+        transform, arrays = self._data.transform_param, np.load(f"{part}.npz")
         images = (torch.from_numpy(arrays["images"]).float() - (transform.mean_value or [0])[0]) * transform.scale
         return images.contiguous(memory_format=torch.channels_last), torch.from_numpy(arrays["labels"]).long()
 
