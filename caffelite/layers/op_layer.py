@@ -40,7 +40,7 @@ class OpLayer(Layer):
     """The tops, from the bottoms followed by the parameters."""
     shares_data: ClassVar[bool] = False
     """Whether the tops are the first bottom's elements in the same order, so that they can be the same memory."""
-    narrows: ClassVar[Literal["", "by itself", "as an epilogue"]] = ""
+    narrows: Literal["", "by itself", "as an epilogue"] = ""
     """Whether, and how, it works on rounded numbers in a net of a narrow precision. If not, it stays in float."""
     advance: Callable[[], None] | None = None
     """If a layer defines it, it runs before each forward pass: to draw a new seed, say."""
@@ -132,9 +132,10 @@ class OpLayer(Layer):
         return [tops] if isinstance(tops, Tensor) else tops[: self.top_count]
 
     def _run_alone(self, trace: Callable[[Graph], None], *key: object) -> None:
-        if key not in self._passes:
+        double = any(blob.data_storage.double for blob in key if isinstance(blob, Blob))
+        if (key := (*key, double)) not in self._passes:
             self._passes = dict(list(self._passes.items())[-3:])
-            self._passes[key] = Pass([Traced(self.name, repr(self).strip("<>"), trace)], Workspace())
+            self._passes[key] = Pass([Traced(self.name, repr(self).strip("<>"), trace)], Workspace(double))
         self._passes[key]()
 
     def _make_blobs(self, learned: Sequence[Learned]) -> None:

@@ -19,8 +19,9 @@ from caffelite.net import weights as stored_weights
 from caffelite.net.batches import Batches
 from caffelite.net.hooks import Hook, Hooks
 from caffelite.net.pickling import Pickled
-from caffelite.net.precision import Scales, apply_precision
+from caffelite.net.precision import FLOATS, INTEGERS, Scales, apply_precision
 from caffelite.net.runner import Runner
+from caffelite.net.scales_file import beside, read_scales
 from caffelite.net.structure import Structure
 from caffelite.net.wiring import Wiring
 from caffelite.proto import NetDefinition, hdf5, read_net, read_weights, write_binary
@@ -36,6 +37,9 @@ class Net(Structure):
         Net(definition, "model.caffemodel", caffelite.TEST)
 
     `blobs` and `params` behave as in Caffe, whatever the engine fuses: reads are right, and writes are seen.
+
+    `precision` is one of f64, f32, bf16, f16, int8 and int16. The last two need `scales` from `caffelite quantize`,
+    which by default are in the file beside the weights.
     """
 
     def __init__(
@@ -48,7 +52,7 @@ class Net(Structure):
         *,
         strict: bool = False,
         precision: str = "f32",
-        scales: Scales | None = None,
+        scales: Scales | StrPath | None = None,
     ) -> None:
         if isinstance(phase, str | bytes | os.PathLike):
             weights, phase, level = phase, TEST if level is None else level, None
@@ -58,10 +62,20 @@ class Net(Structure):
         state = NetState(phase=Phase.ValueType(phase), level=level or 0)
         state.stage.extend([*definition.param.state.stage, *([stages] if isinstance(stages, str) else stages or ())])
 
-        self.precision, self.scales = precision, scales
+        if scales is None and precision in INTEGERS and isinstance(weights, str | os.PathLike):
+            scales = beside(weights)
+        self.precision = precision
+        self.scales = read_scales(scales) if isinstance(scales, str | os.PathLike) else scales
         self._start(Wiring(definition, state))
         if weights is not None:
             self.copy_from(weights, strict=strict)
+        elif any(layer.blobs for layer in definition.param.layer):
+            self._check_scales()
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it computes in fewer than 32 bits, and so only forward."""
+        return self.precision in FLOATS or self.precision in INTEGERS
 
     def __getstate__(self) -> tuple[Pickled, dict[str, Any]]:
         """For pickle and deepcopy. Attributes that a subclass or a user added go along, but hooks do not."""
@@ -77,6 +91,14 @@ class Net(Structure):
     def _start(self, wiring: Wiring) -> None:
         apply_precision(wiring, self.precision, self.scales)
         self.wiring, self.runner = wiring, Runner(wiring, Workspace(double=self.precision == "f64"))
+
+    def _check_scales(self) -> None:
+        if self.scales and self.precision in INTEGERS:
+            self.scales.check_weights(self.wiring)
+
+    def _check_differentiable(self) -> None:
+        if self.is_narrow:
+            raise DefinitionError(f"A net in {self.precision} has no backward pass. Gradients need f32 or f64.")
 
     def forward(
         self, blobs: Iterable[str] | None = None, start: str | None = None, end: str | None = None, **inputs: ArrayLike
@@ -101,6 +123,7 @@ class Net(Structure):
 
         Returns the diffs of the net's inputs, or of the bottoms of `end`, and of the extra `diffs`.
         """
+        self._check_differentiable()
         last, first = None if start is None else self._index(start), 0 if end is None else self._index(end)
         wanted = self._input_blobs if end is None else {v.name: v.blob for v in self.wiring.sites[first].bottoms}
         if diffs:
@@ -165,10 +188,12 @@ class Net(Structure):
         """Load the weights of layers with the same names. One that gets none is a warning, or if `strict` an error."""
         files = [("the weights" if isinstance(s, bytes) else os.fspath(s), read_weights(s)) for s in sources]
         stored_weights.load(self.wiring.layers, files, strict=strict, adopt=True)
+        self._check_scales()
 
     def share_with(self, other: Net) -> None:
         """Use the very weights of the other net's layers of the same names."""
         stored_weights.share(self.wiring.layers, other.wiring.layers)
+        self._check_scales()
 
     def to_proto(self, write_diff: bool = False) -> NetParameter:
         return stored_weights.to_proto(self.name, self.wiring.layers, diffs=write_diff)
@@ -199,6 +224,7 @@ class Net(Structure):
         return float(sum(np.vdot(top.peek(), top.peek(diff=True)) for top in tops))
 
     def _backward(self, last: int, first: int) -> None:
+        self._check_differentiable()
         self.runner.backward(first, last)
 
     def _fill(self, arrays: Mapping[str, ArrayLike], expected: Mapping[str, Blob], *, diff: bool) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from caffelite.engine import Tensor
 from caffelite.engine.ops.narrowing import Steps, kept_quantized, narrowed, quantized, widened
-from caffelite.errors import DefinitionError
+from caffelite.errors import DefinitionError, WeightsError, blaming, did_you_mean
 from caffelite.jit.elements import BF16, BIASED8, F16, INT16, UINT8, Element
 from caffelite.layers import OpLayer
 from caffelite.layers.op_layer import Rounding
@@ -18,6 +19,7 @@ from caffelite.net.wiring import Wiring
 PRECISIONS = "f64", "f32", "bf16", "f16", "int8", "int16"
 FLOATS = {"bf16": BF16, "f16": F16}
 INTEGERS = {"int8": BIASED8, "int16": INT16}
+_ADVICE = "Run `caffelite quantize` on this net and its weights."
 
 
 @dataclass(frozen=True)
@@ -30,22 +32,41 @@ class Scales:
     """Whether steps are powers of two and all integers signed, which makes them fixed-point numbers in Q format."""
     in_float: Collection[str] = field(default_factory=tuple)
     """The layers that stay in float."""
+    weights: Mapping[str, str] = field(default_factory=dict)
+    """The `checksums` of the net that was calibrated. Without any, the scales go with all weights."""
+    origin: str = field(default="", compare=False)
+    """The file that they came from."""
 
     def format(self, name: str, signed: Element) -> tuple[Element, float]:
         """The integer type of a blob, and the size of its step."""
-        if name not in self.ranges:
-            raise DefinitionError(f"the scales have none for blob '{name}': run `caffelite quantize` on this net")
         low, high = self.ranges[name]
         element = UINT8 if signed == BIASED8 and low >= 0 and not self.powers_of_two else signed
         assert element.limits
         step = max(-low, high, 1e-30) / element.limits[1]
         return element, 2.0 ** math.ceil(math.log2(step)) if self.powers_of_two else step
 
+    def check_weights(self, wiring: Wiring) -> None:
+        for name, checksum in checksums(wiring).items() if self.weights else ():
+            if self.weights.get(name) != checksum:
+                with blaming(self.origin):
+                    raise WeightsError(f"the scales were made for other weights than layer '{name}' has. {_ADVICE}")
+
+
+def checksums(wiring: Wiring) -> dict[str, str]:
+    """Of each layer's weights. They are by layer so that a deploy net can use the scales of its training net."""
+    sums: dict[str, int] = {}
+    for layer in wiring.layers:
+        for blob in layer.blobs:
+            sums[layer.name] = zlib.crc32(blob.peek().data, sums.get(layer.name, 0))
+    return {name: f"{total:08x}" for name, total in sums.items()}
+
 
 class Precision:
     """How a value is stored. Subclasses round it, or watch it."""
 
     in_float: Collection[str] = ()
+    spares_losses = True
+    """Whether a value that only losses read stays as it is."""
 
     def stored(self, x: Tensor, name: str) -> Tensor:
         raise NotImplementedError
@@ -96,23 +117,38 @@ def apply_precision(wiring: Wiring, name: str, scales: Scales | None) -> None:
             blob.data_storage.make_double()
             blob.diff_storage.make_double()
     elif name in FLOATS:
+        _check_layers(wiring, scales)
         round_with(wiring.sites, NarrowFloats(FLOATS[name], scales.in_float if scales else ()))
     elif name in INTEGERS:
         if scales is None:
-            raise DefinitionError(f"Precision {name} needs scales. Run `caffelite quantize` on this net to make them.")
-        round_with(wiring.sites, Integers(INTEGERS[name], scales))
+            raise DefinitionError(f"Precision {name} needs scales. {_ADVICE}")
+        _check_layers(wiring, scales)
+        names = scale_names(wiring.sites)  # a net that was calibrated with its loss had no Softmax
+        chances = {names[site.tops[0]]: (0.0, 1.0) for site in wiring.sites if site.layer.type == "Softmax"}
+        scales = replace(scales, ranges={**chances, **scales.ranges})
+        for needed in round_with(wiring.sites, Integers(INTEGERS[name], scales)):
+            if needed not in scales.ranges:
+                with blaming(scales.origin):
+                    raise DefinitionError(f"the scales are another net's: they have none for '{needed}'. {_ADVICE}")
 
 
-def round_with(sites: Sequence[Site], precision: Precision) -> None:
-    """Layers that have a narrow form round what they read and what they write.
+def _check_layers(wiring: Wiring, scales: Scales | None) -> None:
+    if scales:
+        known = {*scales.weights, *(layer.name for layer in wiring.definition.param.layer)}
+        for name in set(scales.in_float) - known:
+            with blaming(scales.origin):
+                raise DefinitionError(f"the net has no layer '{name}' to keep in float.{did_you_mean(name, known)}")
+
+
+def round_with(sites: Sequence[Site], precision: Precision) -> list[str]:
+    """Layers that have a narrow form round what they read and what they write. Returns the names of those values.
 
     As on a device, a value is not rounded on its way into a layer that runs as an epilogue, such as BatchNorm or ReLU,
-    nor on its way into a loss. Labels, indices and boxes, which only other layers read, are never rounded.
+    nor on its way into a loss. Labels, indices and boxes, which only other layers read, are never rounded. Keeping a
+    layer in float only leaves roundings out, so it needs no new calibration.
     """
-    narrow = {
-        s for s in sites if isinstance(s.layer, OpLayer) and s.layer.narrows and s.layer.name not in precision.in_float
-    }
-    written = {top for site in narrow for top in site.tops}
+    forms = {site: site.layer.narrows for site in sites if isinstance(site.layer, OpLayer) and site.layer.narrows}
+    written = {top for site in forms for top in site.tops}
     readers = {bottom: site for site in sites for bottom in site.bottoms}
 
     def into_losses(version: Version) -> bool:
@@ -122,21 +158,26 @@ def round_with(sites: Sequence[Site], precision: Precision) -> None:
         return reader is not None and bool(reader.layer.is_loss or reader.layer.labels)
 
     def passes_through(version: Version) -> bool:
-        reader = readers.get(version)
-        fused = reader in narrow and isinstance(reader.layer, OpLayer) and reader.layer.narrows == "as an epilogue"
-        return version in written and (fused or into_losses(version))
+        fused = version in readers and forms.get(readers[version]) == "as an epilogue"
+        return version in written and (fused or (precision.spares_losses and into_losses(version)))
 
-    names = _names(sites)
-
-    def side(site: Site, versions: Sequence[Version]) -> list[str | None]:
-        return [names[v] if site in narrow and not passes_through(v) else None for v in versions]
-
+    names, rounded = scale_names(sites), list[str]()
     for site in sites:
-        in_float = site not in narrow and bool(site.layer.blobs)  # a product would otherwise take on its input's type
-        site.rounding = _SiteRounding(precision, (side(site, site.bottoms), side(site, site.tops)), in_float)
+        narrow = site in forms and site.layer.name not in precision.in_float
+        bottoms, tops = (
+            [names[v] if narrow and not passes_through(v) else None for v in side] for side in (site.bottoms, site.tops)
+        )
+        # The others get floats, or a product among their ops would take on the type of its input.
+        site.rounding = _SiteRounding(precision, (bottoms, tops), in_float=not narrow and not _only_picks(site))
+        rounded += filter(None, bottoms + tops)
+    return rounded
 
 
-def _names(sites: Sequence[Site]) -> dict[Version, str]:
+def _only_picks(site: Site) -> bool:
+    return isinstance(site.layer, OpLayer) and site.layer.only_picks
+
+
+def scale_names(sites: Sequence[Site]) -> dict[Version, str]:
     """The name of each value's scale. A layer that only picks or joins values has the same on all of its sides."""
     names = {v: v.name if v.kept is None else f"{v.name} after {s.layer.name}" for s in sites for v in s.tops}
     merged: dict[str, str] = {}
@@ -147,7 +188,7 @@ def _names(sites: Sequence[Site]) -> dict[Version, str]:
         return name
 
     for site in sites:
-        if isinstance(site.layer, OpLayer) and site.layer.only_picks:
+        if _only_picks(site):
             first, *others = dict.fromkeys(root(names[v]) for v in site.bottoms + site.tops)
             merged |= dict.fromkeys(others, first)
     return {version: root(name) for version, name in names.items()}

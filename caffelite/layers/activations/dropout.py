@@ -16,6 +16,10 @@ class Dropout(RandomLayer, type="Dropout", bottoms=1, tops=1):
     def _drops(self) -> bool:
         return self.phase == TRAIN or self.param.sample_weights_test
 
+    @property
+    def only_picks(self) -> bool:
+        return self.param.scale_train and not self._drops
+
     def value(self, x: Tensor) -> Tensor:
         ratio, scale_train = self.param.dropout_ratio, self.param.scale_train
         if not self._drops:

@@ -10,6 +10,7 @@ class Shortcut(OpLayer, type="Shortcut", bottoms=(2, None), tops=1):
     """The sum of the bottoms, weighted by `coeff`. Each is cut, or filled with zeros, to the first one's channels."""
 
     param: EltwiseParameter
+    narrows = "as an epilogue"
 
     def value(self, *xs: Tensor) -> Tensor:
         coefficients = self.param.coeff or [1.0] * len(xs)
@@ -23,6 +24,8 @@ class Shortcut(OpLayer, type="Shortcut", bottoms=(2, None), tops=1):
 
 class ScaleChannels(OpLayer, type="ScaleChannels", bottoms=2, tops=1):
     """y = x * gate, where the gate has x's leading axes and is repeated along those where its length is 1."""
+
+    narrows = "by itself"
 
     def value(self, x: Tensor, gate: Tensor) -> Tensor:
         if gate.ndim > x.ndim or any(size not in (1, full) for size, full in zip(gate.shape, x.shape, strict=False)):

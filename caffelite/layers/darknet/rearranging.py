@@ -12,6 +12,7 @@ class Reorg(OpLayer, type="Reorg", bottoms=1, tops=1):
     """Trades each `stride` x `stride` pixels for as many channels or, with PIXEL_SHUFFLE, the other way round."""
 
     param: ReorgParameter
+    only_picks = True
 
     def value(self, x: Tensor) -> Tensor:
         s, order = self.param.stride, self.param.order
@@ -38,6 +39,7 @@ class Subarray(OpLayer, type="Subarray", bottoms=1, tops=1):
     """x[start:stop] on each axis from `axis` on. A stop of 0 or less counts from the end."""
 
     param: SubarrayParameter
+    only_picks = True
 
     def value(self, x: Tensor) -> Tensor:
         bounds = zip_longest(self.param.start, self.param.stop, fillvalue=0)

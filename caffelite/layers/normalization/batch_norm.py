@@ -109,6 +109,7 @@ class BN(OpLayer, type="BN", bottoms=1, tops=1):
     """
 
     param: BNParameter
+    narrows = "as an epilogue"
 
     def parameters(self, *shapes: Shape) -> list[Learned]:
         param, shape = self.param, (1, *shapes[0][1:2], 1, 1)

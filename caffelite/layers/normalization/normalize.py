@@ -12,6 +12,7 @@ class Normalize(OpLayer, type="Normalize", bottoms=1, tops=1):
     """y = scale * x / sqrt(sum(x²) + eps), summed over an item or, without `across_spatial`, a pixel's channels."""
 
     param: NormalizeParameter
+    narrows = "by itself"
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:
         filler = self.param.scale_filler if self.param.HasField("scale_filler") else FillerParameter(value=1)

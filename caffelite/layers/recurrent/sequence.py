@@ -127,16 +127,18 @@ class Recurrent(OpLayer):
         return with_gradient(h, [z, weights], through_time), states
 
     def save_state(self) -> list[int]:
-        """The bits of the carried states."""
-        return [bits for blob in self._last for bits in blob.peek().view(np.uint32).ravel().tolist()]
+        """The bits of the carried states, as 64-bit floats in two halves."""
+        return [bits for blob in self._last for bits in blob.peek().ravel().astype(float).view(np.uint32).tolist()]
 
     def load_state(self, state: Sequence[int]) -> None:
         if not self._last:
             return
-        if len(state) % (self.state_count * self.param.num_output):
+        if len(state) % (2 * self.state_count * self.param.num_output):
             raise FormatError(f"a saved state of {len(state)} numbers does not fit layer '{self.name}'")
-        values = np.array(state, np.int64).astype(np.uint32).view(np.float32)
+        values = np.array(state, np.int64).astype(np.uint32).view(np.float64)
         for blob, part in zip(self._last, np.split(values, self.state_count), strict=True):
+            if self.blobs[0].data_storage.double:
+                blob.make_double()
             blob.adopt(part.reshape(-1, self.param.num_output))
 
 

@@ -23,6 +23,7 @@ class ShuffleChannel(OpLayer, type="ShuffleChannel", bottoms=1, tops=1):
     """Interleaves `group` runs of channels: the first of each run, then the second of each, and so on."""
 
     param: ShuffleChannelParameter
+    only_picks = True
 
     def value(self, x: Tensor) -> Tensor:
         groups = self.param.group

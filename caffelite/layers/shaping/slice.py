@@ -13,6 +13,7 @@ class Slice(OpLayer, type="Slice", bottoms=1, tops=(1, None)):
     """The bottom cut along `axis`, at each `slice_point` or else into equal parts."""
 
     param: SliceParameter
+    only_picks = True
 
     def value(self, x: Tensor) -> list[Tensor]:
         axis = canonical_axis(chosen_axis(self.param, "slice_dim"), x.shape)

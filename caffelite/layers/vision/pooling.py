@@ -5,7 +5,7 @@ from math import inf, prod
 
 import numpy as np
 
-from caffelite.engine import Pool, Shape, Tensor, Window, concatenate, constant, equal, log, slide, where
+from caffelite.engine import Blob, Pool, Shape, Tensor, Window, concatenate, constant, equal, log, slide, where
 from caffelite.errors import DefinitionError, ShapeError, warn
 from caffelite.layers.base import TRAIN
 from caffelite.layers.random_layer import RandomLayer
@@ -95,6 +95,11 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
         return self.param.pool == PoolingParameter.MAX and self.top_count == 1
 
     _warned = False
+
+    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        super().setup(bottom, top)
+        if len(top) > 1:
+            self.narrows = ""  # the mask holds indices
 
     def value(self, x: Tensor) -> list[Tensor]:
         size = self.image_size(x)

@@ -17,6 +17,10 @@ class Upsample(OpLayer, type="Upsample", bottoms=(1, 2), tops=1):
     param: UpsampleParameter
     labels = (1,)
 
+    @property
+    def only_picks(self) -> bool:
+        return len(self.layer_param.bottom) == 1
+
     def value(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         batch, channels, height, width = image_shape(x.shape)
         if mask is not None:
@@ -119,6 +123,7 @@ class CropCenter(OpLayer, type="CropCenter", bottoms=1, tops=1):
     """Removes `crop_size` elements from both ends of each axis."""
 
     param: CropCenterParameter
+    only_picks = True
 
     def value(self, x: Tensor) -> Tensor:
         margins = list(self.param.crop_size)

@@ -1,0 +1,82 @@
+"""Scales as a TOML file, which people read and edit."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from caffelite.errors import FileError, FormatError, blaming, did_you_mean
+from caffelite.files import StrPath, describe, write_bytes
+from caffelite.net.precision import Scales
+from caffelite.text import read_lines
+
+VERSION = 1
+_KEYS = {
+    "version": (int, "a whole number"),
+    "powers_of_two": (bool, "true or false"),
+    "in_float": (list, "a list of layers' names"),
+    "ranges": (dict, "a table"),
+    "weights": (dict, "a table"),
+}
+_LARGEST = 3.4e38
+
+
+def beside(weights: StrPath) -> Path:
+    """Where a caffemodel's scales are by default."""
+    return Path(weights).with_suffix(".scales.toml")
+
+
+def write_scales(path: StrPath, scales: Scales) -> None:
+    lines = [
+        "# Scales for caffelite's int8 and int16 precisions, from `caffelite quantize`.",
+        f"version = {VERSION}",
+        f"powers_of_two = {str(scales.powers_of_two).lower()}",
+        f"in_float = [{', '.join(map(_quoted, scales.in_float))}]",
+        "\n# The least and the greatest value that each blob can hold. Others saturate.\n[ranges]",
+        *(f"{_quoted(name)} = [{low:.9g}, {high:.9g}]" for name, (low, high) in scales.ranges.items()),
+        "\n# A checksum of the weights that each layer had.\n[weights]",
+        *(f"{_quoted(name)} = {_quoted(checksum)}" for name, checksum in scales.weights.items()),
+    ]
+    write_bytes(path, "\n".join([*lines, ""]).encode())
+
+
+def read_scales(path: StrPath) -> Scales:
+    import tomllib
+
+    if not Path(path).exists():
+        raise FileError(f"There are no scales at {describe(path)}. Run `caffelite quantize` on this net to make them.")
+    text = "\n".join(read_lines(path))
+    with blaming(os.fspath(path)):
+        try:
+            table = tomllib.loads(text)
+        except tomllib.TOMLDecodeError as error:
+            raise FormatError(f"this is not a file of scales in TOML: {error}") from None
+        _check_keys(table)
+        ranges = {name: _range(name, value) for name, value in table.get("ranges", {}).items()}
+    in_float = tuple(map(str, table.get("in_float", ())))
+    return Scales(ranges, table.get("powers_of_two", False), in_float, table.get("weights", {}), os.fspath(path))
+
+
+def _check_keys(table: dict[str, Any]) -> None:
+    if table.get("version") != VERSION:
+        raise FormatError(f"it must start with `version = {VERSION}`. Run `caffelite quantize` to make it again.")
+    for key, value in table.items():
+        if key not in _KEYS:
+            raise FormatError(f"unknown key '{key}'.{did_you_mean(key, _KEYS)}")
+        if type(value) is not _KEYS[key][0]:
+            raise FormatError(f"{key} must be {_KEYS[key][1]}, not {value!r}")
+    for name, checksum in table.get("weights", {}).items():
+        if not isinstance(checksum, str):
+            raise FormatError(f"'{name}' is under [weights], but is no checksum: settings go above [ranges]")
+
+
+def _range(name: str, value: object) -> tuple[float, float]:
+    match value:
+        case [int() | float() as low, int() | float() as high] if -_LARGEST < low <= high < _LARGEST:
+            return float(low), float(high)
+    raise FormatError(f"the range of '{name}' must be two finite numbers, [least, greatest], not {value!r}")
+
+
+def _quoted(text: str) -> str:
+    """JSON's strings are TOML's, except that TOML has no bare DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
