@@ -1,7 +1,8 @@
 """Time nets in caffelite beside whichever other engines are installed, and print Markdown tables.
 
-Every engine has its own process and computes in float32, from NumPy arrays to NumPy arrays. They take turns, and a
-time is the best of the rounds' medians. An engine whose output differs from caffelite's is reported and not timed.
+Every engine has its own process and computes in one precision, from NumPy arrays to NumPy arrays. They take turns, and
+a time is the best of the rounds' medians. An engine whose output differs from caffelite's in float32 is reported and
+not timed. For int8, every engine is calibrated on the very input, and has a scale for each channel of the weights.
 BVLC Caffe takes part if CAFFELITE_BVLC names an installation of it, with pycaffe in bin/python.
 """
 
@@ -14,7 +15,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
-from harness.engines import ENGINES
+from harness.engines import ENGINES, LINEUPS
 from harness.models import Model, add_arguments, positive, relative_error
 from harness.processes import EngineError, Worker, python_of
 
@@ -22,24 +23,26 @@ from caffelite import CaffeError
 from caffelite.jit.target import thread_count
 
 OURS = "caffelite"
-TOLERANCE = 1e-3
-"""Of an output's largest value. Winograd's rounding passes, and 16-bit arithmetic does not."""
+TOLERANCES = {"f32": 1e-3, "bf16": 0.05, "int8": 0.25}
+"""Of an output's largest value. In f32, Winograd's rounding passes and 16-bit arithmetic does not. The others allow for
+the noise that a deep net of random weights gathers and its Softmax magnifies. An unrelated output is off by about 1."""
 
 Figures = dict[str, dict[str, float]]
 """What was measured on one net, by engine."""
 
 
-def check(results: Path, expected: list[np.ndarray]) -> None:
+def check(results: Path, expected: list[np.ndarray], tolerance: float) -> float:
     """Engines differ in the order of the outputs and in their axes of length 1, so neither counts."""
     with np.load(results) as saved:
         actual = [value.squeeze() for value in saved.values()]
     error = max(min(relative_error(value, wanted.squeeze()) for value in actual) for wanted in expected)
-    if error > TOLERANCE:
+    if error > tolerance:
         raise EngineError(f"its output differs from caffelite's by {error:.1e} of the largest value")
+    return error
 
 
 def measure(prototxt: Path, options: argparse.Namespace) -> Figures:
-    model = Model(prototxt, options.batch, options)
+    model, precision = Model(prototxt, options.batch, options), options.precision
     expected = model.net.forward(**model.inputs)
     figures: Figures = {}
     workers: dict[str, Worker] = {}
@@ -56,11 +59,11 @@ def measure(prototxt: Path, options: argparse.Namespace) -> Figures:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         for engine in options.engines:
             with dropping_on_failure(engine):
-                model.file(ENGINES[engine].model)
-                worker = Worker(engine, model.folder, list(expected), options.threads, Path(scratch))
+                model.file(LINEUPS[precision][engine].model)
+                worker = Worker(engine, precision, model.folder, list(expected), options.threads, Path(scratch))
                 workers[engine] = stack.enter_context(worker)
                 figures[engine] = worker.answer()
-                check(worker.results, list(expected.values()))
+                figures[engine]["error"] = 100 * check(worker.results, list(expected.values()), TOLERANCES[precision])
         for _ in range(options.rounds):
             for engine, worker in list(workers.items()):
                 with dropping_on_failure(engine):
@@ -99,6 +102,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     parser.add_argument("--batch", type=positive, default=1)
+    parser.add_argument("--precision", choices=LINEUPS, default="f32", help="default: %(default)s")
     parser.add_argument("--threads", type=positive, default=thread_count(), help="default: %(default)s")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, help="caffelite's rivals (default: all installed)")
     parser.add_argument("--rounds", type=positive, default=3, help="turns of each engine (default: %(default)s)")
@@ -107,26 +111,32 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if missing := [engine for engine in options.engines or () if not python_of(engine)]:
         parser.error(f"not installed: {', '.join(missing)}")
-    options.engines = list(dict.fromkeys([OURS, *(options.engines or filter(python_of, ENGINES))]))
+    lineup = LINEUPS[options.precision]
+    if unable := [engine for engine in options.engines or () if engine not in lineup]:
+        parser.error(f"not run in {options.precision}: {', '.join(unable)}")
+    options.engines = list(dict.fromkeys([OURS, *(options.engines or filter(python_of, lineup))]))
     return options
 
 
 def main() -> int:
     options = parse_arguments()
     engines, nets = options.engines, []
-    heading(f"Milliseconds a pass (batch {options.batch}, threads {options.threads})", engines, "Fastest rival / ours")
+    setting = f"{options.precision}, batch {options.batch}, threads {options.threads}"
+    heading(f"Milliseconds a pass ({setting})", engines, "Fastest rival / ours")
     for prototxt in options.nets:
         figures = measure(prototxt, options)
         nets.append((prototxt.stem, figures))
         row(prototxt.stem, *cells(figures, engines, "ms"), f"{ratio:.2f}x" if (ratio := speedup(figures)) else "-")
     if ratios := [ratio for _, figures in nets if (ratio := speedup(figures))]:
         row("Geometric mean", *[""] * len(engines), f"{geometric_mean(ratios):.2f}x")
+    titles = {} if options.precision == "f32" else {"error": "Error against f32, in % of the largest output"}
     if options.startup:
-        titles = {"first_result": "Seconds from import to the first result (code cached)", "peak_mb": "Peak memory, MB"}
-        for key, title in titles.items():
-            heading(title, engines)
-            for name, figures in nets:
-                row(name, *cells(figures, engines, key))
+        titles |= {"first_result": "Seconds from import to the first result (code cached)"}
+        titles |= {"peak_mb": "Peak memory, MB"}
+    for key, title in titles.items():
+        heading(title, engines)
+        for name, figures in nets:
+            row(name, *cells(figures, engines, key))
     return int(any(OURS not in figures for _, figures in nets))
 
 

@@ -1,4 +1,4 @@
-"""Each engine at its best in true float32, as a function from NumPy arrays to NumPy arrays.
+"""Each engine at its best in one precision, by default true float32, as a function from NumPy arrays to NumPy arrays.
 
 A loader takes the model's folder, the names of its outputs and a number of threads. It imports its own engine.
 """
@@ -6,6 +6,7 @@ A loader takes the model's folder, the names of its outputs and a number of thre
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,14 +17,15 @@ if TYPE_CHECKING:
 
 PROTOTXT, WEIGHTS, INPUTS = "net.prototxt", "net.caffemodel", "inputs.npz"
 ONNX, NCNN, MNN = "net.onnx", "net.ncnn.param", "net.mnn"
+SCALES, ONNX_INT8 = "net.scales.toml", "net.int8.onnx"
 
 
-def pycaffe(module: str) -> Callable[[Path, list[str], int], Run]:
+def pycaffe(module: str, **options: str) -> Callable[[Path, list[str], int], Run]:
     """Both caffelite and BVLC Caffe take their number of threads from the environment."""
 
     def load(folder: Path, outputs: list[str], threads: int) -> Run:
         caffe = __import__(module)
-        net = caffe.Net(str(folder / PROTOTXT), caffe.TEST, weights=str(folder / WEIGHTS))
+        net = caffe.Net(str(folder / PROTOTXT), caffe.TEST, weights=str(folder / WEIGHTS), **options)
 
         def run(inputs):
             results = net.forward(**inputs)
@@ -34,21 +36,21 @@ def pycaffe(module: str) -> Callable[[Path, list[str], int], Run]:
     return load
 
 
-def onnxruntime(folder: Path, outputs: list[str], threads: int) -> Run:
+def onnxruntime(folder: Path, outputs: list[str], threads: int, file: str = ONNX) -> Run:
     import onnxruntime as ort
 
     ort.disable_telemetry_events()
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
-    session = ort.InferenceSession(folder / ONNX, options, providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(folder / file, options, providers=["CPUExecutionProvider"])
     return lambda inputs: session.run(outputs, inputs)
 
 
-def openvino(folder: Path, outputs: list[str], threads: int) -> Run:
+def openvino(folder: Path, outputs: list[str], threads: int, file: str = ONNX, floats: str = "f32") -> Run:
     import openvino as ov
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    model = ov.Core().compile_model(folder / ONNX, "CPU", settings)
+    settings = {"INFERENCE_PRECISION_HINT": floats, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    model = ov.Core().compile_model(folder / file, "CPU", settings)
     request, ports = model.create_infer_request(), [model.output(name) for name in outputs]
 
     def run(inputs):
@@ -131,3 +133,17 @@ ENGINES = {
     "opencv": Engine("OpenCV", ("cv2",), WEIGHTS, opencv),
     "bvlc": Engine("BVLC Caffe", (), WEIGHTS, pycaffe("caffe")),
 }
+
+LINEUPS = {
+    "f32": ENGINES,
+    "bf16": {
+        "caffelite": ENGINES["caffelite"]._replace(load=pycaffe("caffelite", precision="bf16")),
+        "openvino": ENGINES["openvino"]._replace(load=partial(openvino, floats="bf16")),
+    },
+    "int8": {
+        "caffelite": ENGINES["caffelite"]._replace(model=SCALES, load=pycaffe("caffelite", precision="int8")),
+        "onnxruntime": ENGINES["onnxruntime"]._replace(model=ONNX_INT8, load=partial(onnxruntime, file=ONNX_INT8)),
+        "openvino": ENGINES["openvino"]._replace(model=ONNX_INT8, load=partial(openvino, file=ONNX_INT8)),
+    },
+}
+"""The engines that have each precision."""

@@ -14,10 +14,12 @@ import caffelite
 from caffelite import formats
 from caffelite.errors import DefinitionError
 from caffelite.files import read_bytes, replacing
+from caffelite.net.calibration import calibrate
+from caffelite.net.scales_file import write_scales
 from caffelite.proto import read_net, write_text
 from caffelite.proto.caffe_pb2 import NetParameter
 from harness import processes, weights
-from harness.engines import INPUTS, MNN, NCNN, ONNX, PROTOTXT, WEIGHTS
+from harness.engines import INPUTS, MNN, NCNN, ONNX, ONNX_INT8, PROTOTXT, SCALES, WEIGHTS
 
 
 def positive(text: str) -> int:
@@ -64,8 +66,10 @@ class Model:
 
     def file(self, name: str) -> Path:
         path = self.folder / name
-        if not path.exists():
-            {WEIGHTS: self._link_weights, ONNX: self._export, NCNN: self._to_ncnn, MNN: self._to_mnn}[name](path)
+        makers = {WEIGHTS: self._link_weights, ONNX: self._export, NCNN: self._to_ncnn, MNN: self._to_mnn}
+        makers |= {SCALES: self._calibrate, ONNX_INT8: self._quantize_onnx}
+        if name == SCALES or not path.exists():  # scales take no longer than a pass
+            makers[name](path)
         return path
 
     def _definition(self, batch: int) -> NetParameter:
@@ -89,6 +93,15 @@ class Model:
 
     def _export(self, path: Path) -> None:
         formats.export_onnx(self.net, path, dynamic=False, check=False)  # the benchmark checks each engine
+
+    def _calibrate(self, path: Path) -> None:
+        write_scales(path, calibrate(self.folder / PROTOTXT, self.file(WEIGHTS), [self.inputs]))
+
+    def _quantize_onnx(self, path: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            arguments = self.file(ONNX), self.folder / INPUTS, path.name
+            processes.run(sys.executable, "-m", "harness.quantize_onnx", *arguments, folder=Path(scratch))
+            _collect(Path(scratch), path)
 
     def _to_ncnn(self, path: Path) -> None:
         single = self if self._batch == 1 else Model(self._prototxt, 1, self._options)

@@ -73,10 +73,12 @@ class Child:
 class Worker(Child):
     """A running `harness.worker`."""
 
-    def __init__(self, engine: str, folder: Path, outputs: list[str], threads: int, scratch: Path) -> None:
+    def __init__(
+        self, engine: str, precision: str, folder: Path, outputs: list[str], threads: int, scratch: Path
+    ) -> None:
         self.results = scratch / f"{engine}.npz"
-        command = [python_of(engine), "-m", "harness.worker", engine, folder, threads, self.results, *outputs]
-        super().__init__(engine, command, threads, scratch)
+        arguments = engine, precision, folder, threads, self.results, *outputs
+        super().__init__(engine, [python_of(engine), "-m", "harness.worker", *arguments], threads, scratch)
 
 
 def _failure(status: int, output: str) -> EngineError:

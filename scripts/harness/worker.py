@@ -1,4 +1,4 @@
-"""One engine on one model: `python -m harness.worker ENGINE FOLDER THREADS RESULTS OUTPUT...`.
+"""One engine on one model: `python -m harness.worker ENGINE PRECISION FOLDER THREADS RESULTS OUTPUT...`.
 
 It saves its first outputs to RESULTS, and then times the engine for as many seconds as each line of its input says.
 Each step is answered with one line of JSON.
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.engines import ENGINES, INPUTS
+from harness.engines import INPUTS, LINEUPS
 
 FEWEST_RUNS = 3
 
@@ -57,11 +57,11 @@ def answering():
     return answer
 
 
-def main(engine, folder, threads, results, *outputs):
+def main(engine, precision, folder, threads, results, *outputs):
     answer = answering()
     inputs = dict(np.load(Path(folder, INPUTS)))
     start = time.perf_counter()
-    run = ENGINES[engine].load(Path(folder), list(outputs), int(threads))
+    run = LINEUPS[precision][engine].load(Path(folder), list(outputs), int(threads))
     values = run(inputs)
     seconds = time.perf_counter() - start
     np.savez(results, *values)
