@@ -10,6 +10,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, chdir, contextmanager
 from importlib.util import find_spec
 from math import inf, isclose
@@ -120,9 +121,12 @@ def time_to_accuracy(options: argparse.Namespace) -> None:
 
 
 def time_ranks(options: argparse.Namespace) -> None:
-    """Every rank has the same batch and the same threads, so that at best the time of a step stays as it is."""
+    """Every rank has the same batch and the same threads, so that at best the time of a step stays as it is.
+
+    As many separate jobs at once show how much of the loss comes from sharing the machine.
+    """
     ranks, threads = options.ranks, max(options.threads // options.ranks, 1)
-    columns = "Gradients, MB", "1 rank, ms", f"{ranks} ranks, ms", "Efficiency"
+    columns = "Gradients, MB", "1 rank, ms", f"{ranks} jobs, ms", f"{ranks} ranks, ms", "Efficiency"
     heading(f"One step of SGD (threads {threads} for each rank)", "Net", *columns)
     for net in options.nets:
         param, data = random_task(net, options.batch)
@@ -130,12 +134,18 @@ def time_ranks(options: argparse.Namespace) -> None:
         with laid_out(param, data):
             write_text("solver.prototxt", param)
             size = sum(array.nbytes for array in np.load("weights.npz").values())
-            rounds = [[step_ms(count, threads) for count in (1, ranks)] for _ in range(options.rounds)]
-        alone, together = np.min(rounds, axis=0)
-        row(Path(net).stem, f"{size / 1e6:.1f}", f"{alone:.2f}", f"{together:.2f}", f"{alone / together:.0%}")
+            rounds = [[step_ms(jobs, threads) for jobs in ([1], [1] * ranks, [ranks])] for _ in range(options.rounds)]
+        times = np.min(rounds, axis=0)
+        row(Path(net).stem, f"{size / 1e6:.1f}", *(f"{ms:.1f}" for ms in times), f"{times[0] / times[-1]:.0%}")
 
 
-def step_ms(ranks: int, threads: int) -> float:
+def step_ms(jobs: list[int], threads: int) -> float:
+    """In the slowest of several jobs that run at once, with so many ranks each."""
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        return max(pool.map(job_step_ms, jobs, [threads] * len(jobs)))
+
+
+def job_step_ms(ranks: int, threads: int) -> float:
     command = sys.executable, "-m", "caffelite", "train", "-solver", "solver.prototxt", "-workers", ranks
     log = processes.run(*command, CAFFELITE_THREADS=str(threads), GLOG_minloglevel="0")
     return 1000 / median(map(float, re.findall(r"\((\S+) iter/s", log)))
