@@ -12,10 +12,10 @@ from caffelite.kernels.blocks import Span, ceil_div
 L2_FLOATS = 200 * 1024
 """What a task may count on keeping in its core's cache."""
 _FLOATS_PER_CYCLE_FROM_L3 = 4.0
-_FLOATS_PER_CYCLE_FROM_MEMORY = 2.0
+_FLOATS_PER_CYCLE_FROM_MEMORY = 1.4
 _TASK_CYCLES = 150
 _SHARING_CYCLES = 1500  # to get another core started and to hear back from it
-_STRAGGLING = 0.05  # the part of a task by which the last thread is late
+_STRAGGLING = 0.02  # the part of a task by which the last thread is late
 
 
 class Work(NamedTuple):

@@ -11,17 +11,20 @@ from caffelite.engine.cpu.rows import indexed
 from caffelite.engine.cpu.transposed import convolve_transposed
 from caffelite.engine.cpu.weight_gradient import weight_gradient
 from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
-from caffelite.engine.ops.leaves import constant
+from caffelite.engine.ops.leaves import Literal, constant
 from caffelite.engine.ops.narrowing import Steps
 from caffelite.engine.ops.normalization import NearbySum, Softmax
+from caffelite.engine.ops.pointwise import Pointwise
 from caffelite.engine.ops.pooling import MaxPoolGradient, Pool, Unpool
 from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.ops.rows import Gather, ScatterAdd
+from caffelite.engine.ops.views import Broadcast
 from caffelite.engine.tensor import Op, Tensor, rewrite
 from caffelite.jit import current_target
 from caffelite.kernels.reductions import LARGEST
 
 _LONG_REDUCTION = 1024
+_WORTH_A_STEP = 4096
 
 
 @singledispatch
@@ -66,12 +69,24 @@ def _in_pixels(op: Op, *inputs: Tensor) -> Tensor:
     return _decomposed(op, *map(pixelwise, inputs))
 
 
+@lower.register(Pointwise)
+def _pointwise(op: Pointwise, *inputs: Tensor) -> Tensor:
+    """Transposing an operand that lies the other way is several times quicker than gathering from it."""
+    y = op(*inputs)
+    crossed = [x for x in inputs if x.count == y.count >= _WORTH_A_STEP and x.order != y.order]
+    crossed = [x for x in crossed if not isinstance(x.op, Literal | Broadcast) and _innermost(x) != _innermost(y)]
+    return op(*[Copy(y.order)(x) if x in crossed else x for x in inputs]) if crossed else y
+
+
+def _innermost(x: Tensor) -> list[int]:
+    return [axis for axis in x.order if x.shape[axis] > 1][-1:]
+
+
 @lower.register(Softmax)
 def _softmax(op: Softmax, x: Tensor) -> Tensor:
     """A few classes side by side would fill a fraction of a vector. Each is then given a plane of its own."""
-    innermost = [axis for axis in x.order if x.shape[axis] > 1][-1:]
     target = current_target()
-    if x.ndim > 2 and innermost == [op.axis] and x.shape[op.axis] <= target.lanes // 4 and not target.any_size:
+    if x.ndim > 2 and _innermost(x) == [op.axis] and x.shape[op.axis] <= target.lanes // 4 and not target.any_size:
         x = Copy((op.axis, *(axis for axis in x.order if axis != op.axis)))(x)
     return _decomposed(op, x)
 
