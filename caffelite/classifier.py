@@ -12,6 +12,7 @@ from caffelite.errors import DataError, DefinitionError, ShapeError
 from caffelite.files import StrPath
 from caffelite.layers import TEST
 from caffelite.net import Net
+from caffelite.net.precision import Scales
 from caffelite.proto.caffe_pb2 import NetParameter
 
 
@@ -26,8 +27,11 @@ class ImageModel(Net):
         input_scale: float | None = None,
         raw_scale: float | None = None,
         channel_swap: Sequence[int] | None = None,
+        *,
+        precision: str = "f32",
+        scales: Scales | StrPath | None = None,
     ) -> None:
-        super().__init__(model_file, TEST, weights=pretrained_file)
+        super().__init__(model_file, TEST, weights=pretrained_file, precision=precision, scales=scales)
         if not self.inputs or len(self.blobs[self.inputs[0]].shape) != 4:
             raise DefinitionError("The net needs an input of shape (batch, channels, height, width): use a deploy net")
         name = self.inputs[0]
@@ -67,8 +71,13 @@ class Classifier(ImageModel):
         input_scale: float | None = None,
         raw_scale: float | None = None,
         channel_swap: Sequence[int] | None = None,
+        *,
+        precision: str = "f32",
+        scales: Scales | StrPath | None = None,
     ) -> None:
-        super().__init__(model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap)
+        super().__init__(
+            model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap, precision=precision, scales=scales
+        )
         self.crop_dims = np.array(self.blobs[self.inputs[0]].shape[2:])
         self.image_dims = self.crop_dims if image_dims is None or not len(image_dims) else image_dims
 

@@ -12,6 +12,7 @@ from caffelite import io
 from caffelite.classifier import ImageModel
 from caffelite.errors import DataError, DefinitionError
 from caffelite.files import StrPath
+from caffelite.net.precision import Scales
 from caffelite.proto.caffe_pb2 import NetParameter
 
 
@@ -27,8 +28,13 @@ class Detector(ImageModel):
         raw_scale: float | None = None,
         channel_swap: Sequence[int] | None = None,
         context_pad: int | None = None,
+        *,
+        precision: str = "f32",
+        scales: Scales | StrPath | None = None,
     ) -> None:
-        super().__init__(model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap)
+        super().__init__(
+            model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap, precision=precision, scales=scales
+        )
         self.configure_crop(context_pad)
 
     def configure_crop(self, context_pad: int | None) -> None:

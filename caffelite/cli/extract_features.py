@@ -9,7 +9,7 @@ from pathlib import Path
 
 from caffelite import device
 from caffelite.cli.converting import BACKEND, report
-from caffelite.cli.flags import Parser, comma_list, positive
+from caffelite.cli.flags import Parser, add_precision_flags, comma_list, positive, precision_options
 from caffelite.datasets import extract_features
 from caffelite.errors import DefinitionError
 from caffelite.layers import TEST
@@ -25,6 +25,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument("backend", nargs="?", default="lmdb", help="default: %(default)s", **BACKEND)
     parser.add_argument("mode", nargs="?", type=str.upper, choices=["CPU", "GPU"], help="as for `caffe test -gpu`")
     parser.add_argument("device", metavar="ID", nargs="?", type=int, default=0, help="the GPU's number")
+    add_precision_flags(parser)
 
 
 def run(flags: Namespace) -> None:
@@ -33,5 +34,5 @@ def run(flags: Namespace) -> None:
     if flags.mode == "GPU":
         device.set_device(flags.device)
         device.set_mode_gpu()
-    net = Net(flags.model, TEST, weights=flags.weights)
+    net = Net(flags.model, TEST, weights=flags.weights, **precision_options(flags, flags.weights))
     report(extract_features(net, dict(zip(flags.blobs, flags.databases, strict=True)), flags.batches, flags.backend))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from caffelite import device, log
+from caffelite.files import StrPath
 
 
 class Parser(ArgumentParser):
@@ -43,6 +44,21 @@ def add_net_flags(parser: Parser) -> None:
     parser.flag("level", "N", "the net's level, for include and exclude rules", type=int)
     parser.flag("stage", "A,B", "the net's stages, for include and exclude rules", type=comma_list, default=[])
     parser.flag("gpu", "IDS", "accepted for Caffe's scripts: it warns, and runs on the CPU")
+
+
+def add_precision_flags(parser: Parser) -> None:
+    from caffelite.net.precision import PRECISIONS
+
+    purpose = "the type to compute in"
+    parser.flag("precision", "|".join(PRECISIONS), purpose, type=str.lower, choices=PRECISIONS, default="f32")
+    parser.flag("scales", "FILE", "for int8 and int16, from `caffelite quantize`; by default, beside the weights")
+
+
+def precision_options(flags: Namespace, *weights: StrPath) -> dict[str, Any]:
+    """Those flags as the keywords of a Net that is to get these weights."""
+    from caffelite.net.scales_file import default_scales
+
+    return {"precision": flags.precision, "scales": flags.scales or default_scales(flags.precision, *weights)}
 
 
 def start_as_caffe(flags: Namespace) -> None:

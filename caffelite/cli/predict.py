@@ -14,12 +14,13 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from caffelite import device, io
 from caffelite.classifier import Classifier
-from caffelite.cli.flags import Parser, comma_list, positive
+from caffelite.cli.flags import Parser, add_precision_flags, comma_list, positive, precision_options
 from caffelite.engine import Array
 from caffelite.errors import DefinitionError
 from caffelite.text import printable
@@ -41,13 +42,18 @@ def configure(parser: Parser) -> None:
     parser.flag("boxes", "FOLDER", "where the images with a detector's boxes go", type=Path, default=Path("detections"))
     parser.flag("images_dim", "H,W", "resize to this and average ten crops; by default, fit the input", type=integers)
     parser.switch("center_only", "with -images_dim, take the center crop only")
+    add_image_flags(parser)
+    add_precision_flags(parser)
+    parser.switch("gpu", "ask for a GPU")
+
+
+def add_image_flags(parser: Parser) -> None:
     parser.flag("channel_swap", "A,B,C", "the order of channels: 2,1,0 (BGR) by default, '' for RGB", type=integers)
     parser.flag("raw_scale", "X", "the factor before the mean is subtracted", type=float, default=255.0)
     parser.flag("mean_file", "FILE", "the mean, as .npy or binaryproto")
     parser.flag("mean_value", "A,B,C", "the mean of each channel, in the net's order", type=numbers)
     parser.flag("input_scale", "X", "the factor after the mean is subtracted", type=float)
     parser.flag("ext", "EXT", "take only such files from a folder")
-    parser.switch("gpu", "ask for a GPU")
 
 
 def integers(text: str) -> list[int]:
@@ -115,13 +121,18 @@ def _classify(net: Classifier, inputs: Inputs, labels: list[str] | None, out: Pa
 def _classifier(flags: Namespace) -> Classifier:
     if not flags.model or not flags.weights:
         raise DefinitionError("give the net with -model and its weights with -weights")
-    if flags.mean_file and flags.mean_value:
-        raise DefinitionError("give -mean_file or -mean_value, but not both")
     if flags.gpu:
         device.set_mode_gpu()
+    return image_model(flags, image_dims=flags.images_dim, **precision_options(flags, flags.weights))
+
+
+def image_model(flags: Namespace, **options: Any) -> Classifier:
+    """The net, with the preprocessing that `add_image_flags` describes."""
+    if flags.mean_file and flags.mean_value:
+        raise DefinitionError("give -mean_file or -mean_value, but not both")
     mean = read_mean(flags.mean_file) if flags.mean_file else flags.mean_value or None
-    swap = flags.channel_swap or None
-    net = Classifier(flags.model, flags.weights, flags.images_dim, mean, flags.input_scale, flags.raw_scale, swap)
+    options |= {"input_scale": flags.input_scale, "raw_scale": flags.raw_scale}
+    net = Classifier(flags.model, flags.weights, mean=mean, channel_swap=flags.channel_swap or None, **options)
     if flags.channel_swap is None and net.blobs[net.inputs[0]].shape[1] == 3:
         net.transformer.set_channel_swap(net.inputs[0], (2, 1, 0))
     return net

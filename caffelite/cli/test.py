@@ -8,7 +8,15 @@ import warnings
 from argparse import Namespace
 from pathlib import Path
 
-from caffelite.cli.flags import Parser, add_net_flags, comma_list, positive, start_as_caffe
+from caffelite.cli.flags import (
+    Parser,
+    add_net_flags,
+    add_precision_flags,
+    comma_list,
+    positive,
+    precision_options,
+    start_as_caffe,
+)
 from caffelite.errors import CaffeWarning, WeightsError
 from caffelite.layers import TEST
 from caffelite.log import logger
@@ -21,6 +29,7 @@ def configure(parser: Parser) -> None:
     parser.flag("weights", "A,B", "the caffemodels to score", type=comma_list, required=True)
     parser.flag("iterations", "N", "how many batches to run", type=positive, default=50)
     parser.switch("strict", "refuse to score if a layer gets no weights; -nostrict only warns", default=True)
+    add_precision_flags(parser)
     add_net_flags(parser)
 
 
@@ -28,7 +37,7 @@ def run(flags: Namespace) -> None:
     if not flags.weights:
         raise WeightsError("-weights names no file to score")
     start_as_caffe(flags)
-    net = Net(flags.model, TEST, flags.level, flags.stage)
+    net = Net(flags.model, TEST, flags.level, flags.stage, **precision_options(flags, *flags.weights))
     try:
         with warnings.catch_warnings(action="error" if flags.strict else "default", category=CaffeWarning):
             net.copy_from(*flags.weights)

@@ -1,6 +1,7 @@
 """Time a net's forward and backward passes, layer by layer.
 
-Layers are fused into steps. A step's time goes to its main layer, and the others in it show 0.
+Layers are fused into steps. A step's time goes to its main layer, and the others in it show 0. In a precision of fewer
+than 32 bits there is no backward pass.
 
 example:
   caffelite time -model deploy.prototxt -phase TEST -iterations 100
@@ -9,9 +10,19 @@ example:
 from argparse import Namespace
 from pathlib import Path
 
-from caffelite.cli.flags import Parser, add_net_flags, comma_list, positive, start_as_caffe
+from caffelite.cli.flags import (
+    Parser,
+    add_net_flags,
+    add_precision_flags,
+    comma_list,
+    positive,
+    precision_options,
+    start_as_caffe,
+)
+from caffelite.jit.elements import ELEMENTS
 from caffelite.log import logger
 from caffelite.net import Net
+from caffelite.net.precision import TRAINABLE
 from caffelite.net.timing import Timing, time_net
 from caffelite.proto.caffe_pb2 import Phase
 
@@ -19,14 +30,18 @@ from caffelite.proto.caffe_pb2 import Phase
 def configure(parser: Parser) -> None:
     parser.flag("model", "FILE", "the net's prototxt", type=Path, required=True)
     parser.flag("iterations", "N", "how many passes to time", type=positive, default=50)
-    parser.flag("phase", "TRAIN|TEST", "the net's phase", type=str.upper, choices=Phase.keys(), default="TRAIN")
+    parser.flag(
+        "phase", "TRAIN|TEST", "by default TRAIN, or TEST in under 32 bits", type=str.upper, choices=Phase.keys()
+    )
     parser.flag("weights", "A,B", "caffemodels to load first", type=comma_list, default=[])
+    add_precision_flags(parser)
     add_net_flags(parser)
 
 
 def run(flags: Namespace) -> None:
     start_as_caffe(flags)
-    net = Net(flags.model, Phase.Value(flags.phase), flags.level, flags.stage)
+    phase = Phase.Value(flags.phase or ("TRAIN" if flags.precision in TRAINABLE else "TEST"))
+    net = Net(flags.model, phase, flags.level, flags.stage, **precision_options(flags, *flags.weights))
     if flags.weights:
         net.copy_from(*flags.weights)
     logger.info("*** Benchmark begins ***")
@@ -45,18 +60,21 @@ def run(flags: Namespace) -> None:
     logger.info("*** Benchmark ends ***")
     for direction, timing in passes.items():
         if timing.steps:
-            _print_steps(f"Steps of the {direction} pass", timing)
+            _print_steps(f"Steps of the {direction} pass", timing, "f64" if net.precision == "f64" else "f32")
 
 
-def _print_steps(title: str, timing: Timing) -> None:
+def _print_steps(title: str, timing: Timing, floats: str) -> None:
+    """A product multiplies `floats`, unless its algorithm starts with the narrow type of its instructions."""
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
 
-    words = [Column(header, overflow="fold") for header in ("Layers", "Algorithm")]
+    words = [Column(header, overflow="fold") for header in ("Layers", "Algorithm", "Type")]
     numbers = [Column(header, justify="right") for header in ("ms", "Share", "GFLOP/s")]
     table, total = Table(*words, *numbers, title=title, box=box.SIMPLE_HEAD), sum(s.seconds for s in timing.steps)
     for layers, algorithm, multiply_adds, seconds in timing.steps:
         speed = f"{2e-9 * multiply_adds / seconds:.0f}" if multiply_adds else ""
-        table.add_row(", ".join(layers), algorithm, f"{1000 * seconds:.3f}", f"{seconds / total:.0%}", speed)
+        kind, _, rest = algorithm.partition(" ")
+        how = (rest, kind) if kind in {e.name for e in ELEMENTS} else (algorithm, floats if multiply_adds else "")
+        table.add_row(", ".join(layers), *how, f"{1000 * seconds:.3f}", f"{seconds / total:.0%}", speed)
     Console(markup=False, emoji=False, highlight=False).print(table)

@@ -40,6 +40,7 @@ def configure(parser: Parser) -> None:
     for name, effect in ("sigint", "stop"), ("sighup", "snapshot"):
         purpose = f"what {name.upper()} does"
         parser.flag(f"{name}_effect", "|".join(EFFECTS), purpose, type=str.lower, choices=EFFECTS, default=effect)
+    parser.flag("precision", "f32|f64", "the type to train in", type=str.lower, default="f32")
     add_net_flags(parser)
 
 
@@ -76,7 +77,7 @@ def _train(flags: Namespace) -> None:
         param.weights[:] = flags.weights
     for weights in param.weights:
         logger.info(f"Finetuning from {weights}")
-    solver = get_solver(param)
+    solver = get_solver(param, precision=flags.precision)
     if flags.snapshot:
         logger.info(f"Resuming from {flags.snapshot}")
         solver.restore(flags.snapshot)

@@ -109,6 +109,11 @@ class Blob:
         self.reshape(*array.shape)
         self.data_storage.put(Value(Memory.of(array, self.data_storage.double)), array.size)
 
+    def make_double(self) -> None:
+        """Hold the data and the diff as 64-bit floats from now on."""
+        self.data_storage.make_double()
+        self.diff_storage.make_double()
+
     def defer(self, make: Callable[[], Array]) -> None:
         """Let the data be `make()`, which is not called if something else overwrites the data first."""
         self.data_storage.put(_Deferred(make, self.data_storage.double), self.count)
@@ -152,4 +157,5 @@ class Blob:
             self.diff_storage.assign(self.shape, stored.diff.reshape(self.shape))
 
     def to_proto(self, write_diff: bool = False, into: BlobProto | None = None) -> BlobProto:
-        return encode_blob(self.peek(), self.peek(diff=True) if write_diff else None, into)
+        diff = self.peek(diff=True) if write_diff else None
+        return encode_blob(self.peek(), diff, into, double=self.data_storage.double)

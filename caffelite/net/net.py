@@ -19,9 +19,9 @@ from caffelite.net import weights as stored_weights
 from caffelite.net.batches import Batches
 from caffelite.net.hooks import Hook, Hooks
 from caffelite.net.pickling import Pickled
-from caffelite.net.precision import FLOATS, INTEGERS, Scales, apply_precision
+from caffelite.net.precision import INTEGERS, TRAINABLE, Scales, apply_precision
 from caffelite.net.runner import Runner
-from caffelite.net.scales_file import beside, read_scales
+from caffelite.net.scales_file import default_scales, read_scales
 from caffelite.net.structure import Structure
 from caffelite.net.wiring import Wiring
 from caffelite.proto import NetDefinition, hdf5, read_net, read_weights, write_binary
@@ -62,9 +62,7 @@ class Net(Structure):
         state = NetState(phase=Phase.ValueType(phase), level=level or 0)
         state.stage.extend([*definition.param.state.stage, *([stages] if isinstance(stages, str) else stages or ())])
 
-        if scales is None and precision in INTEGERS and isinstance(weights, str | os.PathLike):
-            scales = beside(weights)
-        self.precision = precision
+        self.precision, scales = precision, scales or default_scales(precision, weights)
         self.scales = read_scales(scales) if isinstance(scales, str | os.PathLike) else scales
         self._start(Wiring(definition, state))
         if weights is not None:
@@ -75,7 +73,7 @@ class Net(Structure):
     @property
     def is_narrow(self) -> bool:
         """Whether it computes in fewer than 32 bits, and so only forward."""
-        return self.precision in FLOATS or self.precision in INTEGERS
+        return self.precision not in TRAINABLE
 
     def __getstate__(self) -> tuple[Pickled, dict[str, Any]]:
         """For pickle and deepcopy. Attributes that a subclass or a user added go along, but hooks do not."""

@@ -17,6 +17,7 @@ from caffelite.net.site import Site, Version
 from caffelite.net.wiring import Wiring
 
 PRECISIONS = "f64", "f32", "bf16", "f16", "int8", "int16"
+TRAINABLE = "f32", "f64"
 FLOATS = {"bf16": BF16, "f16": F16}
 INTEGERS = {"int8": BIASED8, "int16": INT16}
 _ADVICE = "Run `caffelite quantize` on this net and its weights."

@@ -7,7 +7,7 @@ from typing import Any
 
 from caffelite.errors import FileError, FormatError, blaming, did_you_mean
 from caffelite.files import StrPath, describe, write_bytes
-from caffelite.net.precision import Scales
+from caffelite.net.precision import INTEGERS, Scales
 from caffelite.text import read_lines
 
 VERSION = 1
@@ -23,7 +23,14 @@ _LARGEST = 3.4e38
 
 def beside(weights: StrPath) -> Path:
     """Where a caffemodel's scales are by default."""
-    return Path(weights).with_suffix(".scales.toml")
+    path = Path(weights)
+    return path.parent / f"{path.stem}.scales.toml"
+
+
+def default_scales(precision: str, *weights: StrPath | bytes | None) -> Path | None:
+    """The file beside the first caffemodel that is a file, if the precision needs scales."""
+    paths = [beside(source) for source in weights if isinstance(source, str | os.PathLike)]
+    return paths[0] if paths and precision in INTEGERS else None
 
 
 def write_scales(path: StrPath, scales: Scales) -> None:

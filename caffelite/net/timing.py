@@ -22,12 +22,12 @@ class Timing(NamedTuple):
 
 
 def time_net(net: Net, iterations: int) -> tuple[Timing, Timing]:
-    """Time the forward pass, and a backward pass that stores the gradients of the parameters and inputs."""
+    """Time the forward pass, and unless the net is narrow a backward pass that stores all learned and input diffs."""
     wiring, runner = net.wiring, net.runner
     wanted = [parameter.blob for parameter in wiring.parameters] + [net.blobs[name] for name in net.inputs]
     whole = runner.prepare(wiring.forward(), wiring.sites)
     runner.run(whole)
-    forward, backward = whole.calls, runner.prepare(wiring.backward(wanted=wanted)).calls
+    forward, backward = whole.calls, [] if net.is_narrow else runner.prepare(wiring.backward(wanted=wanted)).calls
     rounds = [(_time_each(forward), _time_each(backward)) for _ in range(_WARM_UP + iterations)][_WARM_UP:]
 
     sites = wiring.sites

@@ -18,7 +18,10 @@ _MAX_AXES = 32
 
 @dataclass(frozen=True, eq=False)
 class StoredBlob:
-    """A blob as a file holds it. Its arrays may be read-only, unaligned views on the file's bytes."""
+    """A blob as a file holds it. Its arrays may be read-only, unaligned views on the file's bytes.
+
+    They are float64 if they were stored so.
+    """
 
     data: NDArray[np.float32]
     diff: NDArray[np.float32] | None = None
@@ -41,22 +44,26 @@ def decode_blob(proto: BlobProto, values: NDArray[Any] | None = None) -> StoredB
     """The arrays in `proto`. If its data was taken out beforehand, `values` is that data."""
     legacy = any(field.name in _LEGACY_AXES for field, _ in proto.ListFields())
     shape = tuple(getattr(proto, axis) for axis in _LEGACY_AXES) if legacy else tuple(proto.shape.dim)
-    data = np.asarray((proto.double_data or proto.data) if values is None else values, np.float32)
-    diff = np.asarray(proto.double_diff or proto.diff, np.float32)
+    dtype: Any = np.float64 if proto.double_data else np.float32
+    data = np.asarray((proto.double_data or proto.data) if values is None else values, dtype)
+    diff = np.asarray(proto.double_diff or proto.diff, dtype)
     if not shape and not data.size:
         shape = (0,)  # Caffe saved a blob that was never shaped
     return StoredBlob(_shaped(data, shape), _shaped(diff, shape) if diff.size else None, legacy)
 
 
-def encode_blob(data: ArrayLike, diff: ArrayLike | None = None, into: BlobProto | None = None) -> BlobProto:
-    """Store the arrays as float32 in a new BlobProto, or in place of what `into` holds."""
+def encode_blob(
+    data: ArrayLike, diff: ArrayLike | None = None, into: BlobProto | None = None, *, double: bool = False
+) -> BlobProto:
+    """Store the arrays as float32, or as `double`, in a new BlobProto, or in place of what `into` holds."""
     proto = BlobProto() if into is None else into
     proto.Clear()
     proto.shape.dim.extend(np.shape(data))
-    for number, array in (BlobProto.DATA_FIELD_NUMBER, data), (BlobProto.DIFF_FIELD_NUMBER, diff):
+    for name, array in ("data", data), ("diff", diff):
         if array is not None:
+            number = BlobProto.DESCRIPTOR.fields_by_name["double_" * double + name].number
             # Merging an encoded field is a memcpy, whereas `extend` makes a Python float of each value.
-            proto.MergeFromString(wire.sized_field(number, np.asarray(array, "<f4").ravel().data))
+            proto.MergeFromString(wire.sized_field(number, np.asarray(array, "<f8" if double else "<f4").ravel().data))
     return proto
 
 

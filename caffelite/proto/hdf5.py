@@ -33,7 +33,7 @@ def read_weights(content: memoryview, origin: str) -> list[StoredLayer]:
     def visit(path: str, item: Any) -> None:
         if hasattr(item, "dtype"):
             name, _, number = path.rpartition("/")
-            layers[name][int(number)] = StoredBlob(np.asarray(item[()], np.float32))
+            layers[name][int(number)] = StoredBlob(np.asarray(item[()], "=f8" if _is_double(item) else "=f4"))
 
     with _reading(content, origin, NetParameter) as file:
         file["data"].visititems(visit)
@@ -70,7 +70,7 @@ def read_state(content: bytes, origin: str) -> SolverState:
         if "learned_net" in file:
             state.learned_net = os.fsdecode(file["learned_net"][()])
         for dataset in _in_order(file["history"]):
-            encode_blob(dataset[()], into=state.history.add())
+            encode_blob(dataset[()], into=state.history.add(), double=_is_double(dataset))
         for dataset in _in_order(file.get("layer_state", ())):
             owner = {field: dataset.attrs[field] for field in _OWNER}
             state.layer_state.add(**owner, value=dataset[()].tolist())
@@ -88,6 +88,10 @@ def write_state(path: StrPath, state: SolverState) -> None:
         for number, layer in enumerate(state.layer_state):
             owner = {field: getattr(layer, field) for field in _OWNER}
             layers.create_dataset(str(number), data=np.array(layer.value)).attrs.update(owner)
+
+
+def _is_double(dataset: Any) -> bool:
+    return bool(dataset.dtype == np.float64)
 
 
 def _in_order(group: Any) -> list[Any]:

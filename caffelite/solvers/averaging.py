@@ -21,6 +21,9 @@ class Averaging:
     def __init__(self, parameters: Iterable[Parameter], ranks: Ranks) -> None:
         learned = [parameter.blob for parameter in parameters if parameter.spec.lr_mult]
         self._buckets = {Blob(sum(blob.count for blob in blobs)): blobs for blobs in _buckets(reversed(learned))}
+        for bucket, blobs in self._buckets.items():
+            if blobs[0].data_storage.double:
+                bucket.data_storage.make_double()
         self._ranks = ranks
         self._courier = ThreadPoolExecutor(1, "caffelite-reduce")  # MPI moves data only while a thread is inside it
         self._sent: list[tuple[Blob, Future[Array]]] = []
@@ -39,7 +42,7 @@ class Averaging:
         self._sent.append((bucket, self._courier.submit(self._sum, share)))
 
     def _sum(self, share: Array) -> Array:
-        total = np.asarray(Memory.empty(share.size))
+        total = np.asarray(Memory.empty(share.nbytes // 4)).view(share.dtype)
         self._ranks.sum(share, total)
         return total
 

@@ -30,19 +30,19 @@ def load_definition(source: Source) -> SolverParameter:
     return param
 
 
-def build_nets(param: SolverParameter, ranks: Ranks) -> tuple[Net, list[Net]]:
+def build_nets(param: SolverParameter, ranks: Ranks, precision: str = "f32") -> tuple[Net, list[Net]]:
     """The train net, and the test nets, which use its very weights. All start from the definition's `weights`.
 
     Ranks other than the first get only a train net, whose weights are still to come.
     """
     train = _read(*_given(param, *_TRAIN_NETS))
-    net = _build(train, TRAIN, param.train_state)
+    net = _build(train, TRAIN, param.train_state, precision)
     if ranks.rank:
         return net, []
     tests = [*map(_read, param.test_net_param), *map(_read, param.test_net)]
     tests += [train] * (len(param.test_iter) - len(tests))
     states = list(param.test_state) or [NetState()] * len(tests)
-    test_nets = [_build(test, TEST, state) for test, state in zip(tests, states, strict=True)]
+    test_nets = [_build(test, TEST, state, precision) for test, state in zip(tests, states, strict=True)]
     for test_net in test_nets:
         test_net.share_with(net)
     if weights := [path.strip() for entry in param.weights for path in entry.split(",") if path.strip()]:
@@ -80,8 +80,8 @@ def _read(source: str | NetParameter) -> NetDefinition:
     return read_net(Path(source) if isinstance(source, str) else source)
 
 
-def _build(definition: NetDefinition, phase: Phase.ValueType, solvers_state: NetState) -> Net:
+def _build(definition: NetDefinition, phase: Phase.ValueType, solvers_state: NetState, precision: str) -> Net:
     state = NetState(phase=phase)
     state.MergeFrom(definition.param.state)
     state.MergeFrom(solvers_state)
-    return Net(definition, state.phase, state.level, solvers_state.stage)
+    return Net(definition, state.phase, state.level, solvers_state.stage, precision=precision)

@@ -18,6 +18,7 @@ from caffelite.errors import DefinitionError, DivergenceError, did_you_mean
 from caffelite.files import StrPath
 from caffelite.log import logger
 from caffelite.net import Net, debug_info, scores
+from caffelite.net.precision import TRAINABLE
 from caffelite.net.runner import Run
 from caffelite.proto.caffe_pb2 import LayerState, SolverParameter
 from caffelite.solvers import rates, snapshots
@@ -55,7 +56,9 @@ class Solver:
         if type:
             cls.type, _registry[type] = type, cls
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, precision: str = "f32") -> None:
+        if precision not in TRAINABLE:
+            raise DefinitionError(f"Training is in f32 or f64, not '{precision}'. Fewer bits are for a trained net.")
         self.param = param = load_definition(source)
         if param.HasField("solver_mode") and param.solver_mode == SolverParameter.GPU:
             device.set_mode_gpu()
@@ -65,7 +68,7 @@ class Solver:
             rng.set_random_seed(param.random_seed)
         elif ranks.count > 1:  # they must shuffle alike
             rng.set_random_seed(ranks.from_first(rng.new_key))
-        self.net, self.test_nets = build_nets(param, ranks)
+        self.net, self.test_nets = build_nets(param, ranks, precision)
         self.broadcast_weights()
         if param.snapshot:
             snapshots.check_writable(self)
@@ -76,6 +79,9 @@ class Solver:
         """Functions to call after each iteration."""
         self._update = Update(param, self.net.wiring.parameters, self.rule, self.histories)
         self.history = self._update.history
+        if precision == "f64":
+            for blob in self._update.rate, *self.history:
+                blob.data_storage.make_double()
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
         self._batches: dict[tuple[object, ...], Run] = {}
         self._updating = Traced("update", "", self._update.trace, self._set_rate)
@@ -321,10 +327,10 @@ class Solver:
             logger.info(f"    Train net output #{index}: {line}")
 
 
-def get_solver(source: Source) -> Solver:
+def get_solver(source: Source, *, precision: str = "f32") -> Solver:
     """A solver of the `type` that its definition names."""
     param = load_definition(source)
     if param.type not in _registry:
         hint = did_you_mean(param.type, _registry) or f" The known types are: {', '.join(_registry)}."
         raise DefinitionError(f"Unknown solver type: {param.type}.{hint}")
-    return _registry[param.type](param)
+    return _registry[param.type](param, precision=precision)

@@ -12,6 +12,7 @@ import pytest
 import caffelite
 from caffelite import Blob, Net
 from caffelite.layers import create_layer
+from caffelite.net.calibration import calibrate
 from tests.engine.running import assert_near
 
 
@@ -46,9 +47,17 @@ NET = "\n".join(
 )
 
 
-def new_net():
+NARROW = "bf16", "f16", "int8", "int16"
+
+
+def new_net(precision="f32"):
     caffelite.set_random_seed(0)
-    net = Net(NET, caffelite.TEST)
+    scales = None
+    if precision.startswith("int"):
+        exact = new_net()
+        scales = calibrate(NET, exact.to_proto().SerializeToString(), [{"x": exact.blobs["x"].data}])
+        caffelite.set_random_seed(0)
+    net = Net(NET, caffelite.TEST, precision=precision, scales=scales)
     for blob, value in zip(net.params["norm"], (0.3, 1.5, 2), strict=True):
         blob.data[...] = value
     net.blobs["x"].data[...] = np.random.default_rng(0).standard_normal((2, 3, 6, 6))
@@ -97,9 +106,9 @@ class Unfused:
             self.data[name] = array.reshape(len(array), -1) if name == "flat" else array
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_any_script_sees_what_caffe_would_show(seed):
-    random, net = np.random.default_rng(seed), new_net()
+@pytest.mark.parametrize(("seed", "precision"), [*((seed, "f32") for seed in range(12)), (12, "f64"), (13, "f64")])
+def test_any_script_sees_what_caffe_would_show(seed, precision):
+    random, net = np.random.default_rng(seed), new_net(precision)
     model, held, results = Unfused(net), {}, []
     names = [layer.name for layer in net.layers]
 
@@ -178,6 +187,38 @@ def test_looking_changes_no_bit_of_any_result(look):
 
     for quiet, watched in zip(run(False), run(True), strict=True):
         np.testing.assert_array_equal(quiet, watched)
+
+
+@pytest.mark.parametrize("precision", NARROW)
+class TestInFewerBits:
+    def test_a_blob_that_is_read_late_is_the_one_that_the_pass_had(self, precision):
+        eager, lazy = new_net(precision), new_net(precision)
+        expected = eager.forward(list(eager.blobs))
+        lazy.forward()
+        lazy.blobs["x"].data[...] = lazy.params["b"][0].data[...] = 0  # too late for that pass
+        for name in list(lazy.blobs)[1:]:
+            assert lazy.blobs[name].data.dtype == np.float32
+            np.testing.assert_array_equal(lazy.blobs[name].data, expected[name], name)
+
+    @pytest.mark.parametrize("start", ["b", "sum", "d", "both", "pool", "y"])
+    def test_a_pass_in_two_parts_gives_the_same(self, precision, start):
+        net = new_net(precision)
+        whole = net.forward()["y"]
+        assert_near(net.forward(start=start)["y"], whole, 1e-6)
+
+    def test_writes_are_seen_and_held_arrays_follow(self, precision):
+        net, fresh = new_net(precision), new_net(precision)
+        before = net.forward()["y"]
+        weights, held = net.params["d"][0].data, net.blobs["both"].data
+        net.forward()
+        weights[0] *= -1
+        fresh.params["d"][0].data[0] *= -1
+        after, expected = net.forward()["y"], fresh.forward(["both"])
+        assert not np.array_equal(after, before)
+        np.testing.assert_array_equal(after, expected["y"])
+        np.testing.assert_array_equal(held, expected["both"])
+        held[...] = 0
+        assert not net.forward(start="pool")["y"].any()
 
 
 def test_a_blob_is_stored_only_while_it_is_being_read():

@@ -6,6 +6,8 @@ from caffelite.formats.darknet.cfg import read_cfg
 from caffelite.formats.darknet.darknet import Darknet
 from caffelite.formats.darknet.robodnn import RoboDNN, is_robodnn
 from caffelite.net import Net
+from caffelite.net.precision import Scales
+from caffelite.net.scales_file import default_scales
 from caffelite.proto.caffe_pb2 import NetParameter
 
 DIALECTS = {"darknet": Darknet, "robodnn": RoboDNN}
@@ -33,9 +35,17 @@ def translate_darknet(
     return translator.net
 
 
-def read_darknet(cfg: StrPath | bytes, weights: StrPath | bytes | None, dialect: str = "darknet") -> Net:
+def read_darknet(
+    cfg: StrPath | bytes,
+    weights: StrPath | bytes | None,
+    dialect: str = "darknet",
+    *,
+    precision: str = "f32",
+    scales: Scales | StrPath | None = None,
+) -> Net:
     """A net to test with, as `translate_darknet` defines it. Its input is "data", and every blob has a batch axis."""
-    return Net(translate_darknet(cfg, weights, dialect, squeeze=False))
+    definition = translate_darknet(cfg, weights, dialect, squeeze=False)
+    return Net(definition, precision=precision, scales=scales or default_scales(precision, weights))
 
 
 def _read(source: StrPath | bytes, nickname: str) -> tuple[bytes, str]:

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from caffelite.engine import Shape
+from caffelite.errors import DefinitionError
 from caffelite.extras import require
 from caffelite.files import StrPath, write_bytes
 from caffelite.net import Net
@@ -26,6 +27,10 @@ def export_onnx(net: Net, path: StrPath, *, dynamic: bool = True, check: bool = 
     Batch, height and width are `dynamic` as far as the net allows. With `check`, and ONNX Runtime installed, a model
     that does not give the net's results is an error and is not written. The net itself stays as it is.
     """
+    if net.precision != "f32":
+        raise DefinitionError(
+            f"ONNX export writes f32, but the net is in {net.precision}: build it without a precision"
+        )
     require("onnx", "onnx")
     from caffelite.formats.onnx.check import compare
     from caffelite.formats.onnx.model import Model

@@ -88,7 +88,6 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
     """
 
     param: PoolingParameter
-    narrows = "by itself"
 
     @property
     def only_picks(self) -> bool:
@@ -98,8 +97,7 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
 
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         super().setup(bottom, top)
-        if len(top) > 1:
-            self.narrows = ""  # the mask holds indices
+        self.narrows = "" if len(top) > 1 else "by itself"  # a mask holds indices
 
     def value(self, x: Tensor) -> list[Tensor]:
         size = self.image_size(x)
