@@ -8,7 +8,22 @@ from numpy.typing import NDArray
 
 from caffelite.engine import Array, Blob, Shape
 from caffelite.errors import DataError, DefinitionError, ShapeError
-from caffelite.jit import Bits, Index, Int, Lanes, Var, Vec, View, Words, grid, loop, maximum, vectors
+from caffelite.jit import (
+    Bits,
+    Index,
+    Int,
+    Lanes,
+    Var,
+    Vec,
+    View,
+    Words,
+    current_target,
+    grid,
+    loop,
+    maximum,
+    using,
+    vectors,
+)
 from caffelite.jit.direct import call_alone
 from caffelite.jit.words import pointer_to
 from caffelite.layers.base import Layer
@@ -38,8 +53,9 @@ class RegionPooler(Layer, bottoms=2, tops=1):
         top[0].reshape(bottom[1].shape[0], *self.item_shape(image_shape(bottom[0].shape)[1]))
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        y = np.empty(top[0].shape, np.float32)
-        self._call(_pool, bottom, y.shape, self._pixels(bottom[0].data, y.shape), y)
+        x = self._pixels(bottom[0].data, top[0].shape)
+        y = np.empty(top[0].shape, x.dtype)
+        self._call(_pool, bottom, y.shape, x, y)
         top[0].adopt(y)
 
     def backward(self, top: Sequence[Blob], propagate_down: Sequence[bool], bottom: Sequence[Blob]) -> None:
@@ -48,7 +64,8 @@ class RegionPooler(Layer, bottoms=2, tops=1):
         if propagate_down[0]:
             x = self._pixels(bottom[0].data, top[0].shape)
             dx = np.zeros_like(x)
-            self._call(_unpool, bottom, top[0].shape, x, top[0].data, dx, top[0].diff)
+            y, dy = np.asarray(top[0].data, x.dtype), np.asarray(top[0].diff, x.dtype)
+            self._call(_unpool, bottom, y.shape, x, y, dx, dy)
             bottom[0].diff[...] = dx.transpose(0, 4, 1, 2, 3).reshape(bottom[0].shape)
 
     def _pixels(self, x: Array, pooled: Shape) -> Array:
@@ -60,7 +77,8 @@ class RegionPooler(Layer, bottoms=2, tops=1):
         regions, channels, down, across = pooled
         bins = self._bins(bottom[1].data.reshape(regions, 5), bottom[0].shape, down, across)
         sizes = regions, down * across, channels, *bottom[0].shape[2:]
-        call_alone(kernel, (self.position_sensitive,), *sizes, bins.ctypes.data, *(x.ctypes.data for x in arrays))
+        with using(current_target().doubled() if bottom[0].data_storage.double else current_target()):
+            call_alone(kernel, (self.position_sensitive,), *sizes, bins.ctypes.data, *(x.ctypes.data for x in arrays))
 
     def _bins(self, regions: Array, shape: Shape, down: int, across: int) -> NDArray[np.int64]:
         """(region, bin, [image, left, top, right, bottom]), all within the map."""
