@@ -5,7 +5,7 @@ import pytest
 
 import caffelite
 from caffelite.db import BACKENDS
-from caffelite.jit import available_targets, using
+from caffelite.testing.fixtures import check_layer, number_format, target  # noqa: F401
 
 
 @pytest.fixture(params=BACKENDS)
@@ -21,13 +21,6 @@ def corpus():
     if not folder:
         pytest.skip("CAFFELITE_CORPUS does not name a folder of other people's Caffe files")
     return Path(folder)
-
-
-@pytest.fixture(params=available_targets(), ids=lambda target: f"{target.bits}bit")
-def target(request):
-    """Runs the test once per vector width that this CPU can execute."""
-    with using(request.param) as chosen:
-        yield chosen
 
 
 @pytest.fixture(autouse=True)

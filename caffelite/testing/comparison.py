@@ -1,6 +1,7 @@
 """Comparing arrays within a tolerance that has a name and a reason."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +16,11 @@ class Tolerance:
     absolute: float = 0.0
     relative: float = 0.0
     of_peak: float = 0.0
+    mismatches: float = 0.0
+    """The fraction of the elements that may be off by more, as long as they are finite."""
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {value:.3g}" for name, value in vars(self).items() if value) or "none"
 
 
 EXACT = Tolerance()
@@ -29,22 +35,62 @@ WHOLE_NET = Tolerance(of_peak=1e-4)
 """A blob deep in a net, against another float32 implementation."""
 
 
-def assert_close(actual: ArrayLike, expected: ArrayLike, tolerance: Tolerance, what: str = "the result") -> None:
-    """Shapes must be equal. Whatever the tolerance, a NaN matches nothing and an infinity only itself."""
-    __tracebackhide__ = True
+@dataclass(frozen=True)
+class Difference:
+    """How far an array is from the expected one."""
+
+    largest: float
+    """The largest error, as a share of the largest expected size."""
+    rms: float
+    """The root mean square of the errors, as a share of that of the expected values."""
+    wrong: int
+    """How many elements are beyond the tolerance."""
+    complaint: str
+    """Empty if the array passes. Otherwise the rest of a sentence about it, with the count and the worst places."""
+
+
+def difference(
+    actual: ArrayLike, expected: ArrayLike, tolerance: Tolerance, *, valid: Any = ..., infinities: bool = False
+) -> Difference:
+    """Compare the elements that `valid` picks: any NumPy index, such as `np.s_[..., 1:-1, 1:-1]` or a mask.
+
+    No tolerance excuses a value that is not finite. With `infinities`, an infinity passes where the same is expected.
+    """
     got, want = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     if got.shape != want.shape:
-        raise AssertionError(f"{what} has shape {got.shape}, but {want.shape} is expected")
-    size = np.where(np.isfinite(want), abs(want), 0)
-    allowed = tolerance.absolute + tolerance.relative * size + tolerance.of_peak * size.max(initial=0)
-    with np.errstate(invalid="ignore"):
-        error = np.where(got == want, 0, abs(got - want))
-        wrong = np.flatnonzero(~(np.isfinite(error) & (error <= allowed)))
-        excess = np.ravel(error - allowed)
-    if wrong.size:
+        return Difference(np.inf, np.inf, got.size, f"has shape {got.shape}, but {want.shape} is expected")
+    counted = np.zeros(got.shape, bool)
+    counted[valid] = True
+    if got.size and not counted.any():
+        raise ValueError(f"the valid region holds no element of an array of shape {got.shape}")
+    x, y = got[counted], want[counted]
+    size = np.where(np.isfinite(y), abs(y), 0)
+    peak = size.max(initial=0)
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = np.where((x == y) & infinities, 0, abs(x - y))
+        excess = error - (tolerance.absolute + tolerance.relative * size + tolerance.of_peak * peak)
+        wrong = np.flatnonzero(~np.isfinite(error) | (excess > 0))
+        shares = error.max(initial=0) / (peak or 1), np.linalg.norm(error) / (np.linalg.norm(size) or 1)
+    lines = []
+    if wrong.size > tolerance.mismatches * x.size or not np.isfinite(error).all():
+        lines.append(f"differs in {wrong.size} of {x.size} elements (tolerance: {tolerance}). The worst:")
         worst = wrong[np.argsort(excess[wrong])[::-1][:_PLACES_SHOWN]]
-        lines = [f"{what} differs in {wrong.size} of {got.size} elements by more than {tolerance}. The worst:"]
-        for flat in worst:
+        for n, flat in zip(worst, np.flatnonzero(counted)[worst], strict=True):
             place = [int(index) for index in np.unravel_index(flat, got.shape)]
-            lines.append(f"  at {place}: {got.flat[flat]:.8g}, expected {want.flat[flat]:.8g}")
-        raise AssertionError("\n".join(lines))
+            lines.append(f"  at {place}: {x[n]:.10g}, expected {y[n]:.10g}")
+    return Difference(float(shares[0]), float(shares[1]), wrong.size, "\n".join(lines))
+
+
+def assert_close(
+    actual: ArrayLike,
+    expected: ArrayLike,
+    tolerance: Tolerance,
+    what: str = "the result",
+    *,
+    valid: Any = ...,
+    infinities: bool = False,
+) -> None:
+    """Raise AssertionError unless the shapes are equal and the elements close, as `difference` judges them."""
+    __tracebackhide__ = True
+    if complaint := difference(actual, expected, tolerance, valid=valid, infinities=infinities).complaint:
+        raise AssertionError(f"{what} {complaint}")

@@ -1,6 +1,7 @@
 """Checking a layer's backward pass against differences of its forward pass."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,19 +15,32 @@ Doubles = NDArray[np.float64]
 _DIRECTIONS = 4
 _STENCIL = {-2: 1 / 12, -1: -8 / 12, 0: 0.0, 1: 8 / 12, 2: -1 / 12}
 """A central difference that is exact to fourth order, so that steps can be long enough to rise above rounding."""
+_SETTINGS = {"f32": (1e-2, 5e-3), "f64": (1e-5, 1e-8)}
+"""The step and the tolerance. In f64 the tolerance is below float32's rounding, so one such rounding fails it."""
 
 
 def check_gradients(
-    layer: Layer, bottom: Sequence[Blob], top: Sequence[Blob], *, step: float = 1e-2, tolerance: float = 5e-3
+    layer: Layer,
+    bottom: Sequence[Blob],
+    top: Sequence[Blob],
+    *,
+    precision: Literal["f32", "f64"] = "f32",
+    step: float | None = None,
+    tolerance: float | None = None,
 ) -> None:
     """Check a layer that is set up, at the values that its bottoms and parameters hold, or raise AssertionError.
 
     Each bottom that is no label and each parameter whose `lr_mult` is not 0 moves as a whole along a few random
     directions, so the number of passes does not depend on its size. Top elements that meet a kink on the way are left
     out. `tolerance` is a share of the typical slope. A backward pass that fails to overwrite the bottoms' diffs, or to
-    add to those of the parameters, is caught too.
+    add to those of the parameters, is caught too. With `precision="f64"` the check is exact to eight digits, and the
+    blobs hold 64-bit floats from then on.
     """
     __tracebackhide__ = True
+    step, tolerance = step or _SETTINGS[precision][0], tolerance or _SETTINGS[precision][1]
+    if precision == "f64":
+        for blob in (*bottom, *top, *layer.blobs):
+            blob.make_double()
     probe, random = _Probe(layer, bottom, top), np.random.default_rng(0)
     frozen = [number for number, spec in enumerate(layer.layer_param.param) if spec.lr_mult == 0]
     checked = {f"bottom {n}": blob for n, blob in enumerate(bottom) if n not in layer.labels}

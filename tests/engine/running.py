@@ -3,6 +3,7 @@
 import numpy as np
 
 from caffelite.engine import Blob, Pass, Traced, Workspace, gradients
+from caffelite.testing import Tolerance, assert_close
 
 
 def as_pass(function, arrays, *, learned=(), channels_last=False):
@@ -44,5 +45,5 @@ def steps(function, *arrays, **options):
 
 def assert_near(actual, expected, tolerance=1e-5):
     """Within `tolerance` of the largest expected value."""
-    assert actual.shape == np.shape(expected)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max(initial=0))
+    __tracebackhide__ = True
+    assert_close(actual, expected, Tolerance(of_peak=tolerance))

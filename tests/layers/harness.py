@@ -90,7 +90,7 @@ class Suite:
         expected = self.reference(run.layer, *run.inputs())
         expected = expected[: len(run.top)] if isinstance(expected, list) else [expected]
         for number, (top, wanted) in enumerate(zip(run.forward(), expected, strict=True)):
-            assert_close(top, wanted, self.tolerance, f"top {number}")
+            assert_close(top, wanted, self.tolerance, f"top {number}", infinities=True)
 
     def test_forward_matches_the_reference(self, case, target):
         self.check_forward(self.build(case))

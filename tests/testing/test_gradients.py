@@ -23,17 +23,22 @@ class Bent(Layer):
 
     def backward(self, top, propagate_down, bottom):
         (x,), (w,), dy = bottom, self.blobs, top[0].diff
-        dx = dy * w.data * np.sign(x.data) * {"5% off": 1.05, "NaN": np.nan}.get(self.fault, 1)
+        dx = (
+            dy
+            * w.data
+            * np.sign(x.data)
+            * {"5% off": 1.05, "a millionth off": 1 + 1e-6, "NaN": np.nan}.get(self.fault, 1)
+        )
         if self.fault == "last element":
             dx[-1] = 0
         x.diff[...] = dx + (self.fault == "adds") * x.diff
         w.diff[...] = np.vdot(dy, abs(x.data)) + (self.fault != "overwrites") * w.diff
 
 
-def check(fault, size=300):
+def check(fault, size=300, precision="f32"):
     layer, bottom = Bent(fault), [Blob(size)]
     bottom[0].data[...] = values = np.linspace(-1, 1, size, dtype=np.float32)
-    check_gradients(layer, bottom, [Blob()])
+    check_gradients(layer, bottom, [Blob()], precision=precision)
     return layer, bottom[0].data - values
 
 
@@ -59,3 +64,10 @@ def test_a_right_layer_passes_despite_its_kink_in_few_passes_and_is_left_as_it_w
 def test_a_fault_is_caught(fault, complaint):
     with pytest.raises(AssertionError, match=complaint):
         check(fault)
+
+
+def test_only_f64_sees_a_tiny_fault():
+    check(None, precision="f64")
+    check("a millionth off")
+    with pytest.raises(AssertionError, match="directions of bottom 0"):
+        check("a millionth off", precision="f64")

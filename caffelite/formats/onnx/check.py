@@ -90,6 +90,6 @@ def _run(model: Model, session: Any, net: Net) -> float:
 def _difference(actual: Array, expected: Array, name: str) -> float:
     if actual.shape == (1, *expected.shape):  # Region drops the axis of a single image, but a model's rank is fixed
         actual = actual[0]
-    assert_close(actual, expected, WHOLE_NET, f"'{name}'")
+    assert_close(actual, expected, WHOLE_NET, f"'{name}'", infinities=True)
     finite = np.isfinite(expected)
     return float(abs(actual[finite] - expected[finite]).max(initial=0) / (abs(expected[finite]).max(initial=0) or 1))
