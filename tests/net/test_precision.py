@@ -12,6 +12,7 @@ from caffelite.cli import main
 from caffelite.errors import CaffeError, DataError, DefinitionError, FileError, FormatError, WeightsError
 from caffelite.formats import export_onnx
 from caffelite.net.calibration import calibrate
+from caffelite.net.precision import Scales
 from caffelite.net.scales_file import read_scales, write_scales
 from caffelite.proto import read_weights
 
@@ -118,6 +119,23 @@ def test_layers_can_be_put_in_float_after_calibration(scales):
     actual = net.forward(["conv", "ip"], data=X)
     np.testing.assert_array_equal(actual["conv"], exact["conv"])
     assert not np.array_equal(actual["ip"], exact["ip"])
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        'type: "InnerProduct" inner_product_param { num_output: 1 }',
+        'type: "InnerProduct" inner_product_param { num_output: 1 transpose: true }',
+        'type: "Convolution" convolution_param { num_output: 1 kernel_size: 8 }',
+        'type: "Convolution" convolution_param { num_output: 1 kernel_size: 8 axis: 2 }',
+    ],
+)
+def test_integer_products_round_their_weights(product):
+    definition = f'{INPUT} layer {{ name: "y" bottom: "data" top: "y" {product} }}'
+    net = Net(definition, precision="int8", scales=Scales({"data": (0, 1), "y": (0, 2.55)}))
+    weights = net.params["y"][0].data.reshape(-1)
+    weights[0], weights[1:] = 1, 0.003  # the others are under half a step
+    np.testing.assert_allclose(net.forward(data=np.ones_like(X))["y"], 1, rtol=1e-6)
 
 
 def test_a_pooling_mask_is_not_rounded():

@@ -27,7 +27,7 @@ def test_legacy_axes_and_doubles_win():
     blob = decode_blob(
         BlobProto(num=1, channels=1, height=1, width=2, shape={"dim": [9]}, data=[0], double_data=[1, 2])
     )
-    assert_array_equal(blob.data, np.float32([[[[1, 2]]]]), strict=True)
+    assert_array_equal(blob.data, np.float64([[[[1, 2]]]]), strict=True)
     assert blob.legacy and blob.diff is None
 
 

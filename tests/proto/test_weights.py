@@ -36,11 +36,11 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("content", MODELS.values(), ids=MODELS)
-def test_names_and_blobs(content):
-    (layer,) = read_weights(content)
+@pytest.mark.parametrize("kind", MODELS)
+def test_names_and_blobs(kind):
+    (layer,) = read_weights(MODELS[kind])
     assert layer.name == "a"
-    assert_array_equal(layer.blobs[0].data, VALUES, strict=True)
+    assert_array_equal(layer.blobs[0].data, VALUES.astype("f8" if kind == "doubles" else "f4"), strict=True)
 
 
 def test_order_duplicates_and_diffs_are_kept(tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
+from caffelite.engine.ops.narrowing import kept_quantized
 from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last, plain
 from caffelite.kernels.window import Window
 
@@ -69,5 +70,5 @@ class WeightGradient(Op):
 def linear(x: Tensor, weights: Tensor, *, transposed: bool = False) -> Tensor:
     """x Wᵀ, or x W if the weights are `transposed`, on the last axis of x."""
     *outer, depth = x.shape
-    y = (TransposedConvolution if transposed else Convolution)()(x.reshape(prod(outer), depth), weights)
+    y = (TransposedConvolution if transposed else Convolution)()(kept_quantized(x.reshape(prod(outer), depth)), weights)
     return y.reshape(*outer, y.shape[1])

@@ -5,6 +5,7 @@ from math import prod
 
 from caffelite import engine
 from caffelite.engine import Shape, Tensor, Window, affine, canonical_axis
+from caffelite.engine.ops.narrowing import kept_quantized
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.layers.op_layer import Learned, OpLayer
 from caffelite.layers.vision.geometry import per_axis
@@ -66,7 +67,7 @@ class Convolution(OpLayer, type="Convolution", bottoms=(1, None), tops=(1, None)
             or weights.shape != (*self.weight_channels(channels), *taps)
         ):
             raise ShapeError(f"weights of shape {weights.shape} do not fit {channels} channels of size {tuple(space)}")
-        y = self.convolve(x.reshape(prod(x.shape[:axis]), channels, *space), weights)
+        y = self.convolve(kept_quantized(x.reshape(prod(x.shape[:axis]), channels, *space)), weights)
         if bias is not None:
             y = affine(y, shift=bias.reshape(y.shape[1]).aligned(1, y.ndim))
         return y.reshape(*x.shape[:axis], *y.shape[1:])
