@@ -2,13 +2,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/has-package
 	$(BIN)/caffelite demo
 
 test: .venv/has-test
 	$(BIN)/pytest -n auto
+
+# NETS are deploy prototxts to time besides LeNet.
+gpu: .venv/has-test .venv/has-gpu
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no GPU')"
+	$(BIN)/pytest -k "torch-cuda or test_gpu"
+	$(BIN)/python scripts/benchmark_gpu.py data/lenet_deploy.prototxt $(NETS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -23,6 +29,6 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/has-test .venv/has-dev: .venv/has-%: pyproject.toml | $(BIN)/pip
+.venv/has-test .venv/has-dev .venv/has-gpu: .venv/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

@@ -1,10 +1,13 @@
-"""Where this process runs, and its place among solvers. All runs on the CPU, so asking for a GPU gives a warning."""
+"""Where this process runs, and its place among solvers."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.util import find_spec
 from typing import NamedTuple, TypeVar
 
-from caffelite.errors import warn
+from caffelite.errors import CaffeError, warn
 
 Items = TypeVar("Items")
 
@@ -13,6 +16,9 @@ _LAUNCHERS = ("PMI_RANK", "PMI_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD
 _solver_rank, _solver_count = next(
     ([int(os.environ[name]) for name in names] for names in _LAUNCHERS if set(names) <= os.environ.keys()), [0, 1]
 )
+
+_gpu_mode, _chosen = False, ""
+_override: ContextVar[str | None] = ContextVar("gpu", default=None)
 
 
 class Share(NamedTuple):
@@ -36,15 +42,82 @@ def share(training: bool) -> Share:
 
 
 def set_mode_cpu() -> None:
-    """Run on the CPU, which is the default."""
+    """Run all nets on the CPU from their next pass on. This is the default."""
+    global _gpu_mode
+    _gpu_mode = False
 
 
 def set_mode_gpu() -> None:
-    warn("A GPU was asked for, but none is available to caffelite: running on the CPU.")
+    """Run all nets on the GPU from their next pass on. If there is none, warn."""
+    global _gpu_mode, _chosen
+    _chosen = chosen_gpu() or ""
+    _gpu_mode = bool(_chosen)
 
 
 def set_device(device: int) -> None:
-    set_mode_gpu()
+    """Choose the GPU by its number. As in Caffe, that does not change the mode."""
+    global _chosen
+    if names := gpus():
+        _chosen = gpu_numbered(device, names)
+
+
+def gpu_numbered(number: int, names: list[str]) -> str:
+    if not 0 <= number < len(names):
+        raise CaffeError(f"There is no GPU {number}. The GPUs are: {', '.join(map(str, range(len(names))))}.")
+    return names[number]
+
+
+def gpus() -> list[str]:
+    """PyTorch's names for the GPUs, for a caller that wants one. If there is none, a warning says why."""
+    names, lack = _find_gpus()
+    if not names:
+        warn(f"A GPU was asked for, but {lack}: running on the CPU.")
+    return names
+
+
+def _find_gpus() -> tuple[list[str], str]:
+    listed = os.environ.get("CAFFELITE_GPUS")
+    names = (listed or "").lower().replace(",", " ").split()
+    if listed is not None and not names:
+        return [], "CAFFELITE_GPUS lists none"
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        return [], f"the gpu extra is missing ({error}; install it with: pip install 'caffelite[gpu]')"
+    present = [f"cuda:{n}" for n in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    if unknown := [name for name in names if name not in ("cpu", *present)]:
+        raise CaffeError(f"CAFFELITE_GPUS names '{unknown[0]}', but the devices are: {', '.join(['cpu', *present])}.")
+    built = torch.backends.cuda.is_built()
+    return names or present, "PyTorch finds no GPU" + ("" if built else f" (its build {torch.__version__} has no CUDA)")
+
+
+def chosen_gpu() -> str | None:
+    """The one from `set_device`, or else the first."""
+    names = gpus()
+    return _chosen if _chosen in names else next(iter(names), None)
+
+
+def current_gpu() -> str | None:
+    """The device that passes run on, or None for the CPU back end."""
+    return _override.get() or (_chosen if _gpu_mode else None)
+
+
+@contextmanager
+def using_gpu(name: str) -> Iterator[None]:
+    """Run this thread's passes on that device of PyTorch's, whatever the mode."""
+    token = _override.set(name)
+    try:
+        yield
+    finally:
+        _override.reset(token)
+
+
+def synchronize(name: str | None = None) -> None:
+    """Wait until a GPU, by default the current one, has done all that it was given."""
+    if (name := name or current_gpu()) and name != "cpu":
+        import torch
+
+        torch.cuda.synchronize(name)
 
 
 def has_nccl() -> bool:

@@ -2,6 +2,8 @@
 
 from time import perf_counter
 
+from caffelite.device import synchronize
+
 
 class Timer:
     def __init__(self) -> None:
@@ -10,10 +12,12 @@ class Timer:
 
     def start(self) -> None:
         if self._started is None:
+            synchronize()
             self._started = perf_counter()
 
     def stop(self) -> None:
         if self._started is not None:
+            synchronize()
             self._seconds = perf_counter() - self._started
             self._started = None
 

@@ -1,11 +1,33 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 import caffelite
 from caffelite.db import BACKENDS
-from caffelite.testing.fixtures import check_layer, number_format, target  # noqa: F401
+from caffelite.testing.fixtures import TORCH_DEVICES, check_layer, cpu_target, number_format, on_torch, target  # noqa: F401
+
+ON_EVERY_BACK_END = "layers/*", "solvers/*", "engine/test_blob.py", "engine/test_promise.py"
+IN_OTHER_PROCESSES = "test_ranks.py", "test_catalogue.py"
+
+
+def pytest_generate_tests(metafunc):
+    path = metafunc.definition.path
+    chosen = any(path.match(f"tests/{pattern}") for pattern in ON_EVERY_BACK_END)
+    if chosen and path.name not in IN_OTHER_PROCESSES and "target" not in metafunc.fixturenames:
+        metafunc.parametrize("back_end", ["native", *TORCH_DEVICES], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def back_end(request, monkeypatch):
+    """Unless a test asks for it, the machine's GPU stays out of sight."""
+    monkeypatch.setenv("CAFFELITE_GPUS", "")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    name = getattr(request, "param", "native")
+    with nullcontext() if name == "native" else on_torch(name):
+        yield name
+    caffelite.set_mode_cpu()
 
 
 @pytest.fixture(params=BACKENDS)

@@ -1,21 +1,24 @@
-"""Describe the device that nets run on.
+"""Describe the CPU, or the GPUs that -gpu names.
 
-example:
+examples:
   caffelite device_query
+  caffelite device_query -gpu all
 """
 
 from argparse import Namespace
 
-from caffelite.cli.flags import Parser, start_as_caffe
-from caffelite.log import logger
-from caffelite.tools.device_query import describe_cpu
+from caffelite.cli.flags import Parser, add_gpu_flag, gpu_numbers
+from caffelite.log import init_log, logger
+from caffelite.tools.device_query import describe_cpu, describe_gpu
 
 
 def configure(parser: Parser) -> None:
-    parser.flag("gpu", "IDS", "ask for GPUs, as in `train`")
+    add_gpu_flag(parser)
 
 
 def run(flags: Namespace) -> None:
-    start_as_caffe(flags)
-    for name, value in describe_cpu().items():
-        logger.info(f"{name + ':':20}{value}")
+    init_log()
+    for description in [*map(describe_gpu, gpu_numbers(flags))] or [describe_cpu()]:
+        width = max(20, *(len(name) + 2 for name in description))
+        for name, value in description.items():
+            logger.info(f"{name + ':':{width}}{value}")

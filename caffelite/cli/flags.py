@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from caffelite import device, log
 from caffelite.files import StrPath
+from caffelite.log import logger
 
 
 class Parser(ArgumentParser):
@@ -43,7 +44,12 @@ class Parser(ArgumentParser):
 def add_net_flags(parser: Parser) -> None:
     parser.flag("level", "N", "the net's level, for include and exclude rules", type=int)
     parser.flag("stage", "A,B", "the net's stages, for include and exclude rules", type=comma_list, default=[])
-    parser.flag("gpu", "IDS", "accepted for Caffe's scripts: it warns, and runs on the CPU")
+    add_gpu_flag(parser)
+
+
+def add_gpu_flag(parser: Parser) -> None:
+    purpose = "run on the GPUs with these numbers, or on all; only `train` uses more than the first"
+    parser.flag("gpu", "0,1|all", purpose, type=_gpu_list, default=[])
 
 
 def add_precision_flags(parser: Parser) -> None:
@@ -64,8 +70,20 @@ def precision_options(flags: Namespace, *weights: StrPath) -> dict[str, Any]:
 def start_as_caffe(flags: Namespace) -> None:
     """Log all that Caffe's tool logs, and choose the device."""
     log.init_log()
-    if flags.gpu:
+    if numbers := gpu_numbers(flags):
+        device.set_device(numbers[device.solver_rank() % len(numbers)])
         device.set_mode_gpu()
+        logger.info(f"Using GPUs {', '.join(map(str, numbers[: device.solver_count()]))}")
+
+
+def gpu_numbers(flags: Namespace) -> list[int]:
+    """Those that `-gpu` names. Where there is no GPU, that gives a warning and none."""
+    if not flags.gpu or not (names := device.gpus()):
+        return []
+    numbers = list(range(len(names)) if flags.gpu == ["all"] else map(int, flags.gpu))
+    for number in numbers:
+        device.gpu_numbered(number, names)
+    return numbers
 
 
 def comma_list(text: str) -> list[str]:
@@ -76,6 +94,13 @@ def positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"must be a whole number of at least 1, not '{text}'")
     return int(text)
+
+
+def _gpu_list(text: str) -> list[str]:
+    items = text.lower().replace(",", " ").split()
+    if items != ["all"] and not all(item.isdecimal() for item in items):
+        raise ArgumentTypeError(f"must be numbers with commas between, or all, not '{text}'")
+    return items
 
 
 def _boolean(text: str) -> bool:

@@ -7,6 +7,7 @@ examples:
   caffelite train -solver solver.prototxt -weights pretrained.caffemodel
   caffelite train -solver solver.prototxt -snapshot lenet_iter_500.solverstate
   caffelite train -solver solver.prototxt -workers 4
+  caffelite train -solver solver.prototxt -gpu 0,1
   mpiexec -n 16 caffelite train -solver solver.prototxt
 """
 
@@ -21,7 +22,7 @@ from typing import NoReturn
 
 from caffelite import device
 from caffelite.cli import progress
-from caffelite.cli.flags import Parser, add_net_flags, comma_list, positive, start_as_caffe
+from caffelite.cli.flags import Parser, add_net_flags, comma_list, gpu_numbers, positive, start_as_caffe
 from caffelite.errors import CaffeError, DefinitionError
 from caffelite.log import logger
 from caffelite.solvers import get_solver, load_definition
@@ -47,6 +48,8 @@ def configure(parser: Parser) -> None:
 def run(flags: Namespace) -> None:
     if flags.snapshot and flags.weights:
         raise DefinitionError("give -snapshot to resume training or -weights to fine-tune, but not both")
+    if flags.workers is None and device.solver_count() == 1:
+        flags.workers = len(gpu_numbers(flags)) or None
     if flags.workers not in (None, device.solver_count()):
         _become_mpiexec(flags)
     start_as_caffe(flags)
@@ -60,7 +63,9 @@ def _become_mpiexec(flags: Namespace) -> NoReturn:
     folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     mpiexec = shutil.which("mpiexec", path=folders)  # not mpiexec.gforker, which exits with 0 when a rank is killed
     if not mpiexec or not device.has_nccl():
-        raise CaffeError("-workers needs MPI. Install it with: pip install 'caffelite[mpi]'")
+        raise CaffeError(
+            "-workers needs MPI, as do several GPUs. Install it with: pip install 'caffelite[mpi]'"
+        )
     given = {name: ",".join(value) if isinstance(value, list) else value for name, value in vars(flags).items()}
     command = [sys.executable, "-m", "caffelite", "train"]
     command += [f"-{name}={value}" for name, value in given.items() if value is not None and name != "workers"]
@@ -71,6 +76,8 @@ def _become_mpiexec(flags: Namespace) -> NoReturn:
 def _train(flags: Namespace) -> None:
     param = load_definition(flags.solver)
     param.train_state.stage.extend(flags.stage)
+    if flags.gpu:
+        param.ClearField("device_id")
     if flags.level is not None:
         param.train_state.level = flags.level
     if flags.snapshot or flags.weights:

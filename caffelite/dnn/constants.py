@@ -1,4 +1,4 @@
-"""OpenCV's numbers. Every back end and target runs on caffelite's own engine."""
+"""OpenCV's numbers. The CUDA targets choose the GPU, and the others change nothing."""
 
 DNN_BACKEND_DEFAULT = 0
 DNN_BACKEND_HALIDE = 1

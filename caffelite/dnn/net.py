@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
 from time import perf_counter_ns
 from typing import Any, overload
 
@@ -9,7 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import caffelite.net
+from caffelite import device
 from caffelite.dnn import custom
+from caffelite.dnn.constants import DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16
 from caffelite.dnn.images import Scalar, per_channel
 from caffelite.dnn.layer import Layer, separate_tops, unique
 from caffelite.engine import Array, Blob
@@ -39,6 +42,8 @@ class Net:
         self._inputs: dict[str, Blob | None] = {}
         self._layers = {"_input": Layer("_input", "", [])}
         self._net: caffelite.net.Net | None = None
+        self._gpu: str | None = None
+        self._precision = "f32"
         self._last_run = 0, self._layers["_input"]
 
         state = NetState(phase=Phase.ValueType(TEST), stage=definition.param.state.stage)
@@ -138,10 +143,15 @@ class Net:
         total, last = self._last_run
         return total, np.array([total * (layer is last) for layer in self._definitions], np.float64)
 
+    def setPreferableTarget(self, targetId: int) -> None:
+        """A CUDA target puts this net on the GPU, whatever the mode. The first `forward` fixes the precision."""
+        self._gpu = device.chosen_gpu() if targetId in (DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16) else None
+        self._precision = "f16" if self._gpu and targetId == DNN_TARGET_CUDA_FP16 else "f32"
+
     def _leave_to_the_engine(self, *choice: Any, **named: Any) -> None:
         """Accepted, and without effect."""
 
-    setPreferableBackend = setPreferableTarget = enableFusion = enableWinograd = _leave_to_the_engine
+    setPreferableBackend = enableFusion = enableWinograd = _leave_to_the_engine
 
     def _run(self, layers: Sequence[Layer], names: Sequence[str]) -> tuple[Array, ...]:
         if not layers or not all(layer.outputs for layer in layers):
@@ -149,7 +159,9 @@ class Net:
         net = self._net or self._build()
         start, last = perf_counter_ns(), max(layers, key=self._positions.__getitem__)
         blobs = [net.blobs[name] for name in names]
-        net.runner.forward(0, self._positions[last], *blobs)
+        with device.using_gpu(self._gpu) if self._gpu else nullcontext():
+            net.runner.forward(0, self._positions[last], *blobs)
+            device.synchronize()
         self._last_run = perf_counter_ns() - start, last
         return tuple(
             blob.data_storage.array(blob.shape if len(blob.shape) > 1 else (blob.count, 1), live=False)
@@ -168,7 +180,7 @@ class Net:
             with blaming(f"{self._source.where(index)}: layer '{param.name}'"):
                 whole.layer.append(_as_opencv_runs_it(param, layer.stored))
             lines += self._source.lines[index : index + 1]
-        net = caffelite.net.Net(NetDefinition(whole, self._source.origin, lines), TEST)
+        net = caffelite.net.Net(NetDefinition(whole, self._source.origin, lines), TEST, precision=self._precision)
 
         sites, tops = net.wiring.sites, {name for param in whole.layer for name in param.top}
         splits = {site for site in sites if site.layer.type == "Split" and site.tops[0].name not in tops}

@@ -2,8 +2,9 @@
 
 from caffelite.engine.tensor import Operand, Shape, Tensor, canonical_axis  # isort: skip  (the ops build on it)
 from caffelite.engine.autodiff import gradients, with_gradient
+from caffelite.engine.backend import StepTime
 from caffelite.engine.blob import Blob
-from caffelite.engine.cpu import StepTime, Workspace
+from caffelite.engine.cpu import Workspace
 from caffelite.engine.graph import Graph, Role, current_graph
 from caffelite.engine.memory import Array
 from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, linear

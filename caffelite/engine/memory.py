@@ -116,11 +116,12 @@ def allocate(size: int) -> tuple[Array, int]:
 class Value:
     """Memory that is never written again, and belongs to no other Value. `serial` stands for its content."""
 
-    __slots__ = ("__weakref__", "layout", "memory", "serial")
+    __slots__ = ("__weakref__", "layout", "memory", "serial", "size")
     _serials = itertools.count()
 
     def __init__(self, memory: Memory, layout: Layout = None) -> None:
         self.memory, self.layout, self.serial = memory, layout, next(self._serials)
+        self.size = memory.size  # known without the memory, which a value on a GPU gets only on demand
 
     def converted(self, layout: Layout) -> Value:
         """The same elements in another layout."""

@@ -1,20 +1,23 @@
 """Running a traced stretch of a net on blobs."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from caffelite import device
+from caffelite.engine import cpu
+from caffelite.engine.backend import Program, StepTime
 from caffelite.engine.blob import Blob
-from caffelite.engine.cpu import Program, StepTime, Workspace
+from caffelite.engine.cpu import Workspace
 from caffelite.engine.graph import Graph, Role
 from caffelite.engine.memory import Layout, Value
 from caffelite.engine.recent import Recent
 from caffelite.engine.replay import Replay
 from caffelite.engine.storage import Storage
-from caffelite.engine.tensor import Shape
+from caffelite.engine.tensor import Shape, Tensor
 from caffelite.errors import CaffeError, blaming
 from caffelite.garbage import uncollected
 from caffelite.jit import current_target, using
@@ -49,11 +52,14 @@ class Pass:
         self._key: list[Shape] = []
         self._sizes: set[tuple[Shape, ...]] = set()
         self._sharings = -1
+        self._gpu: str | None = None
         self._latest: _Binding
 
     def __call__(self) -> None:
         for prelude in self._preludes:
             prelude()
+        if (gpu := device.current_gpu()) != self._gpu:
+            self._gpu, self._sharings, self._bindings = gpu, -1, Recent(_SHAPES_REMEMBERED)
         if self._sharings != Blob.sharings or [blob.shape for blob in self._assumed] != self._key:
             self._select()
         self._latest.run()
@@ -76,7 +82,7 @@ class Pass:
             self._sizes = {*self._sizes, sizes} if len(self._sizes) <= _SIZES_TUNED else self._sizes
             target = current_target().doubled() if self._workspace.double else current_target()
             with using(replace(target, any_size=len(self._sizes) > _SIZES_TUNED)):
-                binding = _Binding(graph, self._workspace)
+                binding = _Binding(graph, self._workspace, self._gpu)
             if self._assumed != list(graph.assumed):
                 self._assumed, self._bindings = list(graph.assumed), Recent(_SHAPES_REMEMBERED)
             self._bindings.keep(tuple([blob.shape for blob in self._assumed]), binding)
@@ -86,7 +92,7 @@ class Pass:
 class _Binding:
     """A program, with the storages that it reads and writes."""
 
-    def __init__(self, graph: Graph, workspace: Workspace) -> None:
+    def __init__(self, graph: Graph, workspace: Workspace, gpu: str | None) -> None:
         writes, self._checks, self._shapes = graph.writes, graph.checks, list(graph.shapes.items())
         self._receivers = [(n, receive) for n, (_, receive) in enumerate(graph.deliveries, len(graph.checks))]
         shown = [check.tensor for check in graph.checks] + [tensor for tensor, _ in graph.deliveries]
@@ -100,7 +106,7 @@ class _Binding:
             elif storage.double:
                 raise CaffeError("a net in f64 shares blobs with this one, which must therefore be in f64 too")
         changed = {source for source, (storage, _) in graph.sources.items() if storage in writes}
-        self._program = Program(results, changed, graph.parts, workspace)
+        self._program = _program(results, changed, graph, workspace, gpu)
         sources = [(source, *graph.sources[source]) for source in self._program.sources]
         self._sources = [(n, storage, source.count, layout) for n, (source, storage, layout) in enumerate(sources)]
         self._varying = [
@@ -202,6 +208,16 @@ class _Binding:
         self._replay, self._clock = lambda: None, None
         for storage in self._writes:
             storage.watched |= storage not in stored
+
+
+def _program(
+    results: Sequence[Tensor], changed: Collection[Tensor], graph: Graph, workspace: Workspace, gpu: str | None
+) -> Program:
+    if gpu is None:
+        return cpu.Program(results, changed, graph.parts, workspace)
+    from caffelite.engine.gpu import Program  # which imports PyTorch
+
+    return Program(results, changed, graph.parts, gpu, workspace.double)
 
 
 def _compute_together(wanted: Iterable[tuple[Storage, Layout]]) -> None:

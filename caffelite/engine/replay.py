@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from caffelite.engine.cpu import Program, Request
+from caffelite.engine.backend import Program, Request
 from caffelite.engine.graph import Role
 from caffelite.engine.memory import Layout, Value
 

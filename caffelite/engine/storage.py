@@ -83,7 +83,7 @@ class Storage:
         if not isinstance(state, Value):
             self._tick()
             state = Value(Memory.zeros(count), layout) if state is None else state.resolve(self.serial, layout)
-        if state.memory.size < count:
+        if state.size < count:
             self._tick()
             grown = Memory.zeros(count)
             if self.shared:

@@ -14,17 +14,17 @@ def uniform(seed: Region, y: Region, target: Target) -> Launch:
 
 
 def _uniform(task: Task, blocks: Blocks, seed: View, y: View) -> None:
-    first, second = (_mix(Bits.of(seed[half].splat().first_as_index())) for half in range(2))
+    first, second = (mix(Bits.of(seed[half].splat().first_as_index())) for half in range(2))
     (span,) = blocks.spans(task)
     for lanes in vectors(*span):
-        y.store(lanes, (_mix(_mix(_positions(lanes) + first) ^ second) >> 8).to_float() * 2.0**-24)
+        y.store(lanes, (mix(mix(_positions(lanes) + first) ^ second) >> 8).to_float() * 2.0**-24)
 
 
 def _positions(lanes: Lanes) -> Bits:
     return Bits.lane_numbers() + lanes.start
 
 
-def _mix(x: Bits) -> Bits:
+def mix(x: Bits) -> Bits:
     """MurmurHash3's finaliser: each bit of x flips each bit of the result half the time."""
     x &= _WORD
     x = (x ^ (x >> 16)) * 0x85EBCA6B & _WORD

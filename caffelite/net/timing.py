@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import NamedTuple
 
+from caffelite.device import synchronize
 from caffelite.engine import Pass, Role, StepTime, Traced
 from caffelite.net.net import Net
 
@@ -48,6 +49,7 @@ def _time_each(calls: Sequence[Callable[[], None]]) -> list[float]:
     for call in calls:
         start = perf_counter()
         call()
+        synchronize()
         times.append(perf_counter() - start)
     return times
 

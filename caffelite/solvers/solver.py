@@ -61,6 +61,8 @@ class Solver:
             raise DefinitionError(f"Training is in f32 or f64, not '{precision}'. Fewer bits are for a trained net.")
         self.param = param = load_definition(source)
         if param.HasField("solver_mode") and param.solver_mode == SolverParameter.GPU:
+            if param.HasField("device_id"):
+                device.set_device(param.device_id)
             device.set_mode_gpu()
         self.check()
         self.ranks = ranks = current_ranks()

@@ -1,19 +1,44 @@
 """Fixtures for pytest. To use them, put `pytest_plugins = ["caffelite.testing.fixtures"]` into conftest.py."""
 
+import shutil
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 
 import pytest
 
-from caffelite.jit import Target, available_targets, using
+from caffelite.device import using_gpu
+from caffelite.jit import Target, available_targets, current_target, using
 from caffelite.testing.layers import FORMATS, Format, check_forward
 
+TORCH_DEVICES = ["torch-cpu", *["torch-cuda"] * bool(shutil.which("nvidia-smi"))]
+"""Where the GPU back end is tested. Asking PyTorch itself would add seconds to every start of pytest."""
 
-@pytest.fixture(params=available_targets(), ids=lambda target: f"{target.bits}bit")
-def target(request: pytest.FixtureRequest) -> Iterator[Target]:
+
+def on_torch(name: str) -> AbstractContextManager[None]:
+    """Run passes on the GPU back end, on one of TORCH_DEVICES, or skip the test."""
+    torch = pytest.importorskip("torch", reason="the GPU back end needs PyTorch, from the gpu extra")
+    if name == "torch-cuda" and not torch.cuda.is_available():
+        pytest.skip("PyTorch finds no GPU")
+    return using_gpu("cuda:0" if name == "torch-cuda" else "cpu")
+
+
+def _name(target: Target | str) -> str:
+    return target if isinstance(target, str) else f"{target.bits}bit"
+
+
+@pytest.fixture(params=available_targets(), ids=_name)
+def cpu_target(request: pytest.FixtureRequest) -> Iterator[Target]:
     """Runs the test once per vector width that this CPU can execute."""
     with using(request.param) as chosen:
         yield chosen
+
+
+@pytest.fixture(params=[*available_targets(), *TORCH_DEVICES], ids=_name)
+def target(request: pytest.FixtureRequest) -> Iterator[Target]:
+    """As `cpu_target`, and then on the GPU back end: on PyTorch's CPU device, and on a GPU if there is one."""
+    with on_torch(request.param) if isinstance(request.param, str) else using(request.param):
+        yield current_target()
 
 
 @pytest.fixture(params=FORMATS, ids=str)
@@ -25,5 +50,5 @@ def number_format(request: pytest.FixtureRequest) -> Format:
 
 @pytest.fixture
 def check_layer(target: Target, number_format: Format) -> Callable[..., None]:
-    """`check_forward`, once for each vector width and format."""
+    """`check_forward`, once for each target and format."""
     return partial(check_forward, format=number_format)

@@ -1,5 +1,6 @@
-"""The processor as the kernels see it."""
+"""The processors as the back ends see them."""
 
+from caffelite.device import gpu_numbered, gpus
 from caffelite.jit.target import current_target, thread_count
 
 
@@ -12,4 +13,23 @@ def describe_cpu() -> dict[str, str | int]:
         "Vector bits": target.bits,
         "Vector registers": target.registers,
         "Threads": thread_count(),
+    }
+
+
+def describe_gpu(number: int) -> dict[str, str | int]:
+    """Under Caffe's names, as far as PyTorch tells."""
+    name = gpu_numbered(number, gpus())
+    if name == "cpu":
+        return {"Device id": number, "Name": "PyTorch's CPU device"}
+    import torch
+
+    gpu = torch.cuda.get_device_properties(name)
+    return {
+        "Device id": number,
+        "Major revision number": gpu.major,
+        "Minor revision number": gpu.minor,
+        "Name": gpu.name,
+        "Total global memory": gpu.total_memory,
+        "Warp size": gpu.warp_size,
+        "Number of multiprocessors": gpu.multi_processor_count,
     }

@@ -54,7 +54,10 @@ def _translate(layer: LayerParameter, blobs: list[Tensor], previous: object):
         case "BatchNorm":
             param = layer.batch_norm_param
             kind = nn.BatchNorm1d if isinstance(previous, nn.Sequential) else nn.BatchNorm2d
-            return kind(len(blobs[0]), param.eps, 1 - param.moving_average_fraction)
+            norm = kind(len(blobs[0]), param.eps, 1 - param.moving_average_fraction)
+            if weight := blobs[2].item():
+                norm.running_mean, norm.running_var = blobs[0] / weight, blobs[1] / weight
+            return norm
         case "Scale" if isinstance(previous, nn.BatchNorm1d | nn.BatchNorm2d):
             _holding(previous, blobs)
             return nn.Identity()
@@ -66,6 +69,13 @@ def _translate(layer: LayerParameter, blobs: list[Tensor], previous: object):
             if param.global_pooling:
                 return getattr(nn, f"Adaptive{kind}Pool2d")(1)
             return getattr(nn, f"{kind}Pool2d")(param.kernel_size, param.stride, param.pad, ceil_mode=True)
+        case "LRN" if layer.lrn_param.norm_region == layer.lrn_param.ACROSS_CHANNELS:
+            param = layer.lrn_param
+            return nn.LocalResponseNorm(param.local_size, param.alpha, param.beta, param.k)
+        case "Dropout":
+            return nn.Dropout(layer.dropout_param.dropout_ratio)
+        case "Softmax":
+            return nn.Softmax(layer.softmax_param.axis)
         case "Eltwise":
             return add
         case "Concat":
@@ -85,13 +95,13 @@ def _holding(module: nn.Module, blobs: list[Tensor]) -> nn.Module:
 class Trainer:
     """The part of a caffelite solver that the benchmark uses. It knows SGD and Nesterov, with `fixed` or `poly`."""
 
-    def __init__(self, param: SolverParameter, compiled: bool) -> None:
+    def __init__(self, param: SolverParameter, compiled: bool, device: str = "cpu") -> None:
         self.param, self.iter, layers = param, 0, list(param.net_param.layer)
-        self._data = layers[0]
+        self._data, self._device = layers[0], device
         weights: dict[str, list[Tensor]] = {}
         for key, array in np.load("weights.npz").items():
             weights.setdefault(key.rpartition("#")[0], []).append(torch.from_numpy(array))
-        self._model = Translation(layers, weights).to(memory_format=torch.channels_last)
+        self._model = Translation(layers, weights).to(device, memory_format=torch.channels_last)
         self._train = torch.compile(self._loss) if compiled else self._loss
         self._optimizer = torch.optim.SGD(
             self._model.parameters(),
@@ -130,7 +140,8 @@ class Trainer:
     def _load(self, part: str) -> tuple[Tensor, Tensor]:
         transform, arrays = self._data.transform_param, np.load(f"{part}.npz")
         images = (torch.from_numpy(arrays["images"]).float() - (transform.mean_value or [0])[0]) * transform.scale
-        return images.contiguous(memory_format=torch.channels_last), torch.from_numpy(arrays["labels"]).long()
+        labels = torch.from_numpy(arrays["labels"]).long()
+        return images.to(self._device, memory_format=torch.channels_last), labels.to(self._device)
 
     def _epochs(self, images: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         param = self._data.data_param

@@ -60,7 +60,7 @@ def test_too_many_pixels_are_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
-def test_resizing_gives_the_pixels_of_opencv(channels, target):
+def test_resizing_gives_the_pixels_of_opencv(channels, cpu_target):
     sizes = [(1, 1), (2, 3), (16, 32), (30, 41), (32, 64), (60, 82), (7, 83)]
     for height, width in sizes:
         image = NOISE[:height, :width, :channels].copy()

@@ -74,7 +74,7 @@ def test_what_cannot_work_is_explained(text, error, message):
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
 @pytest.mark.parametrize("size", [1, 4, 7, 16, 17, 35])
-def test_rows_of_any_width(size, dtype, target):
+def test_rows_of_any_width(size, dtype, cpu_target):
     image = np.random.default_rng(0).integers(256, size=(2, 36, 37)).astype(dtype)
     write_binary("mean", encode_blob(mean := image[::-1].astype(np.float32) / 4))
     top, left = (36 - size) // 2, (37 - size) // 2

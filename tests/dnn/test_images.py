@@ -30,7 +30,7 @@ def noise(shape, dtype=np.uint8):
 
 @pytest.mark.parametrize(("shape", "options"), CASES.values(), ids=CASES)
 class TestBlobFromImage:
-    def test_bytes_give_opencvs_very_bits(self, shape, options, cv2, target):
+    def test_bytes_give_opencvs_very_bits(self, shape, options, cv2, cpu_target):
         image = noise(shape)
         assert_close(dnn.blobFromImage(image, **options), cv2.dnn.blobFromImage(image, **options), EXACT)
 
@@ -40,7 +40,7 @@ class TestBlobFromImage:
         assert_close(dnn.blobFromImage(image, **options), cv2.dnn.blobFromImage(image, **options), INTERPOLATED)
 
 
-def test_a_view_is_swapped_centred_and_scaled(target):
+def test_a_view_is_swapped_centred_and_scaled(cpu_target):
     image = noise((30, 40, 3))[3:20, ::-2]
     expected = (image[..., ::-1] - np.float32([1, 2, 3])) * 0.5
     blob = dnn.blobFromImage(image, 0.5, mean=(1, 2, 3), swapRB=True)

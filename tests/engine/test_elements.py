@@ -24,7 +24,7 @@ def nearest(x, element):
 
 @pytest.mark.parametrize("stored", [False, True], ids=["in registers", "through memory"])
 @pytest.mark.parametrize("element", ELEMENTS, ids=lambda element: element.name)
-def test_rounding(element, stored, target):
+def test_rounding(element, stored, cpu_target):
     sizes = np.geomspace(1e-9, 1e6, 4001)
     special = [0, np.inf, -np.inf, np.nan, 65504, 65519, 65520, 3.4e38, 2**-25, 1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11]
     x = np.float32([*special, *sizes, *-sizes, *np.arange(-300, 300, 0.5)])
@@ -45,7 +45,7 @@ CONVOLUTIONS = {
 
 @pytest.mark.parametrize("element", [BF16, F16, UINT8, BIASED8, INT16], ids=lambda element: element.name)
 @pytest.mark.parametrize(("groups", "channels", "columns", "window"), CONVOLUTIONS.values(), ids=CONVOLUTIONS)
-def test_a_convolution_computes_on_rounded_inputs_and_weights(groups, channels, columns, window, element, target):
+def test_a_convolution_computes_on_rounded_inputs_and_weights(groups, channels, columns, window, element, cpu_target):
     random = np.random.default_rng(0)
     x = random.standard_normal((2, groups * channels, 9, 9), np.float32)
     w = random.standard_normal((groups * columns, channels, window.size, window.size), np.float32)

@@ -30,7 +30,7 @@ def test_these_tests_reach_it(operands):
 
 
 @pytest.mark.parametrize("depth", [3, 16, 47, 49, 200])
-def test_any_depth(operands, depth, target):
+def test_any_depth(operands, depth, cpu_target):
     assert_each_row_is_right(*(array[:, :depth] for array in operands))
 
 
@@ -65,7 +65,7 @@ def test_what_is_not_finite_stays_in_its_row(operands, special, place):
     assert_near(np.delete(y, 7, 0), np.delete(x, 7, 0) @ w.T)
 
 
-def test_windows_are_gathered(target):
+def test_windows_are_gathered(cpu_target):
     random = np.random.default_rng(1)
     op = Convolution((Window(3, 2, pad=1),) * 2, (5, 5), groups=2)
     x, w = random.standard_normal((2, 18, 9, 9)), random.standard_normal((40, 9, 3, 3))

@@ -61,7 +61,7 @@ def test_convolution_and_its_gradients(seed, target):
 @pytest.mark.parametrize(
     "window", [Window(3, pad=1), Window(3, dilation=2, pad=2), Window(1), Window(5, pad=2)], ids=str
 )
-def test_a_deep_weight_gradient_is_summed_in_parts(window, target):
+def test_a_deep_weight_gradient_is_summed_in_parts(window, cpu_target):
     random = np.random.default_rng(0)
     op = Convolution((window,) * 2, (30, 30), groups=2)
     arrays = [
@@ -86,7 +86,7 @@ FILTERINGS = [
 
 
 @pytest.mark.parametrize(("down", "across"), FILTERINGS, ids=str)
-def test_winograd_with_partial_patches_ragged_channels_groups_and_an_epilogue(down, across, target, monkeypatch):
+def test_winograd_with_partial_patches_ragged_channels_groups_and_an_epilogue(down, across, cpu_target, monkeypatch):
     random = np.random.default_rng(0)
     op = Convolution((Window(down[1], pad=down[1] // 2), Window(across[1])), (13, 11), groups=2)
     problem = Problem(Filtering(*down), Filtering(*across), (3, 13, 11), 2, 21, 70, paired=down[0] == 4)
@@ -133,7 +133,7 @@ def test_a_stride_is_folded_into_the_channels(size, stride, pad, groups):
 
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("kept", [0, 0.3, 1])
-def test_a_product_that_streams_its_weights_skips_zeros(rows, kept, target):
+def test_a_product_that_streams_its_weights_skips_zeros(rows, kept, cpu_target):
     random = np.random.default_rng(0)
     x = random.standard_normal((rows, 2001)) * (random.random((rows, 2001)) < kept)
     w = random.standard_normal((900, 2001), np.float32)

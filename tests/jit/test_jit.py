@@ -39,7 +39,7 @@ def relay(rows=37, steps=200):
 
 
 @pytest.mark.parametrize("width", [1, 4, 15, 16, 17, 50])
-def test_a_kernel_stays_within_its_rows(width, target):
+def test_a_kernel_stays_within_its_rows(width, cpu_target):
     x, y = np.arange(5 * width, dtype=np.float32).reshape(5, width), np.zeros((5, 64), np.float32)
     run([Launch(add_to_row, 5, (view(0, x), view(1, y), 0.5))], x, y)
     np.testing.assert_array_equal(y[:, :width], x + 0.5)

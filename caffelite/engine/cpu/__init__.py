@@ -1,6 +1,6 @@
 """The CPU back end. A graph is lowered to ops that kernels exist for, fused into steps, given memory, and linked."""
 
-from caffelite.engine.cpu.plan import StepTime, Workspace
-from caffelite.engine.cpu.program import Program, Request
+from caffelite.engine.cpu.plan import Workspace
+from caffelite.engine.cpu.program import Program
 
-__all__ = ["Program", "Request", "StepTime", "Workspace"]
+__all__ = ["Program", "Workspace"]

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from math import prod
 
 import numpy as np
@@ -22,13 +22,13 @@ from caffelite.engine.cpu.packing import (
 from caffelite.engine.cpu.primitives import SparseProduct, Stencil, Winograd
 from caffelite.engine.ops.convolution import Convolution
 from caffelite.engine.ops.leaves import constant, full
-from caffelite.engine.ops.narrowing import Steps, narrowed, widened
-from caffelite.engine.ops.pointwise import affine, apply, maximum
+from caffelite.engine.ops.narrowing import in_type_of_input, widened
+from caffelite.engine.ops.pointwise import affine
 from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.ops.views import pad
 from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
 from caffelite.jit import current_target
-from caffelite.jit.elements import BF16, BIASED8, INT8, INT16, UINT8
+from caffelite.jit.elements import BF16, BIASED8, UINT8
 from caffelite.kernels import sparse
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Work, best_cut
@@ -51,19 +51,9 @@ learning: ContextVar[bool] = ContextVar("learning", default=False)
 
 
 def convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
-    """The weights are rounded to the type that x comes in: for integers, in steps that suit each output channel."""
     if not x.count or not weights.count:
         return full(op.result_shape(x, weights), 0)
-    if not isinstance(x.op, Steps):
-        return _convolve(op, x, narrowed(weights, x.element))
-    integers, step = x.inputs
-    assert integers.element is not None
-    element = INT8 if integers.element.size == 1 else INT16
-    steps = maximum(abs(weights).max(range(1, weights.ndim)), 1e-30) / (2 ** (8 * element.size - 1) - 1)
-    if x.op.powers_of_two:
-        steps = apply("binade", steps * (2 - 2**-22))  # the next one up
-    y = _convolve(op, integers, narrowed(weights / steps, element))
-    return affine(y, (steps * step).reshape(steps.count).aligned(1, y.ndim))
+    return in_type_of_input(partial(_convolve, op), x, weights)
 
 
 def _convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:

@@ -1,31 +1,20 @@
 """A fused graph, linked and ready to run."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from operator import attrgetter
 from statistics import median
 from time import perf_counter
-from typing import NamedTuple
 
 import numpy as np
 
+from caffelite.engine.backend import Receivers
 from caffelite.engine.cpu import arena
 from caffelite.engine.cpu.placement import Buffer, Placement
-from caffelite.engine.memory import Array, Memory
+from caffelite.engine.memory import Memory
 from caffelite.engine.tensor import Order, Tensor
 from caffelite.jit import Routine, Target, team
 
-Receivers = Sequence[tuple[int, Callable[[Array], None]]]
-"""Numbers of results, each with a function that wants it before the rest of the plan runs."""
-
 _address = attrgetter("address")
-
-
-class StepTime(NamedTuple):
-    parts: tuple[str, ...]
-    """The layers that the step works for, its main one first."""
-    algorithm: str
-    multiply_adds: int
-    seconds: float
 
 
 class Workspace:

@@ -1,11 +1,11 @@
 """A traced pass on the CPU, with a plan for each choice of the results to store."""
 
 from collections.abc import Collection, Container, Sequence
-from typing import NamedTuple
 
+from caffelite.engine.backend import Parts, Receivers, Request, StepTime, owners_of, steady_among
 from caffelite.engine.cpu.convolution import learning
 from caffelite.engine.cpu.lowering import lower
-from caffelite.engine.cpu.plan import Plan, Receivers, StepTime, Workspace
+from caffelite.engine.cpu.plan import Plan, Workspace
 from caffelite.engine.cpu.preparation import Preparation
 from caffelite.engine.cpu.rearranging import rearranged
 from caffelite.engine.memory import Layout, Value
@@ -13,20 +13,11 @@ from caffelite.engine.ops.leaves import Literal, Source
 from caffelite.engine.ops.narrowing import widened
 from caffelite.engine.ops.views import ViewOp
 from caffelite.engine.recent import Recent
-from caffelite.engine.tensor import Order, Tensor, channels_last, plain, rewrite, topological
+from caffelite.engine.tensor import Tensor, rewrite, topological
 from caffelite.garbage import uncollected
 from caffelite.jit import Target, current_target
 
 _PLANS_REMEMBERED = 8
-
-
-class Request(NamedTuple):
-    tensor: Tensor
-    layout: Layout
-
-    @property
-    def order(self) -> Order:
-        return (channels_last if self.layout else plain)(self.tensor.ndim)
 
 
 class Program:
@@ -34,7 +25,7 @@ class Program:
         self,
         results: Sequence[Tensor],
         changed: Collection[Tensor],
-        parts: Sequence[tuple[str, Sequence[Tensor]]],
+        parts: Parts,
         workspace: Workspace,
     ) -> None:
         """`changed` are the sources that the pass replaces, so that nothing derived from them is worth keeping."""
@@ -49,17 +40,12 @@ class Program:
         ]
         nodes = topological(self._results)
         self.sources = [node for node in nodes if isinstance(node.op, Source)]
-        self.steady: set[Tensor] = set()
-        """What stays the same from run to run, unless somebody changes a parameter."""
-        for node in nodes:
-            if node.learned and node not in changed and self.steady.issuperset(node.inputs):
-                self.steady.add(node)
+        self.steady = steady_among(nodes, changed)
         self._workspace, self._target = workspace, current_target()
         self._plans: Recent[tuple[Request, ...], Executable] = Recent(_PLANS_REMEMBERED)
 
     def request(self, result: int, layout: Layout) -> Request:
-        tensor = self._results[result]
-        return Request(tensor, layout if layout == tensor.shape else None)
+        return Request.of(self._results[result], layout)
 
     def plan(self, requests: tuple[Request, ...]) -> "Executable":
         return self._plans.find(requests) or self._plans.keep(
@@ -76,7 +62,7 @@ class Executable:
         requests: Sequence[Request],
         sources: Sequence[Tensor],
         steady: Container[Tensor],
-        parts: Sequence[tuple[str, Sequence[Tensor]]],
+        parts: Parts,
         workspace: Workspace,
         target: Target,
     ) -> None:
@@ -95,7 +81,6 @@ class Executable:
         self._plan = Plan([(r.tensor, r.order) for r in distinct], varying + weights + prepared, target)
 
     def run(self, sources: Sequence[Value], edition: object, receivers: Receivers = ()) -> list[Value]:
-        """`edition` is a token that the caller changes whenever a steady source does."""
         held = self._bind(sources, edition)
         if receivers and self._places:
             receivers = [(self._places[result], receive) for result, receive in receivers]
@@ -104,9 +89,7 @@ class Executable:
         return values if self._places is None else [values[place] for place in self._places]
 
     def profile(self, sources: Sequence[Value], repeats: int) -> list[StepTime]:
-        owners: dict[Tensor, str] = {}
-        for name, written in self._parts:
-            owners |= dict.fromkeys(topological(written, stop=owners), name)
+        owners = owners_of(self._parts)
         held = self._bind(sources, edition=object())
         times = self._plan.time_steps(self._workspace, repeats)
         del held

@@ -1,13 +1,14 @@
 """Numbers in fewer bits. A convolution computes in the type that its input comes in."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from caffelite.engine.ops.leaves import Literal, constant
-from caffelite.engine.ops.pointwise import Pointwise, apply
+from caffelite.engine.ops.pointwise import Pointwise, affine, apply, maximum
 from caffelite.engine.ops.pooling import Pool
 from caffelite.engine.ops.views import Assemble, ViewOp
 from caffelite.engine.tensor import Tensor
-from caffelite.jit.elements import Element
+from caffelite.jit.elements import INT8, INT16, Element
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,20 @@ def widened(x: Tensor) -> Tensor:
     if isinstance(x.op, Steps):
         return apply("multiply", *x.inputs)
     return apply("copy", x) if x.element else x
+
+
+def in_type_of_input(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, weights: Tensor) -> Tensor:
+    """The weights are rounded to the type that x comes in: for integers, in steps that suit each output channel."""
+    if not isinstance(x.op, Steps):
+        return product(x, narrowed(weights, x.element))
+    integers, step = x.inputs
+    assert integers.element is not None
+    element = INT8 if integers.element.size == 1 else INT16
+    steps = maximum(abs(weights).max(range(1, weights.ndim)), 1e-30) / (2 ** (8 * element.size - 1) - 1)
+    if x.op.powers_of_two:
+        steps = apply("binade", steps * (2 - 2**-22))  # the next one up
+    y = product(integers, narrowed(weights / steps, element))
+    return affine(y, (steps * step).reshape(steps.count).aligned(1, y.ndim))
 
 
 def kept_quantized(y: Tensor) -> Tensor:

@@ -1,0 +1,208 @@
+"""From the ops that layers use to those that `rules` has, in the cases that PyTorch takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial, singledispatch
+
+from caffelite.engine.autodiff import gradients
+from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
+from caffelite.engine.ops.leaves import Placeholder, full
+from caffelite.engine.ops.narrowing import Narrow, Steps, in_type_of_input, narrowed
+from caffelite.engine.ops.normalization import Softmax
+from caffelite.engine.ops.pointwise import Pointwise, apply
+from caffelite.engine.ops.pooling import MaxPoolGradient, Pool, Unpool
+from caffelite.engine.ops.reductions import Reduce
+from caffelite.engine.ops.rows import Gather, ScatterAdd
+from caffelite.engine.ops.views import Assemble, ViewOp, pad
+from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last, rewrite
+from caffelite.kernels.reductions import FOLDS
+from caffelite.kernels.window import Window
+
+_COMPARISONS = "less", "at_most", "equal"
+
+
+@dataclass(frozen=True)
+class ChannelsLast(ViewOp):
+    """The same elements, laid out as cuDNN's tensor-core kernels take them."""
+
+    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
+        return channels_last(len(shape))
+
+    def changes(self, x: Tensor) -> bool:
+        return x.ndim > 3
+
+
+def lower(op: Op, *inputs: Tensor) -> Tensor:
+    """The op's result, from inputs that are lowered already."""
+    y = op(*inputs)
+    return _lower(op, *inputs) if y.count else full(y.shape, 0)
+
+
+def _lowered(y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    return rewrite([y], {x: x for x in inputs}, lower)[0]
+
+
+def _number(x: Tensor) -> Tensor:
+    """A comparison gives booleans, which only `where` takes as they are."""
+    return apply("copy", x) if isinstance(x.op, Pointwise) and x.op.function in _COMPARISONS else x
+
+
+def _float(x: Tensor) -> Tensor:
+    """Only products compute in 16 bits. Integers are held in floats all along."""
+    return apply("copy", x) if x.element and not x.element.limits else _number(x)
+
+
+@singledispatch
+def _lower(op: Op, *inputs: Tensor) -> Tensor:
+    return _decomposed(op, *inputs)
+
+
+def _decomposed(op: Op, *inputs: Tensor) -> Tensor:
+    simpler = op.decompose(*inputs)
+    return op(*map(_float, inputs)) if simpler is None else _lowered(simpler, inputs)
+
+
+@_lower.register(ViewOp)
+@_lower.register(Assemble)
+def _rearrangement(op: Op, *inputs: Tensor) -> Tensor:
+    return op(*map(_number, inputs))
+
+
+@_lower.register(Pointwise)
+def _pointwise(op: Pointwise, first: Tensor, *others: Tensor) -> Tensor:
+    as_it_is = op.function in ("where", "copy") or (isinstance(op, Narrow) and not op.element.limits)
+    return op(first if as_it_is else _float(first), *map(_float, others))
+
+
+@_lower.register(Softmax)
+def _softmax(op: Softmax, x: Tensor) -> Tensor:
+    return op(_float(x))
+
+
+@_lower.register(Reduce)
+def _reduce(op: Reduce, x: Tensor) -> Tensor:
+    if not x.count:
+        return full(op.result_shape(x), FOLDS[op.fold][0])
+    return op(_float(x)) if op.axes else x
+
+
+@_lower.register(Gather)
+@_lower.register(ScatterAdd)
+def _indexed(op: Op, x: Tensor, indices: Tensor) -> Tensor:
+    return op(_float(x), _float(indices)) if x.count else full(op.result_shape(x, indices), 0)
+
+
+def _outputs(windows: Sequence[Window], sizes: Shape, *, ceil: bool = False) -> Shape:
+    """PyTorch's number of windows. It pads both sides alike, and no window starts in the padding behind."""
+    counts = []
+    for w, size in zip(windows, sizes, strict=True):
+        count = (size + 2 * w.pad - w.extent + ceil * (w.stride - 1)) // w.stride + 1
+        counts.append(count - (ceil and (count - 1) * w.stride >= size + w.pad))
+    return tuple(counts)
+
+
+def ceil_mode(windows: Sequence[Window], sizes: Shape, outputs: Shape) -> bool | None:
+    """The setting with which PyTorch's 2-D pooling has these outputs, if there is one."""
+    if len(windows) != 2 or 0 in sizes or any(w.dilation > 1 or not 0 <= 2 * w.pad <= w.size for w in windows):
+        return None
+    return next((ceil for ceil in (False, True) if _outputs(windows, sizes, ceil=ceil) == outputs), None)
+
+
+@_lower.register(Pool)
+def _pool(op: Pool, x: Tensor) -> Tensor:
+    """From here on, an average pooling stands for the sums of its windows."""
+    if op.space == (1, 1) or ceil_mode(op.windows, x.shape[2:], op.space) is None:
+        return _decomposed(op, x)
+    return op(_float(x)) * op.shares(x.shape[2:]) if op.average else op(_float(x))
+
+
+@_lower.register(MaxPoolGradient)
+def _max_pool_gradient(op: MaxPoolGradient, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
+    if ceil_mode(op.pool.windows, x.shape[2:], op.pool.space) is None:
+        return _decomposed(op, x, y, dy)
+    return op(_float(x), _float(dy))
+
+
+@_lower.register(Unpool)
+def _unpool(op: Unpool, values: Tensor, *winners: Tensor) -> Tensor:
+    if winners or ceil_mode(op.windows, op.space, values.shape[2:]) is None:
+        return _decomposed(op, values, *winners)
+    return op(_float(values))
+
+
+def _simpler(op: Convolution, x: Tensor, weights: Tensor) -> Tensor | None:
+    """The same from convolutions that are nearer to PyTorch's, or None if this is one of those."""
+    if not op.windows and op.groups > 1:
+        y = Convolution((Window(1),), (1,), op.groups)(x.reshape(*x.shape, 1), weights.reshape(*weights.shape, 1))
+        return y.reshape(*y.shape[:2])
+    deep = len(op.windows) > 3
+    if _outputs(op.windows, x.shape[2:]) != op.space or any(w.pad < 0 or (deep and w.pad) for w in op.windows):
+        reaches = [w.reach(outputs) for w, outputs in zip(op.windows, op.space, strict=True)]
+        padded = pad(x, 2, [w.pad for w in op.windows], reaches)
+        return replace(op, windows=tuple(w._replace(pad=0) for w in op.windows))(padded, weights)
+    return _tap_by_tap(op, x, weights) if deep else None
+
+
+def _tap_by_tap(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    """For each tap along the first spatial axis, that axis joins the batch."""
+    window, outputs, swap = op.windows[0], op.space[0], (0, 2, 1, *range(3, x.ndim))
+    fewer, terms = Convolution(op.windows[1:], op.space[1:], op.groups), []
+    for tap in range(window.size):
+        cells = x[:, :, tap * window.dilation :: window.stride].along(2, 0, outputs).transpose(*swap)
+        kernel = weights.along(2, tap, tap + 1).reshape(*weights.shape[:2], *weights.shape[3:])
+        terms.append(fewer(cells.reshape(x.shape[0] * outputs, *cells.shape[2:]), kernel))
+    total = sum(terms[1:], terms[0])
+    return total.reshape(x.shape[0], outputs, *total.shape[1:]).transpose(*swap)
+
+
+def _product(op: Op, x: Tensor, weights: Tensor) -> Tensor:
+    return op(ChannelsLast()(_number(x)), ChannelsLast()(_number(weights) if x.element else _float(weights)))
+
+
+def _adjoint(y: Tensor, dy: Tensor, unknown: Tensor, known: Tensor) -> Tensor:
+    """So the gradients of an awkward convolution need no cases of their own."""
+    (gradient,) = gradients([y], [dy], [unknown])
+    return full(unknown.shape, 0) if gradient is None else _lowered(gradient, [dy, known])
+
+
+@_lower.register(Convolution)
+def _convolution(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    if not x.count:
+        return full(op.result_shape(x, weights), 0)
+    return in_type_of_input(partial(_convolve, op), x, weights)
+
+
+def _convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    simpler = _simpler(op, x, weights)
+    return _product(op, x, weights) if simpler is None else _lowered(simpler, [x, weights])
+
+
+def _swapped(weights: Tensor, groups: int) -> Tensor:
+    """With inputs and outputs changing places in each group."""
+    rows, columns, *taps = weights.shape
+    by_group = weights.reshape(groups, rows // groups, columns, *taps).transpose(0, 2, 1, *range(3, 3 + len(taps)))
+    return by_group.reshape(groups * columns, rows // groups, *taps)
+
+
+@_lower.register(TransposedConvolution)
+def _transposed(op: TransposedConvolution, dy: Tensor, weights: Tensor) -> Tensor:
+    x = Placeholder(op.result_shape(dy, weights), 0)()
+    if not dy.count:
+        return full(x.shape, 0)
+
+    def product(dy: Tensor, weights: Tensor) -> Tensor:
+        simpler = _simpler(Convolution(op.windows, dy.shape[2:], op.groups), x, weights)
+        return _product(op, dy, weights) if simpler is None else _adjoint(simpler, dy, x, weights)
+
+    if isinstance(dy.op, Steps):  # the steps of the weights go by output channel
+        return in_type_of_input(lambda dy, w: product(dy, _swapped(w, op.groups)), dy, _swapped(weights, op.groups))
+    return product(dy, narrowed(weights, dy.element))
+
+
+@_lower.register(WeightGradient)
+def _weight_gradient(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
+    weights = Placeholder(op.result_shape(x, dy), 0)()
+    if not x.count or not dy.count:
+        return full(weights.shape, 0)
+    simpler = _simpler(Convolution(op.windows, dy.shape[2:], op.groups), x, weights)
+    return _product(op, _float(x), dy) if simpler is None else _adjoint(simpler, dy, weights, x)

@@ -1,0 +1,176 @@
+"""A traced pass on one of PyTorch's devices."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from statistics import median
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from caffelite.device import synchronize
+from caffelite.engine.backend import Parts, Receivers, Request, StepTime, owners_of, steady_among
+from caffelite.engine.gpu.lowering import lower
+from caffelite.engine.gpu.rules import Function, rule
+from caffelite.engine.gpu.settings import exactly
+from caffelite.engine.gpu.values import Place, Resident, fetch
+from caffelite.engine.memory import Layout, Value
+from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
+from caffelite.engine.ops.leaves import Source
+from caffelite.engine.ops.pointwise import Pointwise
+from caffelite.engine.recent import Recent
+from caffelite.engine.tensor import Tensor, rewrite, topological
+from caffelite.errors import CaffeError
+
+_PLANS_REMEMBERED = 8
+
+Tensors = dict[Tensor, torch.Tensor]
+
+_kept = defaultdict[Place, weakref.WeakKeyDictionary[Tensor, tuple[list[int], torch.Tensor]]](weakref.WeakKeyDictionary)
+"""Each steady tensor's latest value, with the serials of the weights that it was made from. All plans share them."""
+
+
+class _Context(NamedTuple):
+    place: Place
+    numbers: Mapping[Tensor, int]
+    """Where each source is among a run's values."""
+    steady: Collection[Tensor]
+    parts: Parts
+
+
+class Program:
+    def __init__(
+        self, results: Sequence[Tensor], changed: Collection[Tensor], parts: Parts, device: str, double: bool
+    ) -> None:
+        lowered: dict[Tensor, Tensor] = {}
+        self._results = rewrite(results, lowered, lower)
+        nodes = topological(self._results)
+        self.sources = [node for node in nodes if isinstance(node.op, Source)]
+        self.steady = steady_among(nodes, changed)
+        self._context = _Context(
+            Place(torch.device(device), torch.float64 if double else torch.float32),
+            {source: number for number, source in enumerate(self.sources)},
+            self.steady,
+            [(name, [lowered[x] for x in written if x in lowered]) for name, written in parts],
+        )
+        self._plans: Recent[tuple[Request, ...], Executable] = Recent(_PLANS_REMEMBERED)
+
+    def request(self, result: int, layout: Layout) -> Request:
+        return Request.of(self._results[result], layout)
+
+    def plan(self, requests: tuple[Request, ...]) -> "Executable":
+        return self._plans.find(requests) or self._plans.keep(requests, Executable(requests, self._context))
+
+
+class Executable:
+    def __init__(self, requests: Sequence[Request], context: _Context) -> None:
+        self._requests, self._context = requests, context
+        results = [request.tensor for request in requests]
+        self._steps = _Steps(results, context.steady, context)
+        read = dict.fromkeys([*(x for step in self._steps.steps for x in step.node.inputs), *results])
+        numbers = context.numbers
+        self._needs = {x: [numbers[y] for y in topological([x]) if y in numbers] for x in read if x in context.steady}
+        """The steady tensors that the steps start from, with the sources of each."""
+
+    def run(self, sources: Sequence[Value], edition: object, receivers: Receivers = ()) -> list[Value]:
+        device, floats = self._context.place
+        with exactly(device):
+            tensors = self._steps.run(sources, self._prepared(sources))
+        values: list[Value] = [Resident(tensors[x], floats, layout) for x, layout in self._requests]
+        for result, receive in receivers:
+            receive(np.asarray(values[result].memory).view(f"f{floats.itemsize}"))
+        return values
+
+    def profile(self, sources: Sequence[Value], repeats: int) -> list[StepTime]:
+        device, owners, rounds = self._context.place.device, owners_of(self._context.parts), list[list[float]]()
+
+        def note_time() -> None:
+            synchronize(str(device))
+            rounds[-1].append(perf_counter())
+
+        with exactly(device):
+            for _ in range(repeats):
+                prepared = self._prepared(sources)
+                rounds.append([])
+                note_time()
+                self._steps.run(sources, prepared, note_time)
+        return [
+            StepTime((owners[node],) if node in owners else (), *_describe(node), median(times))
+            for (node, _, _), times in zip(self._steps.steps, np.diff(rounds).T.tolist(), strict=True)
+            if node.inputs
+        ]
+
+    def _prepared(self, sources: Sequence[Value]) -> Tensors:
+        """Only what a change of weights has outdated is computed."""
+        kept, tensors, outdated = _kept[self._context.place], Tensors(), {}
+        for x, needs in self._needs.items():
+            serials = [sources[number].serial for number in needs]
+            if (entry := kept.get(x)) and entry[0] == serials:
+                tensors[x] = entry[1]
+            else:
+                outdated[x] = serials
+                kept.pop(x, None)
+        if outdated:
+            tensors |= _Steps(list(outdated), (), self._context).run(sources, {})
+            kept.update({x: (serials, tensors[x]) for x, serials in outdated.items()})
+        return tensors
+
+
+class _Step(NamedTuple):
+    node: Tensor
+    function: Function
+    dead: list[Tensor]
+    """What no later step reads."""
+
+
+class _Steps:
+    """The way from what is `given` to some results."""
+
+    def __init__(self, results: Sequence[Tensor], given: Collection[Tensor], context: _Context) -> None:
+        self._context, self.steps = context, list[_Step]()
+        needed = set(results)
+        for node in reversed(topological(results, stop=given)):
+            if node in context.numbers:
+                function: Function = partial(fetch, source=node, place=context.place, keep=node not in context.steady)
+            else:
+                function = rule(node.op, node, context.place)
+            self.steps.append(_Step(node, function, [*set(node.inputs) - needed]))
+            needed.update(node.inputs)
+        self.steps.reverse()
+
+    def run(self, sources: Sequence[Value], tensors: Tensors, after_each: Callable[[], None] | None = None) -> Tensors:
+        numbers = self._context.numbers
+        try:
+            for node, function, dead in self.steps:
+                if node in numbers:
+                    tensors[node] = function(sources[numbers[node]])
+                else:
+                    tensors[node] = function(*[tensors[x] for x in node.inputs])
+                for x in dead:
+                    del tensors[x]
+                if after_each:
+                    after_each()
+        except torch.OutOfMemoryError as error:
+            tensors.clear()  # or the traceback would hold them while the caller tries again
+            owner = owners_of(self._context.parts).get(node)
+            layer = f"layer '{owner}': " if owner else ""
+            raise CaffeError(
+                f"{layer}out of memory on {self._context.place.device} for an array of shape {node.shape}; "
+                "try a smaller batch"
+            ) from error.with_traceback(None)
+        return tensors
+
+
+def _describe(y: Tensor) -> tuple[str, int]:
+    """The algorithm, and its multiply-adds."""
+    op = y.op
+    if not isinstance(op, Convolution | TransposedConvolution | WeightGradient):
+        return op.function if isinstance(op, Pointwise) else type(op).__name__, 0
+    x, other = y.inputs
+    sides = {Convolution: (y, other), TransposedConvolution: (x, other), WeightGradient: (other, y)}
+    outputs, weights = sides[type(op)]
+    kind = f"{x.element.name} " if x.element and not x.element.limits else ""
+    return kind + type(op).__name__, outputs.count * weights.count // weights.shape[0]

@@ -1,0 +1,245 @@
+"""Each lowered op as tensor operations. A rule looks at a node once, and gives the function that computes it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, singledispatch
+from math import inf
+
+import torch
+from torch.nn import functional
+
+from caffelite.engine.gpu.lowering import ChannelsLast, ceil_mode
+from caffelite.engine.gpu.values import Place, laid_out
+from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
+from caffelite.engine.ops.leaves import Constant, Literal, Noise
+from caffelite.engine.ops.narrowing import Narrow
+from caffelite.engine.ops.normalization import Softmax
+from caffelite.engine.ops.pointwise import Pointwise
+from caffelite.engine.ops.pooling import MaxPoolGradient, Pool, Unpool
+from caffelite.engine.ops.reductions import Reduce
+from caffelite.engine.ops.rows import Gather, ScatterAdd
+from caffelite.engine.ops.views import Assemble, Broadcast, Ranges, Reshape, Slice, Slide, Transpose
+from caffelite.engine.tensor import Op, Tensor
+from caffelite.jit.elements import BF16, F16, Element
+from caffelite.kernels import noise
+from caffelite.kernels.reductions import LARGEST
+from caffelite.kernels.window import Window
+
+Function = Callable[..., torch.Tensor]
+aten = torch.ops.aten
+
+_TYPES: dict[Element | None, torch.dtype] = {BF16: torch.bfloat16, F16: torch.float16}
+
+FUNCTIONS: dict[str, Function] = {
+    "add": torch.add,
+    "subtract": torch.sub,
+    "multiply": torch.mul,
+    "divide": torch.div,
+    "negate": torch.neg,
+    "absolute": torch.abs,
+    "fma": lambda a, b, c: torch.addcmul(c, a, b),
+    "maximum": lambda a, b: torch.where(a < b, b, a),  # torch.maximum would keep a NaN in b too
+    "minimum": lambda a, b: torch.where(b < a, b, a),
+    "sqrt": torch.sqrt,
+    "exp": torch.exp,
+    "log": torch.log,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "truncate": torch.trunc,
+    "binade": lambda x: torch.where(x == 0, 0, x / (2 * torch.frexp(x).mantissa)),
+    "less": torch.lt,
+    "at_most": torch.le,
+    "equal": torch.eq,
+    "where": lambda condition, yes, no: torch.where(condition.bool(), yes, no),
+}
+_WITH_A_NUMBER = {"maximum": torch.clamp_min, "minimum": torch.clamp_max, "power": torch.pow}
+
+
+@singledispatch
+def rule(op: Op, y: Tensor, place: Place) -> Function:
+    raise NotImplementedError(f"{type(op).__name__} has no rule for the GPU")
+
+
+@rule.register
+def _literal(op: Literal, y: Tensor, place: Place) -> Function:
+    return lambda: torch.tensor(op.value, dtype=torch.float64, device="cpu").to(*place).expand(op.shape)
+
+
+@rule.register
+def _constant(op: Constant, y: Tensor, place: Place) -> Function:
+    return lambda: torch.from_numpy(op.doubles.copy()).to(*place)
+
+
+@rule.register
+def _noise(op: Noise, y: Tensor, place: Place) -> Function:
+    mix: Function = noise.mix  # it only uses operators, which tensors have too
+
+    def uniform(seed: torch.Tensor) -> torch.Tensor:
+        first, second = mix(seed.long())
+        positions = torch.arange(op.count, device=place.device)
+        return (mix(mix(positions + first) ^ second) >> 8).to(place.floats) * 2.0**-24
+
+    return uniform
+
+
+@rule.register
+def _pointwise(op: Pointwise, y: Tensor, place: Place) -> Function:
+    last = y.inputs[-1].op
+    if op.function == "copy":
+        return lambda x: x.to(place.floats)
+    if op.function in _WITH_A_NUMBER and isinstance(last, Literal) and y.inputs[0].shape == y.shape:
+        function, number = _WITH_A_NUMBER[op.function], last.value
+        return lambda x, _: function(x, number)
+    return FUNCTIONS[op.function]
+
+
+@rule.register
+def _narrow(op: Narrow, y: Tensor, place: Place) -> Function:
+    if limits := op.element.limits:
+        return lambda x: x.nan_to_num(limits[0]).clamp_(*limits).round_()
+    return lambda x: x.to(_TYPES[op.element])
+
+
+def _without_nan(x: torch.Tensor, fold: str = "max") -> torch.Tensor:
+    """As in Caffe, a NaN is never an extreme, and the search starts from the largest finite float."""
+    return x.nan_to_num(-LARGEST, inf, -LARGEST) if fold == "max" else x.nan_to_num(LARGEST, LARGEST, -inf)
+
+
+@rule.register
+def _reduce(op: Reduce, y: Tensor, place: Place) -> Function:
+    if op.fold == "sum":
+        return lambda x: x.sum(op.axes, keepdim=True)
+    extreme = torch.amax if op.fold == "max" else torch.amin
+    return lambda x: extreme(_without_nan(x, op.fold), op.axes, keepdim=True)
+
+
+@rule.register
+def _softmax(op: Softmax, y: Tensor, place: Place) -> Function:
+    return lambda x: torch.softmax(x, op.axis)
+
+
+def _rows(indices: torch.Tensor, count: int) -> torch.Tensor:
+    return indices.reshape(-1).nan_to_num(0).clamp_(0, 2.0**32).long().clamp_(max=count - 1)
+
+
+@rule.register
+def _gather(op: Gather, y: Tensor, place: Place) -> Function:
+    return lambda table, indices: table.index_select(0, _rows(indices, len(table)))
+
+
+@rule.register
+def _scatter_add(op: ScatterAdd, y: Tensor, place: Place) -> Function:
+    """Not `index_add`, whose sums come in any order on a GPU."""
+    return lambda x, indices: aten.embedding_dense_backward(x, _rows(indices, op.rows), op.rows, -1, False)
+
+
+@rule.register
+def _reshape(op: Reshape, y: Tensor, place: Place) -> Function:
+    return lambda x: x.reshape(op.shape)
+
+
+@rule.register
+def _transpose(op: Transpose, y: Tensor, place: Place) -> Function:
+    return lambda x: x.permute(op.axes)
+
+
+@rule.register
+def _broadcast(op: Broadcast, y: Tensor, place: Place) -> Function:
+    return lambda x: x.expand(op.shape)
+
+
+@rule.register
+def _channels_last(op: ChannelsLast, y: Tensor, place: Place) -> Function:
+    return partial(laid_out, order=y.order)
+
+
+def _ascending(ranges: Ranges) -> tuple[tuple[slice, ...], list[int]]:
+    """PyTorch has no negative strides: these are the slices that go forwards, and the axes to flip."""
+    slices = tuple(slice(min(r[0], r[-1]), max(r[0], r[-1]) + 1, abs(r.step)) for r in ranges)
+    return slices, [axis for axis, r in enumerate(ranges) if r.step < 0]
+
+
+@rule.register
+def _slice(op: Slice, y: Tensor, place: Place) -> Function:
+    index, flips = _ascending(op.ranges)
+    return lambda x: x[index].flip(flips) if flips else x[index]
+
+
+@rule.register
+def _assemble(op: Assemble, y: Tensor, place: Place) -> Function:
+    places, order, dtype = list(map(_ascending, op.places)), y.order, _TYPES.get(y.element, place.floats)
+
+    def assemble(*parts: torch.Tensor) -> torch.Tensor:
+        whole = torch.empty_permuted(op.shape, order, dtype=dtype, device=place.device)
+        for (index, flips), part in zip(places, parts, strict=True):
+            whole[index] = part.flip(flips) if flips else part
+        return whole
+
+    return assemble
+
+
+@rule.register
+def _slide(op: Slide, y: Tensor, place: Place) -> Function:
+    def slide(x: torch.Tensor) -> torch.Tensor:
+        for axis, (window, outputs) in enumerate(zip(op.windows, op.outputs, strict=True), op.axis):
+            x = x.unfold(axis, window.extent, window.stride).narrow(axis, 0, outputs)[..., :: window.dilation]
+        return x
+
+    return slide
+
+
+def _settings(windows: Sequence[Window]) -> tuple[list[int], ...]:
+    """Sizes, strides, pads and dilations, which is the order that PyTorch takes them in."""
+    return tuple([getattr(window, field) for window in windows] for field in ("size", "stride", "pad", "dilation"))
+
+
+@rule.register
+def _pool(op: Pool, y: Tensor, place: Place) -> Function:
+    settings, ceil = _settings(op.windows), ceil_mode(op.windows, y.inputs[0].shape[2:], op.space)
+    if op.average:
+        return lambda x: functional.avg_pool2d(x, *settings[:3], ceil, divisor_override=1)
+    return lambda x: functional.max_pool2d(_without_nan(x), *settings, ceil)
+
+
+@rule.register
+def _max_pool_gradient(op: MaxPoolGradient, y: Tensor, place: Place) -> Function:
+    settings = *_settings(op.pool.windows), ceil_mode(op.pool.windows, y.shape[2:], op.pool.space)
+
+    def gradient(x: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
+        _, winners = aten.max_pool2d_with_indices(_without_nan(x), *settings)
+        return aten.max_pool2d_with_indices_backward(dy, x, *settings, winners)
+
+    return gradient
+
+
+@rule.register
+def _unpool(op: Unpool, y: Tensor, place: Place) -> Function:
+    settings = *_settings(op.windows)[:3], ceil_mode(op.windows, op.space, y.inputs[0].shape[2:]), True, 1
+    like = partial(torch.empty_permuted, y.shape, y.order, dtype=place.floats, device=place.device)
+    return lambda dy: aten.avg_pool2d_backward(dy, like(), *settings)
+
+
+@rule.register
+def _convolution(op: Convolution, y: Tensor, place: Place) -> Function:
+    if not op.windows:
+        return lambda x, weights: functional.linear(x, weights).to(place.floats)
+    settings = *_settings(op.windows)[1:], False, [0] * len(op.windows), op.groups
+    return lambda x, weights: torch.convolution(x, weights, None, *settings).to(place.floats)
+
+
+@rule.register
+def _transposed(op: TransposedConvolution, y: Tensor, place: Place) -> Function:
+    if not op.windows:
+        return lambda x, weights: torch.mm(x, weights).to(place.floats)
+    sizes = zip(op.windows, op.space, y.inputs[0].shape[2:], strict=True)
+    unreached = [size + 2 * window.pad - window.reach(count) for window, size, count in sizes]
+    settings = *_settings(op.windows)[1:], True, unreached, op.groups
+    return lambda x, weights: torch.convolution(x, weights, None, *settings).to(place.floats)
+
+
+@rule.register
+def _weight_gradient(op: WeightGradient, y: Tensor, place: Place) -> Function:
+    if not op.windows:
+        return lambda x, dy: torch.mm(dy.T, x)
+    shape = y.shape
+    settings = *_settings(op.windows)[1:], False, [0] * len(op.windows), op.groups, (False, True, False)
+    return lambda x, dy: aten.convolution_backward(dy, x, x.new_empty(shape), None, *settings)[1].contiguous()

@@ -1,0 +1,37 @@
+"""PyTorch's settings while our operations run. They are the whole process's, so each is put back afterwards."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+_lock = threading.RLock()
+
+
+@contextmanager
+def exactly(device: torch.device) -> Iterator[None]:
+    """No TF32, no autocast, and only those of cuDNN's algorithms that give the same bits each time."""
+    cudnn = torch.backends.cudnn
+    with _lock, ExitStack() as stack:
+        # Despite its name, this is for all of CUDA. Convolutions that follow it could not be put back if we set them.
+        stack.callback(_put_back, cudnn.fp32_precision)
+        cudnn.fp32_precision = "ieee"
+        for kind in cudnn.conv, torch.backends.cuda.matmul:
+            if kind.fp32_precision == "tf32":
+                stack.callback(setattr, kind, "fp32_precision", "tf32")
+                kind.fp32_precision = "ieee"
+        for name, wanted in ("deterministic", True), ("benchmark", False):
+            if getattr(cudnn, name) != wanted:
+                stack.callback(setattr, cudnn, name, not wanted)
+                setattr(cudnn, name, wanted)
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
+
+
+def _put_back(precision: str) -> None:
+    """If the setting for all devices gives this precision, CUDA's goes back to following that."""
+    torch.backends.cudnn.fp32_precision = "none"
+    if torch.backends.cudnn.fp32_precision != precision:
+        torch.backends.cudnn.fp32_precision = precision

@@ -1,0 +1,79 @@
+"""Values on a device, and their way to the host and back. No tensor is written again once it is made."""
+
+from __future__ import annotations
+
+import weakref
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+from caffelite.engine.memory import Layout, Memory, Value
+from caffelite.engine.tensor import Order, Tensor, channels_last
+
+
+class Place(NamedTuple):
+    """Where a program computes, and in which floats."""
+
+    device: torch.device
+    floats: torch.dtype
+
+
+class Resident(Value):
+    """A Value that has no `memory` on the host until somebody asks for that."""
+
+    __slots__ = ("floats", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, floats: torch.dtype, layout: Layout) -> None:
+        """The tensor may have any strides and type: `floats` and `layout` are what the host will get."""
+        self.tensor, self.floats, self.layout = tensor, floats, layout
+        self.size, self.serial = tensor.numel() * floats.itemsize // 4, next(self._serials)
+
+    def __getattr__(self, name: str) -> Memory:
+        """Python comes here only while the slot is empty, so other Values pay nothing for this."""
+        if name != "memory":
+            raise AttributeError(name)
+        memory = Memory.empty(self.size)
+        if self.size:
+            _on_host(memory, self.floats, self.layout).view(self.tensor.shape).copy_(self.tensor)
+        self.memory = memory
+        return memory
+
+    def converted(self, layout: Layout) -> Value:
+        if layout is None:
+            return Resident(self.tensor, self.floats, None)
+        if prod(layout) == self.size:
+            return Resident(self.tensor.reshape(layout), self.floats, layout)
+        return super().converted(layout)
+
+
+_uploads = weakref.WeakKeyDictionary[Value, torch.Tensor]()
+
+
+def fetch(value: Value, source: Tensor, place: Place, *, keep: bool) -> torch.Tensor:
+    """A source's value on the device. With `keep`, an upload stays there for as long as the value lives.
+
+    Its strides do not depend on where the value has been, since they decide the order of sums.
+    """
+    tensor = value.tensor if isinstance(value, Resident) else _uploads.get(value)
+    if tensor is None:
+        tensor = _on_host(value.memory, place.floats, value.layout).to(place.device, copy=True)
+        if keep:
+            _uploads[value] = tensor
+    if tensor.shape != source.shape:
+        tensor = tensor.reshape(-1)[: source.count].view(source.shape)
+    return laid_out(tensor.to(*place), source.order)
+
+
+def laid_out(x: torch.Tensor, order: Order) -> torch.Tensor:
+    if x.permute(order).is_contiguous():
+        return x
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+
+
+def _on_host(memory: Memory, floats: torch.dtype, layout: Layout) -> torch.Tensor:
+    """A view of the memory: flat, or in the shape of its layout."""
+    flat = torch.from_numpy(memory.array).view(floats)
+    if layout is None:
+        return flat
+    return flat[: prod(layout)].view([layout[axis] for axis in channels_last(len(layout))]).movedim(-1, 1)
