@@ -43,7 +43,7 @@ def _translate(layer: LayerParameter, blobs: list[Tensor], previous: object):
     match layer.type:
         case "Convolution":
             param, (outputs, inputs, *size) = layer.convolution_param, blobs[0].shape
-            stride, pad = (param.stride or [1])[0], (param.pad or [0])[0]
+            stride, pad = (param.stride or [1])[0], (param.pad or [(param.pad_h, param.pad_w)])[0]
             options = {"groups": param.group, "bias": param.bias_term}
             return _holding(nn.Conv2d(inputs * param.group, outputs, size, stride, pad, **options), blobs)
         case "InnerProduct":
