@@ -27,6 +27,9 @@ _Source = tuple[int, Storage, int, Layout]  # its number in the program, and how
 _SHAPES_REMEMBERED = 64
 _SIZES_TUNED = 2
 """A pass that meets more image sizes than this, as over a pyramid, goes on with kernels that serve every size."""
+_LARGE = 1 << 16
+"""A result of this many floats frees its last value first, to be written into the same memory, which is in the cache.
+Not so what the pass reads, nor if it checks its data: an interrupt or a refusal must leave those as they were."""
 _PASSES_UNREAD = 3
 """After this many passes in which nobody read it, a blob that was stored for its readers is left pending again."""
 
@@ -141,6 +144,8 @@ class _Binding:
             inputs, edition = self._read(self._varying, replay.inputs.copy()), replay.edition
         else:
             inputs, edition = self._read_all(), object()
+        for storage in self._overwritten:
+            storage.discard()
         outputs = self._plan.run(inputs, edition, self._receivers) if self._stored or self._shown else []
         if self._checks:
             self._inspect(outputs)
@@ -200,6 +205,8 @@ class _Binding:
     def _choose_plan(self) -> None:
         stored = self._always | {storage: layout for storage, (layout, _) in self._for_readers.items()}
         self._stored = [(s, n) for n, s in enumerate((s for s in self._writes if s in stored), self._shown)]
+        large = {storage for storage in stored if self._writes[storage][1].tensor.count >= _LARGE}
+        self._overwritten = [] if self._shown else [*large - {storage for _, storage, _, _ in self._sources}]
         self._pending = [storage for storage in self._writes if storage not in stored]
         self._pending_results = {s.serial: (self._writes[s][0], self._writes[s][1].role) for s in self._pending}
         request = self._program.request

@@ -104,6 +104,12 @@ class Storage:
         lease, self._host = self._lease(), None
         return lease is not None and lease.live
 
+    def discard(self) -> None:
+        """For the engine: drop what `replace` is about to replace, unless users can see it."""
+        self._view = None
+        if self._lease() is None:
+            self._state = self._host = None
+
     def refresh(self, count: int) -> None:
         lease = self._lease()
         if lease is not None and (size := count << self.double) <= lease.memory.size:

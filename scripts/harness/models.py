@@ -60,6 +60,8 @@ class Model:
         self.folder.mkdir(parents=True, exist_ok=True)
         write_text(self.folder / PROTOTXT, definition)
         self.net = caffelite.Net(definition, caffelite.TEST, weights=self.file(WEIGHTS))
+        if not self.net.outputs:
+            raise DefinitionError(f"{prototxt} has no output to compute: remove its Silence layers")
         self.inputs = weights.random_inputs(self.net)
         with replacing(self.folder / INPUTS) as draft, draft.open("wb") as file:
             np.savez(file, **self.inputs)
