@@ -10,8 +10,9 @@ and NAME is a blob's name, or `LAYER:N` for a parameter.
 import sys
 from pathlib import Path
 
-import caffe
 import numpy as np
+
+import caffe
 
 GOLDEN = Path(__file__).resolve().parent.parent / "tests" / "golden"
 

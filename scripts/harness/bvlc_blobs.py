@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-import caffe
 import numpy as np
 
+import caffe
 from harness.engines import INPUTS, PROTOTXT, WEIGHTS
 
 if __name__ == "__main__":
