@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffelite.device import current_gpu
 from caffelite.layers import OpLayer
 from caffelite.net import Net
-from caffelite.net.precision import FLOATS, INTEGERS, Scales
+from caffelite.net.precision import INTEGERS, Scales
 from caffelite.proto import read_layer
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter
 from caffelite.testing.comparison import ELEMENTWISE, Tolerance, assert_close
@@ -108,9 +107,6 @@ def check_forward(
     ):
         blob.assign(values)
     actual = net.forward()
-    if current_gpu() and rounding.precision in FLOATS and any(w.ndim > 1 for w in weights):
-        # cuDNN and cuBLAS give a product in its inputs' type, so it is rounded before the bias as well as after.
-        tolerance = replace(tolerance, of_peak=tolerance.of_peak + 2.0 ** -_FLOATS[rounding.precision][0])
     for name, y in zip(outputs, ys, strict=True):
         what, top = f"{name} of {plain!r} in {format}", actual[name].astype(np.float64)
         assert_close(top, y, rounding.tolerance(tolerance, spans[name]), what)

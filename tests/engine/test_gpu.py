@@ -301,7 +301,7 @@ class TestAgainstTheCpu:
         ("op", "x", "weights"),
         [
             (Convolution((Window(3, 2, pad=1),) * 2, (3, 3), 2), (2, 4, 5, 5), (6, 2, 3, 3)),
-            (TransposedConvolution((Window(1),) * 2, (5, 5), 2), (2, 8, 5, 5), (8, 3, 1, 1)),
+            (TransposedConvolution((Window(3, pad=1),) * 2, (5, 5), 2), (2, 8, 5, 5), (8, 3, 3, 3)),
             (TransposedConvolution(), (2, 9), (9, 5)),
         ],
     )
@@ -310,8 +310,7 @@ class TestAgainstTheCpu:
             return op(quantized(x, element, 0.03, False) if element.limits else narrowed(x, element), w)
 
         random = np.random.default_rng(0)
-        half_a_step = {BF16: 2**-8, F16: 2**-11}.get(element, 0)  # the result comes in the 16-bit type
-        assert_near(*on_both(gpu, product, random.normal(size=x), random.normal(size=weights)), 1e-5 + half_a_step)
+        assert_near(*on_both(gpu, product, random.normal(size=x), random.normal(size=weights)), 1e-5)
 
     @pytest.mark.parametrize(
         ("op", "x", "weights"),

@@ -48,7 +48,7 @@ def _number(x: Tensor) -> Tensor:
 
 
 def _float(x: Tensor) -> Tensor:
-    """Only products compute in 16 bits. Integers are held in floats all along."""
+    """Only products take 16-bit operands. Integers are held in floats all along."""
     return apply("copy", x) if x.element and not x.element.limits else _number(x)
 
 

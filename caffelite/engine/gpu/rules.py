@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from caffelite.engine.gpu.lowering import ChannelsLast, ceil_mode
+from caffelite.engine.gpu.settings import tensor_cores
 from caffelite.engine.gpu.values import Place, laid_out
 from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.engine.ops.leaves import Constant, Literal, Noise
@@ -218,22 +219,29 @@ def _unpool(op: Unpool, y: Tensor, place: Place) -> Function:
     return lambda dy: aten.avg_pool2d_backward(dy, like(), *settings)
 
 
+def _product(multiply: Function, y: Tensor, place: Place) -> Function:
+    """16-bit operands are widened, since PyTorch would round their product, and even partial sums, to their type."""
+    if y.inputs[0].element not in _TYPES:
+        return multiply
+    return tensor_cores()(lambda x, weights: multiply(x.to(place.floats), weights.to(place.floats)))
+
+
 @rule.register
 def _convolution(op: Convolution, y: Tensor, place: Place) -> Function:
     if not op.windows:
-        return lambda x, weights: functional.linear(x, weights).to(place.floats)
+        return _product(functional.linear, y, place)
     settings = *_settings(op.windows)[1:], False, [0] * len(op.windows), op.groups
-    return lambda x, weights: torch.convolution(x, weights, None, *settings).to(place.floats)
+    return _product(lambda x, weights: torch.convolution(x, weights, None, *settings), y, place)
 
 
 @rule.register
 def _transposed(op: TransposedConvolution, y: Tensor, place: Place) -> Function:
     if not op.windows:
-        return lambda x, weights: torch.mm(x, weights).to(place.floats)
+        return _product(torch.mm, y, place)
     sizes = zip(op.windows, op.space, y.inputs[0].shape[2:], strict=True)
     unreached = [size + 2 * window.pad - window.reach(count) for window, size, count in sizes]
     settings = *_settings(op.windows)[1:], True, unreached, op.groups
-    return lambda x, weights: torch.convolution(x, weights, None, *settings).to(place.floats)
+    return _product(lambda x, weights: torch.convolution(x, weights, None, *settings), y, place)
 
 
 @rule.register

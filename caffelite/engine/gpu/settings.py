@@ -30,6 +30,16 @@ def exactly(device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def tensor_cores() -> Iterator[None]:
+    """Within `exactly`, for operands that TF32 holds without loss, as it does f16 and bf16. Sums stay in 32 bits."""
+    torch.backends.cudnn.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.fp32_precision = "ieee"
+
+
 def _put_back(precision: str) -> None:
     """If the setting for all devices gives this precision, CUDA's goes back to following that."""
     torch.backends.cudnn.fp32_precision = "none"
