@@ -48,13 +48,15 @@ def warn(message: str) -> None:
 
 @contextmanager
 def blaming(place: str) -> Iterator[None]:
-    """Put `place` (a file, a line, a layer) before the message of any CaffeError raised inside."""
+    """Put `place` (a file, a line, a layer) before the message of any CaffeError, or lack of memory, inside."""
     try:
         yield
     except CaffeError as error:
         if place:
             error.args = (f"{place}: {error}",)
         raise
+    except MemoryError as error:
+        raise CaffeError(": ".join(filter(None, [place, "out of memory", str(error)]))) from error
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

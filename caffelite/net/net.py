@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffelite.engine import Array, Blob, Workspace
-from caffelite.errors import DefinitionError, ShapeError
+from caffelite.errors import DefinitionError, ShapeError, blaming
 from caffelite.files import StrPath
 from caffelite.layers import TEST, TRAIN
 from caffelite.layers.data.memory import MemoryData
@@ -152,9 +152,10 @@ class Net(Structure):
 
     def set_input_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
         """Give the net's first MemoryData layer the arrays to take its batches from."""
-        for layer in self.wiring.layers:
-            if isinstance(layer, MemoryData):
-                layer.reset(data, labels)
+        for site in self.wiring.sites:
+            if isinstance(site.layer, MemoryData):
+                with blaming(site.place):
+                    site.layer.reset(data, labels)
                 return
         raise DefinitionError("set_input_arrays needs a net with a MemoryData layer")
 

@@ -43,6 +43,7 @@ class Site:
 
     def setup(self) -> None:
         with blaming(self.place), self._showing_bottoms(lambda blob: blob.shape):
+            self.layer.check_counts(self.bottom, self.top)
             self.layer.setup(self.bottom, self.top)
         if not isinstance(self.layer, OpLayer):
             self.reshape()

@@ -19,6 +19,7 @@ from caffelite.net.splits import insert_splits
 from caffelite.proto import NetDefinition
 from caffelite.proto.caffe_pb2 import LayerParameter, NetState
 
+MOST_LAYERS = 100_000
 _UNNAMED = "(automatic)"
 """Caffe's name for the top of a loss layer that is given none."""
 
@@ -28,6 +29,8 @@ class Wiring:
 
     @uncollected()
     def __init__(self, definition: NetDefinition, state: NetState) -> None:
+        if (count := len(definition.param.layer)) > MOST_LAYERS:
+            raise DefinitionError(f"{definition.origin}: a net has at most {MOST_LAYERS:,} layers, not {count:,}")
         self.definition, self.state = definition, state
         self.sites: list[Site] = []
         self.blobs: OrderedDict[str, Blob] = OrderedDict()

@@ -493,3 +493,17 @@ def on_both_sides_of_a_fork(check):
     child.join(60)
     assert child.exitcode == 0
     check()
+
+
+@pytest.mark.parametrize("order", ["rand_skip: 8", "shuffle: true"])
+def test_paired_databases_stay_in_step(order, tmp_path):
+    text = ""
+    for name in "ab":
+        with open_db(tmp_path / name, "new") as db, db.new_transaction() as transaction:
+            for i in range(10):
+                transaction.put(str(i), array_to_datum(np.full((1, 1, 1), i, np.uint8)).SerializeToString())
+        source = f'source: "{(tmp_path / name).as_posix()}" batch_size: 10'
+        text += layer(name, "Data", more=f"data_param {{ {source} {order} }}")
+    batches = [Net(text, TRAIN).forward() for _ in range(4)]
+    assert all(np.array_equal(batch["a"], batch["b"]) for batch in batches)
+    assert len({batch["a"].tobytes() for batch in batches}) > 1

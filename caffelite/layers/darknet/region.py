@@ -64,7 +64,7 @@ class RegionNMS(Layer, type="RegionNMS", bottoms=1, tops=1):
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         result = top[0].data
         result[...] = bottom[0].data
-        for rows in result.reshape(-1, *result.shape[-2:]):
+        for rows in result if result.ndim == 3 else [result]:
             centres, halves, scores = rows[:, :2], rows[:, 2:4] / 2, rows[:, 5:].T
             kept = suppress(np.hstack([centres - halves, centres + halves]), scores, self.param.nms_threshold, above=0)
             survivors = scores[kept]

@@ -14,9 +14,11 @@ from caffelite.data.transformer import Floats, Shape
 from caffelite.data.workers import on_all_cores
 from caffelite.db import Record, open_db, show_key
 from caffelite.device import Share
-from caffelite.errors import blaming
+from caffelite.errors import DefinitionError, blaming
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
 from caffelite.proto.caffe_pb2 import DataParameter
+
+MOST_PREFETCHED = 65_536
 
 
 class DataLayer(PrefetchingLayer, type="Data", bottoms=0, tops=(1, 2)):
@@ -26,6 +28,8 @@ class DataLayer(PrefetchingLayer, type="Data", bottoms=0, tops=(1, 2)):
 
     def open_feed(self) -> Feed:
         self.check_source(self.param, "scale", "mean_file", "crop_size", "mirror")
+        if self.param.prefetch > MOST_PREFETCHED:
+            raise DefinitionError(f"prefetch is at most {MOST_PREFETCHED:,} batches, not {self.param.prefetch:,}")
         return _DatumFeed(self.param, DataTransformer(self.layer_param.transform_param, self.phase))
 
 

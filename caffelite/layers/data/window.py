@@ -12,6 +12,7 @@ from caffelite.data.transformer import Floats, Shape, new_batch
 from caffelite.data.windows import Window, read_windows, spans
 from caffelite.data.workers import on_all_cores
 from caffelite.device import Share
+from caffelite.engine.blob import checked_shape
 from caffelite.errors import DataError, DefinitionError, ShapeError, blaming, warn
 from caffelite.files import read_bytes
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
@@ -37,6 +38,7 @@ class WindowData(PrefetchingLayer, type="WindowData", bottoms=0, tops=2):
             raise DefinitionError(f"crop_mode is 'warp' or 'square', not '{param.crop_mode}'")
         if not 0 <= param.fg_fraction <= 1:
             raise DefinitionError(f"fg_fraction must be from 0 to 1, not {param.fg_fraction:g}")
+        checked_shape((param.batch_size, 3, transform.crop_size, transform.crop_size))
         return _WindowFeed(param, DataTransformer(transform, self.phase))
 
 

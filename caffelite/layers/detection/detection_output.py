@@ -40,9 +40,10 @@ class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 4), tops=1):
     def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         offsets, scores, priors = bottom[:3]
         classes, halves = self.param.num_classes, (1, 2) if self.param.variance_encoded_in_target else (2,)
-        if len(priors.shape) < 3 or not priors.count or priors.shape[1] not in halves or priors.shape[2] % 4:
+        _, rows, length, *rest = *priors.shape, *[1] * (3 - len(priors.shape))
+        if not priors.count or rows not in halves or length % 4 or any(size != 1 for size in rest):
             raise ShapeError(f"the priors have shape {priors.shape}, not (1, 2, 4 * boxes)")
-        batch, count = self._batch(bottom), priors.shape[2] // 4
+        batch, count = self._batch(bottom), length // 4
         wanted = count * 4 * (1 if self.param.share_location else classes), count * classes
         if (offsets.count, scores.count) != (batch * wanted[0], batch * wanted[1]):
             raise ShapeError(

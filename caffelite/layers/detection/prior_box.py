@@ -1,6 +1,6 @@
 """The boxes that SSD's predictions are relative to."""
 
-from math import sqrt
+from math import inf, sqrt
 
 import numpy as np
 
@@ -55,8 +55,10 @@ def _offsets(param: PriorBoxParameter) -> list[Pair]:
 
 
 def _sizes(param: PriorBoxParameter) -> list[Pair]:
-    if not all(n > 0 for n in (*param.min_size, *param.max_size, *param.aspect_ratio, *param.width, *param.height)):
-        raise DefinitionError("sizes and aspect ratios must be positive")
+    if not all(
+        0 < n < inf for n in (*param.min_size, *param.max_size, *param.aspect_ratio, *param.width, *param.height)
+    ):
+        raise DefinitionError("sizes and aspect ratios must be positive and finite")
     if param.width or param.height:
         if len(param.width) != len(param.height) or param.min_size or param.max_size or param.aspect_ratio:
             raise DefinitionError("give as many widths as heights, and no min_size, max_size or aspect_ratio with them")

@@ -23,6 +23,8 @@ from caffelite.errors import DefinitionError, FormatError, ShapeError
 from caffelite.layers.op_layer import Learned, OpLayer
 from caffelite.proto.caffe_pb2 import RecurrentParameter
 
+MOST_STEPS = 65_536  # each is traced
+
 
 class Step(NamedTuple):
     states: list[Tensor]
@@ -147,6 +149,8 @@ class Recurrent(OpLayer):
 def _steps_and_streams(x: Shape, cont: Shape) -> Shape:
     if len(cont) != 2 or x[:2] != cont or not cont[0]:
         raise ShapeError("the bottoms must be x (T, N, ...) and cont (T, N), with at least one time step")
+    if cont[0] > MOST_STEPS:
+        raise ShapeError(f"a pass has at most {MOST_STEPS:,} time steps: feed a longer sequence in parts")
     return cont
 
 

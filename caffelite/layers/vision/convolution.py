@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from math import prod
 
 from caffelite import engine
-from caffelite.engine import Shape, Tensor, Window, affine, canonical_axis
+from caffelite.engine import Shape, Tensor, Window, affine, canonical_axis, full
 from caffelite.engine.ops.narrowing import kept_quantized
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.layers.op_layer import Learned, OpLayer
-from caffelite.layers.vision.geometry import per_axis
+from caffelite.layers.vision.geometry import check_sweep, per_axis
 from caffelite.proto.caffe_pb2 import ConvolutionParameter
 
 
@@ -51,9 +51,9 @@ class Convolution(OpLayer, type="Convolution", bottoms=(1, None), tops=(1, None)
         return self.param.num_output, channels // self.param.group
 
     def convolve(self, x: Tensor, weights: Tensor) -> Tensor:
-        return engine.Convolution(self.windows, convolved_space(self.windows, x.shape[2:]), self.param.group)(
-            x, weights
-        )
+        space = convolved_space(self.windows, x.shape[2:])
+        check_sweep(self.windows, space, x.shape[1])
+        return engine.Convolution(self.windows, space, self.param.group)(x, weights)
 
     def value(self, *inputs: Tensor) -> list[Tensor]:
         return [self._value(x, *inputs[self.top_count :]) for x in inputs[: self.top_count]]
@@ -68,6 +68,8 @@ class Convolution(OpLayer, type="Convolution", bottoms=(1, None), tops=(1, None)
         ):
             raise ShapeError(f"weights of shape {weights.shape} do not fit {channels} channels of size {tuple(space)}")
         y = self.convolve(kept_quantized(x.reshape(prod(x.shape[:axis]), channels, *space)), weights)
+        if not all(space):  # the windows meet nothing but padding
+            y = full(y.shape, 0)
         if bias is not None:
             y = affine(y, shift=bias.reshape(y.shape[1]).aligned(1, y.ndim))
         return y.reshape(*x.shape[:axis], *y.shape[1:])
@@ -80,6 +82,7 @@ class Deconvolution(Convolution, type="Deconvolution"):
         return channels, self.param.num_output // self.param.group
 
     def convolve(self, x: Tensor, weights: Tensor) -> Tensor:
+        check_sweep(self.windows, x.shape[2:], self.param.num_output)
         axes = zip(self.windows, x.shape[2:], per_axis(self.param, "output_pad", x.ndim - 2, 0), strict=True)
         space = tuple(w.reach(size) - 2 * w.pad + extra for w, size, extra in axes)
         if min(space, default=1) < 1:

@@ -1,10 +1,12 @@
 """Reading a window's size, stride and padding from a layer's definition."""
 
 from collections.abc import Sequence
+from math import prod
 
 from google.protobuf.message import Message
 
-from caffelite.engine import Shape
+from caffelite.engine import Shape, Window
+from caffelite.engine.blob import MOST_ELEMENTS
 from caffelite.errors import DefinitionError, ShapeError
 
 
@@ -32,6 +34,16 @@ def per_axis(param: Message, field: str, rank: int, default: int | None = None) 
     if default != 0 and 0 in given:
         raise DefinitionError(f"{field} must not be 0")
     return given
+
+
+def check_sweep(windows: Sequence[Window], steps: Shape, depth: int) -> None:
+    """Kernels may pad an image of this depth to all that the windows pass over, so that too must fit into a blob."""
+    swept = tuple(max(w.reach(count), count * w.stride) for w, count in zip(windows, steps, strict=True))
+    if depth * prod(swept) > MOST_ELEMENTS:
+        raise ShapeError(
+            f"the window's size, stride or pad is too large: it passes over {swept} cells of {depth} values, "
+            f"and a blob holds at most {MOST_ELEMENTS:,}"
+        )
 
 
 def image_shape(shape: Shape) -> Shape:

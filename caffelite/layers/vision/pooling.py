@@ -9,7 +9,7 @@ from caffelite.engine import Blob, Pool, Shape, Tensor, Window, concatenate, con
 from caffelite.errors import DefinitionError, ShapeError, warn
 from caffelite.layers.base import TRAIN
 from caffelite.layers.random_layer import RandomLayer
-from caffelite.layers.vision.geometry import per_axis
+from caffelite.layers.vision.geometry import check_sweep, per_axis
 from caffelite.proto.caffe_pb2 import PoolingParameter, SPPParameter
 
 _SIDES = "pad_t", "pad_l", "pad_b", "pad_r"
@@ -44,6 +44,7 @@ class Pooler(RandomLayer):
         return x.shape[2:]
 
     def pooled(self, x: Tensor, windows: tuple[Window, ...], space: Shape, pads_after: Shape) -> Tensor:
+        check_sweep(windows, space, x.shape[1])
         pool = Pool(self.param.pool != PoolingParameter.MAX, windows, space, pads_after)
         if self.param.pool != PoolingParameter.STOCHASTIC:
             return pool(x)

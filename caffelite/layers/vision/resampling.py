@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 
 from caffelite.engine import Array, Shape, Tensor, constant, current_graph, equal, full, gather, pad, truncate, where
+from caffelite.engine.blob import checked_shape
 from caffelite.errors import DataError, DefinitionError, ShapeError
 from caffelite.layers.op_layer import OpLayer
 from caffelite.layers.vision.geometry import image_shape
@@ -46,7 +47,7 @@ def _unpooled(x: Tensor, mask: Tensor, size: Shape) -> Tensor:
     """As a gather. Each value has a block of the result, and its window reaches at most into the blocks around."""
     if mask.shape != x.shape or not all(x.shape[2:]) or min(size) < 1:
         raise ShapeError("the values and the mask must have the same shape, and neither they nor the top may be empty")
-    batch, channels = x.shape[:2]
+    batch, channels, *_ = checked_shape((*x.shape[:2], *size))
     steps = [max(round(new / old), 1) for new, old in zip(size, x.shape[2:], strict=True)]
     blocks = [-(-new // step) for new, step in zip(size, steps, strict=True)]
     current_graph().check(_strays(mask, size, steps), _check_no_strays)
@@ -95,7 +96,7 @@ class Interp(OpLayer, type="Interp", bottoms=1, tops=1):
         if min(height, width) + param.pad_beg + param.pad_end < 1:
             raise ShapeError("there is nothing to resize")
         x = x[..., -param.pad_beg : height + param.pad_end, -param.pad_beg : width + param.pad_end]
-        height, width = self._size(x.shape[2:])
+        *_, height, width = checked_shape((*x.shape[:2], *self._size(x.shape[2:])))
         return _stretched(_stretched(x, 3, width), 2, height)
 
     def _size(self, old: Shape) -> Shape:
