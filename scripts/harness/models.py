@@ -62,9 +62,12 @@ class Model:
         self.net = caffelite.Net(definition, caffelite.TEST, weights=self.file(WEIGHTS))
         if not self.net.outputs:
             raise DefinitionError(f"{prototxt} has no output to compute: remove its Silence layers")
-        self.inputs = weights.random_inputs(self.net)
+        self.feed(weights.random_inputs(self.net))
+
+    def feed(self, inputs: dict[str, np.ndarray]) -> None:
+        self.inputs = inputs
         with replacing(self.folder / INPUTS) as draft, draft.open("wb") as file:
-            np.savez(file, **self.inputs)
+            np.savez(file, **inputs)
 
     def file(self, name: str) -> Path:
         path = self.folder / name
