@@ -116,3 +116,8 @@ def test_a_damaged_file_is_read_or_refused(kind, tmp_path, monkeypatch):
         except CaffeError:
             refused += 1
     assert 0 < refused < ROUNDS
+
+
+def test_a_cfg_whose_pad_overflows():
+    with pytest.raises(CaffeError, match=r"<cfg>:2: \[convolutional\].*too large"):
+        read_darknet(b"[net]\n[convolutional]\nfilters=1\nsize=65537\npad=1\ndilation=2147483647", None)

@@ -74,9 +74,12 @@ class Translator:
 
     def add(self, name: str, *bottoms: str, **fields: Any) -> str:
         """Append a layer. Setting it up finds its shapes, and any mistake while the section's line is at hand."""
-        param = LayerParameter(name=name, bottom=bottoms, top=[name], **fields)
-        self.net.layer.append(param)
         with blaming(f"{self._section.origin}:{self._section.line}: [{self._section.name}]"):
+            try:
+                param = LayerParameter(name=name, bottom=bottoms, top=[name], **fields)
+            except ValueError as error:  # a product of settings that no field holds
+                raise FormatError(f"its sizes are too large: {error}") from None
+            self.net.layer.append(param)
             layer, self._tops[name] = create_layer(param), Blob()
             layer.setup([self._tops[bottom] for bottom in bottoms], [self._tops[name]])
         self._parameters[name] = [blob.shape for blob in layer.blobs]
