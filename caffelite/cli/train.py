@@ -63,9 +63,7 @@ def _become_mpiexec(flags: Namespace) -> NoReturn:
     folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     mpiexec = shutil.which("mpiexec", path=folders)  # not mpiexec.gforker, which exits with 0 when a rank is killed
     if not mpiexec or not device.has_nccl():
-        raise CaffeError(
-            "-workers needs MPI, as do several GPUs. Install it with: pip install 'caffelite[mpi]'"
-        )
+        raise CaffeError("-workers needs MPI, as do several GPUs. Install it with: pip install 'caffelite[mpi]'")
     given = {name: ",".join(value) if isinstance(value, list) else value for name, value in vars(flags).items()}
     command = [sys.executable, "-m", "caffelite", "train"]
     command += [f"-{name}={value}" for name, value in given.items() if value is not None and name != "workers"]
