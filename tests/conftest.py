@@ -6,6 +6,7 @@ import pytest
 
 import caffelite
 from caffelite.db import BACKENDS
+from caffelite.log import logger
 from caffelite.testing.fixtures import TORCH_DEVICES, check_layer, cpu_target, number_format, on_torch, target  # noqa: F401
 
 ON_EVERY_BACK_END = "layers/*", "solvers/*", "engine/test_blob.py", "engine/test_promise.py"
@@ -43,6 +44,12 @@ def corpus():
     if not folder:
         pytest.skip("CAFFELITE_CORPUS does not name a folder of other people's Caffe files")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def log_level():
+    """A command sets it for the whole process."""
+    logger.setLevel("INFO")
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,6 @@ import pytest
 
 import caffelite
 from caffelite.cli import COMMANDS, demo, main
-from caffelite.log import logger
 
 MODEL, WEIGHTS = "-model lenet_train_test.prototxt", "-weights lenet_iter_750.caffemodel"
 
@@ -33,7 +32,6 @@ def finished_demo(tmp_path_factory):
 def run(finished_demo, tmp_path, monkeypatch, capsys):
     """Runs a command line in a copy of the demo's folder. Gives the exit status and all that was printed."""
     monkeypatch.chdir(shutil.copytree(finished_demo[0], tmp_path / "copy"))
-    level = logger.level
 
     def run(line):
         try:
@@ -42,8 +40,7 @@ def run(finished_demo, tmp_path, monkeypatch, capsys):
             status = exit.code
         return status, "".join(capsys.readouterr())
 
-    yield run
-    logger.setLevel(level)
+    return run
 
 
 def edit(path, old, new):

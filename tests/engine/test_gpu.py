@@ -121,7 +121,6 @@ class TestChoosing:
     def test_ranks_take_the_listed_gpus_in_turn(self, two_cuda_devices, monkeypatch, rank, name):
         from caffelite.cli import flags
 
-        monkeypatch.setattr(flags.log, "init_log", lambda: None)
         monkeypatch.setattr(device, "_solver_rank", rank)
         flags.start_as_caffe(SimpleNamespace(gpu=["1", "0"]))
         assert device.current_gpu() == name
@@ -131,7 +130,6 @@ class TestChoosing:
             return SimpleNamespace(name=name, major=9, minor=0, total_memory=8, warp_size=32, multi_processor_count=2)
 
         monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
-        monkeypatch.setattr("caffelite.cli.device_query.init_log", lambda: None)
         assert main(["device_query", "-gpu", "ALL"]) == 0
         assert [line.split()[-1] for line in capsys.readouterr().err.splitlines() if "Name:" in line] == [
             "cuda:0",

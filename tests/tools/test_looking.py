@@ -130,6 +130,5 @@ def test_the_upgrade_tools(run):
 
 
 def test_device_query(run, monkeypatch):
-    monkeypatch.setattr("caffelite.log.init_log", lambda: None)  # it would outlast the test
     monkeypatch.setenv("CAFFELITE_THREADS", "3")
     assert run("device_query").split()[-2:] == ["Threads:", "3"]
