@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from caffelite.engine import Convolution, Pool, Window, affine, concatenate, linear, maximum
-from caffelite.engine.cpu import convolution, rearranging
+from caffelite.engine.cpu import convolution, rearranging, weight_gradient
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.winograd import Problem
 from tests.engine.running import as_pass, assert_near, evaluate, steps, with_gradients
@@ -128,7 +128,13 @@ def test_a_stride_is_folded_into_the_channels(size, stride, pad, groups):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(convolution, "_direct_cycles", lambda *_: {False: np.inf})
         assert any("winograd" in step for step in steps(op, x, w, learned=(1,)))
-        assert_near(evaluate(op, x, w), naive_convolution(op, np.zeros((2, 128, *space)), x, w)[0], 3e-5)
+        dy = random.standard_normal((2, 128, *space))
+        y, _, dw = naive_convolution(op, dy, x, w)
+        assert_near(evaluate(op, x, w), y, 3e-5)
+
+        patch.setattr(weight_gradient, "_DIRECT_CYCLES", np.inf)
+        assert any("gradient F" in step for step in steps(lambda *xs: with_gradients(op)(*xs)[2], dy, x, w))
+        assert_near(evaluate(with_gradients(op), dy, x, w)[2], dw, 3e-5)
 
 
 @pytest.mark.parametrize("rows", [1, 3])

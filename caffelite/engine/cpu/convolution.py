@@ -168,7 +168,7 @@ def _winograd_problem(op: Convolution, x: Tensor, weights: Tensor, to_beat: floa
     return best and best._replace(shape=(x.shape[0], *op.space))
 
 
-def _folded(x: Tensor, windows: Sequence[Window], before: Sequence[int], sizes: Sequence[int]) -> Tensor:
+def folded(x: Tensor, windows: Sequence[Window], before: Sequence[int], sizes: Sequence[int]) -> Tensor:
     """x with each block of a stride's size as one pixel, which turns a strided convolution into a plain one."""
     (a, b), (height, width), (images, channels) = (window.stride for window in windows), sizes, x.shape[:2]
     blocks = pad(x, 2, before, [height * a, width * b]).reshape(images, channels, height, a, width, b)
@@ -185,8 +185,8 @@ def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> 
     pads = op.windows[0].pad, op.windows[1].pad
     if any(window.stride > 1 for window in op.windows):
         sizes = problem.down.taps, problem.across.taps
-        x = _folded(x, op.windows, pads, [outputs + size - 1 for outputs, size in zip(op.space, sizes, strict=True)])
-        weights, pads = _folded(weights, op.windows, (0, 0), sizes), (0, 0)
+        x = folded(x, op.windows, pads, [outputs + size - 1 for outputs, size in zip(op.space, sizes, strict=True)])
+        weights, pads = folded(weights, op.windows, (0, 0), sizes), (0, 0)
     groups, channels, taps, target = problem.groups, problem.channels, prod(weights.shape[2:]), current_target()
     width = problem.tile(target).width
     packed = as_panels(weights.reshape(groups, problem.columns, channels, taps).transpose(0, 3, 2, 1), 1, width)

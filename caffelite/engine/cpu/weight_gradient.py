@@ -1,10 +1,11 @@
 """Choosing an algorithm for the gradient of a convolution's weights."""
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
 
-from caffelite.engine.cpu.convolution import fits_stencil
+from caffelite.engine.cpu.convolution import fits_stencil, folded
 from caffelite.engine.cpu.packing import NARROW, contract, dense, pixelwise, windows_of
 from caffelite.engine.cpu.primitives import StencilSums, WinogradSums
 from caffelite.engine.ops.convolution import WeightGradient
@@ -17,6 +18,7 @@ from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.weight_gradient import Division
+from caffelite.kernels.window import Window
 from caffelite.kernels.winograd import Problem
 
 _DIRECT_CYCLES = 0.6  # for a vector's multiply-add, with the copies that the direct product needs
@@ -31,7 +33,7 @@ def weight_gradient(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
     x, dy = pixelwise(x) if x.shape[1] >= NARROW or op.groups > 1 else x, pixelwise(dy)
     if channels == 1 and outputs == op.groups:
         return _depthwise(op, x, dy)
-    if len(taps) == 2 and channels >= NARROW and (transformed := _transformed(op, x, dy)) is not None:
+    if len(taps) == 2 and (transformed := (_transformed if channels >= NARROW else _by_phases)(op, x, dy)) is not None:
         return transformed
     return _direct(op, x, dy)
 
@@ -47,6 +49,21 @@ def _depthwise(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
         return dense(sums.sum([0]).transpose(3, 0, 1, 2))
     terms = slide(x, op.windows, dy.shape[2:]) * dy.aligned(0, dy.ndim + len(taps))
     return dense(terms.sum(range(2, dy.ndim)).sum([0]).reshape(*shape))
+
+
+def _by_phases(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor | None:
+    """For a strided first layer: with the stride folded into its few channels, it can be transformed too."""
+    outputs, channels, height, width = op.result_shape(x, dy)
+    (a, b), taps = (w.stride for w in op.windows), [ceil_div(w.size, w.stride) for w in op.windows]
+    if channels * a * b < NARROW or min(taps) < 3 or any(w.dilation > 1 for w in op.windows):
+        return None
+    sizes = [size + count - 1 for size, count in zip(dy.shape[2:], taps, strict=True)]
+    blocks = folded(x, op.windows, [w.pad for w in op.windows], sizes)
+    sums = _transformed(replace(op, windows=tuple(map(Window, taps))), blocks, dy)
+    if sums is None:
+        return None
+    whole = dense(sums.reshape(outputs, channels, a, b, *taps).transpose(0, 1, 4, 2, 5, 3))
+    return dense(whole.reshape(outputs, channels, taps[0] * a, taps[1] * b)[:, :, :height, :width])
 
 
 def _transformed(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor | None:
