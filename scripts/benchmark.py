@@ -16,10 +16,11 @@ from statistics import geometric_mean
 
 import numpy as np
 from harness.engines import ENGINES, LINEUPS
-from harness.models import Model, add_arguments, positive, relative_error
+from harness.models import Model, add_arguments, relative_error
 from harness.processes import EngineError, Worker, python_of
 
 from caffelite import CaffeError
+from caffelite.cli.flags import positive
 from caffelite.jit.target import thread_count
 
 OURS = "caffelite"

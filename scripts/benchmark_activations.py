@@ -11,9 +11,9 @@ from timeit import timeit
 import MNN.expr
 import numpy as np
 import torch
-from harness.models import positive
 
 import caffelite
+from caffelite.cli.flags import positive
 from caffelite.jit.target import thread_count
 
 PASSES = 100

@@ -13,9 +13,10 @@ from time import perf_counter
 
 import numpy as np
 from benchmark import row
-from harness.models import positive
 from harness.processes import EngineError, python_of, run
 from PIL import Image
+
+from caffelite.cli.flags import positive
 
 MODULES = {"caffelite": "caffelite", "bvlc": "caffe"}
 RESIZE = "-resize_height", 256, "-resize_width", 256

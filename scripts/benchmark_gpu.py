@@ -17,12 +17,13 @@ import torch
 from benchmark import OURS, TOLERANCES, cells, row, speedup
 from benchmark_training import heading, laid_out, random_task
 from harness import weights
-from harness.models import positive, relative_error
+from harness.models import relative_error
 from harness.pytorch import Trainer, Translation
 from harness.worker import median_ms
 
 import caffelite
 from caffelite import CaffeError, device
+from caffelite.cli.flags import positive
 from caffelite.tools.device_query import describe_gpu
 
 Runs = dict[str, Callable[[], object]]

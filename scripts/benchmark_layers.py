@@ -12,8 +12,9 @@ from pathlib import Path
 
 from benchmark import row
 from harness.layer_table import NOT_IN_BVLC, ROWS, copies, definition, limits
-from harness.models import positive
 from harness.processes import EngineError, python_of, run
+
+from caffelite.cli.flags import positive
 
 MODULES = {"caffelite": "caffelite", "bvlc": "caffe"}
 DIRECTIONS = "forward", "backward"

@@ -20,10 +20,10 @@ from statistics import median
 import numpy as np
 from benchmark import OURS, Figures, cells, row, speedup
 from harness import processes, training_nets
-from harness.models import positive
 from harness.trainer import SOLVER
 
 from caffelite import CaffeError, get_solver, init_log
+from caffelite.cli.flags import positive
 from caffelite.datasets import convert_arrays, read_idx
 from caffelite.jit.target import thread_count
 from caffelite.proto import read_net, read_solver, write_binary, write_text

@@ -11,10 +11,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from harness.models import Model, add_arguments, positive, relative_error
+from harness.models import Model, add_arguments, relative_error
 from harness.processes import EngineError, python_of, run
 
 from caffelite import CaffeError, io
+from caffelite.cli.flags import positive
 
 TOLERANCE = 1e-4
 

@@ -18,7 +18,6 @@ from functools import reduce
 from caffelite.jit import Bits, Bool, Index, Lanes, Var, Vec, View, fma, lane_count, loop, totals, vectors, when
 from caffelite.kernels.tile import Lookahead, Sums, Tile, accumulate, vectors_of
 
-PANEL_EXTRA = 2
 NOTES = 3
 """Vectors that `balance` writes for a tile, with a lane for each row."""
 _FACTOR, _TERM, _CREDIT = range(NOTES)

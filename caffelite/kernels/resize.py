@@ -10,6 +10,7 @@ from caffelite.jit import Bits, Index, Int, Lanes, Pointer, Task, Var, View, Wor
 from caffelite.jit.direct import call_alone, call_together
 from caffelite.jit.octets import Octets
 from caffelite.jit.words import pointer_to
+from caffelite.kernels.blocks import ceil_div
 
 _ONE = 2048
 WORD = 4
@@ -40,10 +41,10 @@ def to_planes(
     (old_height, old_width, channels), (_, height, width), rows = x.shape, y.shape, _rows(x)
     down = _row_taps(old_height, size[0], zoom)[corner[0] :]
     along = _pixel_taps(old_width, size[1], zoom, channels, corner[1], width)
-    tasks = min(-(-height * width // _BAND), 2 * team().size)
+    tasks = min(ceil_div(height * width, _BAND), 2 * team().size)
     sums = np.empty((tasks, 2, channels, width), np.int32)
     addresses = (array.ctypes.data for array in (rows, y, down, along, sums, terms))
-    call_together(_to_planes, (order,), tasks, *addresses, rows.shape[1], height, width, -(-height // tasks))
+    call_together(_to_planes, (order,), tasks, *addresses, rows.shape[1], height, width, ceil_div(height, tasks))
 
 
 def between(

@@ -37,6 +37,11 @@ class Site:
         self.bottom, self.top = [v.blob for v in self.bottoms], [v.blob for v in self.tops]
         self.overwrites = [version for version in self.bottoms if version.blob in self.top]
 
+    @property
+    def is_source(self) -> bool:
+        """Whether it is an Input or a data layer."""
+        return not self.bottoms and not isinstance(self.layer, OpLayer)
+
     def does(self, *verbs: str) -> bool:
         """Whether the layer does anything for any of these verbs."""
         return any(getattr(type(self.layer), verb) is not getattr(Layer, verb) for verb in verbs)

@@ -7,9 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffelite.errors import DataError, did_you_mean, warn
-from caffelite.layers import OpLayer
 from caffelite.net import Net
-from caffelite.net.site import Site
 from caffelite.testing.comparison import WHOLE_NET, Difference, Tolerance, difference
 
 Arrays = Mapping[str, ArrayLike]
@@ -36,7 +34,7 @@ def compare(
     else:
         inputs = _recorded_inputs(net, expected, inputs)
 
-    computing = [site for site in net.wiring.sites if not _is_source(site) and site.layer.type != "Split"]
+    computing = [site for site in net.wiring.sites if not site.is_source and site.layer.type != "Split"]
     last_writers = {top.name: number for number, site in enumerate(computing) for top in site.tops}
     names = sorted((name for name in last_writers if name in expected), key=last_writers.__getitem__)
     if not names:
@@ -52,13 +50,9 @@ def tolerance_for(*precisions: str) -> Tolerance:
     return Tolerance(of_peak=max(DRIFT.get(name, WHOLE_NET.of_peak) for name in precisions))
 
 
-def _is_source(site: Site) -> bool:
-    return not site.bottoms and not isinstance(site.layer, OpLayer)
-
-
 def _feeds(net: Net) -> list[str]:
     """The inputs, and the tops of data layers."""
-    return [top.name for site in net.wiring.sites if _is_source(site) for top in site.tops]
+    return [top.name for site in net.wiring.sites if site.is_source for top in site.tops]
 
 
 def _recorded_inputs(net: Net, recorded: Arrays, given: Arrays) -> Arrays:
@@ -75,13 +69,13 @@ def _run(net: Net, inputs: Arrays) -> Arrays:
     """A forward pass in which `inputs` replace what the sources give. Returns what the other layers started from."""
     sites = net.wiring.sites
     for number, site in enumerate(sites):
-        if _is_source(site):
+        if site.is_source:
             net.runner.forward(number, number)
     for name, values in inputs.items():
         net.blobs[name].reshape(np.shape(values))
         net.blobs[name].assign(values)
     used = {name: net.blobs[name].peek() for name in _feeds(net)}
-    for source, stretch in groupby(range(len(sites)), lambda number: _is_source(sites[number])):
+    for source, stretch in groupby(range(len(sites)), lambda number: sites[number].is_source):
         if not source:
             numbers = list(stretch)
             net.runner.forward(numbers[0], numbers[-1])

@@ -12,6 +12,7 @@ import numpy as np
 
 import caffelite
 from caffelite import formats
+from caffelite.cli.flags import positive
 from caffelite.errors import DefinitionError
 from caffelite.files import read_bytes, replacing
 from caffelite.net.calibration import calibrate
@@ -20,12 +21,6 @@ from caffelite.proto import read_net, write_text
 from caffelite.proto.caffe_pb2 import NetParameter
 from harness import processes, weights
 from harness.engines import INPUTS, MNN, NCNN, ONNX, ONNX_INT8, PROTOTXT, SCALES, WEIGHTS
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,6 +13,7 @@ from caffelite.engine.ops.pointwise import Pointwise
 from caffelite.engine.ops.pooling import Pool
 from caffelite.engine.ops.views import Assemble, Slice, concatenate
 from caffelite.engine.tensor import Tensor, topological
+from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.window import Window
 
 _FARTHEST = 8  # ops that are redone for a strided reader
@@ -76,7 +77,7 @@ class _Thinning(_Rewrite):
         op, (x, weights) = y.op, y.inputs
         assert isinstance(op, Convolution)
         windows = tuple(w._replace(stride=w.stride * step) for w, step in zip(op.windows, steps, strict=True))
-        space = tuple(-(-size // step) for size, step in zip(op.space, steps, strict=True))
+        space = tuple(ceil_div(size, step) for size, step in zip(op.space, steps, strict=True))
         if not _is_pointwise(op):
             return Convolution(windows, space, op.groups)(self.rebuilt[x], self.rebuilt[weights])
         pixels = self._every(tuple(window.stride for window in windows), x, reach)
@@ -113,7 +114,7 @@ class _Piecemeal(_Rewrite):
         if sum(not isinstance(x.op, Pointwise | Assemble) for x in stretch) < 2:
             return None
         batch = node.shape[0]
-        images = max(batch * _PIECE // max(x.count for x in stretch), -(-batch // _MOST_PIECES))
+        images = max(batch * _PIECE // max(x.count for x in stretch), ceil_div(batch, _MOST_PIECES))
         return concatenate([self._piece(stretch, n, n + images) for n in range(0, batch, images)], 0)
 
     def _piece(self, stretch: Sequence[Tensor], start: int, stop: int) -> Tensor:

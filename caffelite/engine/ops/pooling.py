@@ -11,6 +11,7 @@ from caffelite.engine.ops.pointwise import equal, where
 from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.ops.views import pad, slide
 from caffelite.engine.tensor import Op, Shape, Tensor
+from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.reductions import FOLDS, LARGEST
 from caffelite.kernels.window import Window
 
@@ -93,8 +94,10 @@ class Unpool(Op):
         strides = [
             w.stride if outputs > 1 else w.size for w, outputs in zip(self.windows, values.shape[2:], strict=True)
         ]
-        overlaps = [-(-w.size // stride) for w, stride in zip(self.windows, strides, strict=True)]
-        quotients = tuple(-(-(size + w.pad) // s) for size, w, s in zip(self.space, self.windows, strides, strict=True))
+        overlaps = [ceil_div(w.size, stride) for w, stride in zip(self.windows, strides, strict=True)]
+        quotients = tuple(
+            ceil_div(size + w.pad, s) for size, w, s in zip(self.space, self.windows, strides, strict=True)
+        )
 
         def by_cell(x: Tensor) -> Tensor:
             """Axes: batch, channel, (q, 1) for each axis, then j counting down for each axis."""

@@ -10,7 +10,7 @@ from caffelite.engine import Array, Shape
 from caffelite.errors import CaffeError
 from caffelite.extras import require
 from caffelite.formats.onnx.model import Model
-from caffelite.formats.onnx.tracing import input_blobs, is_source
+from caffelite.formats.onnx.tracing import input_blobs
 from caffelite.net import Net
 from caffelite.testing.comparison import WHOLE_NET, assert_close
 
@@ -74,10 +74,10 @@ def _run(model: Model, session: Any, net: Net) -> float:
 
     sites, differences, first = net.wiring.sites, [0.0], 0
     for number, site in enumerate(sites):
-        if is_source(site) or number in model.choices:
+        if site.is_source or number in model.choices:
             if first < number:
                 net.runner.forward(first, number - 1)
-            first = number + is_source(site)
+            first = number + site.is_source
         for bottom, name in model.choices.get(number, {}).items():
             differences.append(_difference(results[name], site.bottom[bottom].peek(), name))
             site.bottom[bottom].assign(results[name].reshape(site.bottom[bottom].shape))

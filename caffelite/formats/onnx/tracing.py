@@ -11,18 +11,12 @@ from caffelite.formats.onnx import detection  # noqa: F401  (it registers its ru
 from caffelite.formats.onnx.lowering import lower
 from caffelite.formats.onnx.patterns import recognise
 from caffelite.formats.onnx.rules import Setting, express
-from caffelite.layers import OpLayer
 from caffelite.net import Net
 from caffelite.net.site import Site
 
 
-def is_source(site: Site) -> bool:
-    """An Input or a data layer."""
-    return not site.bottoms and not isinstance(site.layer, OpLayer)
-
-
 def input_blobs(net: Net) -> dict[str, Blob]:
-    return {top.name: top.blob for site in net.wiring.sites if is_source(site) for top in site.tops}
+    return {top.name: top.blob for site in net.wiring.sites if site.is_source for top in site.tops}
 
 
 class Trace:
@@ -40,7 +34,7 @@ class Trace:
         self.tops: dict[Site, list[Tensor]] = {}
         for site in net.wiring.sites:
             self.bottoms[site] = [graph.read(blob) for blob in site.bottom]
-            if not is_source(site):
+            if not site.is_source:
                 self._trace(site, setting)
             self.tops[site] = [graph.read(blob) for blob in site.top]
         self.outputs = {name: graph.read(net.blobs[name]) for name in net.outputs}
