@@ -1,10 +1,15 @@
 """What a back end is: `cpu.Program` and `gpu.Program` both make one of these from the results of a traced pass."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from caffelite.engine.memory import Array, Layout, Value
+from caffelite.engine.ops.leaves import Source
+from caffelite.engine.recent import Recent
 from caffelite.engine.tensor import Order, Tensor, channels_last, plain, topological
+
+_PLANS_REMEMBERED = 8
 
 Parts = Sequence[tuple[str, Sequence[Tensor]]]
 """The name of each layer or other part of a pass, with what it wrote."""
@@ -15,10 +20,6 @@ Receivers = Sequence[tuple[int, Callable[[Array], None]]]
 class Request(NamedTuple):
     tensor: Tensor
     layout: Layout
-
-    @staticmethod
-    def of(tensor: Tensor, layout: Layout) -> "Request":
-        return Request(tensor, layout if layout == tensor.shape else None)
 
     @property
     def order(self) -> Order:
@@ -40,25 +41,32 @@ class Executable(Protocol):
     def profile(self, sources: Sequence[Value], repeats: int) -> list[StepTime]: ...
 
 
-class Program(Protocol):
-    sources: list[Tensor]
-    """What it reads, in the order in which a run takes their values."""
-    steady: set[Tensor]
-    """What stays the same from run to run, unless somebody changes a parameter."""
+class Program(ABC):
+    """A traced pass in a back end's own ops, with a plan for each choice of the results to store."""
 
-    def request(self, result: int, layout: Layout) -> Request: ...
+    def __init__(self, results: Sequence[Tensor], changed: Collection[Tensor]) -> None:
+        """`changed` are the sources that the pass replaces, so that nothing derived from them is worth keeping."""
+        nodes = topological(results)
+        self.sources = [node for node in nodes if isinstance(node.op, Source)]
+        """What it reads, in the order in which a run takes their values."""
+        self.steady: set[Tensor] = set()
+        """What stays the same from run to run, unless somebody changes a parameter."""
+        for node in nodes:
+            if node.learned and node not in changed and self.steady.issuperset(node.inputs):
+                self.steady.add(node)
+        self._results = results
+        self._plans: Recent[tuple[Request, ...], Executable] = Recent(_PLANS_REMEMBERED)
+
+    def request(self, result: int, layout: Layout) -> Request:
+        tensor = self._results[result]
+        return Request(tensor, layout if layout == tensor.shape else None)
 
     def plan(self, requests: tuple[Request, ...]) -> Executable:
+        return self._plans.find(requests) or self._plans.keep(requests, self._executable(requests))
+
+    @abstractmethod
+    def _executable(self, requests: Sequence[Request]) -> Executable:
         """A way to compute just these. How a result is rounded must not depend on which others are asked for."""
-
-
-def steady_among(nodes: Iterable[Tensor], changed: Collection[Tensor]) -> set[Tensor]:
-    """The nodes come inputs first. `changed` are the sources that the pass replaces."""
-    steady: set[Tensor] = set()
-    for node in nodes:
-        if node.learned and node not in changed and steady.issuperset(node.inputs):
-            steady.add(node)
-    return steady
 
 
 def owners_of(parts: Parts) -> dict[Tensor, str]:

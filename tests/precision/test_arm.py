@@ -9,7 +9,7 @@ import pytest
 
 import caffelite
 from caffelite import kernels
-from caffelite.engine.cpu import preparation
+from caffelite.engine import prepared
 from caffelite.engine.memory import Memory
 from caffelite.jit import Routine, Target, routine, team, using
 from caffelite.jit.compiler import object_code
@@ -53,7 +53,7 @@ def compiled(monkeypatch):
     monkeypatch.setattr(routine, "function_address", compile_only)
     monkeypatch.setattr(Routine, "run", lambda self, scratch: None)
     monkeypatch.setattr(Memory, "empty", Memory.zeros)
-    monkeypatch.setattr(preparation, "_entries", defaultdict(WeakKeyDictionary))  # what did not run must not be kept
+    monkeypatch.setattr(prepared, "_entries", defaultdict(WeakKeyDictionary))  # what did not run must not be kept
     with using(ARM):
         yield codes
 

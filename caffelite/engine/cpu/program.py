@@ -1,26 +1,24 @@
-"""A traced pass on the CPU, with a plan for each choice of the results to store."""
+"""A traced pass on the CPU."""
 
 from collections.abc import Collection, Container, Sequence
 
-from caffelite.engine.backend import Parts, Receivers, Request, StepTime, owners_of, steady_among
+from caffelite.engine import backend
+from caffelite.engine.backend import Parts, Receivers, Request, StepTime, owners_of
 from caffelite.engine.cpu.convolution import learning
 from caffelite.engine.cpu.lowering import lower
 from caffelite.engine.cpu.plan import Plan, Workspace
 from caffelite.engine.cpu.preparation import Preparation
 from caffelite.engine.cpu.rearranging import rearranged
-from caffelite.engine.memory import Layout, Value
+from caffelite.engine.memory import Value
 from caffelite.engine.ops.leaves import Literal, Source
 from caffelite.engine.ops.narrowing import widened
 from caffelite.engine.ops.views import ViewOp
-from caffelite.engine.recent import Recent
-from caffelite.engine.tensor import Tensor, rewrite, topological
+from caffelite.engine.tensor import Tensor, rewrite
 from caffelite.garbage import uncollected
 from caffelite.jit import Target, current_target
 
-_PLANS_REMEMBERED = 8
 
-
-class Program:
+class Program(backend.Program):
     def __init__(
         self,
         results: Sequence[Tensor],
@@ -28,29 +26,20 @@ class Program:
         parts: Parts,
         workspace: Workspace,
     ) -> None:
-        """`changed` are the sources that the pass replaces, so that nothing derived from them is worth keeping."""
         better, lowered = rearranged(results), dict[Tensor, Tensor]()
         token = learning.set(any(source.learned for source in changed))
         try:
-            self._results = [widened(x) for x in rewrite([better[x] for x in results], lowered, lower)]
+            results = [widened(x) for x in rewrite([better[x] for x in results], lowered, lower)]
         finally:
             learning.reset(token)
+        super().__init__(results, changed)
         self._parts = [
             (name, [lowered[better[x]] for x in written if better.get(x) in lowered]) for name, written in parts
         ]
-        nodes = topological(self._results)
-        self.sources = [node for node in nodes if isinstance(node.op, Source)]
-        self.steady = steady_among(nodes, changed)
         self._workspace, self._target = workspace, current_target()
-        self._plans: Recent[tuple[Request, ...], Executable] = Recent(_PLANS_REMEMBERED)
 
-    def request(self, result: int, layout: Layout) -> Request:
-        return Request.of(self._results[result], layout)
-
-    def plan(self, requests: tuple[Request, ...]) -> "Executable":
-        return self._plans.find(requests) or self._plans.keep(
-            requests, Executable(requests, self.sources, self.steady, self._parts, self._workspace, self._target)
-        )
+    def _executable(self, requests: Sequence[Request]) -> "Executable":
+        return Executable(requests, self.sources, self.steady, self._parts, self._workspace, self._target)
 
 
 class Executable:
@@ -100,15 +89,16 @@ class Executable:
             for (algorithm, multiply_adds, computes), seconds in zip(self._plan.steps, times, strict=True)
         ]
 
-    def _bind(self, sources: Sequence[Value], edition: object) -> list[Value]:
+    def _bind(self, sources: Sequence[Value], edition: object) -> Sequence[Value | None]:
         """Returns the prepared values, to be held while the plan runs: another thread may replace them meanwhile."""
         self._plan.bind(0, [sources[number].memory for number in self._varying])
-        prepared = self._preparation.latest()
-        if self._bound != (edition, [value.serial for value in prepared]):
-            prepared = self._preparation.bring_up_to_date(sources)
-            steady = [sources[number] for number in self._weights] + prepared
-            self._plan.bind(len(self._varying), [value.memory for value in steady])
-            self._bound = edition, [value.serial for value in prepared]
+        latest = self._preparation.latest()
+        if self._bound == (edition, [value and value.serial for value in latest]):
+            return latest
+        prepared = list(self._preparation.bring_up_to_date(sources).values())
+        steady = [sources[number] for number in self._weights] + prepared
+        self._plan.bind(len(self._varying), [value.memory for value in steady])
+        self._bound = edition, [value.serial for value in prepared]
         return prepared
 
 

@@ -1,7 +1,5 @@
 """A traced pass on one of PyTorch's devices."""
 
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from statistics import median
@@ -12,25 +10,20 @@ import numpy as np
 import torch
 
 from caffelite.device import synchronize
-from caffelite.engine.backend import Parts, Receivers, Request, StepTime, owners_of, steady_among
+from caffelite.engine import backend
+from caffelite.engine.backend import Parts, Receivers, Request, StepTime, owners_of
 from caffelite.engine.gpu.lowering import lower
 from caffelite.engine.gpu.rules import Function, rule
 from caffelite.engine.gpu.settings import exactly
 from caffelite.engine.gpu.values import Place, Resident, fetch
-from caffelite.engine.memory import Layout, Value
+from caffelite.engine.memory import Value
 from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
-from caffelite.engine.ops.leaves import Source
 from caffelite.engine.ops.pointwise import Pointwise
-from caffelite.engine.recent import Recent
+from caffelite.engine.prepared import Prepared
 from caffelite.engine.tensor import Tensor, rewrite, topological
 from caffelite.errors import CaffeError
 
-_PLANS_REMEMBERED = 8
-
 Tensors = dict[Tensor, torch.Tensor]
-
-_kept = defaultdict[Place, weakref.WeakKeyDictionary[Tensor, tuple[list[int], torch.Tensor]]](weakref.WeakKeyDictionary)
-"""Each steady tensor's latest value, with the serials of the weights that it was made from. All plans share them."""
 
 
 class _Context(NamedTuple):
@@ -41,28 +34,21 @@ class _Context(NamedTuple):
     parts: Parts
 
 
-class Program:
+class Program(backend.Program):
     def __init__(
         self, results: Sequence[Tensor], changed: Collection[Tensor], parts: Parts, device: str, double: bool
     ) -> None:
         lowered: dict[Tensor, Tensor] = {}
-        self._results = rewrite(results, lowered, lower)
-        nodes = topological(self._results)
-        self.sources = [node for node in nodes if isinstance(node.op, Source)]
-        self.steady = steady_among(nodes, changed)
+        super().__init__(rewrite(results, lowered, lower), changed)
         self._context = _Context(
             Place(torch.device(device), torch.float64 if double else torch.float32),
             {source: number for number, source in enumerate(self.sources)},
             self.steady,
             [(name, [lowered[x] for x in written if x in lowered]) for name, written in parts],
         )
-        self._plans: Recent[tuple[Request, ...], Executable] = Recent(_PLANS_REMEMBERED)
 
-    def request(self, result: int, layout: Layout) -> Request:
-        return Request.of(self._results[result], layout)
-
-    def plan(self, requests: tuple[Request, ...]) -> "Executable":
-        return self._plans.find(requests) or self._plans.keep(requests, Executable(requests, self._context))
+    def _executable(self, requests: Sequence[Request]) -> "Executable":
+        return Executable(requests, self._context)
 
 
 class Executable:
@@ -71,14 +57,12 @@ class Executable:
         results = [request.tensor for request in requests]
         self._steps = _Steps(results, context.steady, context)
         read = dict.fromkeys([*(x for step in self._steps.steps for x in step.node.inputs), *results])
-        numbers = context.numbers
-        self._needs = {x: [numbers[y] for y in topological([x]) if y in numbers] for x in read if x in context.steady}
-        """The steady tensors that the steps start from, with the sources of each."""
+        self._preparation = _Preparation([x for x in read if x in context.steady], context)
 
     def run(self, sources: Sequence[Value], edition: object, receivers: Receivers = ()) -> list[Value]:
         device, floats = self._context.place
         with exactly(device):
-            tensors = self._steps.run(sources, self._prepared(sources))
+            tensors = self._steps.run(sources, self._preparation.bring_up_to_date(sources))
         values: list[Value] = [Resident(tensors[x], floats, layout) for x, layout in self._requests]
         for result, receive in receivers:
             receive(np.asarray(values[result].memory).view(f"f{floats.itemsize}"))
@@ -93,7 +77,7 @@ class Executable:
 
         with exactly(device):
             for _ in range(repeats):
-                prepared = self._prepared(sources)
+                prepared = self._preparation.bring_up_to_date(sources)
                 rounds.append([])
                 note_time()
                 self._steps.run(sources, prepared, note_time)
@@ -103,20 +87,14 @@ class Executable:
             if node.inputs
         ]
 
-    def _prepared(self, sources: Sequence[Value]) -> Tensors:
-        """Only what a change of weights has outdated is computed."""
-        kept, tensors, outdated = _kept[self._context.place], Tensors(), {}
-        for x, needs in self._needs.items():
-            serials = [sources[number].serial for number in needs]
-            if (entry := kept.get(x)) and entry[0] == serials:
-                tensors[x] = entry[1]
-            else:
-                outdated[x] = serials
-                kept.pop(x, None)
-        if outdated:
-            tensors |= _Steps(list(outdated), (), self._context).run(sources, {})
-            kept.update({x: (serials, tensors[x]) for x, serials in outdated.items()})
-        return tensors
+
+class _Preparation(Prepared[torch.Tensor]):
+    def __init__(self, tensors: Sequence[Tensor], context: _Context) -> None:
+        super().__init__(tensors, context.numbers, context.place)
+        self._context = context
+
+    def _compute(self, tensors: Sequence[Tensor], sources: Sequence[Value], again: bool) -> Tensors:
+        return _Steps(tensors, (), self._context).run(sources, {})
 
 
 class _Step(NamedTuple):
