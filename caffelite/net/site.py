@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from caffelite.engine import Action, Blob, Graph, Role, Traced
+from caffelite.engine import Action, Blob, Graph, Role, Traced, full
 from caffelite.errors import CaffeError, ShapeError, blaming
 from caffelite.layers import Layer, OpLayer
 from caffelite.layers.op_layer import Rounding
+from caffelite.layers.python import Python
 from caffelite.net.gradient_flow import Flow
 
 
@@ -36,6 +37,10 @@ class Site:
     def __post_init__(self) -> None:
         self.bottom, self.top = [v.blob for v in self.bottoms], [v.blob for v in self.tops]
         self.overwrites = [version for version in self.bottoms if version.blob in self.top]
+        self._kept = {v.blob: v.kept for v in self.overwrites if v.kept is not None}
+        # A layer in NumPy reads a copy of what it overwrites. pycaffe's layers expect the very blob, as both.
+        as_it_is = isinstance(self.layer, OpLayer | Python)
+        self._given = self.bottom if as_it_is else [self._kept.get(blob, blob) for blob in self.bottom]
 
     @property
     def is_source(self) -> bool:
@@ -49,47 +54,60 @@ class Site:
     def setup(self) -> None:
         with blaming(self.place), self._showing_bottoms(lambda blob: blob.shape):
             self.layer.check_counts(self.bottom, self.top)
-            self.layer.setup(self.bottom, self.top)
-        if not isinstance(self.layer, OpLayer):
-            self.reshape()
+            self.layer.setup(self._given, self.top)
+            if not isinstance(self.layer, OpLayer):
+                self.layer.reshape(self._given, self.top)
 
     def reshape(self) -> None:
+        if self._given is not self.bottom:
+            for blob, keep in self._kept.items():
+                keep.reshape_like(blob)
         with blaming(self.place), self._showing_bottoms(lambda blob: blob.shape):
-            self.layer.reshape(self.bottom, self.top)
+            self.layer.reshape(self._given, self.top)
 
     def forward(self, role: Callable[[Blob], Role]) -> list[Action]:
-        layer, kept = self.layer, {v.blob: v.kept for v in self.overwrites if v.kept is not None}
+        layer = self.layer
         if not isinstance(layer, OpLayer):
-            return [partial(self._forward_in_python, kept)] * self.does("reshape", "forward")
+            return [self._forward_in_python] * self.does("reshape", "forward")
 
         def trace(graph: Graph) -> None:
             with self._showing_bottoms(graph.shape):
-                layer.trace_forward(graph, self.bottom, self.top, kept, role, self.rounding)
+                layer.trace_forward(graph, self.bottom, self.top, self._kept, role, self.rounding)
 
         return [Traced(layer.name, self.place, trace, layer.advance)]
 
     def backward(self, role: Callable[[Blob], Role], intact: Container[Version]) -> list[Action]:
         """`intact` are the versions whose in-place successor has not run since they were written."""
-        layer = self.layer
-        if not self.flow.needed or not self.does("backward"):
+        if not self.flow.needed:
             return []
+        labels = [self._kept[b] for n, b in enumerate(self.bottom) if n in self.layer.labels and b in self._kept]
+
+        def clear(graph: Graph) -> None:
+            """A label has no gradient, but one that was overwritten shares its diff with a top."""
+            for blob in labels:
+                graph.write_diff(blob, full(graph.shape(blob), 0))
+
+        return self._gradient(role, intact) + [Traced(self.layer.name, self.place, clear)] * bool(labels)
+
+    def _gradient(self, role: Callable[[Blob], Role], intact: Container[Version]) -> list[Action]:
+        layer = self.layer
         bottom, top = (
             [v.blob if v.kept is None or v in intact else v.kept for v in side] for side in (self.bottoms, self.tops)
         )
         if not isinstance(layer, OpLayer):
-            return [partial(self._backward_in_python, top, bottom)]
+            return [partial(self._backward_in_python, top, bottom)] * self.does("backward")
         wanted = self.flow.bottoms + self.flow.params
         trace = partial(
             layer.trace_backward, top=self.top, bottom=self.bottom, wanted=wanted, seen=bottom + top, role=role
         )
         return [Traced(layer.name, self.place, trace)]
 
-    def _forward_in_python(self, kept: dict[Blob, Blob]) -> None:
-        for blob, keep in kept.items():
+    def _forward_in_python(self) -> None:
+        for blob, keep in self._kept.items():
             keep.copy_from(blob)
         try:
-            self.layer.reshape(self.bottom, self.top)
-            self.layer.forward(self.bottom, self.top)
+            self.layer.reshape(self._given, self.top)
+            self.layer.forward(self._given, self.top)
         except CaffeError:
             with blaming(self.place), self._showing_bottoms(lambda blob: blob.shape):
                 raise

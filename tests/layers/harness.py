@@ -5,10 +5,13 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 import pytest
 
+import caffelite
 from caffelite.engine import Blob
 from caffelite.errors import CaffeError
 from caffelite.layers import create_layer
-from caffelite.testing import ELEMENTWISE, assert_close, check_gradients
+from caffelite.net import Net
+from caffelite.proto.caffe_pb2 import NetParameter
+from caffelite.testing import DOT_PRODUCT, ELEMENTWISE, assert_close, check_gradients
 
 
 @dataclass
@@ -41,6 +44,11 @@ class Alone:
     def inputs(self):
         return [blob.data.astype(np.float64) for blob in (*self.bottom, *self.layer.blobs)]
 
+    def resize(self, inputs, batch):
+        for blob, values in zip(self.bottom, inputs, strict=False):
+            blob.reshape(batch, *values.shape[1:])
+            blob.data[...] = np.resize(values, blob.shape)
+
     def forward(self):
         self.layer.reshape(self.bottom, self.top)
         self.layer.forward(self.bottom, self.top)
@@ -51,6 +59,30 @@ class Alone:
             blob.diff[...] = diff
         self.layer.backward(self.top, [n not in self.layer.labels for n in range(len(self.bottom))], self.bottom)
         return [blob.diff.copy() for blob in self.bottom]
+
+    def in_a_net(self, *, in_place):
+        """The second round's outputs and gradients, with a layer before each bottom and one after each top."""
+        proto = NetParameter(force_backward=True)
+        for n, blob in enumerate(self.bottom):
+            proto.layer.add(name=f"x{n}", type="Input", top=[f"x{n}"]).input_param.shape.add(dim=blob.shape)
+            proto.layer.add(name=f"copy{n}", type="Power", bottom=[f"x{n}"], top=[f"b{n}"])
+        tops = [f"{'b' if in_place else 't'}{n}" for n in range(len(self.top))]
+        proto.layer.append(self.layer.layer_param)
+        proto.layer[-1].bottom[:], proto.layer[-1].top[:] = [f"b{n}" for n in range(len(self.bottom))], tops
+        proto.layer[-1].loss_weight[:] = [0] * len(tops)
+        proto.layer[-1].blobs.extend(blob.to_proto() for blob in self.layer.blobs)
+        for n, top in enumerate(tops):
+            proto.layer.add(name=f"after{n}", type="AbsVal", bottom=[top], top=[top if in_place else f"y{n}"])
+        caffelite.set_random_seed(0)
+        net = Net(proto)
+        for _ in range(2):
+            outputs = net.forward(**{f"x{n}": blob.data for n, blob in enumerate(self.bottom)})
+            gradients = net.backward(**{name: np.resize([1, -2, 3], y.shape) for name, y in outputs.items()})
+        return [*outputs.values(), *gradients.values(), *(b.diff for blobs in net.params.values() for b in blobs)]
+
+    def check_in_place_in_a_net(self):
+        for actual, expected in zip(self.in_a_net(in_place=True), self.in_a_net(in_place=False), strict=True):
+            assert_close(actual, expected, DOT_PRODUCT)
 
 
 class Suite:
@@ -97,12 +129,13 @@ class Suite:
 
     def test_the_batch_may_change_and_be_empty(self):
         run = self.build(self.typical)
-        first = run.inputs()[: len(run.bottom)]
+        first = run.inputs()
         for batch in 1, 0, 5:
-            for blob, values in zip(run.bottom, first, strict=True):
-                blob.reshape(batch, *values.shape[1:])
-                blob.data[...] = np.resize(values, blob.shape)
+            run.resize(first, batch)
             self.check_forward(run)
+
+    def test_working_in_place_in_a_net_changes_nothing(self):
+        self.build(self.typical).check_in_place_in_a_net()
 
     def test_a_mistake_is_explained(self, complaint, mistake):
         with pytest.raises(CaffeError, match=complaint):
@@ -113,6 +146,16 @@ class Differentiable(Suite):
     def test_backward_matches_finite_differences(self, case, target):
         run = self.build(case)
         check_gradients(run.layer, run.bottom, run.top)
+
+    def test_a_batch_of_one_adds_to_the_parameters_too(self):
+        run = self.build(self.typical)
+        run.resize(run.inputs(), batch=1)
+        diffs = [np.ones_like(y) for y in run.forward()]
+        run.backward(*diffs)
+        once = [blob.diff.copy() for blob in run.layer.blobs]
+        run.backward(*diffs)
+        for blob, diff in zip(run.layer.blobs, once, strict=True):
+            assert_close(blob.diff, 2 * diff, DOT_PRODUCT)
 
     def test_an_empty_batch_adds_nothing_to_the_parameters(self):
         run = self.build(self.typical)

@@ -146,6 +146,9 @@ class TestDetectionOutput:
         run = self.build(settings, 3 if "share_location" in settings else 1)
         assert_close(run.forward()[0], [[self.reference(run.layer.param, *run.inputs())]], ELEMENTWISE)
 
+    def test_it_may_work_in_place(self):
+        self.build("").check_in_place_in_a_net()
+
     def test_without_detections_each_image_has_a_row(self):
         assert self.build("confidence_threshold: 1").forward()[0].tolist() == [[[[n] + [-1] * 6 for n in range(2)]]]
 
@@ -175,6 +178,7 @@ def test_proposal_matches_the_reference():
     regions, confidences = run.forward()
     assert_close(regions, [[0, *boxes[n]] for n in kept], NORMALIZATION)
     assert_close(confidences, [scores[n] for n in kept], ELEMENTWISE)
+    run.check_in_place_in_a_net()
 
 
 REGIONS = np.array([[0, 0, 0, 13, 9], [1, 3, 5, 9, 7], [1, -5, -3, 4, 30], [0, 40, 40, 50, 50], [1, 6, 6, 2, 2]])
@@ -192,6 +196,7 @@ class TestRegionPooling:
                 expected[r, :, i, j] = fold(cells, i, j)
         assert_close(run.forward()[0], expected, tolerance)
         check_gradients(run.layer, run.bottom, run.top)
+        run.check_in_place_in_a_net()
 
     def test_roi_pooling(self, target):
         def edges(corners):

@@ -19,23 +19,31 @@ class Filter(Layer, type="Filter", bottoms=(2, None), tops=(1, None)):
         self.check_counts(bottom, top)
         if len(top) != len(bottom) - 1:
             raise DefinitionError(f"each bottom but the selector needs a top: {len(bottom) - 1}, not {len(top)}")
-        self._kept: np.ndarray | None = None
+        self._latest: np.ndarray | None = None
         self.reshape(bottom, top)
 
     def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         *sources, selector = bottom
         if any(blob.shape[:1] != (selector.count,) for blob in bottom):
             raise ShapeError("the last bottom must have one value for each item of the others")
+        count = np.count_nonzero(self._kept(selector))
         for source, result in zip(sources, top, strict=True):
-            result.reshape(selector.count if self._kept is None else len(self._kept), *source.shape[1:])
+            result.reshape(count, *source.shape[1:])
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        self._kept = np.flatnonzero(bottom[-1].data)
+        self._latest = kept = bottom[-1].data.ravel() != 0
         for source, result in zip(bottom[:-1], top, strict=True):
-            result.adopt(source.data.take(self._kept, axis=0))
+            result.adopt(source.data.compress(kept, axis=0))
 
     def backward(self, top: Sequence[Blob], propagate_down: Sequence[bool], bottom: Sequence[Blob]) -> None:
-        for number in np.flatnonzero(propagate_down).tolist():
-            bottom[number].diff[...] = 0
-            if number < len(top):
-                bottom[number].diff[self._kept] = top[number].diff
+        kept = self._kept(bottom[-1])
+        for source, result, wanted in zip(bottom, top, propagate_down, strict=False):
+            if wanted:
+                dy, dx = result.diff, source.diff
+                dx[kept] = dy.copy() if np.may_share_memory(dx, dy) else dy
+                dx[~kept] = 0
+        if propagate_down[-1]:
+            bottom[-1].diff[...] = 0
+
+    def _kept(self, selector: Blob) -> np.ndarray:
+        return np.ones(selector.count, bool) if self._latest is None else self._latest
