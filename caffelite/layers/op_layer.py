@@ -118,10 +118,13 @@ class OpLayer(Layer):
             ys = self._tops(xs)
         if [y.shape for y in ys] != [y.shape for y in data[len(bottom) :]]:
             raise ShapeError("the bottoms have changed shape since the last forward pass")
-        dxs = gradients(ys, [graph.read_diff(blob, y.shape) for blob, y in zip(top, ys, strict=True)], xs)
+        dys = [graph.read_diff(blob, y.shape) for blob, y in zip(top, ys, strict=True)]
+        dxs = gradients(ys, dys, xs)
 
         # Where the gradient needs a top, it takes the one that the forward pass made.
         actual = dict(zip(ys, data[len(bottom) :], strict=True)) | dict(zip(xs, inputs, strict=True))
+        # Behind the dys lie all later layers, which need no rewriting. Simplifying reaches at most one op past a dy.
+        actual |= {x: x for dy in dys for x in (dy, *dy.inputs)}
         for number, (blob, x, dx) in enumerate(zip([*bottom, *self.blobs], xs, dxs, strict=True)):
             if wanted[number] and (dx is not None or number < len(bottom)):
                 (dx,) = [full(x.shape, 0)] if dx is None else rewrite([dx], actual)

@@ -29,6 +29,7 @@ _GRADIENTS: dict[str, Callable[..., Sequence[Tensor | None]]] = {
 
 _NEUTRAL = {"add": (0, 0), "subtract": (None, 0), "multiply": (1, 1), "divide": (None, 1), "power": (None, 1)}
 """The left and right operands that leave the other one as it is."""
+_DEEPEST_FOLD = 64  # ops behind a folded coefficient. Each link repeats its chain's, so an endless one is quadratic
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Affine(Pointwise):
 
     def simplify(self, *inputs: Tensor) -> Tensor | None:
         x, scale, shift = inputs
-        if not isinstance(x.op, Affine):
+        if not isinstance(x.op, Affine) or x.inputs[2].depth > _DEEPEST_FOLD:
             return None
         start, first_scale, first_shift = x.inputs
         coefficients = scale, shift, first_scale, first_shift
