@@ -1,6 +1,7 @@
 """ImageData, HDF5Data, HDF5Output and WindowData."""
 
 import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -171,3 +172,19 @@ for n in range({len(cases)}):
                     assert_array_equal(np.unique(ours, axis=0), np.unique(theirs[name], axis=0), str(case))
                 else:
                     assert_array_equal(ours, theirs[name], str(case), strict=True)
+
+
+def test_python_can_exit_while_hdf5_is_being_read():
+    """With a lock held by a thread that never runs again, it would hang."""
+    code = """
+import sys, threading, h5py, caffelite
+net, inside = caffelite.Net(sys.argv[1]), threading.Event()
+def read():
+    with h5py._objects.phil, h5py.File("a.h5"):
+        inside.set()
+        threading.Event().wait(0.3)
+threading.Thread(target=read, daemon=True).start()
+inside.wait()
+"""
+    net = "layer {" + definition("HDF5Data", "source: 'tables' batch_size: 2") + "}"
+    subprocess.run([sys.executable, "-c", code, net], check=True, timeout=20)

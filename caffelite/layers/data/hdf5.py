@@ -1,8 +1,10 @@
 """Layers that read and write HDF5 files."""
 
+import atexit
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -38,6 +40,7 @@ class HDF5Data(PrefetchingLayer, type="HDF5Data", bottoms=0, tops=(1, None)):
 
 class _RowFeed(Feed):
     def __init__(self, param: HDF5DataParameter, names: Sequence[str]) -> None:
+        _reclaim_h5py_at_exit()
         self._param, self._names = param, names
         self._files: list[tuple[str, int]] = []  # with their numbers of rows
         self._row_shapes: list[Shape] = []
@@ -140,6 +143,14 @@ class HDF5Output(Layer, type="HDF5Output", bottoms=2, tops=0):
         if len(state) != 1 or state[0] < 0:
             raise FormatError(f"the saved state {list(state)} is not that of an HDF5Output layer")
         (self._rows,) = state
+
+
+@cache
+def _reclaim_h5py_at_exit() -> None:
+    """Python ends a prefetch thread wherever it is. If that thread held h5py's lock, closing its file would hang."""
+    from h5py._objects import phil
+
+    atexit.register(phil.acquire)
 
 
 @contextmanager
