@@ -362,6 +362,7 @@ class LayerParameter(_message.Message):
     SHUFFLE_CHANNEL_PARAM_FIELD_NUMBER: _builtins.int
     SMOOTH_L1_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     UPSAMPLE_PARAM_FIELD_NUMBER: _builtins.int
+    YOLOV3_DETECTION_OUTPUT_PARAM_FIELD_NUMBER: _builtins.int
     REGION_PARAM_FIELD_NUMBER: _builtins.int
     REORG_PARAM_FIELD_NUMBER: _builtins.int
     SUBARRAY_PARAM_FIELD_NUMBER: _builtins.int
@@ -511,6 +512,8 @@ class LayerParameter(_message.Message):
     @_builtins.property
     def upsample_param(self) -> Global___UpsampleParameter: ...
     @_builtins.property
+    def yolov3_detection_output_param(self) -> Global___Yolov3DetectionOutputParameter: ...
+    @_builtins.property
     def region_param(self) -> Global___RegionParameter: ...
     @_builtins.property
     def reorg_param(self) -> Global___ReorgParameter: ...
@@ -593,13 +596,14 @@ class LayerParameter(_message.Message):
         shuffle_channel_param: Global___ShuffleChannelParameter | None = ...,
         smooth_l1_loss_param: Global___SmoothL1LossParameter | None = ...,
         upsample_param: Global___UpsampleParameter | None = ...,
+        yolov3_detection_output_param: Global___Yolov3DetectionOutputParameter | None = ...,
         region_param: Global___RegionParameter | None = ...,
         reorg_param: Global___ReorgParameter | None = ...,
         subarray_param: Global___SubarrayParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LayerParameter: _TypeAlias = LayerParameter
@@ -3100,6 +3104,48 @@ class UpsampleParameter(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___UpsampleParameter: _TypeAlias = UpsampleParameter
+
+@_typing.final
+class Yolov3DetectionOutputParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_CLASSES_FIELD_NUMBER: _builtins.int
+    NUM_BOX_FIELD_NUMBER: _builtins.int
+    CONFIDENCE_THRESHOLD_FIELD_NUMBER: _builtins.int
+    NMS_THRESHOLD_FIELD_NUMBER: _builtins.int
+    BIASES_FIELD_NUMBER: _builtins.int
+    ANCHORS_SCALE_FIELD_NUMBER: _builtins.int
+    MASK_GROUP_NUM_FIELD_NUMBER: _builtins.int
+    MASK_FIELD_NUMBER: _builtins.int
+    num_classes: _builtins.int
+    num_box: _builtins.int
+    confidence_threshold: _builtins.float
+    nms_threshold: _builtins.float
+    mask_group_num: _builtins.int
+    @_builtins.property
+    def biases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def anchors_scale(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def mask(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        num_classes: _builtins.int | None = ...,
+        num_box: _builtins.int | None = ...,
+        confidence_threshold: _builtins.float | None = ...,
+        nms_threshold: _builtins.float | None = ...,
+        biases: _abc.Iterable[_builtins.float] | None = ...,
+        anchors_scale: _abc.Iterable[_builtins.int] | None = ...,
+        mask_group_num: _builtins.int | None = ...,
+        mask: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["confidence_threshold", "mask_group_num", "nms_threshold", "num_box", "num_classes"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchors_scale", "biases", "confidence_threshold", "mask", "mask_group_num", "nms_threshold", "num_box", "num_classes"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___Yolov3DetectionOutputParameter: _TypeAlias = Yolov3DetectionOutputParameter
 
 @_typing.final
 class RegionParameter(_message.Message):

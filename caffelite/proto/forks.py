@@ -26,11 +26,7 @@ _FORKS = (
         "",
         "forward_type backward_type forward_math backward_math torch_pooling rampup_interval rampup_lr",
     ),
-    _Fork(
-        "MobileNet-YOLO (eric612/MobileNet-YOLO)",
-        "Yolov3 Yolov3DetectionOutput",
-        "reorg_param yolov3_param yolov3_detection_output_param",
-    ),
+    _Fork("MobileNet-YOLO (eric612/MobileNet-YOLO)", "Yolov3", "yolov3_param gaussian_box"),
     _Fork("HED", "ImageLabelmapData", ""),
     _Fork(
         "C3D",

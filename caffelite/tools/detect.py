@@ -15,6 +15,7 @@ from caffelite.layers.detection.nms import suppress
 from caffelite.net import Net
 from caffelite.text import printable
 
+_LISTS = "DetectionOutput", "Yolov3DetectionOutput"
 _YOLO_OVERLAP = 0.45  # as in Darknet's own detector
 _HUE_STEP = 0.618  # keeps the colours of neighbouring classes apart
 
@@ -34,7 +35,7 @@ class Detection(NamedTuple):
 
 
 def is_detector(net: Net) -> bool:
-    return bool(_heads(net, "DetectionOutput") or _heads(net, "Region"))
+    return bool(_heads(net, *_LISTS, "Region"))
 
 
 def detect(net: ImageModel, image: io.Image, threshold: float = 0.5) -> list[Detection]:
@@ -46,7 +47,7 @@ def detect(net: ImageModel, image: io.Image, threshold: float = 0.5) -> list[Det
     blob.reshape(1, *pixels.shape)
     blob.assign(pixels)
     net.forward()
-    rows = [net.blobs[top].data.reshape(-1, 7)[:, 1:] for top in _heads(net, "DetectionOutput")]
+    rows = [net.blobs[top].data.reshape(-1, 7)[:, 1:] for top in _heads(net, *_LISTS)]
     if regions := [net.blobs[top].data for top in _heads(net, "Region")]:
         table = np.concatenate([region.reshape(region.shape[-2:]) for region in regions])
         centres, sizes, _, scores = np.hsplit(table, [2, 4, 5])
@@ -79,6 +80,6 @@ def draw_boxes(
         picture.save(draft, "PNG")
 
 
-def _heads(net: Net, kind: str) -> list[str]:
-    """The tops of this type of layer."""
-    return [net.top_names[name][0] for name, layer in net.layer_dict.items() if layer.type == kind]
+def _heads(net: Net, *kinds: str) -> list[str]:
+    """The tops of these types of layer."""
+    return [net.top_names[name][0] for name, layer in net.layer_dict.items() if layer.type in kinds]

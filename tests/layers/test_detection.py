@@ -222,3 +222,26 @@ class TestRegionPooling:
     def test_a_bad_region_is_explained(self, region):
         with pytest.raises(CaffeError, match="finite corners, and the number of one of the 1 image"):
             Alone(ROI_POOLING, [(1, 3, 4, 4), np.array([region])]).forward()
+
+
+class TestYolov3DetectionOutput:
+    LAYER = """type: "Yolov3DetectionOutput" yolov3_detection_output_param {
+        num_classes: 2 num_box: 2 biases: [8, 16, 32, 16, 64, 32] mask: [1, 2, 0, 1] anchors_scale: [32, 16] }"""
+
+    def maps(self):
+        """Two images of 64 x 128 pixels with nothing in them, as (image, anchor, field, row, column)."""
+        return [np.full((2, 2, 7, 2 * n, 4 * n), -99.0) for n in (1, 2)]
+
+    def detect(self, maps):
+        return Alone(self.LAYER, [x.reshape(2, 14, *x.shape[3:]) for x in maps]).forward()[0][0, 0]
+
+    def test_boxes_are_decoded_and_suppressed_across_classes(self):
+        coarse, fine = self.maps()
+        coarse[0, 1, :, 1, 2] = 0, 0, 0, 0, 0, -99, 99
+        coarse[0, 0, :, 1, 2] = 0, 0, np.log(2), np.log(2), 0, 0, -99  # the same box, of another class
+        fine[1, 0, :, 0, 7] = 0, 0, 0, 0, 99, 99, 0
+        expected = [[0, 2, 0.5, 48 / 128, 32 / 64, 112 / 128, 1], [1, 1, 1, 116 / 128, 0, 124 / 128, 16 / 64]]
+        assert_close(self.detect([coarse, fine]), np.array(expected), ELEMENTWISE)
+
+    def test_nothing_found(self):
+        assert self.detect(self.maps()).tolist() == [[0, *[-1] * 6], [1, *[-1] * 6]]

@@ -39,6 +39,7 @@ WITHOUT_A_GRADIENT = {
     ),
     "Region": lambda: Alone('type: "Region" region_param { classes: 1 anchor: [3, 2] }', [(1, 2, 2, 6), IMAGE]),
     "RegionNMS": lambda: Alone('type: "RegionNMS"', np.random.default_rng(0).random((9, 7))),
+    "Yolov3DetectionOutput": lambda: Alone(detection.TestYolov3DetectionOutput.LAYER, [(1, 14, 1, 2), (1, 14, 2, 4)]),
 }
 WITHOUT_ARITHMETIC = {
     "Data", "DummyData", "HDF5Data", "HDF5Output", "ImageData", "Input", "MemoryData", "Python", "Silence",
