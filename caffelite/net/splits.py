@@ -62,4 +62,6 @@ def _unknown_bottom(
     for other in later:
         if name in other.top and name not in other.bottom:
             return f"{complaint} Layer '{other.name}' produces it further down, but layers run in the order written."
+    if not known:
+        return f"{complaint} The net has no inputs: an `input` counts only with an input_shape {{ dim: ... }}."
     return complaint + did_you_mean(name, known)

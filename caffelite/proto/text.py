@@ -33,12 +33,13 @@ def write_text(path: StrPath, message: Message) -> None:
 
 def parse_text(text: str, message_type: type[M], origin: str = "<text>") -> M:
     """Parse a prototxt as it is written, without upgrades. `origin` names it in errors."""
-    message = message_type()
+    message, text = message_type(), text.removeprefix("\ufeff")
     try:
-        text_format.Parse(text.removeprefix("\ufeff"), message)
+        text_format.Parse(text, message)
     except text_format.ParseError as error:
-        place = _place(text, origin, error.GetLine(), error.GetColumn())
-        raise DefinitionError(f"{place}: {_cause(error)}") from None
+        line, column = error.GetLine(), error.GetColumn()
+        position, cause = _missing_value(text, line or 1, column or 1) or ((line, column), _cause(error))
+        raise DefinitionError(f"{_place(text, origin, *position)}: {cause}") from None
     if missing := message.FindInitializationErrors():  # type: ignore[attr-defined]
         layer = re.match(r"layer\[(\d+)]\.(.*)", missing[0])
         place = _place(text, origin, *outline(text)[int(layer[1])].start) if layer else origin
@@ -78,9 +79,23 @@ def _place(text: str, origin: str, line: int | None, column: int | None) -> str:
     return f"{origin}:{line}: layer '{around[0].name}'" if around and around[0].name else f"{origin}:{line}"
 
 
+def _missing_value(text: str, line: int, column: int) -> tuple[tuple[int, int], str] | None:
+    """The position of a field without a value, if that is what stopped the parser here, at whatever follows it."""
+    lines = text.split("\n")
+    offset = sum(map(len, lines[: line - 1])) + line + column - 2
+    before, after = text[:offset].rstrip(), text[offset:]
+    if (field := re.search(r"(\w+)\s*:$", before[-100:])) and re.match(r"\s*(\w+\s*[:{](?![/\\])|}|$)", after):
+        return (before.count("\n") + 1, len(before.rpartition("\n")[2])), f"{field[1]} has no value."
+    return None
+
+
 def _cause(error: text_format.ParseError) -> str:
     # Protobuf starts with the position and, at times, the whole line, which may be the whole net.
     cause = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))
+    if re.match(r'Message type .* has no field named "\d', cause):
+        return "a number has no commas or spaces in it, and a point before its decimals."
+    if "unicodeescape" in cause:
+        return "a backslash in quotes starts an escape. Write paths with forward slashes."
     if match := re.match(r'Message type "caffe\.(\w+)" has no field named "(.*)"', cause):
         return unknown_field(match[2], match[1])
     if match := re.match(r'Enum type "caffe\.([\w.]+)" has no value named (.*)\.', cause):

@@ -10,9 +10,8 @@ from caffelite import TEST, Layer, Net
 from caffelite.errors import DefinitionError
 
 REFUSED = {
-    "eric612+MobileNet-YOLO/models/yolov3/mobilenet_yolov3_lite_deploy.prototxt": "fork of Caffe: MobileNet-YOLO",
-    "arrybn+opencv_extra/testdata/dnn/layers/reshape_and_slice_routines.prototxt": "Unknown bottom blob 'input'",
-    "wateryym+authorship-recognition/lenet.prototxt": "Couldn't parse integer",
+    "arrybn+opencv_extra/testdata/dnn/layers/reshape_and_slice_routines.prototxt": "counts only with an input_shape",
+    "wateryym+authorship-recognition/lenet.prototxt": ":4: input_dim has no value",
 }
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from caffelite import Net
 from caffelite.errors import DefinitionError
 from caffelite.net.splits import insert_splits
 from caffelite.proto.caffe_pb2 import LayerParameter
@@ -57,3 +58,8 @@ def test_an_unknown_bottom(bottom, hint):
     with pytest.raises(DefinitionError) as error:
         insert_splits(layers, where=lambda index: f"#{index}")
     assert str(error.value).startswith(f"#1: Unknown bottom blob '{bottom}' (layer 'b', bottom index 1). {hint}")
+
+
+def test_an_input_without_a_shape_is_explained():
+    with pytest.raises(DefinitionError, match=r"Unknown bottom blob 'x'.* input_shape"):
+        Net('input: "x" layer { name: "r" type: "ReLU" bottom: "x" top: "y" }')

@@ -99,6 +99,12 @@ MISTAKES = {
     'layer { name: "a" } top: "x" }': "check the braces",
     'layer { name: "a" name: "b" }': 'should not have multiple "name" fields',
     '\nlayer { name: "c" clip_param { min: 0 } }': ":2: layer 'c': the required field clip_param.max is missing",
+    'input: "x"\ninput_dim: \r\n\ninput_dim: 3': ":2: input_dim has no value",
+    'layer { name: "a" top:\n bottom: "x" }': ":1: layer 'a': top has no value",
+    'layer { name: "a" pooling_param { pool: } }': "layer 'a': pool has no value",
+    "name:": "name has no value",
+    "layer { loss_weight: 0,5 }": "a point before its decimals",
+    r'layer { data_param { source: "C:\Users" } }': "forward slashes",
     "base_lr: 0.1": "looks like a solver",
     "layer {} layers {}": "both `layer` and the old `layers`",
 }
