@@ -59,6 +59,11 @@ def test_too_many_pixels_are_refused(tmp_path, monkeypatch):
         read_image(tmp_path / "a.png")
 
 
+def test_postscript_is_not_run():
+    with pytest.raises(DataError, match="EPS format"):
+        decode_image(saved("RGB", "EPS"))
+
+
 @pytest.mark.parametrize("channels", [1, 3, 4])
 def test_resizing_gives_the_pixels_of_opencv(channels, cpu_target):
     sizes = [(1, 1), (2, 3), (16, 32), (30, 41), (32, 64), (60, 82), (7, 83)]
