@@ -9,7 +9,7 @@ from caffelite.errors import DataError, FormatError, blaming, warn
 from caffelite.files import StrPath, describe
 from caffelite.text import read_lines
 
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 _LARGEST_FLOAT = 3.4e38
 

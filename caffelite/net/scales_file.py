@@ -56,7 +56,7 @@ def read_scales(path: StrPath) -> Scales:
     with blaming(os.fspath(path)):
         try:
             table = tomllib.loads(text)
-        except tomllib.TOMLDecodeError as error:
+        except (ValueError, RecursionError) as error:
             raise FormatError(f"this is not a file of scales in TOML: {error}") from None
         _check_keys(table)
         ranges = {name: _range(name, value) for name, value in table.get("ranges", {}).items()}

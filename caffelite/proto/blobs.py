@@ -67,9 +67,13 @@ def encode_blob(
     return proto
 
 
-def _shaped(values: NDArray[np.float32], shape: tuple[int, ...]) -> NDArray[np.float32]:
+def check_shape(shape: tuple[int, ...]) -> None:
     if len(shape) > _MAX_AXES or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**31:
         raise FormatError(f"a blob has the impossible shape {shape}")
+
+
+def _shaped(values: NDArray[np.float32], shape: tuple[int, ...]) -> NDArray[np.float32]:
+    check_shape(shape)
     if values.size != math.prod(shape):
         raise FormatError(f"a blob of shape {shape} holds {values.size} values instead of {math.prod(shape)}")
     return values.reshape(shape)

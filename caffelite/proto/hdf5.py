@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import Message
+from numpy.typing import NDArray
 
-from caffelite.errors import DefinitionError, FormatError
+from caffelite.errors import CaffeError, DefinitionError, FormatError, blaming
 from caffelite.files import StrPath, replacing
-from caffelite.proto.blobs import StoredBlob, StoredLayer, decode_blob, encode_blob
+from caffelite.proto.blobs import StoredBlob, StoredLayer, check_shape, decode_blob, encode_blob
 from caffelite.proto.caffe_pb2 import NetParameter, SolverState
 from caffelite.proto.diagnosis import mistaken
 
@@ -33,7 +34,7 @@ def read_weights(content: memoryview, origin: str) -> list[StoredLayer]:
     def visit(path: str, item: Any) -> None:
         if hasattr(item, "dtype"):
             name, _, number = path.rpartition("/")
-            layers[name][int(number)] = StoredBlob(np.asarray(item[()], "=f8" if _is_double(item) else "=f4"))
+            layers[name][int(number)] = StoredBlob(_values(item))
 
     with _reading(content, origin, NetParameter) as file:
         file["data"].visititems(visit)
@@ -70,7 +71,7 @@ def read_state(content: bytes, origin: str) -> SolverState:
         if "learned_net" in file:
             state.learned_net = os.fsdecode(file["learned_net"][()])
         for dataset in _in_order(file["history"]):
-            encode_blob(dataset[()], into=state.history.add(), double=_is_double(dataset))
+            encode_blob(_values(dataset), into=state.history.add(), double=dataset.dtype == np.float64)
         for dataset in _in_order(file.get("layer_state", ())):
             owner = {field: dataset.attrs[field] for field in _OWNER}
             state.layer_state.add(**owner, value=dataset[()].tolist())
@@ -90,8 +91,9 @@ def write_state(path: StrPath, state: SolverState) -> None:
             layers.create_dataset(str(number), data=np.array(layer.value)).attrs.update(owner)
 
 
-def _is_double(dataset: Any) -> bool:
-    return bool(dataset.dtype == np.float64)
+def _values(dataset: Any) -> NDArray[Any]:
+    check_shape(dataset.shape)  # a small file can claim any size
+    return np.asarray(dataset[()], "=f8" if dataset.dtype == np.float64 else "=f4")
 
 
 def _in_order(group: Any) -> list[Any]:
@@ -109,8 +111,9 @@ def _reading(content: bytes | memoryview, origin: str, wanted: type[Message]) ->
                 raise FormatError(f"{origin} is an HDF5 file, but not a Caffe snapshot: it holds {list(file)[:8]}.")
             if wanted not in kinds:
                 raise mistaken(origin, kinds[0], wanted)
-            yield file
-    except FormatError:
+            with blaming(origin):
+                yield file
+    except CaffeError:
         raise
     except (OSError, RuntimeError, KeyError, TypeError, ValueError, OverflowError) as error:  # all are h5py's
         raise FormatError(f"{origin} is a truncated or corrupt HDF5 file ({len(content)} bytes): {error}") from error

@@ -17,7 +17,7 @@ from caffelite.text import inert, read_lines
 _GLOG = re.compile(r"[IWEF](?:\d{4})?(\d{4})\s+(\d\d:\d\d:\d\d\.\d{1,6})\s[^]]*]\s+(.*)")
 _SPACING = re.compile(r"(?:[\s\0]|\x1b\[[\d;?]*[A-Za-z])+")  # with a terminal's color and cursor codes
 _NUMBER = r"([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))(?!\S)"
-_ITERATION = re.compile(rf"Iteration (\d+)(?:.*, (?:(loss|lr) = {_NUMBER}|Testing net \(#(\d+)\)))?")
+_ITERATION = re.compile(rf"Iteration (\d{{1,18}})\b(?:.*, (?:(loss|lr) = {_NUMBER}|Testing net \(#(\d{{1,18}})\)))?")
 _OUTPUT = re.compile(rf"(Train|Test) net output #(\d+): (.+?) = {_NUMBER}( \(\*)?")
 
 Row = dict[str, float]

@@ -1,6 +1,5 @@
 """Make a stray access or a huge allocation fail where it happens."""
 
-import ctypes
 import mmap
 import sys
 from pathlib import Path
@@ -9,16 +8,12 @@ import numpy as np
 import pytest
 
 from caffelite.engine import memory
+from tests.hostile.guards import between_guards
 
 
 def allocate_between_guards(size):
     """Like `allocate`, but the next cache line after the block, and the page before it, may not be touched."""
-    length = 4 * size + -4 * size % 64
-    pages = length + -length % mmap.PAGESIZE
-    raw = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
-    for guard in 0, mmap.PAGESIZE + pages:
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(raw.ctypes.data + guard), mmap.PAGESIZE, 0) == 0
-    block = raw[mmap.PAGESIZE + pages - length :][: 4 * size].view(np.float32)
+    block = between_guards(4 * size + -4 * size % 64)[: 4 * size].view(np.float32)
     return block, block.ctypes.data
 
 

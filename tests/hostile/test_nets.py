@@ -1,6 +1,5 @@
 """Kernels check no bounds, so a layer must run or refuse whatever it is given. Each case spoils a net that works."""
 
-import os
 import random
 import sys
 from typing import NamedTuple
@@ -16,16 +15,18 @@ from caffelite.data import array_to_datum
 from caffelite.db import open_db
 from caffelite.errors import CaffeError
 from caffelite.layers import base, layer_type_list
+from caffelite.net.precision import PRECISIONS, Scales
 from caffelite.proto import NetDefinition, read_layer
 from caffelite.proto.caffe_pb2 import NetParameter
+from caffelite.testing.fixtures import on_torch
+from tests.hostile.guards import FLOATS, ROUNDS
 from tests.net.definitions import FORCED, given, layer
 
 pytestmark = pytest.mark.filterwarnings("ignore::caffelite.errors.CaffeWarning", "ignore::RuntimeWarning")
 
-ROUNDS = int(os.environ.get("CAFFELITE_FUZZ_ROUNDS", "4"))
 INTEGERS = -(2**31), -5, -2, -1, 0, 0, 1, 1, 2, 2, 3, 4, 5, 7, 33, 65537, 2**31 - 1, 2**32 - 1, 2**62
-FLOATS = -np.inf, -3e38, -1, -0.5, 0, 1e-40, 0.5, 1, 2, 3, 7, 2**31, 3e38, np.inf, np.nan
 SIZES = 0, 0, 1, 1, 1, 2, 3, 5, 17, 65537, 2**31 - 1
+RANGES = (0, 1), (0, 6), (-1, 1), (-3, 7), (0, 0), (-3e38, 3e38)
 MOST_RUN = 100_000
 """A net with a blob of more elements is only built."""
 
@@ -95,6 +96,11 @@ SOUND = {
     "Upsample": Sound([X], "upsample_param { scale: 2 }"),
     "WindowData": Sound(
         [], 'window_data_param { source: "windows.txt" batch_size: 4 } transform_param { crop_size: 3 }', 2
+    ),
+    "Yolov3DetectionOutput": Sound(
+        [(2, 6, 3, 3)],
+        "yolov3_detection_output_param { num_classes: 1 num_box: 1 biases: [1, 2] mask: 0 anchors_scale: 8 "
+        "mask_group_num: 1 }",
     ),
 }
 """Any other type starts from one bottom and its default settings."""
@@ -180,8 +186,9 @@ def definition(type, case):
     return FORCED + "".join(inputs.values()) + layer("it", type, " ".join(inputs), tops, case.settings)
 
 
-def run(text, draw, values=(0, 1)):
-    net = Net(text, draw.choice([TRAIN, TEST]))
+def run(text, draw, values=(0, 1), precision="f32"):
+    ranges = {f"{side}{n}": draw.choice(RANGES) for side in "xy" for n in range(6)}
+    net = Net(text, draw.choice([TRAIN, TEST]), precision=precision, scales=Scales(ranges, draw.random() < 0.3))
     if any(blob.count > MOST_RUN for blobs in [net.blobs.values(), *net.params.values()] for blob in blobs):
         return
     for name in net.inputs:
@@ -189,14 +196,20 @@ def run(text, draw, values=(0, 1)):
     if "MemoryData" in text:
         net.set_input_arrays(np.ones(X), np.ones(2))
     net.forward()
-    net.backward(**{name: np.ones(net.blobs[name].shape) for name in net.outputs})
+    if not net.is_narrow:
+        net.backward(**{name: np.ones(net.blobs[name].shape) for name in net.outputs})
 
 
-def trial(type, number):
-    """A definition, and how to run it. Every other one gets awkward data too."""
+def check_trial(type, number, precision="f32"):
+    """Every other definition gets awkward data too."""
     draw = random.Random(f"{type} {number}")
     values = [0, 1, *draw.sample(FLOATS, 3 * (number % 2))]
-    return spoilt(type, draw, draw.randint(1 - number % 2, 3)), draw, values
+    text = spoilt(type, draw, draw.randint(1 - number % 2, 3))
+    print(text, values)
+    try:
+        run(text, draw, values, precision)
+    except CaffeError as error:
+        assert "layer '" in str(error)
 
 
 @pytest.mark.parametrize("type", TYPES)
@@ -204,12 +217,32 @@ def test_a_spoilt_layer_runs_or_is_refused_by_name(type):
     if type in SOUND:
         Net(definition(type, SOUND[type]), TRAIN)
     for number in range(ROUNDS):
-        text, draw, values = trial(type, number)
-        print(text, values)
-        try:
-            run(text, draw, values)
-        except CaffeError as error:
-            assert "layer '" in str(error)
+        check_trial(type, number)
+
+
+def check_trials(precision, seed):
+    """Half are of the layers that have kernels of their own in each precision."""
+    draw = random.Random(seed)
+    for number in range(3 * ROUNDS):
+        types = draw.choice([TYPES, ["Convolution", "Deconvolution", "Eltwise", "InnerProduct", "Pooling"]])
+        check_trial(draw.choice(types), number, precision)
+
+
+@pytest.mark.parametrize("precision", [name for name in PRECISIONS if name != "f32"])
+def test_in_other_precisions(precision):
+    check_trials(precision, seed=precision)
+
+
+@pytest.fixture(scope="module")
+def torch():
+    """Imported before memory is capped."""
+    return pytest.importorskip("torch", reason="the GPU back end needs PyTorch, from the gpu extra")
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_on_the_gpu_back_end(torch, precision):
+    with on_torch("torch-cpu"):
+        check_trials(precision, seed=f"torch {precision}")
 
 
 def convolution(settings):

@@ -29,7 +29,7 @@ class Section:
         return key in self.entries
 
     def refuse(self, key: str, reason: str) -> NoReturn:
-        text, line = self.entries[key]
+        text, line = self.entries.get(key, Entry("(its default)", self.line))
         raise FormatError(f"{self.origin}:{line}: {key}={printable(text)} in [{self.name}] {reason}")
 
     def text(self, key: str, default: str | None = None) -> str:
