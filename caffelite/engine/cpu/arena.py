@@ -1,7 +1,8 @@
 """Packing the buffers of a plan into one block of memory, in which those that are never alive together overlap."""
 
+from bisect import bisect
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from caffelite.engine.cpu.placement import Buffer, Step
@@ -15,8 +16,16 @@ _SLOTS_TRIED = 64  # of the largest and of the smallest, which keeps the time li
 class _Slot:
     start: int
     lines: int
-    taken: int = 0
-    """A bit for each step."""
+    edges: list[int] = field(default_factory=list)
+    """The steps at which it is taken and given back, in turn."""
+
+    def take(self, start: int, stop: int) -> bool:
+        """Take it for these steps, if it is free in all of them."""
+        at = bisect(self.edges, start)
+        if at % 2 or (at < len(self.edges) and self.edges[at] < stop):
+            return False
+        self.edges[at:at] = start, stop
+        return True
 
 
 def pack(steps: Sequence[Step], outside: Container[Buffer]) -> tuple[dict[Buffer, int], int]:
@@ -37,12 +46,11 @@ def pack(steps: Sequence[Step], outside: Container[Buffer]) -> tuple[dict[Buffer
     slots: list[_Slot] = []
     offsets, top = {}, 0
     for buffer in sorted(last, key=lambda buffer: -buffer.size):
-        life, lines = (2 << last[buffer]) - (1 << first[buffer]), ceil_div(buffer.size, CACHE_LINE)
-        slot = next((s for s in slots[:_SLOTS_TRIED] + slots[-_SLOTS_TRIED:] if not s.taken & life), None)
+        life, lines = (first[buffer], last[buffer] + 1), ceil_div(buffer.size, CACHE_LINE)
+        slot = next((s for s in slots[:_SLOTS_TRIED] + slots[-_SLOTS_TRIED:] if s.take(*life)), None)
         if slot is None:
-            slots.append(slot := _Slot(top, lines))
+            slots.append(slot := _Slot(top, lines, [*life]))
             top += lines
-        slot.taken |= life
         offsets[buffer] = (slot.start + (slot.lines - lines) // 2) * CACHE_LINE
     return offsets | {buffer: offsets[home] for buffer, home in homes.items()}, top * CACHE_LINE
 
