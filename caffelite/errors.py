@@ -38,6 +38,10 @@ class DivergenceError(CaffeError):
     """Training reached a loss that is not finite."""
 
 
+class OutOfMemoryError(CaffeError, MemoryError):
+    """There is no room for a blob or for a pass."""
+
+
 class CaffeWarning(UserWarning):
     """Something that is legal but probably not meant."""
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelite.errors import CaffeError
+from caffelite.errors import OutOfMemoryError
 
 Array = NDArray[np.float32]
 Layout = tuple[int, ...] | None
@@ -106,7 +106,7 @@ def allocate(size: int) -> tuple[Array, int]:
     try:
         raw = np.zeros(size + _ALIGNMENT // 4, np.float32)
     except (MemoryError, ValueError) as error:
-        raise CaffeError(
+        raise OutOfMemoryError(
             f"out of memory: {4 * size / 2**30:.1f} GiB are needed at once; try a smaller batch"
         ) from error
     skipped = -raw.ctypes.data % _ALIGNMENT

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from caffelite import device
 from caffelite.engine import cpu
-from caffelite.engine.backend import Program, StepTime
+from caffelite.engine.backend import Program, StepTime, owners_of
 from caffelite.engine.blob import Blob
 from caffelite.engine.cpu import Workspace
 from caffelite.engine.graph import Graph, Role
@@ -65,7 +65,11 @@ class Pass:
             self._gpu, self._sharings, self._bindings = gpu, -1, Recent(_SHAPES_REMEMBERED)
         if self._sharings != Blob.sharings or [blob.shape for blob in self._assumed] != self._key:
             self._select()
-        self._latest.run()
+        try:
+            self._latest.run()
+        except MemoryError:
+            with blaming(self._hungriest()):
+                raise
 
     def profile(self, repeats: int) -> list[StepTime]:
         """Run the pass, and then time each of its steps without changing any blob."""
@@ -77,19 +81,33 @@ class Pass:
     def _select(self) -> None:
         binding = self._bindings.find(tuple([blob.shape for blob in self._assumed]))
         if binding is None or not binding.still_applies():
-            graph = Graph()
-            for name, place, trace, _ in self._parts:
-                with graph.part(name, place):
-                    trace(graph)
+            graph = self._trace()
             sizes = tuple(blob.shape[2:] for blob in graph.assumed)
             self._sizes = {*self._sizes, sizes} if len(self._sizes) <= _SIZES_TUNED else self._sizes
             target = current_target().doubled() if self._workspace.double else current_target()
-            with using(replace(target, any_size=len(self._sizes) > _SIZES_TUNED)):
-                binding = _Binding(graph, self._workspace, self._gpu)
+            try:
+                with using(replace(target, any_size=len(self._sizes) > _SIZES_TUNED)):
+                    binding = _Binding(graph, self._workspace, self._gpu)
+            except MemoryError:
+                with blaming(self._hungriest()):
+                    raise
             if self._assumed != list(graph.assumed):
                 self._assumed, self._bindings = list(graph.assumed), Recent(_SHAPES_REMEMBERED)
             self._bindings.keep(tuple([blob.shape for blob in self._assumed]), binding)
         self._latest, self._sharings, self._key = binding, Blob.sharings, [blob.shape for blob in self._assumed]
+
+    def _trace(self) -> Graph:
+        graph = Graph()
+        for name, place, trace, _ in self._parts:
+            with graph.part(name, place):
+                trace(graph)
+        return graph
+
+    def _hungriest(self) -> str:
+        """The place to blame for a lack of memory: that of the first part with the largest tensor."""
+        written = zip(self._parts, self._trace().parts, strict=True)
+        owners = owners_of([(part.place, tensors) for part, (_, tensors) in written])
+        return owners[max(owners, key=lambda tensor: tensor.count)] if owners else ""
 
 
 class _Binding:
