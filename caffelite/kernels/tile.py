@@ -50,7 +50,8 @@ def choose_tile(rows: int, depth: int, columns: int, paired: bool, target: Targe
     def tallest(vectors: int) -> Tile:
         """Besides the sums, registers hold a row of the panel and a broadcast element, or two of each and more."""
         others = 2 * vectors + 4 if paired else vectors + 1
-        return Tile(min((target.registers - others) // vectors, _MOST_ROWS), vectors, target.lanes, paired)
+        most = min(_MOST_ROWS, target.lanes) if paired else _MOST_ROWS  # pairing notes each row in a lane
+        return Tile(min((target.registers - others) // vectors, most), vectors, target.lanes, paired)
 
     widths = map(tallest, range(1, 5 if target.registers > 16 else 4))
     best = min(widths, key=lambda tile: ceil_div(columns, tile.width) * tile.cycles(depth) / tile.rows)

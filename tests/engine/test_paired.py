@@ -34,6 +34,11 @@ def test_any_depth(operands, depth, cpu_target):
     assert_each_row_is_right(*(array[:, :depth] for array in operands))
 
 
+def test_few_columns_leave_registers_for_more_rows_than_a_vector_has_lanes(operands, cpu_target):
+    x, w = operands
+    assert_each_row_is_right(x[:20], w[:4])
+
+
 def test_rows_and_columns_of_any_scale(operands):
     x, w = operands
     x *= np.geomspace(1e-20, 1e25, len(x), dtype=np.float32)[:, None]
