@@ -8,7 +8,8 @@ Digits cancel unless a and b are of a size, so rows and columns are first scaled
 a row's results are far smaller than its elements suggest, and infinities turn into NaN. A tile that finds either is
 done again plainly.
 
-A panel has two more rows than its depth: each column's -sum(b0 b1), and the factor that undoes its scaling.
+Balancing leaves *notes* on each row or column: its term -sum(a0 a1), the factor that undoes its scaling, and for a row
+the bar that the square of its results must clear. A panel's notes follow it as two more rows.
 """
 
 import operator
@@ -16,30 +17,28 @@ from collections.abc import Sequence
 from functools import reduce
 
 from caffelite.jit import Bits, Bool, Index, Lanes, Var, Vec, View, fma, lane_count, loop, totals, vectors, when
-from caffelite.kernels.tile import Lookahead, Sums, Tile, accumulate, vectors_of
+from caffelite.kernels.blocks import ceil_div
+from caffelite.kernels.lookahead import Lookahead
+from caffelite.kernels.tile import Sums, Tile, accumulate, store_vectors, vectors_of
 
-NOTES = 3
-"""Vectors that `balance` writes for a tile, with a lane for each row."""
-_FACTOR, _TERM, _CREDIT = range(NOTES)
+COLUMN_NOTES, ROW_NOTES = 2, 3
+_TERM, _FACTOR, _BAR = range(ROW_NOTES)
 _ONE = 0x3F800000
 _EXPONENT = 0x7F800000
-
-
-def pairs(depth: int) -> int:
-    return depth // 3
+_ABREAST = 4  # vectors of columns that are balanced together
 
 
 def balancing_cycles(tile: Tile, depth: int) -> float:
     return tile.rows * (3.5 * depth / tile.lanes + 3) + 50
 
 
-def balance(sources: Sequence[View], rows: View, notes: View) -> None:
+def balance_rows(sources: Sequence[View], rows: View, notes: View) -> None:
     """Copy each source into `rows`, which may be where it is, scaled to a root mean square from 1 to 2."""
     depth = rows.shape[1]
     assert isinstance(depth, int)
     squares, products = ([Var(Vec.of(0.0)) for _ in sources] for _ in range(2))
     neighbours = [lane ^ 1 for lane in range(lane_count())]
-    end_of_pairs = 2 * pairs(depth)
+    end_of_pairs = 2 * (depth // 3)
     whole = end_of_pairs - end_of_pairs % lane_count()
     for start, stop in (0, whole), (whole, min(whole + lane_count(), depth)), (min(whole + lane_count(), depth), depth):
         for lanes in vectors(start, stop):
@@ -51,24 +50,68 @@ def balance(sources: Sequence[View], rows: View, notes: View) -> None:
                     product.value = fma(x, x.shuffle(x, neighbours), product.value)
 
     mean_square = totals([square.value for square in squares]) * (1 / depth)
-    usable = (mean_square > 0.0) & (mean_square < float("inf"))
-    factor = usable.select((((mean_square.bits() + _ONE) >> 1) & _EXPONENT).reinterpret(), 1.0)
-    scale, zero = (Bits.of(2 * _ONE) - factor.bits()).reinterpret(), mean_square.equals(0.0)
+    factor, scale = _scaling(mean_square, (mean_square.bits() + _ONE) >> 1)
     notes[_FACTOR].store(Lanes(0), scale)
     for lanes in vectors(0, depth):
         for r, source in enumerate(sources):
             rows[r].store(Lanes(lanes.start), source.load(lanes) * notes[_FACTOR, r].splat())
-    notes[_FACTOR].store(Lanes(0), zero.select(0.0, factor))
-    notes[_TERM].store(Lanes(0), totals([product.value for product in products]) * scale * scale * 0.5)
-    notes[_CREDIT].store(Lanes(0), zero.select(float(depth), mean_square * 0.0))  # NaN for a row that is not finite
+    term = totals([product.value for product in products]) * scale * scale * -0.5
+    for number, note in enumerate([term, factor, _bar(mean_square, depth)]):
+        notes[number].store(Lanes(0), note)
 
 
-def multiply_paired(rows: View, notes: View, panel: View, tile: Tile, lookahead: Lookahead) -> list[list[Vec]]:
-    """As `tile.multiply`, for rows that have been through `balance`."""
+def balance_columns(matrix: View, notes: int) -> None:
+    """Scale each column in place to a mean magnitude from 1 to 2, and put that many notes below it.
+
+    There must be room for whole vectors.
+    """
+    depth, columns = matrix.shape
+    assert isinstance(columns, int)
+    count = ceil_div(columns, lane_count())
+    abreast = next(n for n in range(_ABREAST, 0, -1) if count % n == 0)
+    for start in loop(0, columns, abreast * lane_count()):
+        part = matrix.shifted(0, start)
+        magnitudes, terms = ([Var(Vec.of(0.0)) for _ in range(abreast)] for _ in range(2))
+        for d in loop(depth):
+            for magnitude, x in zip(magnitudes, vectors_of(part[d], abreast), strict=True):
+                magnitude.value += abs(x)
+        means = [magnitude.value / Bits.of(depth).to_float() for magnitude in magnitudes]
+        factors, scales = zip(*(_scaling(mean, mean.bits()) for mean in means), strict=True)
+        for pair in loop(depth // 3):
+            for term, b0, b1 in zip(terms, *(_scale(part[pair * 2 + half], scales) for half in range(2)), strict=True):
+                term.value = fma(-b0, b1, term.value)
+        for d in loop(depth // 3 * 2, depth):
+            _scale(part[d], scales)
+        written = [term.value for term in terms], factors, [_bar(mean, depth) for mean in means]
+        for number in range(notes):
+            store_vectors(part[depth + number], written[number])
+
+
+def _scale(row: View, scales: Sequence[Vec]) -> list[Vec]:
+    scaled = list(map(operator.mul, vectors_of(row, len(scales)), scales))
+    store_vectors(row, scaled)
+    return scaled
+
+
+def _scaling(size: Vec, exponent: Bits) -> tuple[Vec, Vec]:
+    """The power of two with that exponent, and its inverse. Where the size is 0 or not finite, nothing is scaled."""
+    power = ((size > 0.0) & (size < float("inf"))).select((exponent & _EXPONENT).reinterpret(), 1.0)
+    return size.equals(0.0).select(0.0, power), (Bits.of(2 * _ONE) - power.bits()).reinterpret()
+
+
+def _bar(size: Vec, depth: Index) -> Vec:
+    """A row of zeros always clears it, and one that is not finite never does."""
+    return size.equals(0.0).select(-1.0, fma(size, 0.0, Bits.of(depth).to_float() * (1 / 16)))
+
+
+def multiply_paired(
+    rows: View, notes: View, panel: View, tile: Tile, lookaheads: Sequence[Lookahead] = ()
+) -> list[list[Vec]]:
+    """As `tile.multiply`, for balanced rows and a balanced panel."""
     depth, heights = rows.shape[1], range(tile.rows)
     assert isinstance(depth, int)
-    count, column_terms = pairs(depth), vectors_of(panel[depth], tile.vectors)
-    sums = [[Var(term - notes[_TERM, r].splat()) for term in column_terms] for r in heights]
+    count, column_terms = depth // 3, vectors_of(panel[depth + _TERM], tile.vectors)
+    sums = [[Var(term + notes[_TERM, r].splat()) for term in column_terms] for r in heights]
 
     def plain_step(d: Index) -> None:
         accumulate(sums, [rows[r, d] for r in heights], panel[d])
@@ -80,30 +123,30 @@ def multiply_paired(rows: View, notes: View, panel: View, tile: Tile, lookahead:
             for total, first, second in zip(row, b0, b1, strict=True):
                 total.value = fma(a0 + second, a1 + first, total.value)
         plain_step(pair + 2 * count)
-        for _ in range(3):
-            lookahead.step()
+        for advance in lookaheads:
+            advance(3)
     for left_over in range(3 * count, depth):
         plain_step(left_over)
 
-    with when(~_trustworthy(sums, notes, depth)):
+    with when(~_trustworthy(sums, notes)):
         for total in (total for row in sums for total in row):
             total.value = Vec.of(0.0)
         for d in loop(depth):
             plain_step(d)
 
-    factors = vectors_of(panel[depth + 1], tile.vectors)
+    factors = vectors_of(panel[depth + _FACTOR], tile.vectors)
     return [
         [total.value * factor * notes[_FACTOR, r].splat() for total, factor in zip(row, factors, strict=True)]
         for r, row in enumerate(sums)
     ]
 
 
-def _trustworthy(sums: Sums, notes: View, depth: int) -> Bool:
+def _trustworthy(sums: Sums, notes: View) -> Bool:
     """Whether every row has a result of at least a tenth of the size that unrelated rows and columns would give."""
     verdicts = []
     for r, row in enumerate(sums):
-        square = notes[_CREDIT, r].splat()
-        for total in row:
+        square = row[0].value * row[0].value
+        for total in row[1:]:
             square = fma(total.value, total.value, square)
-        verdicts.append((square > depth / 16).any())
+        verdicts.append((square > notes[_BAR, r].splat()).any())
     return reduce(operator.and_, verdicts)

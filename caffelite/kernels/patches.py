@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from caffelite.jit import Index, Lanes, Vec, View, lane_count, least, loop, unravel, vectors
 from caffelite.kernels.formula import Fusion
-from caffelite.kernels.tile import CACHE_LINE, row_stride
+from caffelite.kernels.lookahead import CACHE_LINE
+from caffelite.kernels.tile import row_stride
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Image
 
@@ -15,6 +16,7 @@ LEAD = 2
 
 Filterings = tuple[Filtering, Filtering]
 """Down and across."""
+POINTWISE = Filtering(1, 1), Filtering(1, 1)
 Transform = Callable[[Filtering, Sequence[Vec]], list[Vec]]
 
 

@@ -32,9 +32,10 @@ from caffelite.jit.elements import Element
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
 from caffelite.kernels.formula import Fusion
-from caffelite.kernels.paired import NOTES, balance, balancing_cycles, multiply_paired
+from caffelite.kernels.lookahead import CACHE_LINE, covering, streaming
+from caffelite.kernels.paired import ROW_NOTES, balance_rows, balancing_cycles, multiply_paired
 from caffelite.kernels.region import Region, coalesced
-from caffelite.kernels.tile import CACHE_LINE, Lookahead, Tile, choose_tile, multiply, row_stride, unrolling
+from caffelite.kernels.tile import Tile, choose_tile, multiply, row_stride, unrolling
 
 _CYCLES_TO_FIND_A_ROW = 4
 
@@ -51,8 +52,8 @@ class _Schedule(Bundle):
     """What is prefetched while tiles multiply: the next panel's "weights", or the next task's "rows"."""
     lines: int
     """Prefetches in each step."""
-    large: bool
-    """Whether the epilogue's arrays are beyond the core's own caches."""
+    leeway: int
+    """The steps in which to prefetch the next tile of the epilogue's arrays, or 0 if they are in the core's caches."""
     ragged: bool
     """Whether the last panel has columns that do not exist."""
     packed: Element | None
@@ -115,12 +116,14 @@ def _launch(
     elif not target.any_size:
         lines *= ceil_div(tile.width, CACHE_LINE * cut.height) * (cut.height > 1)
     ragged = columns % tile.width != 0
-    schedule = _Schedule(tile, cut, batch_rank, in_line, unrolling(run), ahead, lines, large, ragged, packed)
+    schedule = _Schedule(
+        tile, cut, batch_rank, in_line, unrolling(run), ahead, lines, large * min(depth, 128), ragged, packed
+    )
 
     left, scratch = a.view(), 0
     if tile.paired:
         left = left.fixing(sizes=dict(enumerate(depth_shape, line_axis + 1)))
-        scratch = cut.height * (tile.rows * row_stride(depth + target.lanes) + NOTES * target.lanes)
+        scratch = cut.height * (tile.rows * row_stride(depth + target.lanes) + ROW_NOTES * target.lanes)
     else:
         sizes, strides = (
             {-1: run} if run == schedule.unroll else {},
@@ -138,27 +141,30 @@ def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> N
     a, b, out = a[at], b[batch], out[at]
     *row_shape, columns = out.results[0].shape
     depth_shape = a.shape[len(row_shape) :]
+    streams = [view for view in out.arrays if view.varies_along(len(row_shape) - 1)]
 
     if tile.paired:
         for number in loop(first_tile, end_tile):
             rows = _rows(s, a, number, row_shape)
             staged, notes = _stage(task, tile, depth_shape, number - first_tile)
-            balance(_gathered(rows, staged), staged, notes)
+            balance_rows(_gathered(rows, staged), staged, notes)
     if s.ahead == "rows":
         next_rows, panels = _rows(s, a, end_tile, row_shape)[0], end_panel - first_panel
-        lookahead = Lookahead(next_rows, (panels + (tile.rows - 1)) // panels, s.lines)
+        lookahead = streaming(next_rows, (panels + (tile.rows - 1)) // panels, s.lines)
     for panel in loop(first_panel, end_panel):
         if s.ahead == "weights":
-            lookahead = Lookahead(b[(Int.of(panel) + 1) % s.cut.panels], width // (end_tile - first_tile), s.lines)
+            lookahead = streaming(b[(Int.of(panel) + 1) % s.cut.panels], width // (end_tile - first_tile), s.lines)
         for number in loop(first_tile, end_tile):
-            for view in out.arrays * s.large:
-                for row in _rows(s, view, number, row_shape) * view.varies_along(len(row_shape) - 1):
-                    for column in range(0, width, CACHE_LINE):
-                        row.shifted(panel * width)[column].prefetch()
+            lookaheads = [lookahead]
+            if s.leeway:
+                coming = [_block(s, view, number + 1, row_shape).shifted(0, panel * width) for view in streams]
+                lookaheads.append(covering(coming, tile.rows, width, s.leeway))
             if tile.paired:
-                sums = multiply_paired(*_stage(task, tile, depth_shape, number - first_tile), b[panel], tile, lookahead)
+                sums = multiply_paired(
+                    *_stage(task, tile, depth_shape, number - first_tile), b[panel], tile, lookaheads
+                )
             else:
-                sums = multiply(_rows(s, a, number, row_shape), b[panel], tile.vectors, s.unroll, lookahead, s.packed)
+                sums = multiply(_rows(s, a, number, row_shape), b[panel], tile.vectors, s.unroll, lookaheads, s.packed)
             destinations = zip(*(_rows(s, view, number, row_shape) for view in out.arrays), strict=True)
             for views, totals in zip(destinations, sums, strict=True):
                 _finish(out.holding(views), totals, panel * width, columns if s.ragged else None)
@@ -174,14 +180,19 @@ def _rows(s: _Schedule, view: View, number: Index, shape: Sequence[Index]) -> li
     return [first[r] for r in range(height)]
 
 
+def _block(s: _Schedule, view: View, number: Index, shape: Sequence[Index]) -> View:
+    """A tile's rows as if they were evenly spaced, which is near enough for prefetching."""
+    return replace(_rows(s, view, number, shape)[0], shape=view.shape[-2:], strides=view.strides[-2:])
+
+
 def _stage(task: Task, tile: Tile, depth_shape: Sequence[Index], number: Index) -> tuple[View, View]:
     """Scratch memory for a tile's balanced rows, and for the notes on them."""
     depth = prod(depth_shape)
     assert isinstance(depth, int)
     stride = row_stride(depth + lane_count())
-    start = task.scratch.advanced(number * (tile.rows * stride + NOTES * lane_count()), "float")
+    start = task.scratch.advanced(number * (tile.rows * stride + ROW_NOTES * lane_count()), "float")
     rows = View(start, (tile.rows, depth), (stride, 1))
-    return rows, View(rows[tile.rows].pointer, (NOTES, lane_count()), (lane_count(), 1))
+    return rows, View(rows[tile.rows].pointer, (ROW_NOTES, lane_count()), (lane_count(), 1))
 
 
 def _gathered(rows: Sequence[View], staged: View) -> Sequence[View]:

@@ -7,8 +7,8 @@ weights that those elements would meet need not be read. For finite weights the 
 from caffelite.jit import Index, Int, Launch, Runtime, Target, Task, Var, Vec, View, Words, fma, least, loop, vectors
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.formula import Fusion
+from caffelite.kernels.lookahead import CACHE_LINE
 from caffelite.kernels.region import Region
-from caffelite.kernels.tile import CACHE_LINE
 
 MOST_ROWS = 4
 _WIDEST = 2048  # bytes: memory delivers scattered pieces much shorter than this at half its speed

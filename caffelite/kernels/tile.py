@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from caffelite.jit import Index, Lanes, Target, Var, Vec, View, fma, grid, lane_count, loop
+from caffelite.jit import Lanes, Target, Var, Vec, View, fma, grid, lane_count, loop
 from caffelite.jit.elements import Element, dot
 from caffelite.kernels.blocks import ceil_div
+from caffelite.kernels.lookahead import CACHE_LINE, Lookahead
 
-CACHE_LINE = 16
-"""In floats."""
 _MOST_ROWS = 10  # each row may need a general register for its address
 _FMA_LATENCY = 4
 _L1_FLOATS = 6 * 1024  # of a panel that stays in the first cache beside the rows
@@ -71,20 +70,13 @@ def unrolling(length: int) -> int:
     return length if 0 < length <= 12 else next(steps for steps in (4, 3, 2, 1) if length % steps == 0)
 
 
-class Lookahead:
-    """Brings what is needed next into the cache, `floats` of it in each step of a product, by `lines` prefetches."""
-
-    def __init__(self, start: View, floats: Index, lines: int) -> None:
-        self._cursor, self._lines, self._pace = Var(start.pointer), lines, floats // max(lines, 1)
-
-    def step(self) -> None:
-        for _ in range(self._lines):
-            View(self._cursor.value, (), ()).prefetch()
-            self._cursor.value = self._cursor.value.advanced(self._pace, Vec.element())
-
-
 def vectors_of(row: View, count: int) -> list[Vec]:
     return [row.load(Lanes(v * lane_count())) for v in range(count)]
+
+
+def store_vectors(row: View, values: Sequence[Vec]) -> None:
+    for v, value in enumerate(values):
+        row.store(Lanes(v * lane_count()), value)
 
 
 def accumulate(sums: Sums, elements: Sequence[View], weights: View, packed: Element | None = None) -> None:
@@ -101,7 +93,7 @@ def multiply(
     panel: View,
     vectors: int,
     unroll: int,
-    lookahead: Lookahead | None,
+    lookaheads: Sequence[Lookahead] = (),
     packed: Element | None = None,
 ) -> list[list[Vec]]:
     """result[r][v] = the sum over d of rows[r][d] * (vector v of panel[d]), where d may span several axes."""
@@ -110,8 +102,8 @@ def multiply(
     for at in grid(outer):
         runs, weights = [row[at] for row in rows], panel[at]
         for start in loop(0, length, unroll):
+            for advance in lookaheads:
+                advance(unroll)
             for d in range(unroll):
-                if lookahead:
-                    lookahead.step()
                 accumulate(sums, [run.shifted(start)[d] for run in runs], weights.shifted(start)[d], packed)
     return [[t.value.bits().to_float() if packed and packed.limits else t.value for t in totals] for totals in sums]

@@ -52,6 +52,10 @@ class Filtering(NamedTuple):
         rows = [p ** np.arange(self.taps) / np.prod([p - q for q in points if q != p]) for p in points]
         return np.array([*rows, np.eye(self.taps)[-1]])
 
+    def transform_filter(self, taps: Sequence[Vec]) -> list[Vec]:
+        """G taps."""
+        return [_combination(list(zip(row.tolist(), taps, strict=True))) for row in self.filter_matrix()]
+
     def transform_inputs(self, inputs: Sequence[Vec]) -> list[Vec]:
         """Bt inputs. A row of Bt holds the coefficients of the polynomial that is zero at all the other points."""
         results = []

@@ -14,7 +14,6 @@ from typing import NamedTuple
 from caffelite.jit import (
     Bundle,
     Index,
-    Lanes,
     Launch,
     Runtime,
     Target,
@@ -28,7 +27,8 @@ from caffelite.jit import (
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
 from caffelite.kernels.formula import Fusion
-from caffelite.kernels.paired import NOTES, balance, balancing_cycles, multiply_paired
+from caffelite.kernels.lookahead import streaming
+from caffelite.kernels.paired import ROW_NOTES, balance_rows, balancing_cycles, multiply_paired
 from caffelite.kernels.patches import (
     LEAD,
     Filterings,
@@ -39,7 +39,15 @@ from caffelite.kernels.patches import (
     transform_patch,
 )
 from caffelite.kernels.region import Region
-from caffelite.kernels.tile import CACHE_LINE, Lookahead, Tile, choose_tile, multiply, row_stride, unrolling
+from caffelite.kernels.tile import (
+    CACHE_LINE,
+    Tile,
+    choose_tile,
+    multiply,
+    row_stride,
+    store_vectors,
+    unrolling,
+)
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Image
 
@@ -119,7 +127,7 @@ def winograd(
 
 def _note_strides(points: int) -> tuple[int, int, int]:
     room = points + CACHE_LINE  # notes are written as whole vectors
-    return row_stride(NOTES * room), room, 1
+    return row_stride(ROW_NOTES * room), room, 1
 
 
 def _winograd(task: Task, s: _Schedule, image: Image, weights: View, out: Fusion[View]) -> None:
@@ -129,7 +137,7 @@ def _winograd(task: Task, s: _Schedule, image: Image, weights: View, out: Fusion
     first, count = first_tile * tile.rows, tiles * tile.rows
     inputs = View(task.scratch, (count, points, s.channels), patch_strides(points, s.channels))
     products = View(inputs[count].pointer, (count, points, tile.width), patch_strides(points, tile.width))
-    notes = View(products[count].pointer, (count, NOTES, points), _note_strides(points))
+    notes = View(products[count].pointer, (count, ROW_NOTES, points), _note_strides(points))
 
     def corners(patch: Index, pads: tuple[int, int]) -> tuple[list[Index], list[Index] | None]:
         coming = corner_of(s.filterings, patch + LEAD, s.patches, pads) if s.large else None
@@ -143,21 +151,20 @@ def _winograd(task: Task, s: _Schedule, image: Image, weights: View, out: Fusion
             together = max(n for n in range(1, min(lane_count(), 12) + 1) if points % n == 0)
             for point in loop(0, points, together):
                 rows = inputs[patch].shifted(point)
-                balance([rows[n] for n in range(together)], rows, notes[patch].shifted(0, point))
+                balance_rows([rows[n] for n in range(together)], rows, notes[patch].shifted(0, point))
 
     for panel in loop(first_panel, end_panel):
         for point in loop(points):
-            lookahead = Lookahead(weights[group, panel, point + 1], tile.width // tiles, s.lines)
+            ahead = [streaming(weights[group, panel, point + 1], tile.width // tiles, s.lines)]
             for top in loop(0, count, tile.rows):
                 rows, matrix = inputs.shifted(top, point).transposed(0, 2), weights[group, panel, point]
                 if tile.paired:
-                    sums = multiply_paired(rows, notes.shifted(top, 0, point).transposed(1, 0), matrix, tile, lookahead)
+                    sums = multiply_paired(rows, notes.shifted(top, 0, point).transposed(1, 0), matrix, tile, ahead)
                 else:
                     each = [rows[r] for r in range(tile.rows)]
-                    sums = multiply(each, matrix, tile.vectors, unrolling(s.channels), lookahead)
+                    sums = multiply(each, matrix, tile.vectors, unrolling(s.channels), ahead)
                 for r, totals in enumerate(sums):
-                    for v, total in enumerate(totals):
-                        products.shifted(top, point)[r, 0].store(Lanes(v * lane_count()), total)
+                    store_vectors(products.shifted(top, point)[r, 0], totals)
         for patch in loop(least(count, last_patch + 1 - first)):
             corner, coming = corners(first + patch, (0, 0))
             finish_patch(s.filterings, products[patch], corner, panel * tile.width, out[group], s.ragged, coming)

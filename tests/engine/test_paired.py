@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 
 from caffelite.engine import Convolution, Window, linear
-from caffelite.engine.cpu import convolution
+from caffelite.engine.cpu import convolution, folding, weight_gradient
+from caffelite.engine.ops.convolution import WeightGradient
 from tests.engine.running import assert_near, evaluate, steps
 from tests.engine.test_windows import naive_convolution
 
 
 @pytest.fixture(autouse=True)
 def always_paired(monkeypatch):
-    monkeypatch.setattr(convolution, "_pairings", lambda depth: (True,))
+    for module in convolution, folding, weight_gradient:
+        monkeypatch.setattr(module, "pairings", lambda depth: (True,))
 
 
 @pytest.fixture
@@ -75,3 +77,14 @@ def test_windows_are_gathered(cpu_target):
     op = Convolution((Window(3, 2, pad=1),) * 2, (5, 5), groups=2)
     x, w = random.standard_normal((2, 18, 9, 9)), random.standard_normal((40, 9, 3, 3))
     assert_near(evaluate(op, x, w), naive_convolution(op, np.zeros((2, 40, 5, 5)), x, w)[0])
+
+
+@pytest.mark.parametrize(("images", "channels", "outputs"), [(1, 8, 3), (3, 70, 21), (7, 20, 512)])
+def test_a_weight_gradient_with_channels_of_any_scale(images, channels, outputs, cpu_target):
+    random, op = np.random.default_rng(2), WeightGradient((Window(1),) * 2, groups=1)
+    x, dy = (random.standard_normal((images, n, 7, 5), np.float32) for n in (channels, outputs))
+    x[:, 1], dy[:, 2], dy[:, 0, 1:] = 0, 0, 0
+    a, b = np.geomspace(1e-12, 1e12, channels), np.geomspace(1e-20, 1e10, outputs)
+    actual = evaluate(op, x * a[:, None, None], dy * b[:, None, None])[:, :, 0, 0]
+    assert_near(actual / np.outer(b, a), np.einsum("nohw,nchw->oc", dy, x, dtype=float))
+    assert not actual[:, 1].any() and not actual[2].any()

@@ -7,7 +7,7 @@ from typing import Any
 
 from caffelite.engine.cpu.placement import Buffer, Step
 from caffelite.kernels.blocks import ceil_div
-from caffelite.kernels.tile import CACHE_LINE
+from caffelite.kernels.lookahead import CACHE_LINE
 
 _SLOTS_TRIED = 64  # of the largest and of the smallest, which keeps the time linear in the number of buffers
 

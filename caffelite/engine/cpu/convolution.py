@@ -1,32 +1,31 @@
 """Choosing an algorithm for each convolution."""
 
-import itertools
 from collections.abc import Sequence
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from math import prod
 
-import numpy as np
-
+from caffelite.engine.cpu.folding import folded, folding_cycles, unstrided, winograd_problems
 from caffelite.engine.cpu.packing import (
     NARROW,
+    SHALLOW,
     as_panels,
-    balanced,
     contract,
     contract_groups,
     dense,
     outside,
+    pairings,
     pixelwise,
+    transformed,
     windows_of,
 )
 from caffelite.engine.cpu.primitives import SparseProduct, Stencil, Winograd
 from caffelite.engine.ops.convolution import Convolution
-from caffelite.engine.ops.leaves import constant, full
+from caffelite.engine.ops.leaves import full
 from caffelite.engine.ops.narrowing import in_type_of_input, widened
 from caffelite.engine.ops.pointwise import affine
-from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.ops.views import pad
-from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
+from caffelite.engine.tensor import Shape, Tensor, channels_last
 from caffelite.jit import current_target
 from caffelite.jit.elements import BF16, BIASED8, UINT8
 from caffelite.kernels import sparse
@@ -36,12 +35,9 @@ from caffelite.kernels.product import product_work
 from caffelite.kernels.reductions import FOLDS
 from caffelite.kernels.stencil import MOST_TAPS
 from caffelite.kernels.tile import choose_tile
-from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Window
 from caffelite.kernels.winograd import Problem
 
-_FOLDING_CYCLES = 1.0  # for each float of an input whose stride is folded into its channels
-_SHALLOW = 24  # a depth below which pairing cannot pay
 _NOMINAL_THREADS = 2
 """Algorithms round differently, so their choice must not depend on the real number of threads."""
 _PACKING_CYCLES, _BALANCING_CYCLES = 0.1, 0.25  # for each float of the packed weights
@@ -102,7 +98,7 @@ def _dot_group(op: Convolution, x: Tensor, weights: Tensor) -> int:
     if x.element is None or {BIASED8: UINT8}.get(x.element, x.element).name not in current_target().dots:
         return 1
     group = 4 // x.element.size
-    worth_padding = op.groups == 1 and prod(weights.shape[1:]) >= 2 * _SHALLOW
+    worth_padding = op.groups == 1 and prod(weights.shape[1:]) >= 2 * SHALLOW
     return group if weights.shape[1] % group == 0 or worth_padding else 1
 
 
@@ -133,10 +129,6 @@ def _assumed_shape(op: Convolution, x: Tensor) -> Shape:
     return 1, *[min(max(8192 // x.shape[1], 12), 64)] * len(op.space)
 
 
-def _pairings(depth: int) -> tuple[bool, ...]:
-    return (False, True) if current_target().spare_adders and depth >= _SHALLOW else (False,)
-
-
 def _cycles(work: Work, paired: bool) -> float:
     packing = work.batches * work.panels * work.weights * (_PACKING_CYCLES + paired * _BALANCING_CYCLES)
     return best_cut(work, _NOMINAL_THREADS)[0] + packing * learning.get()
@@ -145,53 +137,23 @@ def _cycles(work: Work, paired: bool) -> float:
 def _direct_cycles(batches: int, rows: int, depth: int, run: int, columns: int) -> dict[bool, float]:
     """The cost of a product, unpaired and perhaps paired."""
     target = current_target()
-    tiles = [choose_tile(rows, depth, columns, paired, target) for paired in _pairings(depth)]
+    tiles = [choose_tile(rows, depth, columns, paired, target) for paired in pairings(depth)]
     return {tile.paired: _cycles(product_work(batches, rows, depth, run, columns, tile), tile.paired) for tile in tiles}
 
 
 def _winograd_problem(op: Convolution, x: Tensor, weights: Tensor, to_beat: float) -> Problem | None:
     """The Winograd algorithm that the cost model expects to be fastest, if it takes fewer cycles than `to_beat`."""
-    if len(op.windows) != 2 or any(window.dilation > 1 for window in op.windows):
-        return None
-    taps = [ceil_div(window.size, window.stride) for window in op.windows]
-    phases = prod(window.stride for window in op.windows)
-    channels, columns = weights.shape[1] * phases, weights.shape[0] // op.groups
-    if prod(taps) == 1 or channels < NARROW:
-        return None
-    problems = [
-        Problem(down, across, _assumed_shape(op, x), op.groups, channels, columns, paired)
-        for (down, across), paired in itertools.product(Filtering.choices(*taps), _pairings(channels))
-    ]
-    to_beat -= _FOLDING_CYCLES * prod(_assumed_shape(op, x)) * channels * op.groups * (phases > 1)
-    costs = {problem: _cycles(problem.work(current_target()), problem.paired) for problem in problems}
+    outputs, channels, *_ = weights.shape
+    problems = winograd_problems(op.windows, _assumed_shape(op, x), op.groups, channels, outputs // op.groups)
+    costs = {p: _cycles(p.work(current_target()), p.paired) + folding_cycles(op.windows, p) for p in problems}
     best = min((problem for problem in problems if costs[problem] < to_beat), key=costs.__getitem__, default=None)
     return best and best._replace(shape=(x.shape[0], *op.space))
 
 
-def folded(x: Tensor, windows: Sequence[Window], before: Sequence[int], sizes: Sequence[int]) -> Tensor:
-    """x with each block of a stride's size as one pixel, which turns a strided convolution into a plain one."""
-    (a, b), (height, width), (images, channels) = (window.stride for window in windows), sizes, x.shape[:2]
-    blocks = pad(x, 2, before, [height * a, width * b]).reshape(images, channels, height, a, width, b)
-    pixels = dense(blocks.transpose(0, 2, 4, 1, 3, 5)).reshape(images, height, width, channels * a * b)
-    return pixels.transpose(0, 3, 1, 2)
-
-
-@cache
-def _filter_matrix(down: Filtering, across: Filtering) -> Tensor:
-    return constant(np.kron(down.filter_matrix(), across.filter_matrix()))
-
-
 def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
-    pads = op.windows[0].pad, op.windows[1].pad
-    if any(window.stride > 1 for window in op.windows):
-        sizes = problem.down.taps, problem.across.taps
-        x = folded(x, op.windows, pads, [outputs + size - 1 for outputs, size in zip(op.space, sizes, strict=True)])
-        weights, pads = folded(weights, op.windows, (0, 0), sizes), (0, 0)
-    groups, channels, taps, target = problem.groups, problem.channels, prod(weights.shape[2:]), current_target()
-    width = problem.tile(target).width
-    packed = as_panels(weights.reshape(groups, problem.columns, channels, taps).transpose(0, 3, 2, 1), 1, width)
-    count = packed.shape[1]
-    matrix = _filter_matrix(problem.down, problem.across)
-    terms = packed.reshape(groups, count, 1, taps, channels * width) * matrix.aligned(2, 5)
-    panels = Reduce("sum", (3,), plain(5))(terms).reshape(groups, count, problem.points, channels, width)
-    return Winograd(problem, pads)(pixelwise(x), outside(x, 0), balanced(panels) if problem.paired else panels)
+    filterings = down, across = problem.down, problem.across
+    x, pads = unstrided(x, op.windows, problem)
+    weights = folded(weights, op.windows, (0, 0), (down.taps, across.taps))
+    taps = weights.reshape(problem.groups, problem.columns, problem.channels, down.taps * across.taps)
+    panels = as_panels(taps.transpose(0, 3, 2, 1), 1, problem.tile(current_target()).width)
+    return Winograd(problem, pads)(x, outside(x, 0), transformed(panels, filterings, problem.paired))

@@ -4,24 +4,32 @@ Packing weights is graph like any other: it is done once if they stay, and in ea
 """
 
 from collections.abc import Sequence
+from functools import cache
 from math import prod
 
 import numpy as np
 
-from caffelite.engine.cpu.primitives import Copy, Product
+from caffelite.engine.cpu.primitives import Copy, Filters, Product
 from caffelite.engine.ops.leaves import constant
 from caffelite.engine.ops.narrowing import narrowed
-from caffelite.engine.ops.pointwise import apply, where
-from caffelite.engine.ops.views import Slice, ViewOp, concatenate, pad, slide
+from caffelite.engine.ops.views import Slice, ViewOp, pad, slide
 from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
 from caffelite.jit import current_target
 from caffelite.kernels.blocks import ceil_div
-from caffelite.kernels.paired import pairs
+from caffelite.kernels.patches import POINTWISE, Filterings
 from caffelite.kernels.tile import choose_tile
+from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Window
 
 NARROW = 8
 """With fewer channels than this, as in a photo, a pixel is too short a run and the planes are read where they lie."""
+SHALLOW = 24
+"""A depth below which pairing cannot pay."""
+
+
+def pairings(depth: int) -> tuple[bool, ...]:
+    """Whether a product of this depth may be unpaired, and paired."""
+    return (False, True) if current_target().spare_adders and depth >= SHALLOW else (False,)
 
 
 def pixelwise(x: Tensor) -> Tensor:
@@ -52,20 +60,26 @@ def as_panels(b: Tensor, batch_rank: int, width: int) -> Tensor:
     return packed.reshape(prod(outer[:batch_rank]), count, prod(outer[batch_rank:]), width)
 
 
-def balanced(panels: Tensor) -> Tensor:
-    """Panels (..., depth, width) as `kernels.paired` takes them: columns scaled, with their terms and factors."""
-    axis, end = panels.ndim - 2, 2 * pairs(panels.shape[-2])
-    factor = apply("binade", abs(panels).mean([axis]))
-    scaled = panels * where(factor, 1 / factor, 0)
-    term = -(scaled[..., :end:2, :] * scaled[..., 1:end:2, :]).sum([axis])
-    return concatenate([scaled, term, factor], axis)
+def transformed(panels: Tensor, filterings: Filterings, paired: bool) -> Tensor:
+    """Panels whose depth is (y, x, channel), as (batch, panel, point, channel and notes, width)."""
+    (down, across), (batches, count, depth, width) = filterings, panels.shape
+    taps = panels.reshape(batches, count, down.taps * across.taps, depth // (down.taps * across.taps), width)
+    return Filters(filterings, paired)(taps, _filter_matrix(down))
+
+
+@cache
+def _filter_matrix(filtering: Filtering) -> Tensor:
+    return constant(filtering.filter_matrix())
 
 
 def contract(a: Tensor, b: Tensor, batch_rank: int, *, paired: bool = False) -> Tensor:
     """a (*batch, *rows, *depth) times b (*batch, *depth, columns), as in `Product`."""
     target, columns = current_target(), b.shape[-1]
     panels = as_panels(b, batch_rank, choose_tile(1, prod(b.shape[batch_rank:-1]), columns, paired, target).width)
-    return Product(batch_rank, b.ndim - batch_rank - 1, columns, paired)(a, balanced(panels) if paired else panels)
+    if paired:
+        panels = transformed(panels, POINTWISE, paired)
+        panels = panels.reshape(*panels.shape[:2], *panels.shape[3:])
+    return Product(batch_rank, b.ndim - batch_rank - 1, columns, paired)(a, panels)
 
 
 def contract_groups(a: Tensor, b: Tensor, group: int) -> Tensor:

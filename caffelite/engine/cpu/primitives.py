@@ -7,8 +7,11 @@ from math import prod
 from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last, plain
 from caffelite.jit import Launch, Target
 from caffelite.jit.elements import Element
+from caffelite.kernels.filters import transform_filters
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.neighbours import neighbour_sums
+from caffelite.kernels.paired import COLUMN_NOTES
+from caffelite.kernels.patches import Filterings
 from caffelite.kernels.product import product
 from caffelite.kernels.region import Region
 from caffelite.kernels.sparse import sparse_product
@@ -90,11 +93,12 @@ class Winograd(Kernel):
         return winograd(self.problem, x.transposed(channels_last(4)), zeros, weights, self.pads, out, target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
-        (m, r), (n, s) = self.problem.down, self.problem.across
-        return (
-            "paired " * self.problem.paired + f"winograd F({m}x{n}, {r}x{s})",
-            y.count * self.problem.channels * r * s,
-        )
+        return _described(self.problem, "winograd", y)
+
+
+def _described(problem: Problem, name: str, y: Tensor) -> tuple[str, int]:
+    (m, r), (n, s) = problem.down, problem.across
+    return "paired " * problem.paired + f"{name} F({m}x{n}, {r}x{s})", y.count * problem.channels * r * s
 
 
 @dataclass(frozen=True)
@@ -171,6 +175,29 @@ class MaxUnpool(WholeKernel):
 
 
 @dataclass(frozen=True)
+class Filters(WholeKernel):
+    """Panels (batch, panel, tap, depth, width) with points for their taps. The second input is the first G."""
+
+    filterings: Filterings
+    paired: bool
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        (down, across), (batches, panels, _, depth, width) = self.filterings, inputs[0].shape
+        return batches, panels, down.size * across.size, depth + self.paired * COLUMN_NOTES, width
+
+    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
+        return plain(len(shape))
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+        (down, across), (taps, matrix) = self.filterings, inputs
+        taps, points = taps.split(2, (down.taps, across.taps)), out.results[0].split(2, (down.size, across.size))
+        return transform_filters(self.filterings, self.paired, taps, matrix, points)
+
+    def describe(self, y: Tensor) -> tuple[str, int]:
+        return "packing", 0
+
+
+@dataclass(frozen=True)
 class GradientSums(WholeKernel):
     """Parts of a weight gradient, to be added up. Inputs: x, dy and a pixel of zeros."""
 
@@ -205,5 +232,4 @@ class WinogradSums(GradientSums):
         return weight_gradient(self.problem, x, dy, inputs[2], self.pads, out.results[0], target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
-        (m, r), (n, s) = self.problem.down, self.problem.across
-        return f"gradient F({m}x{n}, {r}x{s})", y.inputs[1].count * self.problem.channels * r * s
+        return _described(self.problem, "gradient", y.inputs[1])

@@ -1,12 +1,12 @@
 """Choosing an algorithm for the gradient of a convolution's weights."""
 
-from dataclasses import replace
 from math import prod
 
 import numpy as np
 
-from caffelite.engine.cpu.convolution import fits_stencil, folded
-from caffelite.engine.cpu.packing import NARROW, contract, dense, pixelwise, windows_of
+from caffelite.engine.cpu.convolution import fits_stencil
+from caffelite.engine.cpu.folding import folding_cycles, unfolded, unstrided, winograd_problems
+from caffelite.engine.cpu.packing import NARROW, contract, dense, pairings, pixelwise, windows_of
 from caffelite.engine.cpu.primitives import StencilSums, WinogradSums
 from caffelite.engine.ops.convolution import WeightGradient
 from caffelite.engine.ops.leaves import constant, full
@@ -16,9 +16,8 @@ from caffelite.engine.tensor import Tensor, plain
 from caffelite.jit import current_target
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS
-from caffelite.kernels.toom_cook import Filtering
+from caffelite.kernels.patches import POINTWISE
 from caffelite.kernels.weight_gradient import Division
-from caffelite.kernels.window import Window
 from caffelite.kernels.winograd import Problem
 
 _DIRECT_CYCLES = 0.6  # for a vector's multiply-add, with the copies that the direct product needs
@@ -33,8 +32,10 @@ def weight_gradient(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
     x, dy = pixelwise(x) if x.shape[1] >= NARROW or op.groups > 1 else x, pixelwise(dy)
     if channels == 1 and outputs == op.groups:
         return _depthwise(op, x, dy)
-    if len(taps) == 2 and (transformed := (_transformed if channels >= NARROW else _by_phases)(op, x, dy)) is not None:
-        return transformed
+    if channels >= NARROW and taps == [1, 1] and not any(window.pad for window in op.windows):
+        return _pointwise(op, x, dy)
+    if problem := _winograd_problem(op, x, dy):
+        return _winograd(problem, op, x, dy)
     return _direct(op, x, dy)
 
 
@@ -51,49 +52,43 @@ def _depthwise(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
     return dense(terms.sum(range(2, dy.ndim)).sum([0]).reshape(*shape))
 
 
-def _by_phases(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor | None:
-    """For a strided first layer: with the stride folded into its few channels, it can be transformed too."""
-    outputs, channels, height, width = op.result_shape(x, dy)
-    (a, b), taps = (w.stride for w in op.windows), [ceil_div(w.size, w.stride) for w in op.windows]
-    if channels * a * b < NARROW or min(taps) < 3 or any(w.dilation > 1 for w in op.windows):
-        return None
-    sizes = [size + count - 1 for size, count in zip(dy.shape[2:], taps, strict=True)]
-    blocks = folded(x, op.windows, [w.pad for w in op.windows], sizes)
-    sums = _transformed(replace(op, windows=tuple(map(Window, taps))), blocks, dy)
-    if sums is None:
-        return None
-    whole = dense(sums.reshape(outputs, channels, a, b, *taps).transpose(0, 1, 4, 2, 5, 3))
-    return dense(whole.reshape(outputs, channels, taps[0] * a, taps[1] * b)[:, :, :height, :width])
-
-
-def _transformed(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor | None:
-    """In Winograd's domain, if that is expected to be faster."""
-    shape = outputs, channels, height, width = op.result_shape(x, dy)
-    (down, across), target, groups = op.windows, current_target(), op.groups
-    if height == width == 1 and down.pad == across.pad == 0:
-        # The two sides are alike here, and with their roles exchanged the sums lie as the weights do.
-        x, one = x[:, :, :: down.stride, :: across.stride], Filtering(1, 1)
-        swapped = Problem(one, one, (dy.shape[0], *dy.shape[2:]), groups, outputs // groups, channels, paired=False)
-        sums = _sums(swapped, dy, x, (0, 0))
-        return sums.reshape(outputs, sums.count // outputs, 1, 1)[:, :channels]
-    if target.double or any(window.stride > 1 or window.dilation > 1 for window in op.windows):
-        return None
+def _pointwise(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
+    """The two sides of a 1x1 kernel are alike, and with their roles exchanged the sums lie as the weights do."""
+    (outputs, channels, *_), (down, across) = op.result_shape(x, dy), op.windows
     problems = [
-        Problem(*filterings, (dy.shape[0], *dy.shape[2:]), groups, channels, outputs // groups, paired=False)
-        for filterings in Filtering.choices(height, width)
+        Problem(*POINTWISE, (dy.shape[0], *dy.shape[2:]), op.groups, outputs // op.groups, channels, paired)
+        for paired in ((False,) if current_target().any_size else pairings(dy.count // outputs))
     ]
-    costs = {problem: Division.of(problem, target).cycles for problem in problems}
-    direct = _DIRECT_CYCLES * dy.count / target.lanes * channels * height * width
-    problem = min((problem for problem in problems if costs[problem] < direct), key=costs.__getitem__, default=None)
-    if problem is None:
-        return None
-    sums = _sums(problem, x, dy, (down.pad, across.pad))
+    sums = _sums(min(problems, key=_cycles), dy, x[:, :, :: down.stride, :: across.stride], (0, 0))
+    return sums.reshape(outputs, sums.count // outputs, 1, 1)[:, :channels]
+
+
+def _winograd_problem(op: WeightGradient, x: Tensor, dy: Tensor) -> Problem | None:
+    """The Winograd algorithm that the cost model expects to be fastest, if it beats the direct product."""
+    outputs, channels, *taps = op.result_shape(x, dy)
+    shape, target = (dy.shape[0], *dy.shape[2:]), current_target()
+    direct = _DIRECT_CYCLES * dy.count / target.lanes * channels * prod(taps)
+    problems = [] if target.double else winograd_problems(op.windows, shape, op.groups, channels, outputs // op.groups)
+    costs = {
+        problem: _cycles(problem) + folding_cycles(op.windows, problem) for problem in problems if not problem.paired
+    }
+    return min((problem for problem in costs if costs[problem] < direct), key=costs.__getitem__, default=None)
+
+
+def _winograd(problem: Problem, op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
+    groups, channels, height, width = problem.groups, problem.channels, problem.down.taps, problem.across.taps
+    x, pads = unstrided(x, op.windows, problem)
+    sums = _sums(problem, x, dy, pads)
     _, _, _, panels, points, panel_width = sums.shape
     matrix = constant(np.kron(problem.down.filter_matrix(), problem.across.filter_matrix()).T)
     terms = sums.reshape(groups * channels * panels, 1, points, panel_width) * matrix.aligned(1, 4)
     taps = Reduce("sum", (2,), plain(4))(terms).reshape(groups, channels, panels, height * width, panel_width)
     weights = dense(taps.transpose(0, 2, 4, 1, 3)).reshape(groups, panels * panel_width, channels, height, width)
-    return weights[:, : problem.columns].reshape(*shape)
+    return unfolded(weights[:, : problem.columns].reshape(dy.shape[1], channels, height, width), op.windows)
+
+
+def _cycles(problem: Problem) -> float:
+    return Division.of(problem, current_target()).cycles
 
 
 def _sums(problem: Problem, x: Tensor, dy: Tensor, pads: tuple[int, int]) -> Tensor:

@@ -1,0 +1,60 @@
+"""Convolutions as Winograd's algorithm takes them: at stride 1, with each block of a stride's size as one pixel."""
+
+import itertools
+from collections.abc import Sequence
+from math import prod
+
+from caffelite.engine.cpu.packing import NARROW, dense, pairings, pixelwise
+from caffelite.engine.ops.views import pad
+from caffelite.engine.tensor import Shape, Tensor
+from caffelite.kernels.blocks import ceil_div
+from caffelite.kernels.toom_cook import Filtering
+from caffelite.kernels.window import Window
+from caffelite.kernels.winograd import Problem
+
+_FOLDING_CYCLES = 1.0  # for each float
+
+
+def winograd_problems(
+    windows: Sequence[Window], shape: Shape, groups: int, channels: int, columns: int
+) -> list[Problem]:
+    """Every way to take a convolution with a result of this batch and space."""
+    taps, channels = [ceil_div(window.size, window.stride) for window in windows], channels * _phases(windows)
+    if len(taps) != 2 or prod(taps) == 1 or channels < NARROW or any(window.dilation > 1 for window in windows):
+        return []
+    ways = itertools.product(Filtering.choices(*taps), pairings(channels))
+    return [Problem(down, across, shape, groups, channels, columns, paired) for (down, across), paired in ways]
+
+
+def folding_cycles(windows: Sequence[Window], problem: Problem) -> float:
+    return _FOLDING_CYCLES * prod(problem.shape) * problem.channels * problem.groups * (_phases(windows) > 1)
+
+
+def unstrided(x: Tensor, windows: Sequence[Window], problem: Problem) -> tuple[Tensor, tuple[int, int]]:
+    """The problem's input, and the padding that is left for its kernel to add."""
+    pads, (_, height, width) = (windows[0].pad, windows[1].pad), problem.shape
+    if _phases(windows) == 1:
+        return pixelwise(x), pads
+    return folded(x, windows, pads, (height + problem.down.taps - 1, width + problem.across.taps - 1)), (0, 0)
+
+
+def folded(x: Tensor, windows: Sequence[Window], before: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    """Images or filters with that padding `before` them, as this many blocks."""
+    if _phases(windows) == 1:
+        return x
+    (a, b), (height, width), (images, channels) = (window.stride for window in windows), sizes, x.shape[:2]
+    blocks = pad(x, 2, before, [height * a, width * b]).reshape(images, channels, height, a, width, b)
+    pixels = dense(blocks.transpose(0, 2, 4, 1, 3, 5)).reshape(images, height, width, channels * a * b)
+    return pixelwise(pixels.transpose(0, 3, 1, 2))
+
+
+def unfolded(filters: Tensor, windows: Sequence[Window]) -> Tensor:
+    """The filters that `folded` would make these of."""
+    (outputs, channels, height, width), (down, across) = filters.shape, windows
+    blocks = filters.reshape(outputs, channels // _phases(windows), down.stride, across.stride, height, width)
+    whole = blocks.transpose(0, 1, 4, 2, 5, 3).reshape(*blocks.shape[:2], height * down.stride, width * across.stride)
+    return dense(whole[:, :, : down.size, : across.size])
+
+
+def _phases(windows: Sequence[Window]) -> int:
+    return prod(window.stride for window in windows)

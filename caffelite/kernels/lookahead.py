@@ -1,0 +1,38 @@
+"""Prefetching under a product's arithmetic, a few lines in each step: a burst of them would stall it."""
+
+from collections.abc import Callable
+
+from caffelite.jit import Index, Int, Var, Vec, View, least
+from caffelite.kernels.blocks import ceil_div
+
+CACHE_LINE = 16
+"""In floats."""
+
+Lookahead = Callable[[int], None]
+"""It is told each time that the product has gone so many steps deeper."""
+
+
+def streaming(start: View, floats: Index, lines: int) -> Lookahead:
+    """Goes through memory by that many `floats` in each step, with that many prefetches."""
+    cursor, pace = Var(start.pointer), floats // max(lines, 1)
+
+    def advance(steps: int) -> None:
+        for _ in range(steps * lines):
+            View(cursor.value, (), ()).prefetch()
+            cursor.value = cursor.value.advanced(pace, Vec.element())
+
+    return advance
+
+
+def covering(blocks: list[View], rows: int, width: int, depth: int) -> Lookahead:
+    """Goes through the first `rows` and `width` of each block within `depth` steps."""
+    across, done = ceil_div(width, CACHE_LINE), Var(Int.of(0))
+
+    def advance(steps: int) -> None:
+        for _ in range(ceil_div(rows * across * steps, depth + 4)):
+            line = least(done.value, rows * across - 1)
+            for block in blocks:
+                block[line // across, line % across * CACHE_LINE].prefetch()
+            done.value += 1
+
+    return advance
