@@ -1,15 +1,23 @@
 """Reading with clear errors, and writing that never leaves half a file."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
 
-from caffelite.errors import FileError
+from caffelite.errors import FileError, FormatError
 
 StrPath = str | os.PathLike[str]
+
+_STAND_INS = {
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)\b": (
+        "is an HTML page, which a failed download leaves behind. Download the raw file again."
+    ),
+    rb"version https://git-lfs": "is a Git LFS pointer. Run `git lfs pull` in its repository to get the real file.",
+}
 
 
 def describe(path: StrPath) -> str:
@@ -26,11 +34,27 @@ def read_bytes(path: StrPath) -> bytes:
 def reading(path: StrPath) -> Iterator[BufferedReader]:
     try:
         with Path(path).open("rb") as file:
+            check_download(file.peek(), os.fspath(path))
             yield file
     except OSError as error:
         raise FileError(f"Could not open file {describe(path)}: {error.strerror}") from error
+    except FormatError:
+        raise
     except ValueError as error:  # a name with a NUL in it, or one that the locale cannot spell
         raise FileError(f"Could not open file {os.fspath(path)!r}: {error}") from error
+
+
+def check_download(content: bytes | memoryview, origin: str) -> None:
+    """Raise if this is the start of something that stands in for the real file."""
+    for signature, verdict in _STAND_INS.items():
+        if re.match(signature, content):
+            raise FormatError(f"{origin} {verdict}")
+
+
+def check_file(path: StrPath) -> None:
+    """Raise what `reading` would, for a file that a library opens by itself."""
+    with reading(path):
+        pass
 
 
 def draft_beside(target: Path) -> Path:

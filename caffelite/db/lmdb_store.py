@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from caffelite.db.store import Record, Store, show_key
 from caffelite.errors import DataError, FileError, FormatError
+from caffelite.files import check_file
 
 if TYPE_CHECKING:
     import lmdb
@@ -26,6 +27,7 @@ class LMDBStore(Store):
         elif file.stat().st_size == 0:
             raise FormatError(f"The LMDB {folder} is truncated: {self.marker} is empty")
         else:
+            check_file(file)
             self._env = lmdb.open(str(folder), readonly=not writable, lock=writable)  # locking writes to lock.mdb
 
         # LMDB maps the file unchecked, and touching a page beyond its end would kill the process.

@@ -14,10 +14,12 @@ from caffelite.files import StrPath
 from caffelite.formats.darknet import translate_darknet
 from caffelite.proto import NetDefinition, parse_text, read_net, read_weights
 from caffelite.proto.caffe_pb2 import NetParameter
+from caffelite.proto.text import decode_text
 
 Source = StrPath | bytes | bytearray | memoryview | NDArray[np.uint8]
 """A file's path, or its content."""
 
+_BUFFER = "<buffer>"
 _DEFINITIONS = {".prototxt": "caffe", ".cfg": "darknet"}
 _WEIGHTS = {".caffemodel": "caffe", ".weights": "darknet"}
 
@@ -26,8 +28,10 @@ def readNetFromCaffe(
     prototxt: Source = "", caffeModel: Source | None = None, *, bufferProto: Source = "", bufferModel: Source = ""
 ) -> Net:
     definition, weights = _given(prototxt, bufferProto), _given(caffeModel, bufferModel)
+    if not definition:
+        raise FormatError("The prototxt's name, or its buffer, is empty.")
     if isinstance(definition, bytes):
-        net = read_net(parse_text(definition.decode(errors="replace"), NetParameter, _name(definition)))
+        net = read_net(parse_text(decode_text(definition, _BUFFER), NetParameter, _BUFFER))
     else:
         net = read_net(definition)
     return Net(net, read_weights(weights) if weights else (), _name(weights))
@@ -83,4 +87,4 @@ def _given(*sources: Source | None) -> str | bytes:
 
 def _name(source: str | bytes) -> str:
     """For messages."""
-    return "<buffer>" if isinstance(source, bytes) else source or "no weights file was given"
+    return _BUFFER if isinstance(source, bytes) else source or "no weights file was given"

@@ -8,6 +8,7 @@ from itertools import islice
 from google.protobuf.message import DecodeError, Message
 
 from caffelite.errors import FormatError
+from caffelite.files import check_download
 from caffelite.proto import wire
 from caffelite.proto.caffe_pb2 import BlobProto, NetParameter, SolverState
 
@@ -15,10 +16,6 @@ _HEAD = 4096  # bytes enough to tell text from binary
 
 _SIGNATURES = {
     rb"\s*\Z": "is empty.",
-    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": (
-        "is an HTML page, which a failed download leaves behind. Download the raw file again."
-    ),
-    rb"version https://git-lfs": "is a Git LFS pointer. Run `git lfs pull` in its repository to get the real file.",
     rb"\x89HDF\r\n": "is an HDF5 file, not a protobuf file.",
     rb"\x93NUMPY": "is a NumPy .npy file, not a protobuf file.",
     rb"PK\x03\x04|\x1f\x8b\x08": "is a zip or gzip archive. Unpack it first.",
@@ -67,6 +64,7 @@ def mistaken(origin: str, kind: type[Message], wanted: type[Message]) -> FormatE
 
 
 def _check_signature(content: bytes | memoryview, origin: str) -> None:
+    check_download(content, origin)
     for signature, verdict in _SIGNATURES.items():
         if re.match(signature, content):
             raise FormatError(f"{origin} {verdict}")

@@ -21,8 +21,11 @@ _SCHEMA = caffe_pb2.DESCRIPTOR
 
 
 def read_text(path: StrPath) -> str:
-    content = read_bytes(path)
-    check_text(content, os.fspath(path))
+    return decode_text(read_bytes(path), os.fspath(path))
+
+
+def decode_text(content: bytes, origin: str) -> str:
+    check_text(content, origin)
     # Caffe allows any bytes in comments.
     return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", errors="replace").read()
 

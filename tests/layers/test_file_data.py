@@ -112,7 +112,7 @@ BAD = {
     "no image": ("ImageData", "0.png 1\nzz.png 1", r"list, line 2: Could not open file zz\.png"),
     "not an image": ("ImageData", "tables 1", r"line 1: tables.* not an image"),
     "mixed sizes": ("ImageData", "0.png 1\nsmall.png 1", r"line 2: .*\(3, 2, 2\), but '0\.png'"),
-    "no table": ("HDF5Data", "a.h5\nzz.h5", r"line 2: zz\.h5.*No such file"),
+    "no table": ("HDF5Data", "a.h5\nzz.h5", r"line 2: .*zz\.h5.*No such file"),
     "not a table": ("HDF5Data", "0.png", "not a usable HDF5 file"),
     "mixed rows": ("HDF5Data", "a.h5 thin.h5", r"thin\.h5.*rows in the first file have \[\(2, 3\)"),
     "no tables": ("HDF5Data", "\n", "lists no file"),

@@ -18,7 +18,7 @@ from caffelite.data.transformer import Floats, Shape, new_batch
 from caffelite.device import Share
 from caffelite.engine import Blob
 from caffelite.errors import DataError, DefinitionError, FileError, FormatError, ShapeError, blaming, did_you_mean
-from caffelite.files import StrPath, describe, replacing
+from caffelite.files import StrPath, check_file, describe, replacing
 from caffelite.layers.base import Layer
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
 from caffelite.proto.caffe_pb2 import HDF5DataParameter, HDF5OutputParameter
@@ -81,6 +81,7 @@ class _RowFeed(Feed):
                 offset += len(rows) * stride - length
 
     def _add(self, path: str) -> None:
+        check_file(path)
         with _opened(path, "r") as file:
             self._files.append((path, len(self._datasets(file)[0])))
 
