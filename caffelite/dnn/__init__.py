@@ -5,6 +5,7 @@ from caffelite.dnn.boxes import NMSBoxesBatched as NMSBoxesBatched
 from caffelite.dnn.constants import *  # noqa: F403
 from caffelite.dnn.custom import registerLayer as registerLayer
 from caffelite.dnn.custom import unregisterLayer as unregisterLayer
+from caffelite.dnn.detection import DetectionModel as DetectionModel
 from caffelite.dnn.images import blobFromImage as blobFromImage
 from caffelite.dnn.images import blobFromImages as blobFromImages
 from caffelite.dnn.images import imagesFromBlob as imagesFromBlob

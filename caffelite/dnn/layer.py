@@ -18,13 +18,17 @@ class Layer:
 
     def __init__(self, name: str, type: str, outputs: Sequence[str], stored: Iterable[StoredBlob] = ()) -> None:
         self.name, self.type = name, type
-        self.outputs = outputs
+        self.outputs = list(outputs)
         """The names of its blobs in the built net."""
         self.stored = list(stored)
         self.built: layers.Layer | None = None
 
     def __repr__(self) -> str:
         return f"<dnn {self.type} layer '{self.name}'>"
+
+    def outputNameToIndex(self, outputName: str) -> int:
+        """Layer 0's outputs are the net's inputs, so this is how scripts ask whether a net takes "im_info"."""
+        return self.outputs.index(outputName) if outputName in self.outputs else -1
 
     @property
     def blobs(self) -> tuple[Array, ...]:

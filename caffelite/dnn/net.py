@@ -1,7 +1,7 @@
 """cv2.dnn's Net, on top of caffelite's."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from time import perf_counter_ns
 from typing import Any, overload
@@ -15,16 +15,18 @@ from caffelite.dnn import custom
 from caffelite.dnn.constants import DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16
 from caffelite.dnn.images import Scalar, per_channel
 from caffelite.dnn.layer import Layer, separate_tops, unique
-from caffelite.engine import Array, Blob
-from caffelite.errors import DataError, DefinitionError, WeightsError, blaming, did_you_mean
+from caffelite.engine import Array, Blob, Shape
+from caffelite.errors import DataError, DefinitionError, ShapeError, WeightsError, blaming, did_you_mean
 from caffelite.layers import TEST
 from caffelite.net import weights
 from caffelite.net.filtering import is_included
+from caffelite.net.site import Site
 from caffelite.proto import NetDefinition, StoredBlob, StoredLayer, decode_blob, encode_blob
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, NetState, Phase
 
 LayerKey = int | str
 """A layer's number or its name."""
+Shapes = tuple[tuple[NDArray[np.int32], ...], ...]
 
 
 class Net:
@@ -45,6 +47,8 @@ class Net:
         self._gpu: str | None = None
         self._precision = "f32"
         self._last_run = 0, self._layers["_input"]
+        self.declared_shapes: list[Shape] = []
+        """Those that the definition gives its inputs."""
 
         state = NetState(phase=Phase.ValueType(TEST), stage=definition.param.state.stage)
         kept = [(param, index) for index, param in enumerate(definition.param.layer) if is_included(param, state)]
@@ -54,13 +58,16 @@ class Net:
         for name, (param, index) in zip(names, kept, strict=True):
             if param.type == "Input":
                 self._inputs.update(dict.fromkeys(param.top))
+                self.declared_shapes += [tuple(shape.dim) for shape in param.input_param.shape]
                 continue
             layer = Layer(unique(name, self._layers), param.type, param.top or param.bottom, _take(param, weighted))
             self._layers[layer.name], self._definitions[layer] = layer, (param, index)
+        self._unused = weighted
         read = {name for param, _ in kept for name in param.bottom}
         if not self._inputs:  # Caffe forgets an `input` that has no shape, but OpenCV needs none
             made = {name for param, _ in kept for name in param.top}
             self._inputs = {name: None for param, _ in kept for name in param.bottom if name not in made}
+        self._layers["_input"].outputs = list(self._inputs)
         self._unconnected = tuple(layer.name for layer, (p, _) in self._definitions.items() if read.isdisjoint(p.top))
 
     def setInput(self, blob: ArrayLike, name: str = "", scalefactor: float = 1.0, mean: Scalar | None = None) -> None:
@@ -78,14 +85,17 @@ class Net:
         target.assign(array if scalefactor == 1 else array * np.float32(scalefactor))
 
     @overload
-    def forward(self, outputName: str = "") -> Array: ...  # type: ignore[overload-overlap]
+    def forward(self, outputName: str | None = "") -> Array: ...
     @overload
-    def forward(self, outputName: Sequence[str]) -> tuple[Array, ...]: ...
-    def forward(self, outputName: str | Sequence[str] = "") -> Array | tuple[Array, ...]:
+    def forward(self, outputName: Sequence[str] = ..., *, outBlobNames: Sequence[str] = ...) -> tuple[Array, ...]: ...
+    def forward(
+        self, outputName: str | Sequence[str] | None = "", *, outBlobNames: Sequence[str] = ()
+    ) -> Array | tuple[Array, ...]:
         """The first output of the last layer, of the named layer, or of each of a list of layers."""
-        if isinstance(outputName, str):
-            return self.forward([outputName or next(reversed(self._layers))])[0]
-        layers = [self.getLayer(name) for name in outputName]
+        names = outBlobNames or outputName
+        if names is None or isinstance(names, str):
+            return self.forward([names or next(reversed(self._layers))])[0]
+        layers = [self.getLayer(name) for name in names]
         return self._run(layers, [name for layer in layers for name in layer.outputs[:1]])
 
     def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Array, ...], ...]:
@@ -119,6 +129,17 @@ class Net:
 
     def getLayersCount(self, layerType: str) -> int:
         return sum(layer.type == layerType for layer in self._definitions)
+
+    def getLayersShapes(self, netInputShapes: ArrayLike) -> tuple[NDArray[np.int32], Shapes, Shapes]:
+        """The layers' numbers, and the shapes of each one's inputs and outputs, for one input shape or one for each."""
+        given: Any = netInputShapes
+        shapes = [tuple(shape) for shape in (given if np.ndim(given[0]) else [given])]
+        if len(shapes) != len(self._inputs):
+            raise ShapeError(f"the inputs {list(self._inputs)} need a shape each, not {shapes}")
+        _, sites = self._assemble(dict(zip(self._inputs, shapes, strict=True)))
+        ends = [(shapes, shapes), *([[blob.shape for blob in side] for side in (s.bottom, s.top)] for s in sites)]
+        ins, outs = (tuple(tuple(np.array(shape, np.int32) for shape in end[n]) for end in ends) for n in (0, 1))
+        return np.arange(len(ends), dtype=np.int32), ins, outs
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
         """The layers of which no top is read."""
@@ -154,7 +175,7 @@ class Net:
     setPreferableBackend = enableFusion = enableWinograd = _leave_to_the_engine
 
     def _run(self, layers: Sequence[Layer], names: Sequence[str]) -> tuple[Array, ...]:
-        if not layers or not all(layer.outputs for layer in layers):
+        if not layers or not all(layer.outputs and layer.type for layer in layers):
             raise DefinitionError(f"forward needs layers that have outputs, not {[layer.name for layer in layers]}")
         net = self._net or self._build()
         start, last = perf_counter_ns(), max(layers, key=self._positions.__getitem__)
@@ -169,33 +190,38 @@ class Net:
         )
 
     def _build(self) -> caffelite.net.Net:
-        whole = NetParameter(name=self._source.param.name, state=self._source.param.state)
         given = {name: blob for name, blob in self._inputs.items() if blob}
         if missing := [name for name in self._inputs if name not in given]:
             raise DefinitionError(f"Call setInput before forward: nothing was given for {missing}.")
-        for name, blob in given.items():
-            whole.layer.add(name=name, type="Input", top=[name]).input_param.shape.add(dim=blob.shape)
-        lines: list[int | None] = [None] * len(given)
-        for layer, (param, index) in self._definitions.items():
-            with blaming(f"{self._source.where(index)}: layer '{param.name}'"):
-                whole.layer.append(_as_opencv_runs_it(param, layer.stored))
-            lines += self._source.lines[index : index + 1]
-        net = caffelite.net.Net(NetDefinition(whole, self._source.origin, lines), TEST, precision=self._precision)
-
-        sites, tops = net.wiring.sites, {name for param in whole.layer for name in param.top}
-        splits = {site for site in sites if site.layer.type == "Split" and site.tops[0].name not in tops}
-        written = [number for number, site in enumerate(sites) if site not in splits][len(given) :]
-        self._positions = dict(zip(self._definitions, written, strict=True))
-        built = {layer: sites[number].layer for layer, number in self._positions.items()}
+        net, sites = self._assemble({name: blob.shape for name, blob in given.items()})
+        built = {layer: site.layer for layer, site in zip(self._definitions, sites, strict=True)}
         stored = [StoredLayer(new.name, layer.weights_for(new)) for layer, new in built.items() if new.blobs]
-        weights.load(net.wiring.layers, [(self._origin, stored)], strict=True)
+        weights.load(net.wiring.layers, [(self._origin, stored + self._unused)], strict=True)
+
+        numbers = {site: number for number, site in enumerate(net.wiring.sites)}
+        self._positions = {layer: numbers[site] for layer, site in zip(self._definitions, sites, strict=True)}
         for layer, new in built.items():
             layer.built, layer.stored = new, []
         for name, blob in given.items():
             self._inputs[name] = net.blobs[name]
             net.blobs[name].copy_from(blob)
-        self._net = net
+        self._net, self._unused = net, []
         return net
+
+    def _assemble(self, shapes: Mapping[str, Shape]) -> tuple[caffelite.net.Net, list[Site]]:
+        """A net without weights for inputs of these shapes, and where each of our layers is in it."""
+        whole = NetParameter(name=self._source.param.name, state=self._source.param.state)
+        for name, shape in shapes.items():
+            whole.layer.add(name=name, type="Input", top=[name]).input_param.shape.add(dim=shape)
+        lines: list[int | None] = [None] * len(shapes)
+        for layer, (param, index) in self._definitions.items():
+            with blaming(f"{self._source.where(index)}: layer '{param.name}'"):
+                whole.layer.append(_as_opencv_runs_it(param, layer.stored))
+            lines += self._source.lines[index : index + 1]
+        net = caffelite.net.Net(NetDefinition(whole, self._source.origin, lines), TEST, precision=self._precision)
+        tops = {name for param in whole.layer for name in param.top}
+        written = [site for site in net.wiring.sites if site.layer.type != "Split" or site.tops[0].name in tops]
+        return net, written[len(shapes) :]
 
 
 def _take(param: LayerParameter, weighted: list[StoredLayer]) -> list[StoredBlob]:

@@ -1,11 +1,14 @@
 """Giving OpenCV 5 back the readers that it dropped."""
 
 import importlib
+import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from caffelite.dnn import custom, readers
+from caffelite.dnn.detection import DetectionModel
+from caffelite.dnn.net import Net
 from caffelite.errors import CaffeError
 
 
@@ -24,6 +27,7 @@ def install(replace: bool = False) -> None:
     for reader in readers.READERS.values():
         setattr(cv2.dnn, reader.__name__, reader)
     cv2.dnn.readNet = _sharing_formats(cv2.dnn.readNet)
+    cv2.dnn.DetectionModel = cv2.dnn_DetectionModel = _sharing_models(cv2.dnn.DetectionModel)
     cv2.dnn_registerLayer = _both(cv2.dnn_registerLayer, custom.registerLayer)
     cv2.dnn_unregisterLayer = _both(cv2.dnn_unregisterLayer, custom.unregisterLayer)
 
@@ -35,6 +39,15 @@ def _sharing_formats(theirs: Callable[..., Any]) -> Callable[..., Any]:
         return readers.READERS[kind](definition, weights) if kind in readers.READERS else theirs(*arguments, **named)
 
     return readNet
+
+
+def _sharing_models(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    def make(model: Any, *config: Any, **named: Any) -> Any:
+        is_file = isinstance(model, str | os.PathLike)
+        ours = readers.identify(model, *config, **named)[0] in readers.READERS if is_file else isinstance(model, Net)
+        return (DetectionModel if ours else theirs)(model, *config, **named)
+
+    return make
 
 
 def _both(theirs: Callable[..., None], ours: Callable[..., None]) -> Callable[..., None]:

@@ -86,6 +86,58 @@ def test_names_and_outputs_are_opencvs(layers, saved, cv2):
         assert_close(run(ours, name), run(cv2.dnn.readNetFromCaffe(*files), name), WHOLE_NET, name)
 
 
+def test_shapes_are_opencvs(saved, cv2):
+    files = saved(SSD)
+    ours, theirs = (module.readNetFromCaffe(*files).getLayersShapes([2, 3, 9, 11]) for module in (dnn, cv2.dnn))
+    np.testing.assert_equal(ours, theirs)
+
+
+def test_the_other_spellings_of_opencvs_samples(saved):
+    net = dnn.readNetFromCaffe(*saved(BRANCHES))
+    assert [net.getLayer(0).outputNameToIndex(name) for name in ("x", "im_info")] == [0, -1]
+    assert_close(run(net, None), run(net), EXACT)
+    assert_close(net.forward(outBlobNames=["sum"]), [run(net, "sum")], EXACT)
+
+
+def test_weights_that_match_no_layer_are_named(saved):
+    content = Path(saved(BRANCHES)[1]).read_bytes()
+    net = dnn.readNetFromCaffe((INPUT + convolution("other", "x", "y", 1)).encode(), content)
+    with pytest.raises(WeightsError, match="it has weights for 'conv', and the net needs 'other'"):
+        run(net)
+
+
+class TestDetectionModel:
+    IMAGE = np.random.default_rng(0).integers(256, size=(90, 120, 3), dtype=np.uint8)
+
+    @pytest.fixture(params=["ssd", "yolo]\nmask=0", "region]\nsoftmax=1\ncoords=4"], ids=["ssd", "yolo", "region"])
+    def files(self, request, saved, tmp_path):
+        if request.param == "ssd":
+            return saved(SSD)
+        cfg, weights = tmp_path / "net.cfg", tmp_path / "net.weights"
+        cfg.write_text(
+            "[net]\nwidth=8\nheight=8\nchannels=3\n[convolutional]\nfilters=7\nsize=1\nstride=1\npad=1\n"
+            f"activation=linear\n[{request.param}\nanchors=3,4\nclasses=2\nnum=1\n"
+        )
+        weights.write_bytes(np.int32([0, 2, 0, 0, 0]).tobytes() + X.ravel()[: 7 + 7 * 3].tobytes())
+        return str(cfg), str(weights)
+
+    @pytest.mark.parametrize(("least", "overlap", "across"), [(0.3, 0, 0), (0.3, 0.4, 0), (0.3, 0.4, 1), (99, 0.4, 0)])
+    def test_it_finds_what_opencvs_finds(self, files, least, overlap, across, cv2):
+        models = [module.DetectionModel(*files) for module in (dnn, cv2.dnn)]
+        for model in models:
+            model.setInputParams(size=(11, 9), scale=1 / 32, swapRB=True)
+            model.setNmsAcrossClasses(bool(across))
+            model.setInputMean((120, 125, 130))
+        ours, theirs = (model.detect(self.IMAGE, least, overlap) for model in models)
+        assert bool(len(theirs[0])) == (least < 1)
+        for actual, expected, tolerance in zip(ours, theirs, (EXACT, WHOLE_NET, EXACT), strict=True):
+            assert_close(actual, expected, tolerance)
+
+    def test_a_net_that_detects_nothing_is_refused(self):
+        with pytest.raises(DefinitionError, match="ends in DetectionOutput or Region"):
+            dnn.DetectionModel(read(BRANCHES))
+
+
 def test_a_darknet_net_is_opencvs(cv2):
     cfg = b"""[net]\nwidth=11\nheight=9\nchannels=3
 [convolutional]\nfilters=7\nsize=1\nstride=1\npad=1\nactivation=leaky
@@ -249,7 +301,8 @@ class TestInstall:
     @pytest.fixture
     def opencv5(self, monkeypatch):
         """The part of OpenCV 5 that matters here."""
-        module = SimpleNamespace(dnn=SimpleNamespace(readNet=lambda *arguments, **named: "OpenCV's"), registered={})
+        theirs = dict.fromkeys(["readNet", "DetectionModel"], lambda *arguments, **named: "OpenCV's")
+        module = SimpleNamespace(dnn=SimpleNamespace(**theirs), registered={})
         module.dnn_registerLayer, module.dnn_unregisterLayer = module.registered.__setitem__, module.registered.pop
         monkeypatch.setitem(sys.modules, "cv2", module)
         return module
@@ -259,6 +312,9 @@ class TestInstall:
         assert opencv5.dnn.readNetFromDarknet is dnn.readNetFromDarknet
         assert isinstance(opencv5.dnn.readNet(*saved(BRANCHES)), dnn.Net)
         assert opencv5.dnn.readNet("a.onnx", engine=1) == opencv5.dnn.readNet("onnx", b"content") == "OpenCV's"
+        assert opencv5.dnn_DetectionModel("a.onnx") == opencv5.dnn_DetectionModel(object()) == "OpenCV's"
+        for arguments in saved(SSD), [read(SSD)]:
+            assert isinstance(opencv5.dnn_DetectionModel(*arguments), dnn.DetectionModel)
 
     def test_layers_are_registered_with_both(self, opencv5):
         dnn.install()
