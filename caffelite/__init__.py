@@ -65,7 +65,10 @@ _EXPORTS = {
     "timer": ["Timer"],
 }  # fmt: skip
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-_SUBMODULES = ["_caffe", "log", "coord_map", "draw", "io", "layers", "net_spec", "db", "dnn", "formats", "proto"]
+_SUBMODULES = [
+    "_caffe", "classifier", "coord_map", "db", "detector", "dnn", "draw", "formats", "io", "layers", "log", "net_spec",
+    "proto", "pycaffe",
+]  # fmt: skip
 __all__ = [*_HOMES, *_SUBMODULES]
 
 

@@ -54,13 +54,23 @@ def load_image(filename: StrPath, color: bool = True) -> Image:
 
 def resize_image(im: ArrayLike, new_dims: Iterable[int], interp_order: int = 1) -> Image:
     """Resize to (height, width). Order 0 takes the nearest pixel, 1 is bilinear, and higher ones are bicubic."""
+    corners = np.shape(im)[-1:] not in ((1,), (3,))  # pycaffe aligns pixel edges for gray and RGB, and else corners
+    return _resized(im, new_dims, interp_order, corners)
+
+
+def resize(image: ArrayLike, output_shape: Iterable[int], order: int = 1) -> Image:
+    """scikit-image's function, which scripts reach through pycaffe's import of it. Bytes become values up to 1."""
+    pixels = np.asarray(image)
+    return _resized(pixels / 255 if pixels.dtype == np.uint8 else pixels, output_shape, order, corners=False)
+
+
+def _resized(im: ArrayLike, new_dims: Iterable[int], order: int, corners: bool) -> Image:
     image, dims = np.asarray(im, np.float32), tuple(map(int, new_dims))[:2]
     if image.ndim not in (2, 3) or len(dims) != 2 or min(*dims, *image.shape) < 1:
         raise ShapeError(f"Cannot resize shape {image.shape} to {dims}: an image is (height, width, channels)")
-    corners = image.shape[-1] not in (1, 3)  # pycaffe aligns pixel edges for gray and RGB, and else corner pixels
     resized = image
     for axis, size in enumerate(dims):
-        resized = _resample(resized.swapaxes(0, axis), size, interp_order, corners).swapaxes(0, axis)
+        resized = _resample(resized.swapaxes(0, axis), size, order, corners).swapaxes(0, axis)
     return np.clip(resized, image.min(), image.max(), order="C")
 
 
@@ -118,12 +128,15 @@ class Transformer:
             if image.ndim != len(self.transpose[in_]):
                 raise ShapeError(f"Input '{in_}' takes (height, width, channels) images, but got {np.shape(data)}")
             image = image.transpose(self.transpose[in_])
-        if len(image) < len(self.channel_swap.get(in_, ())):
-            raise ShapeError(f"Input '{in_}' has {shape[1]} channels, but the image has shape {np.shape(data)}")
-        if in_ in self.channel_swap:
-            image = image.take(self.channel_swap[in_], axis=0)
         image *= self.raw_scale.get(in_, 1)
-        image -= self.mean.get(in_, 0)
+        try:
+            if in_ in self.channel_swap:
+                image = image.take(self.channel_swap[in_], axis=0)
+            image -= self.mean.get(in_, 0)
+        except (IndexError, ValueError):
+            raise ShapeError(
+                f"Input '{in_}' has {shape[1]} channels, but the image has shape {np.shape(data)}"
+            ) from None
         image *= self.input_scale.get(in_, 1)
         return image
 

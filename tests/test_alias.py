@@ -11,7 +11,7 @@ import caffelite
 
 
 @pytest.mark.parametrize(
-    "name", ["proto", "proto.caffe_pb2", "io", "draw", "coord_map", "layers", "net_spec", "_caffe"]
+    "name", ["proto", "proto.caffe_pb2", "io", "draw", "coord_map", "layers", "net_spec", "_caffe", "pycaffe"]
 )
 def test_a_submodule_is_the_very_same_object(name):
     module = importlib.import_module(f"caffe.{name}")
@@ -29,10 +29,11 @@ def test_a_script_s_imports_work_in_a_fresh_process(tmp_path):
         from caffe.proto import caffe_pb2
         from caffe import layers as L, params as P
         from caffe._caffe import Blob, Solver
+        from caffe.pycaffe import Net, SGDSolver
         import caffe.io
         caffe.log(f"{caffe.__version__} {L.ReLU().to_proto().layer[0].type} {P.Pooling.AVE} {caffe_pb2.TEST}")"""
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stderr.endswith("<string>:6] 1.0.0 ReLU 1 1\n")
+    assert done.stderr.endswith("<string>:7] 1.0.0 ReLU 1 1\n")
 
 
 def test_every_name_is_there():

@@ -18,7 +18,8 @@ class Python(Layer, type="Python"):
     def __init__(self, param: LayerParameter | str = "") -> None:
         super().__init__(param)
         self.instance: Any = _find_class(self.param.module, self.param.layer)(self.layer_param)
-        vars(self.instance).update(blobs=self.blobs, param_str=self.param.param_str, phase=self.phase)
+        text = self.param.param_str  # py-faster-rcnn's Caffe calls it param_str_
+        vars(self.instance).update(blobs=self.blobs, param_str=text, param_str_=text, phase=self.phase)
         if not self.instance.type:
             vars(self.instance)["type"] = self.type
 

@@ -10,6 +10,7 @@ class Times(caffelite.Layer):
         self.calls = [f"setup in phase {self.phase}"]
         self.blobs.add_blob(1)
         self.blobs[0].data[0] = float(self.param_str)
+        assert self.param_str_ == self.param_str
 
     def reshape(self, bottom, top):
         self.calls.append("reshape")

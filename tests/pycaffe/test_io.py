@@ -43,7 +43,7 @@ def test_load_image(tmp_path, mode, stored, color, pixel):
 
 
 def test_a_file_that_is_no_image_is_named(tmp_path):
-    (tmp_path / "a.png").write_text("<html>")
+    (tmp_path / "a.png").write_text("cat")
     with pytest.raises(DataError, match=r"a\.png: .* not an image"):
         io.load_image(tmp_path / "a.png")
 
@@ -55,6 +55,19 @@ def test_a_file_that_is_no_image_is_named(tmp_path):
 def test_resize_image(channels, order, row):
     resized = io.resize_image(np.tile([[[0], [12]]], channels), (3, 4), order)
     assert_allclose(resized, np.tile(np.array(row)[:, None], (3, 1, channels)), atol=1e-5)
+
+
+def test_resize_aligns_edges_and_scales_bytes_as_scikit_image_does():
+    assert_allclose(io.resize(np.uint8([[0, 204]]), (1, 4)), [[0, 0.2, 0.6, 0.8]], atol=1e-6)
+
+
+@pytest.mark.parametrize(("setter", "value"), [("set_mean", np.ones(3)), ("set_channel_swap", (2, 1, 0))])
+def test_a_gray_image_for_a_colour_net_is_explained(setter, value):
+    transformer = io.Transformer({"x": (1, 3, 2, 4)})
+    transformer.set_transpose("x", (2, 0, 1))
+    getattr(transformer, setter)("x", value)
+    with pytest.raises(ShapeError, match=r"has 3 channels, but the image has shape \(2, 4, 1\)"):
+        transformer.preprocess("x", CUBE[..., :1])
 
 
 def test_oversample_takes_corners_center_and_mirrors():
