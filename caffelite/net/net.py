@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffelite.engine import Array, Blob, Workspace
-from caffelite.errors import DefinitionError, ShapeError, blaming
+from caffelite.errors import DefinitionError, ShapeError, WeightsError, blaming
 from caffelite.files import StrPath
 from caffelite.layers import TEST, TRAIN
 from caffelite.layers.data.memory import MemoryData
@@ -186,12 +186,19 @@ class Net(Structure):
     def copy_from(self, *sources: Weights, strict: bool = False) -> None:
         """Load the weights of layers with the same names. One that gets none is a warning, or if `strict` an error."""
         files = [("the weights" if isinstance(s, bytes) else os.fspath(s), read_weights(s)) for s in sources]
+        tied = [parameter.blob for parameter in self.wiring.parameters] if self.scales else []
+        before = {blob: blob.peek() for blob in tied if not blob.data_storage.pending}
         stored_weights.load(self.wiring.layers, files, strict=strict, adopt=True)
-        self._check_scales()
+        try:
+            self._check_scales()
+        except WeightsError:
+            for blob, values in before.items():
+                blob.assign(values)
+            raise
 
-    def share_with(self, other: Net) -> None:
-        """Use the very weights of the other net's layers of the same names."""
-        stored_weights.share(self.wiring.layers, other.wiring.layers)
+    def share_with(self, other: Net, *, quiet: bool = False) -> None:
+        """Use the very weights of the other net's layers of the same names. One that gets none is a warning."""
+        stored_weights.share(self.wiring.layers, other.wiring.layers, quiet=quiet)
         self._check_scales()
 
     def to_proto(self, write_diff: bool = False) -> NetParameter:

@@ -33,7 +33,7 @@ def load(
     With `adopt`, the caller gives the stored arrays up, so that large ones need no copy.
     """
     matches: list[tuple[Layer, StoredLayer]] = []
-    needy = [layer for layer in layers if layer.blobs and not layer.self_sufficient]
+    needy = _needy(layers)
     for origin, stored in files:
         with blaming(origin):
             found = list(_matches(layers, stored))
@@ -65,7 +65,7 @@ def load(
             (blob.adopt if adopt and blob.count >= _LARGE else blob.assign)(values.data.reshape(blob.shape))
 
 
-def share(layers: Sequence[Layer], owners: Sequence[Layer]) -> None:
+def share(layers: Sequence[Layer], owners: Sequence[Layer], *, quiet: bool) -> None:
     """Make each layer use the very data of its namesake among the owners."""
     matches = list(_matches(layers, owners))
     for layer, owner in matches:
@@ -73,6 +73,9 @@ def share(layers: Sequence[Layer], owners: Sequence[Layer]) -> None:
         if mine != theirs:
             raise WeightsError(f"layer '{layer.name}' cannot share weights of shapes {theirs}, since it needs {mine}")
     storages = {b.data_storage: o for layer, owner in matches for b, o in zip(layer.blobs, owner.blobs, strict=True)}
+    left = [layer for layer in _needy(layers) if not all(blob.data_storage in storages for blob in layer.blobs)]
+    if left and not quiet:
+        warn(f"{_listing(left)} got no weights: the net that this one shares weights with has no such layer.")
     for blob in (blob for layer in layers for blob in layer.blobs if blob.data_storage in storages):
         blob.share_data(storages[blob.data_storage])
 
@@ -94,6 +97,10 @@ def to_stored(layers: Sequence[Layer], *, diffs: bool) -> list[StoredLayer]:
         for layer in layers
         if layer.blobs
     ]
+
+
+def _needy(layers: Sequence[Layer]) -> list[Layer]:
+    return [layer for layer in layers if layer.blobs and not layer.self_sufficient]
 
 
 def _matches(layers: Sequence[Layer], sources: Sequence[W]) -> Iterator[tuple[Layer, W]]:

@@ -44,7 +44,7 @@ def build_nets(param: SolverParameter, ranks: Ranks, precision: str = "f32") -> 
     states = list(param.test_state) or [NetState()] * len(tests)
     test_nets = [_build(test, TEST, state, precision) for test, state in zip(tests, states, strict=True)]
     for test_net in test_nets:
-        test_net.share_with(net)
+        test_net.share_with(net, quiet=bool(param.weights))
     if weights := [path.strip() for entry in param.weights for path in entry.split(",") if path.strip()]:
         trained = {parameter.blob.data_storage for parameter in net.wiring.parameters}
         net.copy_from(*weights)

@@ -107,6 +107,10 @@ def test_scales_that_do_not_belong_are_refused(scales):
     Net(DEPLOY).save("other.caffemodel")
     with pytest.raises(WeightsError, match=r"other weights than layer 'conv'.*caffelite quantize"):
         int8(weights="other.caffemodel", scales=scales)
+    before = (net := int8(scales=scales)).params["conv"][0].peek()
+    with pytest.raises(WeightsError, match="other weights"):
+        net.copy_from("other.caffemodel")
+    assert np.array_equal(net.params["conv"][0].data, before)
     with pytest.raises(DefinitionError, match=r"another net's.*caffelite quantize"):
         int8(DEPLOY.replace('"data"', '"image"'), scales=scales)
     with pytest.raises(DefinitionError, match="Did you mean 'conv'"):

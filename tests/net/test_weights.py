@@ -142,6 +142,12 @@ class TestSharing:
             writer.params["b"][0].data[...] = value
             assert net.forward()["y"] == owner.forward()["y"] == 10 * value
 
+    def test_a_layer_without_a_namesake_is_a_warning(self):
+        net = Net(TWO_LAYERS.replace('name: "b"', 'name: "b2"'), TEST)
+        with pytest.warns(CaffeWarning, match="'b2' got no weights"):
+            net.share_with(two_layers())
+        assert net.forward(["h"], x=[[1, 1]])["h"].tolist() == [[3, 7]]
+
     def test_diffs_stay_apart(self):
         owner, net = two_layers(), Net(TWO_LAYERS, TEST)
         net.share_with(owner)
