@@ -57,6 +57,15 @@ def test_memory_data_cycles_through_the_callers_arrays():
         assert labels.tolist() == [[[[start]]], [[[start + 1]]]]
 
 
+def test_memory_data_resumes_where_it_was():
+    first, second = memory(), memory()
+    for run in first, second:
+        run.layer.reset(np.zeros((6, 3, 1, 1)), np.arange(6))
+    first.forward()
+    second.layer.load_state(first.layer.save_state())
+    assert second.forward()[1].ravel().tolist() == [2, 3]
+
+
 @pytest.mark.parametrize(
     ("data", "labels", "complaint"),
     [((4, 3), 4, "rows of shape"), ((4, 3, 1, 1), 2, "one label"), ((3, 3, 1, 1), 3, "multiple of the batch size")],

@@ -35,12 +35,14 @@ class TestLRN(InPlace):
         "size 1": Case(IMAGE, "local_size: 1 beta: 0.5"),
         "within": Case(IMAGE, "norm_region: WITHIN_CHANNEL local_size: 3"),
         "within, k is unused": Case((1, 17, 2, 6), "norm_region: WITHIN_CHANNEL alpha: 3 beta: 0.4 k: 5"),
+        "across, 3-D": Case((2, 5, 2, 3, 2)),
+        "within, 1-D": Case((2, 3, 7), "norm_region: WITHIN_CHANNEL local_size: 3"),
     }
-    mistakes = {"must be odd, not 4": Case(IMAGE, "local_size: 4"), "4 axes": Case((2, 3))}
+    mistakes = {"must be odd, not 4": Case(IMAGE, "local_size: 4"), "at least one more": Case((2, 3))}
 
     def reference(self, layer, x):
         param = layer.param
-        axes, k = ((1,), param.k) if param.norm_region == param.ACROSS_CHANNELS else ((2, 3), 1)
+        axes, k = ((1,), param.k) if param.norm_region == param.ACROSS_CHANNELS else (range(2, x.ndim), 1)
         total = x * x
         for axis in axes:
             places = np.arange(x.shape[axis])

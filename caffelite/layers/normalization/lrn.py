@@ -1,5 +1,7 @@
 """Local response normalisation."""
 
+from math import prod
+
 from caffelite.engine import ChannelNorm, Pool, Tensor, Window, fma
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.layers.op_layer import OpLayer
@@ -17,12 +19,14 @@ class LRN(OpLayer, type="LRN", bottoms=1, tops=1):
         param, size = self.param, self.param.local_size
         if size % 2 == 0:
             raise DefinitionError(f"local_size must be odd, not {size}")
-        if x.ndim != 4:
-            raise ShapeError("the bottom must have 4 axes")
-        window = Window(size, pad=size // 2)
+        if x.ndim < 3:
+            raise ShapeError("the bottom needs a batch axis, a channel axis and at least one more")
+        window, (_, channels, *space) = Window(size, pad=size // 2), x.shape
         if param.norm_region == LRNParameter.ACROSS_CHANNELS:
-            check_sweep([window], x.shape[1:2], x.shape[2] * x.shape[3])
-            return ChannelNorm(size, param.alpha, param.beta, param.k)(x)
-        check_sweep([window] * 2, x.shape[2:], x.shape[1])
-        nearby = Pool(True, (window,) * 2, x.shape[2:], (window.pad,) * 2)
+            check_sweep([window], (channels,), prod(space))
+            image = x.reshape(*x.shape[:2], prod(space[:-1]), space[-1])
+            return ChannelNorm(size, param.alpha, param.beta, param.k)(image).reshape(*x.shape)
+        windows = (window,) * len(space)
+        check_sweep(windows, x.shape[2:], channels)
+        nearby = Pool(True, windows, x.shape[2:], (window.pad,) * len(space))
         return x * fma(nearby(x * x), param.alpha, 1) ** -param.beta
