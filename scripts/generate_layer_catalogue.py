@@ -41,13 +41,6 @@ def count(blobs: base.Count) -> str:
     return f"{least} or more" if most is None else f"{least} to {most}" if most > least else str(least)
 
 
-def messages(layer: type[Layer]) -> list[str]:
-    """The fields of a definition that the layer reads: its `param`, and any other that its code names."""
-    code = "".join(inspect.getsource(cls) for cls in layer.__mro__ if issubclass(cls, Layer))
-    named = re.findall(r"layer_param\.(\w+_param)\b", code)
-    return list(dict.fromkeys(filter(None, [layer._field, *named])))
-
-
 def settings(field: FieldDescriptor) -> Iterator[str]:
     """A table of a message's fields."""
     message = field.message_type
@@ -72,7 +65,7 @@ def catalogue() -> str:
         for layer in members:
             counts = " ".join(f"{side.title()}s: {count(blobs)}." for side, blobs in layer._counts.items())
             entries += [f"### {layer.type}", prose(inspect.getdoc(layer) or ""), counts]
-            for name in messages(layer):
+            for name in filter(None, [layer._field, *layer.also_reads]):
                 if (first := described.setdefault(name, layer.type)) != layer.type:
                     entries.append(f"`{name}` is as for [{first}](#{first.lower()}).")
                 elif len(table := list(settings(LayerParameter.DESCRIPTOR.fields_by_name[name]))) > 1:

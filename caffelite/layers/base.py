@@ -10,7 +10,7 @@ from typing import Any, ClassVar, SupportsIndex
 
 from caffelite import device
 from caffelite.engine import Blob
-from caffelite.errors import DefinitionError, did_you_mean
+from caffelite.errors import DefinitionError, did_you_mean, warn
 from caffelite.layers import discovery
 from caffelite.proto import caffe_pb2, fork_of, read_layer
 from caffelite.proto.caffe_pb2 import LayerParameter
@@ -40,6 +40,8 @@ class Layer:
 
     type: ClassVar[str] = ""
     param: Any
+    also_reads: ClassVar[tuple[str, ...]] = ()
+    """The `..._param` blocks besides its own that it takes from `layer_param`."""
     is_loss: ClassVar[bool] = False
     """Whether the first top counts towards the loss unless the definition says otherwise."""
     labels: ClassVar[tuple[int, ...]] = ()
@@ -123,7 +125,21 @@ def create_layer(param: LayerParameter | str) -> Layer:
     if name not in _registry:
         discovery.import_type(name)
     if name in _registry:
-        return _registry[name](param)
+        return _noting_ignored_blocks(_registry[name](param))
     if fork := fork_of(name):
         raise DefinitionError(f"Unknown layer type: {name}. It belongs to {fork}, and is not supported.")
     raise DefinitionError(f"Unknown layer type: {name}.{did_you_mean(name, layer_type_list())}")
+
+
+def _noting_ignored_blocks(layer: Layer) -> Layer:
+    """Only of our own types do we know what they read."""
+    if type(layer).__module__.startswith(f"{discovery.PACKAGE}.") and layer.type != "Python":
+        for field, block in layer.layer_param.ListFields():
+            if (
+                field.name.endswith("_param")
+                and field.name not in (layer._field, *layer.also_reads)
+                and block.ByteSize()
+            ):
+                advice = f" Its settings go into {layer._field}." if layer._field else ""
+                warn(f"{layer.type} layer '{layer.name}' ignores its {field.name}, as Caffe does.{advice}")
+    return layer

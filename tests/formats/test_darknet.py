@@ -7,7 +7,7 @@ import pytest
 
 import caffelite
 from caffelite.cli import main
-from caffelite.errors import CaffeError, FormatError, WeightsError
+from caffelite.errors import CaffeError, CaffeWarning, FormatError, WeightsError
 from caffelite.formats import read_darknet, translate_darknet
 from caffelite.formats.darknet.cfg import read_cfg
 from caffelite.formats.darknet.darknet import Darknet
@@ -187,3 +187,8 @@ def test_import_saves_the_same_net(tmp_path):
     np.testing.assert_equal(run(saved, x), run(read_darknet(*paths[:2]), x))
     assert main(["import", *map(str, paths[:2] * 2)]) == 1
     assert paths[0].read_bytes() == text
+
+
+def test_a_mistyped_key_is_a_warning():
+    with pytest.warns(CaffeWarning, match=r":7: \[maxpool\] ignores 'strde'. Did you mean 'stride'"):
+        translate_darknet(cfg("[maxpool] size=2 strde=2 jitter=0.3"), None)

@@ -25,6 +25,8 @@ def translate_darknet(
         raise DefinitionError(f"the dialect must be {' or '.join(map(repr, DIALECTS))}, not {dialect!r}")
     sections = read_cfg(*_read(cfg, "<cfg>"))
     translator = (RoboDNN if is_robodnn(sections) else DIALECTS[dialect])(sections)
+    for section in sections:
+        section.warn_of_typos()
     if weights is not None:
         content, origin = _read(weights, "<weights>")
         with blaming(origin):

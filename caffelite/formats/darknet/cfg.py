@@ -1,11 +1,12 @@
 """The syntax of a cfg file: `[section]` lines, each followed by `key=value` lines."""
 
+import difflib
 import math
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
-from caffelite.errors import FormatError
+from caffelite.errors import FormatError, warn
 from caffelite.text import printable
 
 _LIMIT = 2**31
@@ -24,9 +25,17 @@ class Section:
     origin: str
     line: int
     entries: dict[str, Entry] = field(default_factory=dict)
+    _asked: set[str] = field(default_factory=set)
 
     def __contains__(self, key: str) -> bool:
+        self._asked.add(key)
         return key in self.entries
+
+    def warn_of_typos(self) -> None:
+        """Most keys that nothing asked for are for training. Not so one that is nearly a key which was missed."""
+        for key in self.entries.keys() - self._asked:
+            for meant in difflib.get_close_matches(key, self._asked - self.entries.keys(), n=1, cutoff=0.8):
+                warn(f"{self.origin}:{self.entries[key].line}: [{self.name}] ignores '{key}'. Did you mean '{meant}'?")
 
     def refuse(self, key: str, reason: str) -> NoReturn:
         text, line = self.entries.get(key, Entry("(its default)", self.line))

@@ -4,7 +4,7 @@ import operator
 from functools import reduce
 
 from caffelite.engine import Tensor, maximum
-from caffelite.errors import DefinitionError, ShapeError
+from caffelite.errors import DefinitionError, ShapeError, warn
 from caffelite.layers.op_layer import OpLayer
 from caffelite.proto.caffe_pb2 import EltwiseParameter
 
@@ -24,6 +24,8 @@ class Eltwise(OpLayer, type="Eltwise", bottoms=(2, None), tops=1):
         if operation == EltwiseParameter.PROD:
             return reduce(operator.mul, xs)
         if operation == EltwiseParameter.MAX:
+            if set(coefficients) - {1}:
+                warn(f"Eltwise layer '{self.name}' ignores its coeff, as Caffe does: that is for a SUM.")
             # As in Caffe, the second bottom wins a tie with the first, and later ones lose theirs.
             return reduce(lambda best, x: maximum(x, best), xs[2:], maximum(*xs[:2]))
         first, *others = (x * c for x, c in zip(xs, coefficients or [1.0] * len(xs), strict=True))

@@ -25,9 +25,10 @@ class DataLayer(PrefetchingLayer, type="Data", bottoms=0, tops=(1, 2)):
     """Batches of the Datums in an LMDB or a LevelDB, and their labels. Each batch takes its shape from its records."""
 
     param: DataParameter
+    also_reads = ("transform_param",)
 
     def open_feed(self) -> Feed:
-        self.check_source(self.param, "scale", "mean_file", "crop_size", "mirror")
+        self.check_source(self.param, "scale", "mean_file", "crop_size", "mirror", "force_encoded_color")
         if self.param.prefetch > MOST_PREFETCHED:
             raise DefinitionError(f"prefetch is at most {MOST_PREFETCHED:,} batches, not {self.param.prefetch:,}")
         return _DatumFeed(self.param, DataTransformer(self.layer_param.transform_param, self.phase))

@@ -20,6 +20,7 @@ class ImageData(PrefetchingLayer, type="ImageData", bottoms=0, tops=(1, 2)):
     """Batches of the image files that a text file lists, and their labels, which may be floats or vectors."""
 
     param: ImageDataParameter
+    also_reads = ("transform_param",)
 
     def open_feed(self) -> Feed:
         self.check_source(self.param, "scale", "mean_file", "crop_size", "mirror")

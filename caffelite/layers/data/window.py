@@ -26,6 +26,7 @@ class WindowData(PrefetchingLayer, type="WindowData", bottoms=0, tops=2):
     """
 
     param: WindowDataParameter
+    also_reads = ("transform_param",)
 
     def open_feed(self) -> Feed:
         param, transform = self.param, self.layer_param.transform_param

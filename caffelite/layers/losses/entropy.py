@@ -1,13 +1,16 @@
 """Cross-entropies other than SoftmaxWithLoss."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 
 from caffelite.engine import (
+    Array,
     Blob,
     Softmax,
     Tensor,
     constant,
+    current_graph,
     exp,
     gather,
     log,
@@ -16,7 +19,7 @@ from caffelite.engine import (
     where,
     with_gradient,
 )
-from caffelite.errors import DefinitionError, ShapeError
+from caffelite.errors import DefinitionError, ShapeError, warn
 from caffelite.layers.losses.labels import Labels, as_rows, batch_size, normalizer, not_ignored
 from caffelite.layers.losses.regression import matched
 from caffelite.layers.op_layer import OpLayer
@@ -36,9 +39,18 @@ class SigmoidCrossEntropyLoss(OpLayer, type="SigmoidCrossEntropyLoss", bottoms=2
     def value(self, x: Tensor, target: Tensor) -> Tensor:
         target = matched(target, x)
         counted = not_ignored(target, self.param)
+        current_graph().check(where(counted, abs(target - 0.5), 0).max(), partial(_check_targets, self.name))
         total = where(counted, maximum(x, 0) - x * target + log(1 + exp(-abs(x))), 0).sum().reshape()
         total = with_gradient(total, [x], lambda _, dy: [where(counted, sigmoid(x) - target, 0) * dy])
         return total / normalizer(self.param, counted, x.shape[0], default=LossParameter.BATCH_SIZE)
+
+
+def _check_targets(layer: str, from_half: Array) -> None:
+    if from_half.item() > 0.501:  # a resized mask may overshoot a little
+        warn(
+            f"SigmoidCrossEntropyLoss layer '{layer}' has targets outside 0..1, so its loss has no minimum. "
+            "Scale them, or set an ignore_label."
+        )
 
 
 class MultinomialLogisticLoss(OpLayer, type="MultinomialLogisticLoss", bottoms=2, tops=1):
@@ -59,6 +71,7 @@ class InfogainLoss(OpLayer, type="InfogainLoss", bottoms=(2, 3), tops=(1, 2)):
     """The mean of -H[label] · log softmax(x). H is a third bottom, or in `source`. A second top is the softmax."""
 
     param: InfogainLossParameter
+    also_reads = ("loss_param",)
     is_loss = True
     labels = (1, 2)
 

@@ -17,6 +17,7 @@ class SoftmaxWithLoss(OpLayer, type="SoftmaxWithLoss", bottoms=2, tops=(1, 2)):
     """The mean of -log softmax(x)[label]. A second top receives the probabilities."""
 
     param: LossParameter
+    also_reads = ("softmax_param",)
     is_loss = True
     labels = (1,)
 
