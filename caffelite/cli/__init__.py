@@ -1,6 +1,7 @@
 """The command line. Each command is a module with a `configure` and a `run`, whose docstring is its help."""
 
 import importlib
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -51,13 +52,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name not in COMMANDS:
         print(f"caffelite: unknown command '{name}'.{did_you_mean(name, COMMANDS)}\n\n{_overview()}", file=sys.stderr)
         return 2
-    command = _load(name)
-    parser = Parser(f"caffelite {name}", command.__doc__)
-    command.configure(parser)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Windows writes to a file in a code page
     with warnings.catch_warnings(action="default", category=CaffeWarning):
         warnings.showwarning = _show_warning
         try:
-            command.run(parser.parse(arguments))
+            _load(name).run(parser_of(name).parse(arguments))
         except (CaffeError, OSError) as error:
             print(f"caffelite: error: {error}", file=sys.stderr)
             return 1
@@ -65,6 +65,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             print("caffelite: interrupted", file=sys.stderr)
             return 130
     return 0
+
+
+def parser_of(name: str) -> Parser:
+    parser = Parser(f"caffelite {name}", _load(name).__doc__)
+    _load(name).configure(parser)
+    return parser
 
 
 def _take_command(arguments: list[str]) -> str | None:
@@ -82,7 +88,8 @@ def _load(name: str) -> ModuleType:
 
 def _overview() -> str:
     commands = "\n".join(f"  {name:27}{(_load(name).__doc__ or name).splitlines()[0]}" for name in COMMANDS)
-    return f"usage: caffelite COMMAND [flags]\n\n{commands}\n\n`caffelite COMMAND --help` lists a command's flags."
+    advice = "`caffelite COMMAND --help` lists a command's flags, with an example. To begin, try `caffelite demo`."
+    return f"usage: caffelite COMMAND [flags]\n\n{commands}\n\n{advice}"
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

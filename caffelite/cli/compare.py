@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffelite import rng
-from caffelite.cli.flags import Parser, add_precision_flags, comma_list, precision_options
+from caffelite.cli.flags import Parser, add_precision_flags, add_state_flags, precision_options, warn_if_untrained
 from caffelite.errors import CaffeError, FileError, FormatError, warn
 from caffelite.files import describe, reading
 from caffelite.layers import TEST
@@ -38,8 +38,7 @@ def configure(parser: Parser) -> None:
     parser.flag(
         "mismatches", "X", "the fraction of a blob's elements that may be further off", type=_fraction, default=0
     )
-    parser.flag("level", "N", "the net's level", type=int)
-    parser.flag("stage", "A,B", "the net's stages", type=comma_list, default=[])
+    add_state_flags(parser)
 
 
 def run(flags: Namespace) -> None:
@@ -49,8 +48,7 @@ def run(flags: Namespace) -> None:
         return Net(flags.model, TEST, flags.level, flags.stage, flags.weights, **options)
 
     net, inputs = build(flags.precision), _read_arrays(flags.inputs) if flags.inputs else {}
-    if not flags.weights and not all(layer.self_sufficient for layer in net.wiring.layers if layer.blobs):
-        warn("No -weights are given, so the net has the fillers' untrained values.")
+    warn_if_untrained(net, flags)
     against = flags.against or ("f64" if flags.precision == "f32" else "f32")
     if against.lower() not in PRECISIONS and not Path(against).exists():
         raise FileError(f"-against {describe(against)} is neither a precision ({', '.join(PRECISIONS)}) nor a file")

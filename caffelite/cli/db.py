@@ -1,11 +1,11 @@
 """Look into a database, check it, export its images or copy it.
 
 examples:
-  caffelite db inspect DB           count its records, shapes and labels
-  caffelite db check DB             decode every record, and name the damaged ones
-  caffelite db sheet DB sheet.png   draw a sample of its images with their labels
-  caffelite db export DB FOLDER     write a PNG for each record, and an index.csv
-  caffelite db copy DB NEW_DB       copy it, by default to the other format
+  caffelite db inspect test_lmdb             # count its records, shapes and labels
+  caffelite db check test_lmdb               # decode every record, and name the damaged ones
+  caffelite db sheet test_lmdb sheet.png     # draw a sample of its images with their labels
+  caffelite db export test_lmdb pictures     # write a PNG for each record, and an index.csv
+  caffelite db copy test_lmdb test_leveldb   # copy it, by default to the other format
 """
 
 from argparse import Namespace

@@ -17,7 +17,7 @@ from time import perf_counter
 
 import numpy as np
 
-from caffelite.cli import progress
+from caffelite.cli.display import solve_with_bar
 from caffelite.cli.flags import Parser
 from caffelite.datasets import convert_arrays
 from caffelite.db import BACKENDS
@@ -45,13 +45,13 @@ def run(flags: Namespace) -> None:
         write_files(flags.backend)
         solver = get_solver(Path("lenet_solver.prototxt"))
         print(f"Training for {solver.param.max_iter} iterations", flush=True)
-        progress.solve(solver)
+        solve_with_bar(solver)
         accuracy = solver.test()["accuracy"]
     weights, batches = f"{solver.param.snapshot_prefix}_iter_{solver.iter}.caffemodel", solver.param.test_iter[0]
     print(
         f"Test accuracy: {accuracy:.1%}, after {perf_counter() - start:.1f} s\n\n"
         "To go on from here:\n"
-        f"  cd {shlex.quote(str(folder))}\n"
+        f"  cd {shlex.quote(folder.as_posix())}\n"
         f"  caffelite test -model lenet_train_test.prototxt -weights {weights} -iterations {batches}\n"
         "  caffelite time -model lenet_train_test.prototxt\n"
         "  caffelite train -solver lenet_solver.prototxt"

@@ -11,8 +11,8 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from caffelite.cli.flags import Parser, comma_list
-from caffelite.errors import FileError, warn
+from caffelite.cli.flags import Parser, add_state_flags, warn_if_untrained
+from caffelite.errors import FileError
 from caffelite.formats import export_onnx
 from caffelite.layers import TEST
 from caffelite.net import Net
@@ -23,8 +23,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument("out", metavar="OUT", type=Path, help="the ONNX file to write")
     parser.flag("model", "FILE", "the net's deploy prototxt", type=Path, required=True)
     parser.flag("weights", "FILE", "its caffemodel", type=Path)
-    parser.flag("level", "N", "the net's level", type=int)
-    parser.flag("stage", "A,B", "the net's stages", type=comma_list, default=[])
+    add_state_flags(parser)
     parser.switch("dynamic", "let batch, height and width vary; -nodynamic fixes them", default=True)
     parser.switch("check", "compare with ONNX Runtime, if it is installed", default=True)
 
@@ -33,8 +32,7 @@ def run(flags: Namespace) -> None:
     if flags.out.resolve() in [path.resolve() for path in (flags.model, flags.weights) if path]:
         raise FileError(f"{flags.out} is an input of this command: give another name to write to")
     net = Net(flags.model, TEST, flags.level, flags.stage, flags.weights)
-    if not flags.weights and not all(layer.self_sufficient for layer in net.wiring.layers if layer.blobs):
-        warn("No -weights are given, so the model has the fillers' untrained values.")
+    warn_if_untrained(net, flags)
     export = export_onnx(net, flags.out, dynamic=flags.dynamic, check=flags.check)
     lines = [f"Wrote {flags.out}", f"Inputs: {_listed(export.inputs)}", f"Outputs: {_listed(export.outputs)}"]
     lines += [f"The {axis} is fixed, because with another: {cause}" for axis, cause in export.static.items()]

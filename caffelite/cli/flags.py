@@ -2,11 +2,15 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from caffelite import device, log
+from caffelite.errors import warn
 from caffelite.files import StrPath
 from caffelite.log import logger
+
+if TYPE_CHECKING:
+    from caffelite.net import Net
 
 
 class Parser(ArgumentParser):
@@ -41,10 +45,9 @@ class Parser(ArgumentParser):
         return self._spellings.get(bare, f"-{bare}" if bare.partition("=")[0] in self._flags else word)
 
 
-def add_net_flags(parser: Parser) -> None:
+def add_state_flags(parser: Parser) -> None:
     parser.flag("level", "N", "the net's level, for include and exclude rules", type=int)
     parser.flag("stage", "A,B", "the net's stages, for include and exclude rules", type=comma_list, default=[])
-    add_gpu_flag(parser)
 
 
 def add_gpu_flag(parser: Parser) -> None:
@@ -65,6 +68,11 @@ def precision_options(flags: Namespace, *weights: StrPath) -> dict[str, Any]:
     from caffelite.net.scales_file import default_scales
 
     return {"precision": flags.precision, "scales": flags.scales or default_scales(flags.precision, *weights)}
+
+
+def warn_if_untrained(net: "Net", flags: Namespace) -> None:
+    if not flags.weights and not all(layer.self_sufficient for layer in net.wiring.layers if layer.blobs):
+        warn("No -weights are given, so the net has the fillers' untrained values.")
 
 
 def start_as_caffe(flags: Namespace) -> None:

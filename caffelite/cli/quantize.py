@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from itertools import repeat
 from pathlib import Path
 
-from caffelite.cli.flags import Parser, add_net_flags, comma_list, positive
+from caffelite.cli.flags import Parser, add_state_flags, comma_list, positive
 from caffelite.cli.predict import add_image_flags, image_model
 from caffelite.errors import DefinitionError
 from caffelite.layers import TEST
@@ -39,7 +39,7 @@ def configure(parser: Parser) -> None:
     parser.switch("powers_of_two", "make every step a power of two, which gives fixed point in Q format")
     parser.flag("in_float", "A,B", "layers that stay in float", type=comma_list, default=[])
     add_image_flags(parser)
-    add_net_flags(parser)
+    add_state_flags(parser)
 
 
 def run(flags: Namespace) -> None:

@@ -7,7 +7,8 @@ example:
 from argparse import Namespace
 from pathlib import Path
 
-from caffelite.cli.flags import Parser, comma_list
+from caffelite.cli.display import print_table
+from caffelite.cli.flags import Parser, add_state_flags
 from caffelite.net import Net
 from caffelite.proto.caffe_pb2 import Phase
 from caffelite.text import printable
@@ -17,13 +18,11 @@ from caffelite.tools.summary import summarize
 def configure(parser: Parser) -> None:
     parser.add_argument("model", metavar="PROTOTXT", type=Path, help="the net")
     parser.flag("phase", "TRAIN|TEST", "the net's phase", type=str.upper, choices=Phase.keys(), default="TEST")
-    parser.flag("level", "N", "the net's level", type=int)
-    parser.flag("stage", "A,B", "the net's stages", type=comma_list, default=[])
+    add_state_flags(parser)
 
 
 def run(flags: Namespace) -> None:
     from rich import box
-    from rich.console import Console
     from rich.filesize import decimal
     from rich.table import Column, Table
 
@@ -52,10 +51,7 @@ def run(flags: Namespace) -> None:
     for row, cost in zip(rows, costs, strict=True):
         shapes = "\n".join("x".join(map(str, shape)) or "scalar" for shape in row.shapes)
         table.add_row(printable(row.name), row.type, shapes, *cells(*cost))
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 1000  # so that a file or a pipe gets each name on one line
-    console.print(table)
+    print_table(table)
 
 
 def _rounded(count: int) -> str:

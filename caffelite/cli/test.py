@@ -10,8 +10,9 @@ from pathlib import Path
 
 from caffelite.cli.flags import (
     Parser,
-    add_net_flags,
+    add_gpu_flag,
     add_precision_flags,
+    add_state_flags,
     comma_list,
     positive,
     precision_options,
@@ -30,7 +31,8 @@ def configure(parser: Parser) -> None:
     parser.flag("iterations", "N", "how many batches to run", type=positive, default=50)
     parser.switch("strict", "refuse to score if a layer gets no weights; -nostrict only warns", default=True)
     add_precision_flags(parser)
-    add_net_flags(parser)
+    add_state_flags(parser)
+    add_gpu_flag(parser)
 
 
 def run(flags: Namespace) -> None:

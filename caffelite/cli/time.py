@@ -10,10 +10,12 @@ example:
 from argparse import Namespace
 from pathlib import Path
 
+from caffelite.cli.display import print_table
 from caffelite.cli.flags import (
     Parser,
-    add_net_flags,
+    add_gpu_flag,
     add_precision_flags,
+    add_state_flags,
     comma_list,
     positive,
     precision_options,
@@ -25,6 +27,7 @@ from caffelite.net import Net
 from caffelite.net.precision import TRAINABLE
 from caffelite.net.timing import Timing, time_net
 from caffelite.proto.caffe_pb2 import Phase
+from caffelite.text import printable
 
 
 def configure(parser: Parser) -> None:
@@ -35,7 +38,8 @@ def configure(parser: Parser) -> None:
     )
     parser.flag("weights", "A,B", "caffemodels to load first", type=comma_list, default=[])
     add_precision_flags(parser)
-    add_net_flags(parser)
+    add_state_flags(parser)
+    add_gpu_flag(parser)
 
 
 def run(flags: Namespace) -> None:
@@ -66,7 +70,6 @@ def run(flags: Namespace) -> None:
 def _print_steps(title: str, timing: Timing, floats: str) -> None:
     """A product multiplies `floats`, unless its algorithm starts with the narrow type of its instructions."""
     from rich import box
-    from rich.console import Console
     from rich.table import Column, Table
 
     words = [Column(header, overflow="fold") for header in ("Layers", "Algorithm", "Type")]
@@ -76,5 +79,5 @@ def _print_steps(title: str, timing: Timing, floats: str) -> None:
         speed = f"{2e-9 * multiply_adds / seconds:.0f}" if multiply_adds else ""
         kind, _, rest = algorithm.partition(" ")
         how = (rest, kind) if kind in {e.name for e in ELEMENTS} else (algorithm, floats if multiply_adds else "")
-        table.add_row(", ".join(layers), *how, f"{1000 * seconds:.3f}", f"{seconds / total:.0%}", speed)
-    Console(markup=False, emoji=False, highlight=False).print(table)
+        table.add_row(printable(", ".join(layers)), *how, f"{1000 * seconds:.3f}", f"{seconds / total:.0%}", speed)
+    print_table(table)

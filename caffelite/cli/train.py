@@ -14,6 +14,7 @@ examples:
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import sysconfig
 from argparse import Namespace
@@ -21,8 +22,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from caffelite import device
-from caffelite.cli import progress
-from caffelite.cli.flags import Parser, add_net_flags, comma_list, gpu_numbers, positive, start_as_caffe
+from caffelite.cli.display import solve_with_bar
+from caffelite.cli.flags import Parser, add_gpu_flag, add_state_flags, comma_list, gpu_numbers, positive, start_as_caffe
 from caffelite.errors import CaffeError, DefinitionError
 from caffelite.log import logger
 from caffelite.solvers import get_solver, load_definition
@@ -42,7 +43,8 @@ def configure(parser: Parser) -> None:
         purpose = f"what {name.upper()} does"
         parser.flag(f"{name}_effect", "|".join(EFFECTS), purpose, type=str.lower, choices=EFFECTS, default=effect)
     parser.flag("precision", "f32|f64", "the type to train in", type=str.lower, default="f32")
-    add_net_flags(parser)
+    add_state_flags(parser)
+    add_gpu_flag(parser)
 
 
 def run(flags: Namespace) -> None:
@@ -65,10 +67,12 @@ def _become_mpiexec(flags: Namespace) -> NoReturn:
     if not mpiexec or not device.has_nccl():
         raise CaffeError("-workers needs MPI, as do several GPUs. Install it with: pip install 'caffelite[mpi]'")
     given = {name: ",".join(value) if isinstance(value, list) else value for name, value in vars(flags).items()}
-    command = [sys.executable, "-m", "caffelite", "train"]
+    command = [mpiexec, "-n", str(flags.workers), sys.executable, "-m", "caffelite", "train"]
     command += [f"-{name}={value}" for name, value in given.items() if value is not None and name != "workers"]
+    if sys.platform == "win32":  # where exec would not wait, and would lose the status
+        sys.exit(subprocess.call(command))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it would end the launcher, which does not pass it on
-    os.execve(mpiexec, [mpiexec, "-n", str(flags.workers), *command], _NO_NETWORK | dict(os.environ))
+    os.execve(mpiexec, command, _NO_NETWORK | dict(os.environ))
 
 
 def _train(flags: Namespace) -> None:
@@ -88,5 +92,5 @@ def _train(flags: Namespace) -> None:
         solver.restore(flags.snapshot)
     logger.info("Starting Optimization")
     with obeying_signals(solver, SIGINT=flags.sigint_effect, SIGHUP=flags.sighup_effect):
-        progress.solve(solver)
+        solve_with_bar(solver)
     logger.info("Optimization Done.")

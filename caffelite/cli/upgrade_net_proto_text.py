@@ -5,15 +5,9 @@ example:
 """
 
 from argparse import Namespace
-from pathlib import Path
 
-from caffelite.cli.flags import Parser
+from caffelite.cli.upgrading import configure as configure
 from caffelite.proto import read_net, write_text
-
-
-def configure(parser: Parser) -> None:
-    parser.add_argument("old", metavar="IN", type=Path)
-    parser.add_argument("new", metavar="OUT", type=Path)
 
 
 def run(flags: Namespace) -> None:

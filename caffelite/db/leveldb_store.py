@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 from caffelite.db.store import Record, Store
 from caffelite.errors import FileError, FormatError
+from caffelite.extras import require
 
 
 class LevelDBStore(Store):
@@ -23,8 +24,7 @@ class LevelDBStore(Store):
     _home: ClassVar[int | None] = None  # the process that first used the library
 
     def __init__(self, folder: Path, writable: bool) -> None:
-        import plyvel
-
+        plyvel = require("plyvel", "leveldb")
         LevelDBStore._home = LevelDBStore._home or os.getpid()
         if writable and self._home != os.getpid():
             raise FileError(
@@ -41,8 +41,7 @@ class LevelDBStore(Store):
     @staticmethod
     @contextmanager
     def explaining(source: str) -> Iterator[None]:
-        import plyvel
-
+        plyvel = require("plyvel", "leveldb")
         try:
             yield
         except (plyvel.Error, OSError) as error:

@@ -16,6 +16,7 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 
 from caffelite.errors import CaffeError, DefinitionError, FormatError, blaming
+from caffelite.extras import require
 from caffelite.files import StrPath, replacing
 from caffelite.proto.blobs import StoredBlob, StoredLayer, check_shape, decode_blob, encode_blob
 from caffelite.proto.caffe_pb2 import NetParameter, SolverState
@@ -102,8 +103,7 @@ def _in_order(group: Any) -> list[Any]:
 
 @contextmanager
 def _reading(content: bytes | memoryview, origin: str, wanted: type[Message]) -> Iterator[Any]:
-    import h5py
-
+    h5py = require("h5py", "hdf5")
     try:
         with h5py.File(io.BytesIO(content), "r") as file:
             kinds = [kind for kind, mark in _MARKS.items() if isinstance(file.get(mark), h5py.Group)]
@@ -121,7 +121,6 @@ def _reading(content: bytes | memoryview, origin: str, wanted: type[Message]) ->
 
 @contextmanager
 def _writing(path: StrPath) -> Iterator[Any]:
-    import h5py
-
+    h5py = require("h5py", "hdf5")
     with replacing(path) as draft, draft.open("wb+") as stream, h5py.File(stream, "w") as file:
         yield file

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import caffelite
-from caffelite.cli import COMMANDS, demo, main
+from caffelite.cli import COMMANDS, demo, main, parser_of
 
 MODEL, WEIGHTS = "-model lenet_train_test.prototxt", "-weights lenet_iter_750.caffemodel"
 
@@ -144,10 +145,13 @@ def test_flags_are_spelt_and_placed_as_gflags_allows(run, line):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_help_has_an_example(run, name):
+def test_help_has_examples_that_parse(run, name):
     status, text = run(f"{name} --help")
     assert status == 0
-    assert re.search(rf"examples?:\n  caffelite {name}", text)
+    examples = re.findall(rf"caffelite {name}\b(.*)", re.search(r"(?s)\nexamples?:\n(.*?)\n\n", text)[1])
+    assert examples
+    for example in examples:
+        parser_of(name).parse(shlex.split(example, comments=True))
     assert f"\n  {name} " in run("")[1]
 
 
@@ -171,6 +175,24 @@ def test_a_mistake_gets_a_message_and_a_failing_status(run, line, message):
     status, log = run(line)
     assert status
     assert message in log
+
+
+@pytest.mark.parametrize(
+    ("module", "line", "extra"),
+    [("plyvel", "db copy test_lmdb new", "leveldb"), ("h5py", "train -solver lenet_solver.prototxt", "hdf5")],
+)
+def test_a_library_without_wheels_costs_only_its_feature(run, monkeypatch, module, line, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    edit("lenet_solver.prototxt", "max_iter: 750", "max_iter: 1 snapshot_format: HDF5")
+    assert run(f"test {MODEL} {WEIGHTS} -iterations 1")[0] == 0
+    status, log = run(line)
+    assert status == 1
+    assert re.search(rf"This needs {module}.*caffelite\[{extra}]", log)
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(run):
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    assert rb"\u56fe.png" in subprocess.check_output(command("db sheet test_lmdb 图.png"), env=environment)
 
 
 def test_other_peoples_weights_and_leveldb_score_as_in_bvlc(corpus, tmp_path):

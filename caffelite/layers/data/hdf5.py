@@ -18,6 +18,7 @@ from caffelite.data.transformer import Floats, Shape, new_batch
 from caffelite.device import Share
 from caffelite.engine import Blob
 from caffelite.errors import DataError, DefinitionError, FileError, FormatError, ShapeError, blaming, did_you_mean
+from caffelite.extras import require
 from caffelite.files import StrPath, check_file, describe, replacing
 from caffelite.layers.base import Layer
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
@@ -149,15 +150,12 @@ class HDF5Output(Layer, type="HDF5Output", bottoms=2, tops=0):
 @cache
 def _reclaim_h5py_at_exit() -> None:
     """Python ends a prefetch thread wherever it is. If that thread held h5py's lock, closing its file would hang."""
-    from h5py._objects import phil
-
-    atexit.register(phil.acquire)
+    atexit.register(require("h5py._objects", "hdf5").phil.acquire)
 
 
 @contextmanager
 def _opened(path: StrPath, mode: str, shown: StrPath | None = None) -> Iterator[Any]:
-    import h5py
-
+    h5py = require("h5py", "hdf5")
     with blaming(describe(shown or path)):
         try:
             with h5py.File(path, mode) as file:

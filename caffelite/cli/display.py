@@ -1,11 +1,25 @@
-"""The progress bar of a solver."""
+"""Progress bars and tables."""
 
 import sys
+from typing import TYPE_CHECKING
 
-from caffelite.solvers import Solver
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from caffelite.solvers import Solver
 
 
-def solve(solver: Solver) -> None:
+def print_table(table: "Table") -> None:
+    """Its cells are plain text, without markup."""
+    from rich.console import Console
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000  # so that a file or a pipe gets each name on one line
+    console.print(table)
+
+
+def solve_with_bar(solver: "Solver") -> None:
     """`solver.solve()`, on a terminal with a bar below the log that shows the loss, the rate and the time left."""
     if solver.ranks.rank or not sys.stderr.isatty():
         return solver.solve()
