@@ -1,14 +1,18 @@
 """Reading with clear errors, and writing that never leaves half a file."""
 
+import glob
 import os
+import platform
 import re
 import shutil
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from io import BufferedReader
 from pathlib import Path
 
-from caffelite.errors import FileError, FormatError
+from caffelite.errors import CaffeError, FileError, FormatError
 
 StrPath = str | os.PathLike[str]
 
@@ -18,6 +22,7 @@ _STAND_INS = {
     ),
     rb"version https://git-lfs": "is a Git LFS pointer. Run `git lfs pull` in its repository to get the real file.",
 }
+_finished: ContextVar[list[ExitStack] | None] = ContextVar("finished drafts", default=None)
 
 
 def describe(path: StrPath) -> str:
@@ -57,45 +62,98 @@ def check_file(path: StrPath) -> None:
         pass
 
 
-def draft_beside(target: Path) -> Path:
-    """A hidden name in the same folder, from which a rename is atomic."""
-    return target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.part")
+def write_bytes(path: StrPath, content: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content)
+
+
+@contextmanager
+def explaining_write(path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"Could not write {describe(path)}: {error.strerror or error}") from error
 
 
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Give a path beside `path` to write to. It takes the place of `path` only if the block succeeds."""
-    target = Path(path).resolve()
-    draft = draft_beside(target)
-    try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise FileError(f"Could not write {describe(path)}: {error.strerror or error}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
+    target = Path(path)
+    with explaining_write(path):
+        if target.exists() and not target.is_file():  # a pipe or a device must stay what it is
+            yield target
+            return
+        with _drafting(path) as draft:
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            with suppress(OSError):
+                shutil.copymode(target, draft)
 
 
 @contextmanager
-def new_folder(path: StrPath) -> Iterator[Path]:
+def new_folder(path: StrPath, kind: str = "folder") -> Iterator[Path]:
     """Give a folder to fill, which appears as `path` only if the block succeeds. Only an empty folder is replaced."""
-    target = Path(path).resolve()
-    draft = draft_beside(target)
-    try:
-        if target.exists() and (target.is_file() or any(target.iterdir())):
-            raise FileError(f"Could not make a new folder: {describe(path)} already exists")
-        draft.mkdir(parents=True)
+    target = Path(path)
+    with _drafting(path) as draft:
+        with explaining_write(path):
+            if target.exists() and (target.is_file() or any(target.iterdir())):
+                raise FileError(f"Could not make a new {kind}: {describe(path)} already exists")
+            draft.mkdir(parents=True)
         yield draft
-        draft.rename(target)
-    except OSError as error:
-        raise FileError(f"Could not write {describe(path)}: {error.strerror or error}") from error
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """The files and folders that this block writes take their names only once all are whole, the last one last."""
+    finished: list[ExitStack] = []
+    token = _finished.set(finished)
+    with ExitStack() as drafts:
+        try:
+            yield
+        finally:
+            _finished.reset(token)
+            for draft in reversed(finished):
+                drafts.push(draft)
+
+
+@contextmanager
+def _drafting(path: StrPath) -> Iterator[Path]:
+    with ExitStack() as draft:
+        yield draft.enter_context(_draft(path))
+        if (finished := _finished.get()) is not None:
+            finished.append(draft.pop_all())
+
+
+@contextmanager
+def _draft(path: StrPath) -> Iterator[Path]:
+    """A hidden name in the same folder, from which a rename is atomic. It tells which process on which host writes."""
+    target = Path(path).resolve()
+    stem = f".{target.name[:50]}.{zlib.crc32(platform.node().encode()):08x}"
+    for other in target.parent.glob(f"{glob.escape(stem)}-*-*.part"):
+        if _has_ended(other.name.split("-")[-2]):
+            _remove(other)
+    draft = target.with_name(f"{stem}-{os.getpid()}-{os.urandom(4).hex()}.part")
+    try:
+        yield draft
+        with explaining_write(path):
+            draft.replace(target)
+    except CaffeError as error:
+        error.args = (str(error).replace(str(draft), os.fspath(path)),)
+        raise
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        _remove(draft)
 
 
-def write_bytes(path: StrPath, content: bytes) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(content)
+def _has_ended(process: str) -> bool:
+    try:
+        if os.name == "posix":  # on Windows, asking would end it
+            os.kill(int(process), 0)
+    except (OSError, ValueError) as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()

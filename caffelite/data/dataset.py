@@ -1,6 +1,5 @@
 """A database of Datums as a sequence of (array, label), and the way to write one."""
 
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,8 +12,8 @@ from numpy.typing import ArrayLike
 from caffelite.data.datum import Pixels, array_to_datum, decode_datum, parse_datum
 from caffelite.db import DB, Record, open_db, show_key
 from caffelite.db.index import KeyIndex
-from caffelite.errors import CaffeError, FileError, blaming
-from caffelite.files import StrPath, describe, draft_beside
+from caffelite.errors import CaffeError, blaming
+from caffelite.files import StrPath, new_folder
 from caffelite.proto.caffe_pb2 import Datum
 
 Example = tuple[Pixels, int]
@@ -80,7 +79,9 @@ def place_of(db: DB, key: bytes) -> str:
 class Writer:
     """Adds records to a database, and commits them a few megabytes at a time."""
 
-    def __init__(self, db: DB) -> None:
+    def __init__(self, db: DB, folder: Path) -> None:
+        self.folder = folder
+        """Where the database is while it is written."""
         self._transaction = db.new_transaction()
         self._waiting = 0
         self.count = 0
@@ -105,17 +106,6 @@ class Writer:
 @contextmanager
 def writing(path: StrPath, backend: str | int | None = None) -> Iterator[Writer]:
     """Make a new database in a hidden folder beside `path`, which takes that name only if the block succeeds."""
-    target = Path(path).resolve()
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise FileError(f"Could not make a new database: {describe(path)} already exists")
-    draft = draft_beside(target)
-    try:
-        with open_db(draft, "new", backend) as db:
-            yield (writer := Writer(db))
-            writer.commit()
-        try:
-            draft.rename(target)  # which refuses to replace a folder that has been filled meanwhile
-        except OSError as error:
-            raise FileError(f"Could not make the database {describe(path)}: {error.strerror}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with new_folder(path, "database") as draft, open_db(draft, "new", backend) as db:
+        yield (writer := Writer(db, draft))
+        writer.commit()

@@ -32,4 +32,6 @@ def extract_features(
             for name, writer in writers.items():
                 for item in values[name]:
                     writer.append(item.reshape((*item.shape, 1, 1, 1)[:3]))
+        for writer in writers.values():
+            writer.commit()  # so that a full disk shows before any database takes its name
     return {Path(path): writers[name].count for name, path in databases.items()}

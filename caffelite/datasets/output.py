@@ -13,7 +13,7 @@ from caffelite.data import writing
 from caffelite.datasets.work import tracked
 from caffelite.db import Record, open_db
 from caffelite.errors import DataError, DefinitionError
-from caffelite.files import StrPath, describe, write_bytes
+from caffelite.files import StrPath, describe, explaining_write, together
 from caffelite.tools.predict import read_labels
 
 LABEL_MAP = "labels.txt"  # in a database's folder, where both libraries ignore it
@@ -53,18 +53,17 @@ def deal(
 def store(targets: Sequence[Target], backend: str, classes: Sequence[str] = ()) -> dict[Path, int]:
     """Write each database, and count its records. None appears under its name until all are written."""
     check_distinct([path for path, _ in targets])
-    with ExitStack() as drafts:
+    with together(), ExitStack() as drafts:
         writers = [drafts.enter_context(writing(path, backend)) for path, _ in targets]
         for writer, (path, records) in zip(writers, targets, strict=True):
             for key, value in records:
                 writer.put(key, value)
             if not writer.count:
                 raise DataError(f"There are no records to write to {describe(path)}")
-            writer.commit()  # so that a full disk shows before any database takes its name
-    counts = {Path(path): writer.count for writer, (path, _) in zip(writers, targets, strict=True)}
-    for path in counts if classes else ():
-        write_bytes(Path(path, LABEL_MAP), "".join(f"{name}\n" for name in classes).encode())
-    return counts
+            if classes:
+                with explaining_write(path):
+                    (writer.folder / LABEL_MAP).write_bytes("".join(f"{name}\n" for name in classes).encode())
+    return {Path(path): writer.count for writer, (path, _) in zip(writers, targets, strict=True)}
 
 
 def check_distinct(paths: Sequence[StrPath]) -> None:

@@ -15,7 +15,7 @@ from caffelite.datasets.output import class_names
 from caffelite.datasets.work import in_parallel
 from caffelite.db import Record, open_db
 from caffelite.errors import DataError, blaming
-from caffelite.files import StrPath, new_folder, replacing
+from caffelite.files import StrPath, explaining_write, new_folder, replacing
 from caffelite.text import inert, printable
 from caffelite.tools.predict import IMAGE_TYPES
 
@@ -56,7 +56,7 @@ def contact_sheet(source: StrPath, output: StrPath, count: int = 60) -> None:
 def export_images(source: StrPath, folder: StrPath, limit: int | None = None) -> int:
     """Write each record to a new folder as a PNG, with an index.csv that `convert_imageset` reads, and count them."""
     names, count = class_names(source), 0
-    with open_db(source) as db, new_folder(folder) as draft, blaming(f"Database {db.source}"):
+    with open_db(source) as db, new_folder(folder) as draft, explaining_write(folder), blaming(f"Database {db.source}"):
 
         def export(numbered: tuple[int, Record]) -> list[object]:
             key, datum, pixels = decode(numbered[1])

@@ -13,6 +13,8 @@ from caffelite.files import check_file
 if TYPE_CHECKING:
     import lmdb
 
+_LOCK_BYTES = 8192
+
 
 class LMDBStore(Store):
     name = "LMDB"
@@ -23,6 +25,8 @@ class LMDBStore(Store):
 
         file = folder / self.marker
         if not file.exists() and writable:
+            # LMDB would map a sparse file here, and on a full disk its first write would kill the process.
+            (folder / "lock.mdb").write_bytes(bytes(_LOCK_BYTES))
             self._env = lmdb.open(str(folder), lib_version=0)  # the only format that Caffe reads
         elif file.stat().st_size == 0:
             raise FormatError(f"The LMDB {folder} is truncated: {self.marker} is empty")
@@ -47,6 +51,7 @@ class LMDBStore(Store):
             raise FormatError(f"The LMDB {source} is truncated or corrupt: {error}") from error
         except (lmdb.Error, OSError) as error:
             advice = " Close your own lmdb.Environment on it first." if "already open" in str(error) else ""
+            advice += ". Is the disk full?" * ("Input/output error" in str(error))  # its word for a short write
             raise FileError(f"Could not use the LMDB {source}: {error}{advice}") from error
 
     def count(self) -> int:

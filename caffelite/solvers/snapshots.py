@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from caffelite.errors import FileError, WeightsError, blaming
-from caffelite.files import StrPath, describe
+from caffelite.files import StrPath, describe, together
 from caffelite.log import logger
 from caffelite.proto import decode_blob, hdf5, read_state, write_binary
 from caffelite.proto.caffe_pb2 import LayerState, SolverParameter, SolverState
@@ -54,13 +54,14 @@ def save(solver: Solver, other_ranks: list[LayerState]) -> str:
         blob.to_proto(into=state.history.add())
     state.layer_state.extend(layer_states(solver) + other_ranks)
 
-    logger.info(f"Snapshotting to {kind} file {model}")
-    if as_hdf5:
-        solver.net.save_hdf5(model, param.snapshot_diff)
-    else:
-        write_binary(model, solver.net.to_proto(param.snapshot_diff))
-    logger.info(f"Snapshotting solver state to {kind} file {path}")
-    (hdf5.write_state if as_hdf5 else write_binary)(path, state)
+    with together():  # or new weights might come to lie beside an earlier run's state
+        logger.info(f"Snapshotting to {kind} file {model}")
+        if as_hdf5:
+            solver.net.save_hdf5(model, param.snapshot_diff)
+        else:
+            write_binary(model, solver.net.to_proto(param.snapshot_diff))
+        logger.info(f"Snapshotting solver state to {kind} file {path}")
+        (hdf5.write_state if as_hdf5 else write_binary)(path, state)
     return model
 
 

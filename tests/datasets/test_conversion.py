@@ -110,7 +110,8 @@ def test_an_existing_database_is_left_alone(run, backend):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="limits a file's size with ulimit")
-def test_a_write_that_finds_no_room_leaves_nothing(run, backend):
+def test_a_write_that_finds_no_room_leaves_nothing(run, backend, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python would keep a truncated file
     flags = f"-resize_height 300 -resize_width 300 -backend {backend} . list.txt db".split()
     done = subprocess.run(["sh", "-c", 'ulimit -f 8 && exec "$@"', "sh", *CONVERT, *flags], capture_output=True)
     assert done.returncode == 1 and b"caffelite: error:" in done.stderr
@@ -124,6 +125,9 @@ def test_a_killed_conversion_leaves_no_database(run):
             time.sleep(0.01)
         process.send_signal(signal.SIGKILL)
     assert process.returncode == -signal.SIGKILL and not Path("db").exists()
+    Path("list.txt").write_text("a.png 1\n")
+    run("convert_imageset . list.txt db")
+    assert leftovers() == [Path("db")]
 
 
 def test_class_folders_are_mapped_shuffled_and_split(run):

@@ -5,6 +5,7 @@ import pytest
 
 import caffelite
 from caffelite.errors import FileError, FormatError, WeightsError
+from caffelite.log import logger
 from caffelite.proto import read_binary, write_binary
 from caffelite.proto.caffe_pb2 import SolverState
 
@@ -116,3 +117,22 @@ def test_someone_elses_hdf5_snapshot_resumes(corpus):
     solver.apply_update()
     assert (solver.iter, velocity.any()) == (5001, True)
     np.testing.assert_allclose(solver.net.params["conv1"][0].data, weights - 0.5 * velocity, atol=1e-7)
+
+
+@pytest.mark.parametrize("kind", ["BINARYPROTO", "HDF5"])
+def test_a_snapshot_that_finds_no_room_leaves_the_earlier_pair(line, kind):
+    resource = pytest.importorskip("resource")
+    solver = caffelite.get_solver(line(f"snapshot_format: {kind}"))
+    room = Path(solver.snapshot()).stat().st_size
+    before = {path: path.read_bytes() for path in Path().glob("*solver_iter*")}
+    solver.net.params["f"][0].data[...] = 1
+    solver.history[0].reshape(100_000)  # so that the weights fit and the state does not
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(FileError, match=r"Could not write solver_iter_0\.solverstate"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            logger.setLevel("ERROR")  # the log may be a file too
+            solver.snapshot()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in Path().glob("*solver_iter*")} == before
