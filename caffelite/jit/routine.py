@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any
 
@@ -11,7 +12,7 @@ from caffelite.jit.compiler import function_address
 from caffelite.jit.launch import Launch, Locator
 from caffelite.jit.scheduler import Job
 from caffelite.jit.target import Target
-from caffelite.jit.threads import team
+from caffelite.jit.threads import interruptibly, team
 
 _SCRATCH, _BASES = int(Job.SCRATCH), int(Job.BASES)
 _PAGE = 1024  # floats
@@ -20,7 +21,11 @@ _PAGE = 1024  # floats
 class Routine:
     """Each launch finishes before the next begins. One Python thread may run a routine at a time."""
 
-    def __init__(self, launches: Sequence[Launch], locate: Locator, bases: int, target: Target) -> None:
+    def __init__(
+        self, launches: Sequence[Launch], locate: Locator, bases: int, target: Target, lengthy: bool = False
+    ) -> None:
+        """Ctrl-C can stop a `lengthy` routine between two tasks, which costs a new thread for each run."""
+        self._lengthy = lengthy
         steps = [[_address(launch, target), launch.tasks, *launch.words(locate, target)] for launch in launches]
         self._words = np.fromiter(chain.from_iterable(steps), np.int64)
         self._steps = np.fromiter(
@@ -46,7 +51,14 @@ class Routine:
 
     def run(self, scratch: int) -> None:
         self._job[_SCRATCH] = scratch
-        team().run(self._address, self._parallel)
+        if self._lengthy:
+            self._job[Job.CANCELLED] = 0
+            interruptibly(partial(team().run, self._address, self._parallel), self._cancel)
+        else:
+            team().run(self._address, self._parallel)
+
+    def _cancel(self) -> None:
+        self._job[Job.CANCELLED] = 1
 
 
 def _address(launch: Launch, target: Target) -> int:

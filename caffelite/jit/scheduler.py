@@ -43,7 +43,8 @@ class Job(IntEnum):
     COUNT = 1
     SCRATCH = 2
     SCRATCH_STRIDE = 3  # in floats, from one thread to the next
-    BASES = 4  # the base addresses of the buffers follow from here
+    CANCELLED = 4  # while set, tasks are skipped
+    BASES = 5  # the base addresses of the buffers follow from here
 
 
 class Step(IntEnum):
@@ -102,7 +103,8 @@ def _work(board: Words, thread: Index) -> None:
 
 def _run(job: Words, step: Words, task: Index, thread: Index) -> None:
     scratch = pointer_to(job.read(Job.SCRATCH)).advanced(job.read(Job.SCRATCH_STRIDE) * thread, "float")
-    call(step.read(Step.KERNEL), step.at(Step.ARGUMENTS).pointer, job.at(Job.BASES).pointer, Int.of(task), scratch)
+    with when(job.read(Job.CANCELLED).equals(0)):
+        call(step.read(Step.KERNEL), step.at(Step.ARGUMENTS).pointer, job.at(Job.BASES).pointer, Int.of(task), scratch)
 
 
 def _queue(board: Words, thread: Index) -> Words:

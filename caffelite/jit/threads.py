@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
@@ -66,6 +67,38 @@ def team() -> Team:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=team.cache_clear)
+
+
+def interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None:
+    """Do native work on another thread, since Python handles signals only on the main one and between native calls.
+
+    If a handler raises, the work is cancelled and then awaited, whatever else comes: it uses the caller's memory.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return work()
+    from concurrent.futures import Future
+
+    outcome = Future[None]()
+
+    def work_aside() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                work()
+                outcome.set_result(None)
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=work_aside, name="caffelite-0").start()
+        while True:
+            with suppress(TimeoutError):
+                return outcome.result(0.1)  # on Windows, a signal does not end a wait
+    finally:
+        while not outcome.done():
+            with suppress(BaseException):
+                cancel()
+                if not outcome.cancel():
+                    outcome.result()
 
 
 @cache

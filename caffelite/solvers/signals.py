@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from caffelite.solvers.solver import Solver
 
 EFFECTS: dict[str, Callable[[Solver], None]] = {
-    "stop": Solver.request_stop,
+    "stop": Solver.interrupt,
     "snapshot": Solver.request_snapshot,
     "none": lambda solver: None,
 }

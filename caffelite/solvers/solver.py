@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from statistics import fmean
 from time import perf_counter
 from typing import Any, ClassVar, Protocol
@@ -13,31 +13,28 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from caffelite import device, rng
-from caffelite.engine import Action, Array, Graph, Traced
+from caffelite.engine import Array, Traced
 from caffelite.errors import DefinitionError, DivergenceError, did_you_mean
 from caffelite.files import StrPath
 from caffelite.log import logger
-from caffelite.net import Net, debug_info, scores
+from caffelite.net import Net, scores
 from caffelite.net.precision import TRAINABLE
-from caffelite.net.runner import Run
 from caffelite.proto.caffe_pb2 import LayerState, SolverParameter
 from caffelite.solvers import rates, snapshots
-from caffelite.solvers.averaging import Averaging
+from caffelite.solvers.checkpoint import Checkpoint
 from caffelite.solvers.definition import Source, build_nets, load_definition
+from caffelite.solvers.passes import Passes
 from caffelite.solvers.ranks import current_ranks
 from caffelite.solvers.update import Rule, Update
 
 _registry: dict[str, type[Solver]] = {}
 _DIVERGENCE_ADVICE = "Try a lower base_lr or clip_gradients, or set stop_on_divergence: false to go on regardless."
+_SLOW = 0.3  # seconds. An interrupt waits for an iteration that is quicker than this
 
 
 class Callback(Protocol):
     def on_start(self) -> object: ...
     def on_gradients_ready(self) -> object: ...
-
-
-class _Interrupted(Exception):
-    """Ends a test, because the solver was asked to stop."""
 
 
 class Solver:
@@ -85,12 +82,10 @@ class Solver:
             for blob in self._update.rate, *self.history:
                 blob.data_storage.make_double()
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
-        self._batches: dict[tuple[object, ...], Run] = {}
-        self._updating = Traced("update", "", self._update.trace, self._set_rate)
-        self._update_alone = self.net.runner.prepare([self._updating])
-        self._averaging = Averaging(self.net.wiring.parameters, ranks) if ranks.count > 1 else None
+        self._passes = Passes(self.net, ranks, Traced("update", "", self._update.trace, self._set_rate), self._add_loss)
         self._others_states: list[LayerState] = []
-        self._wants_stop = self._wants_snapshot = self._stopped = False
+        self._wants_stop = self._wants_snapshot = self._stopped = self._abandonable = False
+        self._pace = math.inf  # the seconds that the last iteration took
         self._loss = 0.0  # summed over the batches of the iteration that is under way
         self._losses = deque[float](maxlen=param.average_loss)
         self._displayed = self.iter, perf_counter()
@@ -117,9 +112,8 @@ class Solver:
                 tests = self._is_due(param.test_interval) and (self.iter or param.test_initialization)
                 if tests and not self._wants_stop:
                     self.test_all()
-                if ranks.any(self._wants_stop):
+                if ranks.any(self._wants_stop) or not self._try_to_iterate():
                     break
-                self._iterate()
                 if ranks.any(self._wants_snapshot or self._is_due(param.snapshot)):
                     self._gather_states()
                     self.snapshot()
@@ -130,7 +124,7 @@ class Solver:
 
     def apply_update(self) -> None:
         """Finish an iteration with whatever gradients the parameters' diffs hold."""
-        self.net.runner.run(self._update_alone)
+        self._passes.update()
         self._advance()
 
     def add_callback(
@@ -158,6 +152,13 @@ class Solver:
     def request_stop(self) -> None:
         """End `step` or `solve` after this iteration. This is safe in a callback, a signal handler or a thread."""
         self._wants_stop = True
+
+    def interrupt(self) -> None:
+        """For a signal handler: like `request_stop`, but give up a test or a slow iteration that is under way."""
+        self.request_stop()
+        if self._abandonable:
+            self._abandonable = False
+            raise KeyboardInterrupt
 
     def request_snapshot(self) -> None:
         """Take a snapshot after this iteration. This is safe wherever `request_stop` is."""
@@ -192,8 +193,11 @@ class Solver:
         logger.info(f"Iteration {self.iter}, Testing net (#{number})")
         net = self.test_nets[number]
         try:
-            loss, means = scores.evaluate(net, self.param.test_iter[number], self._check_for_stop)
-        except _Interrupted:
+            with self._open_to_interrupts():
+                loss, means = scores.evaluate(net, self.param.test_iter[number], self._check_for_stop)
+        except KeyboardInterrupt:
+            if not self._wants_stop:
+                raise
             logger.info("Test interrupted.")
             return {}
         if self.param.test_compute_loss:
@@ -245,7 +249,33 @@ class Solver:
 
     def _check_for_stop(self, *_: object) -> None:
         if self._wants_stop:
-            raise _Interrupted
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def _open_to_interrupts(self) -> Iterator[None]:
+        self._abandonable = True
+        try:
+            yield
+        finally:
+            self._abandonable = False
+
+    def _try_to_iterate(self) -> bool:
+        """False if the iteration was given up, and undone. Ranks cannot agree on that: they quit, if in their first."""
+        start, alone = perf_counter(), self.ranks.count == 1
+        if self._pace < (_SLOW if alone else math.inf):
+            self._iterate()
+        else:
+            checkpoint = Checkpoint(self)
+            try:
+                with self._open_to_interrupts():
+                    self._iterate()
+            except KeyboardInterrupt:
+                checkpoint.restore()
+                if not (self._wants_stop and alone):
+                    raise
+                return False
+        self._pace = perf_counter() - start
+        return True
 
     def _iterate(self) -> None:
         """Unless a callback has to see the gradients, clearing and applying them is part of the batches' passes."""
@@ -257,7 +287,7 @@ class Solver:
         self._loss = 0.0
         for batch in range(param.iter_size):
             first, last = batch == 0, batch == param.iter_size - 1
-            self.net.runner.run(self._batch(first=first, last=last, fused=fused, debug=displays and param.debug_info))
+            self._passes.batch(first=first, last=last, fused=fused, debug=displays and param.debug_info)
         self._losses.append(self._loss / param.iter_size)
         if displays:
             self._display()
@@ -282,35 +312,8 @@ class Solver:
             )
         self.iter += 1
 
-    def _batch(self, *, first: bool, last: bool, fused: bool, debug: bool) -> Run:
-        """One batch, forward and backward. If `fused`, the first clears the gradients and the last applies them."""
-        clear, update = fused and first, fused and last
-        wiring, runner = self.net.wiring, self.net.runner
-        forward, backward = runner.forward_hooks, runner.backward_hooks
-        key = clear, last, update, debug, forward, backward
-        if key not in self._batches:
-            if debug and not wiring.definition.param.debug_info:
-                forward_lines, backward_lines = debug_info.hooks(wiring)
-                forward, backward = forward_lines + forward, backward_lines + backward
-            actions: list[Action] = [*wiring.forward(hooks=forward), Traced("loss", "", self._trace_loss)]
-            if clear:
-                actions.append(Traced("clear", "", wiring.clear_diffs))
-            averaging = self._averaging if last else None
-            gradients = [] if update or averaging else [parameter.blob for parameter in wiring.parameters]
-            actions += wiring.backward(wanted=gradients, hooks=backward)
-            if averaging:
-                actions += averaging.send, averaging.wait, averaging.receive
-            if update:
-                actions.append(self._updating)
-            self._batches[key] = runner.prepare(actions, wiring.sites)
-        return self._batches[key]
-
     def _set_rate(self) -> None:
         self._update.rate.assign(self.rule_rate())
-
-    def _trace_loss(self, graph: Graph) -> None:
-        for site, loss in self.net.wiring.weighted_losses(graph):
-            graph.check(loss, partial(self._add_loss, site.place))
 
     def _add_loss(self, place: str, value: Array) -> None:
         loss = value.item()

@@ -1,13 +1,15 @@
+import _thread
 import multiprocessing
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from caffelite.jit import Address, Lanes, Launch, Routine, Runtime, Target, View, cache, current_target, vectors
+from caffelite.jit import Address, Lanes, Launch, Routine, Runtime, Target, View, cache, current_target, loop, vectors
 from caffelite.jit.compiler import loaded_functions, object_code
 from caffelite.jit.threads import Team
 
@@ -78,6 +80,30 @@ def test_a_forked_child_runs_jobs():
     assert relay()
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(relay).get(60)
+
+
+def count_up(task, x):
+    for _ in loop(x.shape[1] * 10**6):
+        x[task.number].store(Lanes(0, 1), x[task.number].splat() + 1.0)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_ctrl_c_stops_a_lengthy_routine_and_leaves_the_team_usable(size, monkeypatch):
+    team, x = Team(size), np.zeros((10_000, 2), np.float32)
+    monkeypatch.setattr("caffelite.jit.routine.team", lambda: team)
+    routine = Routine([Launch(count_up, len(x), (view(0, x),))], lambda _: (0, 0), 1, current_target(), lengthy=True)
+    routine.bind(0, [x.ctypes.data])
+
+    def interrupt_once_begun():
+        while not x.any():
+            time.sleep(0.001)
+        _thread.interrupt_main()
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        pool.submit(interrupt_once_begun)
+        routine.run(0)
+    assert set(x[:, 0]) == {0, 2 * 10**6}
+    assert relay()
 
 
 def test_kernels_compile_for_arm():

@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from caffelite.errors import FileError, FormatError, WeightsError
 from caffelite.log import logger
 from caffelite.proto import read_binary, write_binary
 from caffelite.proto.caffe_pb2 import SolverState
+from caffelite.solvers.signals import obeying_signals
 
 STATE = "solver_iter_3.solverstate"
 NOISY = """
@@ -136,3 +138,21 @@ def test_a_snapshot_that_finds_no_room_leaves_the_earlier_pair(line, kind):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {path: path.read_bytes() for path in Path().glob("*solver_iter*")} == before
+
+
+@pytest.mark.parametrize("fields", ["", "iter_size: 2"])
+def test_an_interrupt_undoes_a_slow_iteration(write_db, monkeypatch, fields):
+    monkeypatch.setattr("caffelite.solvers.solver._SLOW", 0)
+    write_db(np.random.default_rng(0).integers(256, size=(10, 2, 5, 5), dtype=np.uint8), range(10))
+    norm = 'layer { name: "norm" type: "BatchNorm" bottom: "x" top: "x" } layer { name: "f"'
+    text = NOISY.replace('layer { name: "f"', norm) + f"max_iter: 6 random_seed: 1 {fields}"
+    straight, stopped, resumed = (caffelite.get_solver(text) for _ in range(3))
+    for solver in straight, stopped, resumed:
+        solver.net.after_backward(
+            lambda _, s=solver: s is stopped and s.iter == 3 and signal.raise_signal(signal.SIGINT)
+        )
+    straight.step(6)
+    with obeying_signals(stopped, SIGINT="stop"):
+        stopped.solve()
+    resumed.solve(STATE)
+    assert (stopped.iter, resumed.net.to_proto()) == (3, straight.net.to_proto())

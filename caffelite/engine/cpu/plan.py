@@ -15,6 +15,7 @@ from caffelite.engine.tensor import Order, Tensor
 from caffelite.jit import Routine, Target, team
 
 _address = attrgetter("address")
+_LENGTHY = 2 * 10**9  # cycles by a rough count: some tenths of a second
 
 
 class Workspace:
@@ -44,7 +45,8 @@ class Plan:
             return (bases[buffer], 0) if buffer in bases else (0, offsets[buffer])
 
         self.steps = [step[1:4] for step in placement.steps]
-        self._routine = Routine(launches, locate, 1 + len(bases), target)
+        cycles = sum(work // target.lanes + 2 * max(x.count for x in made) for _, work, made in self.steps)
+        self._routine = Routine(launches, locate, 1 + len(bases), target, lengthy=cycles > _LENGTHY * team().size)
         self._double = target.double
         self._sizes = [buffer.size for buffer in placement.outputs]
         ends = {buffer: number for number, launch in enumerate(launches, 1) for buffer in launch.buffers}
