@@ -27,7 +27,7 @@ from caffelite.jit import (
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
 from caffelite.kernels.formula import Fusion
-from caffelite.kernels.lookahead import streaming
+from caffelite.kernels.lookahead import CACHE_LINE, streaming
 from caffelite.kernels.paired import ROW_NOTES, balance_rows, balancing_cycles, multiply_paired
 from caffelite.kernels.patches import (
     LEAD,
@@ -40,7 +40,6 @@ from caffelite.kernels.patches import (
 )
 from caffelite.kernels.region import Region
 from caffelite.kernels.tile import (
-    CACHE_LINE,
     Tile,
     choose_tile,
     multiply,
