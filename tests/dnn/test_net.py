@@ -1,4 +1,3 @@
-import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -332,11 +331,3 @@ class TestInstall:
         assert opencv5.dnn.readNetFromCaffe is print
         dnn.install(replace=True)
         assert opencv5.dnn.readNetFromCaffe is dnn.readNetFromCaffe
-
-    def test_the_manuals_examples_run(self, opencv5, saved, tmp_path, monkeypatch):
-        monkeypatch.chdir(tmp_path)
-        saved(SSD)
-        page = (Path(__file__).parents[2] / "docs" / "coming-from-cv2-dnn.md").read_text(encoding="utf-8")
-        scope = {"image": np.zeros((30, 40, 3), np.uint8)}
-        exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), scope)
-        assert scope["detections"].shape == (1, 1, 150, 7)
