@@ -17,19 +17,16 @@ from statistics import geometric_mean
 import numpy as np
 from harness.engines import ENGINES, LINEUPS
 from harness.models import Model, add_arguments, relative_error
-from harness.processes import EngineError, Worker, python_of
+from harness.processes import EngineError, Worker, exit_with, python_of
+from harness.tables import OURS, Figures, cells, heading, row, speedup
 
 from caffelite import CaffeError
 from caffelite.cli.flags import positive
 from caffelite.jit.target import thread_count
 
-OURS = "caffelite"
 TOLERANCES = {"f32": 1e-3, "bf16": 0.05, "int8": 0.25}
 """Of an output's largest value. In f32, Winograd's rounding passes and 16-bit arithmetic does not. The others allow for
 the noise that a deep net of random weights gathers and its Softmax magnifies. An unrelated output is off by about 1."""
-
-Figures = dict[str, dict[str, float]]
-"""What was measured on one net, by engine."""
 
 
 def check(results: Path, expected: list[np.ndarray], tolerance: float) -> float:
@@ -52,7 +49,7 @@ def measure(prototxt: Path, options: argparse.Namespace) -> Figures:
     def dropping_on_failure(engine: str) -> Iterator[None]:
         try:
             yield
-        except (EngineError, CaffeError) as error:
+        except CaffeError as error:
             print(f"{prototxt.stem}: {ENGINES[engine].title} failed: {error}", file=sys.stderr)
             workers.pop(engine, None)
             figures.pop(engine, None)
@@ -71,32 +68,6 @@ def measure(prototxt: Path, options: argparse.Namespace) -> Figures:
                     timed = worker.time(options.seconds)
                     figures[engine] |= timed | {"ms": min(timed["ms"], figures[engine].get("ms", np.inf))}
     return figures
-
-
-def speedup(figures: Figures) -> float | None:
-    """The fastest rival's time over ours."""
-    rivals = [figure["ms"] for engine, figure in figures.items() if engine != OURS]
-    return min(rivals) / figures[OURS]["ms"] if rivals and OURS in figures else None
-
-
-def cells(figures: Figures, engines: list[str], key: str) -> list[str]:
-    """One figure of each engine, with the lowest in bold."""
-    values = {engine: figure[key] for engine, figure in figures.items() if figure[key] is not None}
-    texts = dict.fromkeys(figures, "-")
-    for engine, value in values.items():
-        text = f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
-        texts[engine] = f"**{text}**" if value == min(values.values()) else text
-    return [texts.get(engine, "failed") for engine in engines]
-
-
-def row(*texts: str) -> None:
-    print("|", " | ".join(text.replace("|", r"\|") for text in texts), "|", flush=True)
-
-
-def heading(title: str, engines: list[str], *more: str) -> None:
-    print(f"\n{title}\n")
-    row("Net", *(ENGINES[engine].title for engine in engines), *more)
-    row("---", *["---:"] * (len(engines) + len(more)))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -123,7 +94,8 @@ def main() -> int:
     options = parse_arguments()
     engines, nets = options.engines, []
     setting = f"{options.precision}, batch {options.batch}, threads {options.threads}"
-    heading(f"Milliseconds a pass ({setting})", engines, "Fastest rival / ours")
+    columns = "Net", *(ENGINES[engine].title for engine in engines)
+    heading(f"Milliseconds a pass ({setting})", *columns, "Fastest rival / ours")
     for prototxt in options.nets:
         figures = measure(prototxt, options)
         nets.append((prototxt.stem, figures))
@@ -135,14 +107,11 @@ def main() -> int:
         titles |= {"first_result": "Seconds from import to the first result (code cached)"}
         titles |= {"peak_mb": "Peak memory, MB"}
     for key, title in titles.items():
-        heading(title, engines)
+        heading(title, *columns)
         for name, figures in nets:
             row(name, *cells(figures, engines, key))
     return int(any(OURS not in figures for _, figures in nets))
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except CaffeError as error:
-        sys.exit(str(error))
+    exit_with(main)

@@ -11,6 +11,7 @@ from timeit import timeit
 import MNN.expr
 import numpy as np
 import torch
+from harness.tables import heading, row
 
 import caffelite
 from caffelite.cli.flags import positive
@@ -55,13 +56,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=5, help="turns of each engine (default: %(default)s)")
     options = parser.parse_args()
     x = np.random.default_rng(0).uniform(-10, 10, options.shape).astype(np.float32)
-    print("| Layer |", " | ".join(f"{engine}, ms" for engine in ENGINES), "| Our largest error |")
-    print("| --- |" + " ---: |" * (len(ENGINES) + 1))
+    heading("Milliseconds a pass", "Layer", *ENGINES, "Our largest error")
     for kind, ceiling in CEILINGS.items():
         runs = [load(kind, x) for load in ENGINES.values()]
         error = np.abs(runs[0]() - np.clip(x, 0, ceiling)).max()
         best = np.min([[milliseconds(run) for run in runs] for _ in range(options.rounds)], axis=0)
-        print(f"| {kind} |", " | ".join(f"{value:.3f}" for value in best), f"| {error:g} |")
+        row(kind, *(f"{value:.3f}" for value in best), f"{error:g}")
 
 
 if __name__ == "__main__":

@@ -12,13 +12,13 @@ from pathlib import Path
 from time import perf_counter
 
 import numpy as np
-from benchmark import row
-from harness.processes import EngineError, python_of, run
+from harness.engines import PYCAFFE
+from harness.processes import exit_with, python_of, run
+from harness.tables import heading, row
 from PIL import Image
 
 from caffelite.cli.flags import positive
 
-MODULES = {"caffelite": "caffelite", "bvlc": "caffe"}
 RESIZE = "-resize_height", 256, "-resize_width", 256
 RECORDS = {"raw": (), "JPEG": ("-encode_type", "jpg")}
 NET = """layer {{
@@ -65,7 +65,7 @@ def convert(engine: str, folder: Path, kind: str) -> float:
 def read(engine: str, folder: Path, kind: str, seconds: float) -> float:
     """Images a second."""
     (folder / "net.prototxt").write_text(NET.format(source=kind))
-    run(python_of(engine), "-c", READER.format(module=MODULES[engine]), seconds, folder=folder)
+    run(python_of(engine), "-c", READER.format(module=PYCAFFE[engine]), seconds, folder=folder)
     return float((folder / "rate").read_text())
 
 
@@ -76,15 +76,14 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.5, help="of reading in a turn (default: %(default)s)")
     options = parser.parse_args()
 
-    turns = list(filter(python_of, MODULES)) * options.rounds
+    turns = list(filter(python_of, PYCAFFE)) * options.rounds
 
     def report(work: str, rates: list[float]) -> None:
         best = dict(sorted(zip(turns, rates, strict=True)))
         ours, theirs = best["caffelite"], best.get("bvlc")
         row(work, f"{ours:,.0f}", *((f"{theirs:,.0f}", f"{ours / theirs:.2f}x") if theirs else "--"))
 
-    row("Images a second", "caffelite", "BVLC", "Ratio")
-    row("---", "---:", "---:", "---:")
+    heading("Images a second", "Work", "caffelite", "BVLC", "Ratio")
     with tempfile.TemporaryDirectory() as scratch:
         make_images(folder := Path(scratch), options.images)
         report("convert_imageset", [options.images / convert(engine, folder, "raw") for engine in turns])
@@ -95,7 +94,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except EngineError as error:
-        sys.exit(f"error: {error}")
+    exit_with(main)

@@ -8,17 +8,20 @@ Weights are the file of the same name beside each net. A Caffe net without one g
 
 import argparse
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from timeit import repeat, timeit
 
 import cv2
 import numpy as np
+from harness.processes import exit_with
+from harness.tables import heading, row
 from harness.weights import randomize
 
 import caffelite
 from caffelite import dnn
+from caffelite.cli.flags import positive
 from caffelite.formats.darknet import read_darknet
 from caffelite.jit.compiler import loaded_functions
 from caffelite.jit.target import thread_count
@@ -49,15 +52,9 @@ def detect(module, net, image: np.ndarray, size: tuple[int, int], yolo: bool) ->
     return module.NMSBoxes(boxes.tolist(), rows[:, 5:].max(axis=1).tolist(), 0.25, 0.45)
 
 
-def seconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
 def best_times(runs: list[Callable[[], object]], rounds: int) -> np.ndarray:
     """In milliseconds. The engines take turns, so that a busy moment hits both."""
-    return 1e3 * np.min([[min(seconds(run) for _ in range(5)) for run in runs] for _ in range(rounds)], axis=0)
+    return 1e3 * np.min([[min(repeat(run, repeat=5, number=1)) for run in runs] for _ in range(rounds)], axis=0)
 
 
 def levels(image: np.ndarray) -> Iterator[tuple[int, int]]:
@@ -74,14 +71,14 @@ def scan(module, net, image: np.ndarray) -> None:
 
 
 def pyramid(nets: list, photo: np.ndarray, rounds: int) -> None:
-    print("| Image | Levels | Kernels loaded | First time, ms | caffelite, ms | OpenCV, ms |\n" + "|---" * 6 + "|")
+    heading("Milliseconds a pyramid", "Image", "Levels", "Kernels loaded", "First time", "caffelite", "OpenCV")
     for zoom in ZOOMS:
         image = cv2.resize(photo, None, fx=zoom, fy=zoom)
         runs = [partial(scan, module, net, image) for module, net in nets]
-        before, first = loaded_functions(), 1e3 * seconds(runs[0])
+        before, first = loaded_functions(), 1e3 * timeit(runs[0], "gc.enable()", number=1)
         loaded, (ours, theirs) = loaded_functions() - before, best_times(runs, rounds)
         size, count = "{1} x {0}".format(*image.shape), len(list(levels(image)))
-        print(f"| {size} | {count} | {loaded} | {first:.1f} | {ours:.2f} | {theirs:.2f} |")
+        row(size, str(count), str(loaded), f"{first:.1f}", f"{ours:.2f}", f"{theirs:.2f}")
 
 
 def main() -> None:
@@ -89,12 +86,12 @@ def main() -> None:
     parser.add_argument("image")
     parser.add_argument("nets", nargs="+", type=Path, metavar="NET")
     parser.add_argument("--pyramid", action="store_true", help="scan pyramids of the image at several sizes")
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=positive, default=10, help="turns of each engine (default: %(default)s)")
     options = parser.parse_args()
     caffelite.init_log(1)
     cv2.setNumThreads(thread_count())
     if not options.pyramid:
-        print("| Net | Input | caffelite, ms | OpenCV, ms | Ratio |\n" + "|---" * 5 + "|")
+        heading("Milliseconds an image", "Net", "Input", "caffelite", "OpenCV", "Ratio")
     for definition in options.nets:
         with tempfile.TemporaryDirectory() as scratch:
             files, (_, channels, height, width) = prepare(definition, scratch)
@@ -105,8 +102,8 @@ def main() -> None:
             continue
         runs = [partial(detect, *pair, image, (width, height), definition.suffix == ".cfg") for pair in nets]
         ours, theirs = best_times(runs, options.rounds)
-        print(f"| {definition.stem} | {width} x {height} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.1f} |")
+        row(definition.stem, f"{width} x {height}", f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.1f}")
 
 
 if __name__ == "__main__":
-    main()
+    exit_with(main)

@@ -14,11 +14,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from benchmark import OURS, TOLERANCES, cells, row, speedup
-from benchmark_training import heading, laid_out, random_task
+from benchmark import TOLERANCES
+from benchmark_training import laid_out, random_task
 from harness import weights
 from harness.models import relative_error
+from harness.processes import exit_with
 from harness.pytorch import Trainer, Translation
+from harness.tables import OURS, cells, heading, row, speedup
 from harness.worker import median_ms
 
 import caffelite
@@ -111,7 +113,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except CaffeError as error:
-        sys.exit(str(error))
+    exit_with(main)

@@ -6,17 +6,16 @@ in Caffe's layout, and the call's own cost counts. The engines take turns; a tim
 
 import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmark import row
+from harness.engines import PYCAFFE
 from harness.layer_table import NOT_IN_BVLC, ROWS, copies, definition, limits
-from harness.processes import EngineError, python_of, run
+from harness.processes import exit_with, python_of, run
+from harness.tables import heading, row
 
 from caffelite.cli.flags import positive
 
-MODULES = {"caffelite": "caffelite", "bvlc": "caffe"}
 DIRECTIONS = "forward", "backward"
 
 Job = tuple[str, str]
@@ -32,7 +31,7 @@ def measure(engine: str, jobs: list[Job], seconds: float) -> dict[Job, float]:
             (folder / f"{number}.prototxt").write_text(definition(name, direction))
             orders.append((f"{number}.prototxt", direction, limits(ROWS[name])))
         (folder / "jobs.json").write_text(json.dumps(orders))
-        run(python_of(engine), "-m", "harness.layer_worker", MODULES[engine], folder, seconds, folder=folder)
+        run(python_of(engine), "-m", "harness.layer_worker", PYCAFFE[engine], folder, seconds, folder=folder)
         times = json.loads((folder / "times.json").read_text())
     return {job: 1000 * ms / copies(job[0]) for job, ms in zip(jobs, times, strict=True)}
 
@@ -52,21 +51,17 @@ def main() -> None:
 
     names = sorted((name for name in ROWS if name.split()[0] in options.types), key=str.lower)
     jobs = [(name, direction) for name in names for direction in DIRECTIONS[: 1 + ROWS[name].backward]]
-    best: dict[str, dict[Job, float]] = {engine: {} for engine in MODULES}
+    best: dict[str, dict[Job, float]] = {engine: {} for engine in PYCAFFE}
     for _ in range(options.rounds):
-        for engine in filter(python_of, MODULES):
+        for engine in filter(python_of, PYCAFFE):
             for job, time in measure(engine, jobs, options.seconds).items():
                 best[engine][job] = min(time, best[engine].get(job, time))
 
-    print("Microseconds a pass\n")
-    row("Layer", *(title for way in DIRECTIONS for title in (way.title(), "BVLC", "BVLC / ours")))
-    row("---", *["---:"] * 6)
+    columns = [title for way in DIRECTIONS for title in (way.title(), "BVLC", "BVLC / ours")]
+    heading("Microseconds a pass", "Layer", *columns)
     for name in names:
-        row(name, *(cell for way in DIRECTIONS for cell in cells(*(best[e].get((name, way)) for e in MODULES))))
+        row(name, *(cell for way in DIRECTIONS for cell in cells(*(best[e].get((name, way)) for e in PYCAFFE))))
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except EngineError as error:
-        sys.exit(str(error))
+    exit_with(main)

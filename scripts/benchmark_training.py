@@ -18,11 +18,11 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from benchmark import OURS, Figures, cells, row, speedup
 from harness import processes, training_nets
+from harness.tables import OURS, Figures, cells, heading, row, speedup
 from harness.trainer import SOLVER
 
-from caffelite import CaffeError, get_solver, init_log
+from caffelite import get_solver, init_log
 from caffelite.cli.flags import positive
 from caffelite.datasets import convert_arrays, read_idx
 from caffelite.jit.target import thread_count
@@ -83,12 +83,6 @@ def started(folder: Path, options: argparse.Namespace, *goal: float) -> Iterator
             trainer = stack.enter_context(processes.Child(name, command, options.threads, folder))
             trainers[name] = trainer, trainer.answer()
         yield trainers
-
-
-def heading(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    row(*columns)
-    row("---", *["---:"] * (len(columns) - 1))
 
 
 def time_steps(options: argparse.Namespace) -> None:
@@ -177,7 +171,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (CaffeError, processes.EngineError) as error:
-        sys.exit(str(error))
+    processes.exit_with(main)

@@ -16,8 +16,9 @@ from harness.processes import EngineError, python_of, run
 
 from caffelite import CaffeError, io
 from caffelite.cli.flags import positive
+from caffelite.testing import WHOLE_NET
 
-TOLERANCE = 1e-4
+TOLERANCE = WHOLE_NET.of_peak
 
 
 def photo_batch(path: Path, shape: tuple[int, ...]) -> np.ndarray:
@@ -62,7 +63,7 @@ def main() -> int:
             errors = blob_errors(prepared(prototxt, batch, scale, options))
             worst = max(errors, key=errors.__getitem__)
             agrees, outcome = errors[worst] <= TOLERANCE, f"{errors[worst]:.1e} in '{worst}' of {len(errors)} blobs"
-        except (EngineError, CaffeError) as error:
+        except CaffeError as error:
             agrees, outcome = False, str(error)
         print(
             f"{'ok' if agrees else 'FAILED':6} {prototxt.stem}, batch {batch}, scale {scale:g}: {outcome}", flush=True

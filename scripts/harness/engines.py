@@ -18,13 +18,15 @@ if TYPE_CHECKING:
 PROTOTXT, WEIGHTS, INPUTS = "net.prototxt", "net.caffemodel", "inputs.npz"
 ONNX, NCNN, MNN = "net.onnx", "net.ncnn.param", "net.mnn"
 SCALES, ONNX_INT8 = "net.scales.toml", "net.int8.onnx"
+PYCAFFE = {"caffelite": "caffelite", "bvlc": "caffe"}
+"""The engines that have pycaffe's interface, and the module of each."""
 
 
-def pycaffe(module: str, **options: str) -> Callable[[Path, list[str], int], Run]:
+def pycaffe(engine: str, **options: str) -> Callable[[Path, list[str], int], Run]:
     """Both caffelite and BVLC Caffe take their number of threads from the environment."""
 
     def load(folder: Path, outputs: list[str], threads: int) -> Run:
-        caffe = __import__(module)
+        caffe = __import__(PYCAFFE[engine])
         net = caffe.Net(str(folder / PROTOTXT), caffe.TEST, weights=str(folder / WEIGHTS), **options)
 
         def run(inputs):
@@ -131,7 +133,7 @@ ENGINES = {
     "ncnn": Engine("ncnn", ("onnx", "ncnn", "pnnx"), NCNN, ncnn),
     "mnn": Engine("MNN", ("onnx", "MNN"), MNN, mnn),
     "opencv": Engine("OpenCV", ("cv2",), WEIGHTS, opencv),
-    "bvlc": Engine("BVLC Caffe", (), WEIGHTS, pycaffe("caffe")),
+    "bvlc": Engine("BVLC Caffe", (), WEIGHTS, pycaffe("bvlc")),
 }
 
 LINEUPS = {

@@ -4,15 +4,25 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from caffelite import CaffeError
 from harness.engines import ENGINES
 
 
-class EngineError(Exception):
+class EngineError(CaffeError):
     """An engine or its converter failed, or gave a wrong result."""
+
+
+def exit_with(main: Callable[[], int | None]) -> None:
+    """Run a script's `main`, and show its failure as one line."""
+    try:
+        sys.exit(main())
+    except CaffeError as error:
+        sys.exit(f"error: {error}")
 
 
 def python_of(engine: str) -> Path | None:
