@@ -10,6 +10,8 @@ from typing import Generic
 from caffelite.jit.ir import code
 from caffelite.jit.scalars import Bool, Index, Int, T
 
+Span = tuple[Index, Index]
+
 
 class Var(Generic[T]):
     """A value that loops and branches can change. It lives in a register."""
@@ -65,11 +67,16 @@ def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[I
         go_on_if(index + step < stop)
 
 
-def grid(shape: Sequence[Index]) -> Iterator[tuple[Index, ...]]:
-    """Nested loops over every coordinate in `shape`."""
-    if not shape:
+def sweep(spans: Sequence[Span]) -> Iterator[tuple[Index, ...]]:
+    """Nested loops, each from a span's start to its stop."""
+    if not spans:
         yield ()
         return
-    for index in loop(shape[0]):
-        for rest in grid(shape[1:]):
+    for index in loop(*spans[0]):
+        for rest in sweep(spans[1:]):
             yield index, *rest
+
+
+def grid(shape: Sequence[Index]) -> Iterator[tuple[Index, ...]]:
+    """Nested loops over every coordinate in `shape`."""
+    return sweep([(0, size) for size in shape])

@@ -168,13 +168,8 @@ Real: TypeAlias = Vec | float
 
 
 def _intrinsic(name: str, *arguments: Real) -> Vec:
-    return Vec(
-        code().compute(
-            code().intrinsic(
-                f"{name}.v{lane_count()}f{8 * code().target.float_size}", Vec("").type, *map(Vec.of, arguments)
-            )
-        )
-    )
+    overload = f"{name}.v{lane_count()}f{8 * code().target.float_size}"
+    return Vec(code().compute(code().intrinsic(overload, Vec("").type, *map(Vec.of, arguments))))
 
 
 def fma(a: Real, b: Real, c: Real) -> Vec:

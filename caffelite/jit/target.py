@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 from caffelite.errors import CaffeError
+
+_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,6 @@ class Target:
     features: str = ""
     spare_adders: bool = False
     """Whether vector additions have units of their own beside the FMA units, as on AMD's Zen."""
-
     converts: tuple[str, ...] = ()
     """The 16-bit floats that it has instructions to convert."""
     dots: tuple[str, ...] = ()
@@ -94,9 +96,17 @@ def _default_target() -> Target:
 
 
 def thread_count() -> int:
-    """`CAFFELITE_THREADS`, or else the number of cores that this process may run on."""
+    """`CAFFELITE_THREADS`, or else the number of cores that this process may run on and has the time to fill."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return _setting("CAFFELITE_THREADS", least=1) or cores
+    return _setting("CAFFELITE_THREADS", least=1) or min(cores, _quota() or cores)
+
+
+def _quota() -> int | None:
+    """The cores' worth of time that a container allows. More threads would spin it away and then all be stopped."""
+    with suppress(OSError, ValueError):  # the allowance is "max" if there is no limit
+        allowance, period = map(int, _CPU_LIMIT.read_bytes().split())
+        return -(-allowance // period)
+    return None
 
 
 def _setting(name: str, least: int) -> int | None:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from caffelite.jit import Bundle, Index, Runtime, Task, least, loop, team, unravel
+from caffelite.jit import Bundle, Runtime, Span, Task, least, team, unravel
 
 SMALLEST_TASK = 12_000
 """In elements of a simple map. About half a microsecond: less than that is not worth sending to another core."""
 TASKS_PER_THREAD = 8
 """Enough for stealing to even out a thread that falls behind."""
-
-Span = tuple[Index, Index]
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -50,13 +48,3 @@ class Blocks(Bundle):
         """Where the task starts and stops on each axis."""
         starts = [place * block for place, block in zip(unravel(task.number, self.counts), self.block, strict=True)]
         return [(at, least(at + block, size)) for at, block, size in zip(starts, self.block, self.shape, strict=True)]
-
-
-def sweep(spans: Sequence[Span]) -> Iterator[tuple[Index, ...]]:
-    """Nested loops over the spans."""
-    if not spans:
-        yield ()
-        return
-    for index in loop(*spans[0]):
-        for rest in sweep(spans[1:]):
-            yield index, *rest

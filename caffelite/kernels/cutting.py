@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from caffelite.jit import Bundle, Index, Runtime, Task, unravel
-from caffelite.kernels.blocks import Span, ceil_div
+from caffelite.jit import Bundle, Index, Runtime, Span, Task, unravel
+from caffelite.kernels.blocks import ceil_div
 
 L2_FLOATS = 200 * 1024
 """What a task may count on keeping in its core's cache."""

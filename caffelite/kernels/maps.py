@@ -1,7 +1,21 @@
 """A formula applied to every element, and copies from one layout to another."""
 
-from caffelite.jit import Index, Lanes, Launch, Target, Task, Vec, View, lane_count, least, transposed, vectors, when
-from caffelite.kernels.blocks import Blocks, sweep
+from caffelite.jit import (
+    Index,
+    Lanes,
+    Launch,
+    Target,
+    Task,
+    Vec,
+    View,
+    lane_count,
+    least,
+    sweep,
+    transposed,
+    vectors,
+    when,
+)
+from caffelite.kernels.blocks import Blocks
 from caffelite.kernels.formula import Formula, Fusion
 from caffelite.kernels.region import Region, coalesced
 

@@ -1,7 +1,7 @@
 """Sums over neighbouring channels, for local response normalisation."""
 
-from caffelite.jit import Index, Lanes, Launch, Target, Task, Vec, View, lane_count, loop
-from caffelite.kernels.blocks import Blocks, sweep
+from caffelite.jit import Index, Lanes, Launch, Target, Task, Vec, View, lane_count, loop, sweep
+from caffelite.kernels.blocks import Blocks
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.region import Region, coalesced
 

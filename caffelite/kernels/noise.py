@@ -1,6 +1,6 @@
 """Counter-based random numbers: each is a hash of its position and a seed, so any thread can make it, and again."""
 
-from caffelite.jit import Bits, Lanes, Launch, Target, Task, View, vectors
+from caffelite.jit import Bits, Launch, Target, Task, View, vectors
 from caffelite.kernels.blocks import Blocks
 from caffelite.kernels.region import Region
 
@@ -17,11 +17,7 @@ def _uniform(task: Task, blocks: Blocks, seed: View, y: View) -> None:
     first, second = (mix(Bits.of(seed[half].splat().first_as_index())) for half in range(2))
     (span,) = blocks.spans(task)
     for lanes in vectors(*span):
-        y.store(lanes, (mix(mix(_positions(lanes) + first) ^ second) >> 8).to_float() * 2.0**-24)
-
-
-def _positions(lanes: Lanes) -> Bits:
-    return Bits.lane_numbers() + lanes.start
+        y.store(lanes, (mix(mix(Bits.lane_numbers() + lanes.start + first) ^ second) >> 8).to_float() * 2.0**-24)
 
 
 def mix(x: Bits) -> Bits:

@@ -38,6 +38,7 @@ from caffelite.kernels.region import Region, coalesced
 from caffelite.kernels.tile import Tile, choose_tile, multiply, row_stride, unrolling
 
 _CYCLES_TO_FIND_A_ROW = 4
+_MOST_LEEWAY = 128  # enough for one prefetch in each step, so deeper products can share a kernel
 
 
 @dataclass(frozen=True)
@@ -115,23 +116,16 @@ def _launch(
         ahead, lines = "rows", 1
     elif not target.any_size:
         lines *= ceil_div(tile.width, CACHE_LINE * cut.height) * (cut.height > 1)
-    ragged = columns % tile.width != 0
-    schedule = _Schedule(
-        tile, cut, batch_rank, in_line, unrolling(run), ahead, lines, large * min(depth, 128), ragged, packed
-    )
+    leeway, ragged = large * min(depth, _MOST_LEEWAY), columns % tile.width != 0
+    schedule = _Schedule(tile, cut, batch_rank, in_line, unrolling(run), ahead, lines, leeway, ragged, packed)
 
-    left, scratch = a.view(), 0
     if tile.paired:
-        left = left.fixing(sizes=dict(enumerate(depth_shape, line_axis + 1)))
-        scratch = cut.height * (tile.rows * row_stride(depth + target.lanes) + ROW_NOTES * target.lanes)
+        left = a.view().fixing(sizes=dict(enumerate(depth_shape, line_axis + 1)))
     else:
-        sizes, strides = (
-            {-1: run} if run == schedule.unroll else {},
-            {line_axis: a.strides[line_axis]} if in_line else {},
-        )
-        left = left.fixing(sizes=sizes, strides=strides | ({-1: a.strides[-1]} if packed else {}))
+        strides = {axis: a.strides[axis] for axis, fixed in ((line_axis, in_line), (-1, packed)) if fixed}
+        left = a.view().fixing(sizes={-1: run} if run == schedule.unroll else {}, strides=strides)
     arguments = schedule, left, b.view().fixing(strides={-2: tile.width}), out.each(Region.view)
-    return Launch(_product, cut.tasks, arguments, scratch)
+    return Launch(_product, cut.tasks, arguments, scratch=tile.paired * cut.height * _stage_size(tile, depth))
 
 
 def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> None:
@@ -160,9 +154,8 @@ def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> N
                 coming = [_block(s, view, number + 1, row_shape).shifted(0, panel * width) for view in streams]
                 lookaheads.append(covering(coming, tile.rows, width, s.leeway))
             if tile.paired:
-                sums = multiply_paired(
-                    *_stage(task, tile, depth_shape, number - first_tile), b[panel], tile, lookaheads
-                )
+                staged, notes = _stage(task, tile, depth_shape, number - first_tile)
+                sums = multiply_paired(staged, notes, b[panel], tile, lookaheads)
             else:
                 sums = multiply(_rows(s, a, number, row_shape), b[panel], tile.vectors, s.unroll, lookaheads, s.packed)
             destinations = zip(*(_rows(s, view, number, row_shape) for view in out.arrays), strict=True)
@@ -185,13 +178,16 @@ def _block(s: _Schedule, view: View, number: Index, shape: Sequence[Index]) -> V
     return replace(_rows(s, view, number, shape)[0], shape=view.shape[-2:], strides=view.strides[-2:])
 
 
+def _stage_size(tile: Tile, depth: int) -> int:
+    return tile.rows * row_stride(depth + tile.lanes) + ROW_NOTES * tile.lanes
+
+
 def _stage(task: Task, tile: Tile, depth_shape: Sequence[Index], number: Index) -> tuple[View, View]:
     """Scratch memory for a tile's balanced rows, and for the notes on them."""
     depth = prod(depth_shape)
     assert isinstance(depth, int)
-    stride = row_stride(depth + lane_count())
-    start = task.scratch.advanced(number * (tile.rows * stride + ROW_NOTES * lane_count()), "float")
-    rows = View(start, (tile.rows, depth), (stride, 1))
+    start = task.scratch.advanced(number * _stage_size(tile, depth), "float")
+    rows = View(start, (tile.rows, depth), (row_stride(depth + tile.lanes), 1))
     return rows, View(rows[tile.rows].pointer, (ROW_NOTES, lane_count()), (lane_count(), 1))
 
 
@@ -204,9 +200,8 @@ def _gathered(rows: Sequence[View], staged: View) -> Sequence[View]:
     for at in grid(outer):
         for lanes in vectors(0, run):
             for r, row in enumerate(rows):  # what a whole vector spills over is overwritten by the next run
-                replace(staged[r], shape=row.shape, strides=tuple(strides))[at].store(
-                    Lanes(lanes.start), row[at].load(lanes)
-                )
+                runs = replace(staged[r], shape=row.shape, strides=tuple(strides))
+                runs[at].store(Lanes(lanes.start), row[at].load(lanes))
     return [staged[r] for r in range(len(rows))]
 
 

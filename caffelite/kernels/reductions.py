@@ -20,9 +20,10 @@ from caffelite.jit import (
     loop,
     maximum,
     minimum,
+    sweep,
     vectors,
 )
-from caffelite.kernels.blocks import Blocks, sweep
+from caffelite.kernels.blocks import Blocks
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.region import Region, coalesced
 

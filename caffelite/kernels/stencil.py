@@ -8,8 +8,8 @@ from functools import cache
 
 import numpy as np
 
-from caffelite.jit import Bundle, Index, Launch, Target, Task, Vec, View, fma, least, loop, vectors
-from caffelite.kernels.blocks import Blocks, ceil_div, sweep
+from caffelite.jit import Bundle, Index, Launch, Target, Task, Vec, View, fma, least, loop, sweep, vectors
+from caffelite.kernels.blocks import Blocks, ceil_div
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.reductions import FOLDS
 from caffelite.kernels.region import Region
@@ -46,14 +46,13 @@ def stencil(
     """Fold each window of x, or sum it with `weights` (y, x, channel). Axes are (image, y, x, channel)."""
     images, height, width, channels = out.results[0].shape
     taps, kernel = windows[0].size * windows[1].size, None if weights is None else weights.view()
+    image = Image(x.view(), outside.view())
 
     def launch(rows: int, columns: int) -> Launch:
         shape = images, ceil_div(height, rows), ceil_div(width, columns), channels
         blocks = Blocks.of(shape, effort=rows * columns * taps / 2, granules=[target.lanes])
         schedule = _Schedule(fold, windows, (rows, columns), channels % target.lanes == 0, blocks)
-        return Launch(
-            _stencil, blocks.tasks, (schedule, Image(x.view(), outside.view()), kernel, out.each(Region.view))
-        )
+        return Launch(_stencil, blocks.tasks, (schedule, image, kernel, out.each(Region.view)))
 
     if not target.any_size:
         return launch(*_patch(windows, height, width, target.registers * 2 // 3))

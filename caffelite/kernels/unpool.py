@@ -17,16 +17,8 @@ def unpool(x: Region, lowest: Region, dy: Region, windows: tuple[Window, Window]
         for w, n, size in zip(windows, dy.shape[1:3], space, strict=True)
     )
     blocks = Blocks.of((images, channels), effort=3 * space[0] * space[1], granules=[2 * target.lanes])
-    arguments = (
-        blocks,
-        windows,
-        tiled,
-        channels % target.lanes == 0,
-        Image(x.view(), lowest.view()),
-        dy.view(),
-        dx.view(),
-    )
-    return Launch(_unpool, blocks.tasks, arguments, scratch=channels)
+    whole, views = channels % target.lanes == 0, (Image(x.view(), lowest.view()), dy.view(), dx.view())
+    return Launch(_unpool, blocks.tasks, (blocks, windows, tiled, whole, *views), scratch=channels)
 
 
 def _unpool(

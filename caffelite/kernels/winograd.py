@@ -115,9 +115,7 @@ def winograd(
         lines, large = ceil_div(tile.vectors, 2), False
     filterings = problem.down, problem.across
     schedule = _Schedule(filterings, pads, problem.channels, tile, cut, lines, ragged, large, patches)
-    grouped = out.each(
-        lambda array: array.split(3, (problem.groups, problem.columns)).transposed((3, 0, 1, 2, 4)).view()
-    )
+    grouped = out.each(lambda y: y.split(3, (problem.groups, problem.columns)).transposed((3, 0, 1, 2, 4)).view())
     panels = weights.view().fixing(strides={axis: weights.strides[axis] for axis in (1, 2, 3)})
     per_patch = sum(patch_strides(problem.points, n)[0] for n in (problem.channels, tile.width))
     scratch = cut.height * tile.rows * (per_patch + _note_strides(problem.points)[0])

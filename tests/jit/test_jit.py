@@ -91,7 +91,7 @@ def count_up(task, x):
 def test_ctrl_c_stops_a_lengthy_routine_and_leaves_the_team_usable(size, monkeypatch):
     team, x = Team(size), np.zeros((10_000, 2), np.float32)
     monkeypatch.setattr("caffelite.jit.routine.team", lambda: team)
-    routine = Routine([Launch(count_up, len(x), (view(0, x),))], lambda _: (0, 0), 1, current_target(), lengthy=True)
+    routine = Routine([Launch(count_up, len(x), (view(0, x),))], lambda _: (0, 0), 1, current_target(), [10**12])
     routine.bind(0, [x.ctypes.data])
 
     def interrupt_once_begun():

@@ -192,11 +192,11 @@ def test_a_dead_rank_ends_the_job(death, cause):
 def test_ranks_divide_the_cores(monkeypatch):
     monkeypatch.delenv("CAFFELITE_THREADS", raising=False)
     log = script("""
-from caffelite.jit.target import thread_count
+from caffelite.jit import target
 from caffelite.solvers.ranks import current_ranks
-os.sched_getaffinity = lambda pid: set(range(8))
+os.sched_getaffinity, target._quota = lambda pid: set(range(8)), lambda: None
 ranks = current_ranks()
-if threads := ranks.gather(thread_count()):
+if threads := ranks.gather(target.thread_count()):
     print(threads)
 """)
     assert "[4, 4]" in log

@@ -59,9 +59,8 @@ def _convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
         return over_channels("sum", x, op.windows, op.space, kernel)
     streams = not taps and op.groups == 1 and weights.count > 8 * L2_FLOATS and not learning.get()
     if streams and x.shape[0] <= sparse.MOST_ROWS:
-        panels = as_panels(
-            weights.transpose(1, 0), 0, sparse.sparse_width(outputs, weights.element.size if weights.element else 4)
-        )
+        width = sparse.sparse_width(outputs, weights.element.size if weights.element else 4)
+        panels = as_panels(weights.transpose(1, 0), 0, width)
         return SparseProduct(outputs)(x, panels.reshape(*panels.shape[1:]))
 
     rows, columns, group = prod(_assumed_shape(op, x)), outputs // op.groups, _dot_group(op, x, weights)

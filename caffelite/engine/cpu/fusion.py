@@ -19,7 +19,7 @@ from caffelite.jit.elements import ELEMENTS
 from caffelite.kernels.formula import Formula, Operand
 
 _LONGEST_FORMULA = 24
-_MOST_SUMS = 4
+_MOST_SUMS = 8  # two BatchNorms that share a gradient, as where a residual branch joins, take seven
 _COSTLY = {"divide", "sqrt", "exp", "log", "tanh", "sigmoid", "power", *(f"to {element.name}" for element in ELEMENTS)}
 
 

@@ -63,13 +63,8 @@ class Placement:
             if isinstance(node, Tensor) and isinstance(node.op, Assemble):
                 whole = self._region(node)
                 for part, place in zip(node.inputs, node.op.places, strict=True):
-                    computed = part in stored or isinstance(part.op, Assemble)
-                    if (
-                        computed
-                        and part not in self._regions
-                        and part.element == node.element
-                        and _keeps_vectors(part, whole, place)
-                    ):
+                    homeless = (part in stored or isinstance(part.op, Assemble)) and part not in self._regions
+                    if homeless and part.element == node.element and _keeps_vectors(part, whole, place):
                         self._regions[part] = whole.sliced(place)
 
     def _fresh(self, tensor: Tensor) -> Region:
@@ -111,10 +106,8 @@ class Placement:
         else:
             assert isinstance(op, Kernel)
             out = out.each(lambda region: region.transposed(op.result_order(shape)))
-            launch, description = (
-                op.launch(list(map(self._region, inputs)), out, self._target),
-                op.describe(*group.anchors),
-            )
+            launch = op.launch(list(map(self._region, inputs)), out, self._target)
+            description = op.describe(*group.anchors)
         computes = [*group.terms.nodes, *group.anchors, *group.epilogue.nodes]
         self.steps.append(Step(launch, *description, computes, _alike(out) if op is None else ()))
 
@@ -125,8 +118,9 @@ class Placement:
                     self._copy(part, self._region(node).sliced(place), node)
             case Copy():
                 source = self._region(*node.inputs)
-                if source.coincides(self._fresh(node)._replace(buffer=source.buffer, offset=source.offset)):
-                    self._regions[node] = self._fresh(node)._replace(buffer=source.buffer, offset=source.offset)
+                in_place = self._fresh(node)._replace(buffer=source.buffer, offset=source.offset)
+                if source.coincides(in_place):
+                    self._regions[node] = in_place
                 else:
                     self._copy(node.inputs[0], self._region(node), node)
             case Noise():

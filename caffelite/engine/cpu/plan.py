@@ -15,7 +15,6 @@ from caffelite.engine.tensor import Order, Tensor
 from caffelite.jit import Routine, Target, team
 
 _address = attrgetter("address")
-_LENGTHY = 2 * 10**9  # cycles by a rough count: some tenths of a second
 
 
 class Workspace:
@@ -45,8 +44,8 @@ class Plan:
             return (bases[buffer], 0) if buffer in bases else (0, offsets[buffer])
 
         self.steps = [step[1:4] for step in placement.steps]
-        cycles = sum(work // target.lanes + 2 * max(x.count for x in made) for _, work, made in self.steps)
-        self._routine = Routine(launches, locate, 1 + len(bases), target, lengthy=cycles > _LENGTHY * team().size)
+        cycles = [work // target.lanes + 2 * max(x.count for x in made) for _, work, made in self.steps]
+        self._routine = Routine(launches, locate, 1 + len(bases), target, cycles)
         self._double = target.double
         self._sizes = [buffer.size for buffer in placement.outputs]
         ends = {buffer: number for number, launch in enumerate(launches, 1) for buffer in launch.buffers}
@@ -69,30 +68,23 @@ class Plan:
         """Each step's median time. The steps run in their usual order, so that each finds the caches as it would."""
         outputs = [Memory.empty(size) for size in self._sizes]
         scratch, times = self._bind_outputs(workspace, outputs), [[0.0] * repeats for _ in self.steps]
-        try:
-            for repeat in range(repeats):
-                for number, samples in enumerate(times):
-                    self._routine.select(number, number + 1)
+        for repeat in range(repeats):
+            for number, samples in enumerate(times):
+                with self._routine.only(number, number + 1):
                     start = perf_counter()
                     self._routine.run(scratch)
                     samples[repeat] = perf_counter() - start
-        finally:
-            self._routine.select(0, len(self.steps))
         return list(map(median, times))
 
     def _run_delivering(self, scratch: int, outputs: Sequence[Memory], receivers: Receivers) -> None:
         done = 0
-        try:
-            for result, receive in receivers:
-                if done < (end := self._ends[result]):
-                    self._routine.select(done, done := end)
+        for result, receive in receivers:
+            if done < (end := self._ends[result]):
+                with self._routine.only(done, done := end):
                     self._routine.run(scratch)
-                receive(np.asarray(outputs[result]).view(np.float64 if self._double else np.float32))
-            if done < len(self.steps):
-                self._routine.select(done, len(self.steps))
-                self._routine.run(scratch)
-        finally:
-            self._routine.select(0, len(self.steps))
+            receive(np.asarray(outputs[result]).view(np.float64 if self._double else np.float32))
+        with self._routine.only(done, len(self.steps)):
+            self._routine.run(scratch)
 
     def _bind_outputs(self, workspace: Workspace, outputs: Sequence[Memory]) -> int:
         """Returns the address of the threads' scratch memory, which follows the arena."""

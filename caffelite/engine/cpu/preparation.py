@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from caffelite.engine.cpu.plan import Plan, Workspace
+from caffelite.engine.cpu.primitives import Filters
 from caffelite.engine.memory import Memory, Value
 from caffelite.engine.ops.leaves import Constant, Source
-from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.prepared import Prepared
 from caffelite.engine.recent import Recent
 from caffelite.engine.tensor import Tensor, topological
@@ -42,6 +42,6 @@ class Preparation(Prepared[Value]):
 
 
 def _rounds(tensors: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:
-    """Large sums go first, so that their temporaries are gone before the other results take their memory."""
-    large = [x for x in tensors if x.count > _LARGE and any(isinstance(y.op, Reduce) for y in topological([x]))]
+    """Large transforms go first, so that their temporaries are gone before the other results take their memory."""
+    large = [x for x in tensors if x.count > _LARGE and any(isinstance(y.op, Filters) for y in topological([x]))]
     return [some for some in (tuple(large), tuple(x for x in tensors if x not in large)) if some]

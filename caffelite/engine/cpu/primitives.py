@@ -50,6 +50,10 @@ class Kernel(Op):
         raise NotImplementedError
 
 
+def _by_pixel(x: Region) -> Region:
+    return x.transposed(channels_last(len(x.shape)))
+
+
 @dataclass(frozen=True)
 class Product(Kernel):
     """a (*batch, *rows, *depth) times packed panels. It gives (first row axis, batch x columns, other rows)."""
@@ -90,7 +94,7 @@ class Winograd(Kernel):
 
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
         x, zeros, weights = inputs
-        return winograd(self.problem, x.transposed(channels_last(4)), zeros, weights, self.pads, out, target)
+        return winograd(self.problem, _by_pixel(x), zeros, weights, self.pads, out, target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return _described(self.problem, "winograd", y)
@@ -115,7 +119,7 @@ class Stencil(Kernel):
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
         x, outside, *weights = inputs
         taps = weights[0] if weights else None
-        return stencil(self.fold, x.transposed(channels_last(4)), outside, taps, self.windows, out, target)
+        return stencil(self.fold, _by_pixel(x), outside, taps, self.windows, out, target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         taps = self.windows[0].size * self.windows[1].size
@@ -129,7 +133,7 @@ class Neighbours(Kernel):
 
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
         (x,) = inputs
-        return neighbour_sums(x.transposed(channels_last(len(x.shape))), self.reach, self.squared, out, target)
+        return neighbour_sums(_by_pixel(x), self.reach, self.squared, out, target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return "channel sum", 0
@@ -156,10 +160,6 @@ class WholeKernel(Kernel):
     """It returns to its results until it ends, and so has no epilogue."""
 
 
-def _pixels(images: Sequence[Region]) -> list[Region]:
-    return [image.transposed(channels_last(4)) for image in images]
-
-
 @dataclass(frozen=True)
 class MaxUnpool(WholeKernel):
     """Inputs: the pooling's input, the pixel that lies outside it, and the gradient of its result."""
@@ -167,7 +167,7 @@ class MaxUnpool(WholeKernel):
     windows: tuple[Window, Window]
 
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
-        x, dy = _pixels(inputs[::2])
+        x, dy = map(_by_pixel, inputs[::2])
         return unpool(x, inputs[1], dy, self.windows, out.results[0], target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
@@ -215,7 +215,7 @@ class StencilSums(GradientSums):
     windows: tuple[Window, Window]
 
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
-        x, dy = _pixels(inputs[:2])
+        x, dy = map(_by_pixel, inputs[:2])
         return stencil_gradient(x, dy, inputs[2], self.windows, out.results[0], target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
@@ -228,7 +228,7 @@ class WinogradSums(GradientSums):
     pads: tuple[int, int]
 
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
-        x, dy = _pixels(inputs[:2])
+        x, dy = map(_by_pixel, inputs[:2])
         return weight_gradient(self.problem, x, dy, inputs[2], self.pads, out.results[0], target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:

@@ -46,9 +46,8 @@ def _phases_as_channels(op: TransposedConvolution, x: Tensor, swapped: Tensor) -
     kernel = pad(swapped, 3, [0] * rank, list(map(mul, taps, strides)))
     kernel = kernel.reshape(groups, columns, inputs, *itertools.chain(*zip(taps, strides, strict=True)))
     kernel = kernel.transpose(0, *range(4, kernel.ndim, 2), 1, 2, *range(3, kernel.ndim, 2))
-    kernel = dense(kernel[(..., *[slice(None, None, -1)] * rank)]).reshape(
-        groups * prod(strides) * columns, inputs, *taps
-    )
+    flipped = dense(kernel[(..., *[slice(None, None, -1)] * rank)])
+    kernel = flipped.reshape(groups * prod(strides) * columns, inputs, *taps)
     y = convolve(Convolution(tuple(Window(n, pad=n - 1) for n in taps), blocks, groups), x, kernel)
 
     y = y.reshape(x.shape[0], groups, *strides, columns, *blocks)
