@@ -10,15 +10,18 @@ from typing import Any
 import numpy as np
 
 from caffelite.errors import DefinitionError
+from caffelite.layers.base import Layer, layer_class
+from caffelite.layers.op_layer import Elementwise
+from caffelite.layers.vision.convolution import Convolution
 from caffelite.net_spec import Function, Top
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 Map = tuple[int | None, Any, Any]
 
 PASS_THROUGH_LAYERS = [
-    *("AbsVal", "BatchNorm", "Bias", "BNLL", "Clip", "Dropout", "Eltwise", "ELU", "Exp", "Log", "LRN", "MVN"),
-    *("Power", "PReLU", "ReLU", "Scale", "Sigmoid", "Split", "Swish", "TanH", "Threshold"),
-]
+    "BatchNorm", "Bias", "BN", "Dropout", "Eltwise", "LRN", "MVN", "Normalize", "PReLU", "Scale", "Split",
+]  # fmt: skip
+"""The types that keep positions, besides every Elementwise layer."""
 _IDENTITY: Map = None, 1, 0
 
 
@@ -56,12 +59,13 @@ def crop_params(fn: Function) -> tuple[int, Any]:
 
 def coord_map(fn: Function) -> Map:
     """The map from a layer's bottom to its top."""
-    if fn.type_name in PASS_THROUGH_LAYERS:
+    kind = layer_class(fn.type_name) or Layer
+    if fn.type_name in PASS_THROUGH_LAYERS or issubclass(kind, Elementwise):
         return _IDENTITY
     if fn.type_name == "Crop":
         first, offset = crop_params(fn)
         return first - 1, 1, -offset
-    if fn.type_name not in ("Convolution", "Deconvolution", "Im2col", "Pooling"):
+    if fn.type_name not in ("Im2col", "Pooling") and not issubclass(kind, Convolution):
         raise UndefinedMapException(f"a {fn.type_name} layer has no coordinate map")
     axis, stride, kernel, pad = conv_params(fn)
     spread = axis, stride, (kernel - 1) / 2 - pad

@@ -119,13 +119,18 @@ def layer_type_list() -> list[str]:
     return sorted(_registry)
 
 
+def layer_class(name: str) -> type[Layer] | None:
+    """The class that is registered for this type."""
+    if name not in _registry:
+        discovery.import_type(name)
+    return _registry.get(name)
+
+
 def create_layer(param: LayerParameter | str) -> Layer:
     """A layer of the type that its definition names."""
     name = (read_layer(param) if isinstance(param, str) else param).type
-    if name not in _registry:
-        discovery.import_type(name)
-    if name in _registry:
-        return _noting_ignored_blocks(_registry[name](param))
+    if found := layer_class(name):
+        return _noting_ignored_blocks(found(param))
     if fork := fork_of(name):
         raise DefinitionError(f"Unknown layer type: {name}. It belongs to {fork}, and is not supported.")
     raise DefinitionError(f"Unknown layer type: {name}.{did_you_mean(name, layer_type_list())}")

@@ -91,3 +91,9 @@ def test_an_impossible_crop_is_explained(top, message):
     x = L.Input()
     with pytest.raises(DefinitionError, match=message):
         coord_map.crop(top(x), x)
+
+
+def test_a_map_passes_through_layers_that_pycaffe_does_not_know():
+    x = L.Input()
+    y = L.Mish(L.DepthwiseConvolution(x, convolution_param={"kernel_size": 3}))
+    assert coord_map.coord_map_from_to(x, y) == (1, 1, -1)
