@@ -26,6 +26,9 @@ class Layer:
     def __repr__(self) -> str:
         return f"<dnn {self.type} layer '{self.name}'>"
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"stored": list(map(StoredBlob, self.blobs)), "built": None}
+
     def outputNameToIndex(self, outputName: str) -> int:
         """Layer 0's outputs are the net's inputs, so this is how scripts ask whether a net takes "im_info"."""
         return self.outputs.index(outputName) if outputName in self.outputs else -1

@@ -44,6 +44,8 @@ class Net:
         self._inputs: dict[str, Blob | None] = {}
         self._layers = {"_input": Layer("_input", "", [])}
         self._net: caffelite.net.Net | None = None
+        self._positions: dict[Layer, int] = {}
+        """Each layer's number in the built net."""
         self._gpu: str | None = None
         self._precision = "f32"
         self._last_run = 0, self._layers["_input"]
@@ -69,6 +71,10 @@ class Net:
             self._inputs = {name: None for param, _ in kept for name in param.bottom if name not in made}
         self._layers["_input"].outputs = list(self._inputs)
         self._unconnected = tuple(layer.name for layer, (p, _) in self._definitions.items() if read.isdisjoint(p.top))
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy has the weights, and is built anew for its own inputs."""
+        return vars(self) | {"_net": None, "_inputs": dict.fromkeys(self._inputs)}
 
     def setInput(self, blob: ArrayLike, name: str = "", scalefactor: float = 1.0, mean: Scalar | None = None) -> None:
         """Let an input, by default the first, be a copy of `(blob - mean) * scalefactor`, of any shape."""

@@ -1,3 +1,4 @@
+import pickle
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -96,6 +97,11 @@ def test_the_other_spellings_of_opencvs_samples(saved):
     assert [net.getLayer(0).outputNameToIndex(name) for name in ("x", "im_info")] == [0, -1]
     assert_close(run(net, None), run(net), EXACT)
     assert_close(net.forward(outBlobNames=["sum"]), [run(net, "sum")], EXACT)
+
+
+def test_a_net_that_has_run_can_be_pickled(saved):
+    run(net := dnn.readNetFromCaffe(*saved(BRANCHES)))
+    assert_close(run(pickle.loads(pickle.dumps(net)), x=-X), run(net, x=-X), EXACT)
 
 
 def test_weights_that_match_no_layer_are_named(saved):
