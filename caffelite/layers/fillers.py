@@ -7,17 +7,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from caffelite import rng
+from caffelite.engine import Array, Shape
 from caffelite.errors import DefinitionError, did_you_mean
 from caffelite.proto.caffe_pb2 import FillerParameter
 
 if TYPE_CHECKING:
     from numpy.random import Generator
-
-Shape = tuple[int, ...]
-Array = NDArray[np.float32]
 
 
 def fill(shape: Shape, filler: FillerParameter, key: int) -> Array:

@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, NamedTuple
 from caffelite import rng
 from caffelite.engine import Blob, Graph, Pass, Role, Shape, Tensor, Traced, Workspace, full, gradients, with_gradient
 from caffelite.engine.ops.leaves import Placeholder
+from caffelite.engine.recent import Recent
 from caffelite.engine.tensor import rewrite
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.layers import fillers
@@ -59,7 +60,7 @@ class OpLayer(Layer):
         self.check_counts(bottom, top)
         self.top_count = len(top)
         self._make_blobs(list(self.parameters(*[blob.shape for blob in bottom])))
-        self._passes: dict[tuple[object, ...], Pass] = {}
+        self._passes: Recent[tuple[object, ...], Pass] = Recent(4)
         self._overwritten = {blob: Blob() for blob in bottom if blob in top}
         self.reshape(bottom, top)
 
@@ -136,10 +137,9 @@ class OpLayer(Layer):
 
     def _run_alone(self, trace: Callable[[Graph], None], *key: object) -> None:
         double = any(blob.data_storage.double for blob in key if isinstance(blob, Blob))
-        if (key := (*key, double)) not in self._passes:
-            self._passes = dict(list(self._passes.items())[-3:])
-            self._passes[key] = Pass([Traced(self.name, repr(self).strip("<>"), trace)], Workspace(double))
-        self._passes[key]()
+        if (run := self._passes.find(key := (*key, double))) is None:
+            run = self._passes.keep(key, Pass([Traced(self.name, repr(self).strip("<>"), trace)], Workspace(double)))
+        run()
 
     def _make_blobs(self, learned: Sequence[Learned]) -> None:
         if self.blobs:  # the definition brought them, or the layer is set up again

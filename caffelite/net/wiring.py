@@ -47,6 +47,8 @@ class Wiring:
 
         self.layers = [site.layer for site in self.sites]
         self.inputs = [top.name for site in self.sites if isinstance(site.layer, Input) for top in site.tops]
+        self.fed = {top.name: top.blob for site in self.sites if site.is_source for top in site.tops}
+        """The inputs, and the tops of data layers."""
         self.outputs = sorted(self._unread, key=str.encode)
         self.losses = [
             (site, top) for site in self.sites for top, w in zip(site.tops, site.loss_weights, strict=True) if w

@@ -24,7 +24,7 @@ def compare(
     Both sides get the same inputs and batch: what `inputs` has, and otherwise what the expected side has. The default
     tolerance suits the coarser of the two precisions.
     """
-    fed = _feeds(net)
+    fed = list(net.wiring.fed)
     for name in (inputs := inputs or {}).keys() - fed:
         raise DataError(f"'{name}' is not one of the net's inputs, {fed}.{did_you_mean(name, fed)}")
     tolerance = tolerance or tolerance_for(*(side.precision for side in (net, expected) if isinstance(side, Net)))
@@ -50,14 +50,11 @@ def tolerance_for(*precisions: str) -> Tolerance:
     return Tolerance(of_peak=max(DRIFT.get(name, WHOLE_NET.of_peak) for name in precisions))
 
 
-def _feeds(net: Net) -> list[str]:
-    """The inputs, and the tops of data layers."""
-    return [top.name for site in net.wiring.sites if site.is_source for top in site.tops]
-
-
 def _recorded_inputs(net: Net, recorded: Arrays, given: Arrays) -> Arrays:
     overwritten = {version.name for site in net.wiring.sites for version in site.overwrites}
-    inputs = {name: recorded[name] for name in _feeds(net) if name in recorded and name not in overwritten} | {**given}
+    inputs = {name: recorded[name] for name in net.wiring.fed if name in recorded and name not in overwritten} | {
+        **given
+    }
     for name in net.inputs:
         if name not in inputs:
             cause = "a layer overwrites it in place" if name in recorded else "the recorded arrays lack it"
@@ -74,7 +71,7 @@ def _run(net: Net, inputs: Arrays) -> Arrays:
     for name, values in inputs.items():
         net.blobs[name].reshape(np.shape(values))
         net.blobs[name].assign(values)
-    used = {name: net.blobs[name].peek() for name in _feeds(net)}
+    used = {name: net.blobs[name].peek() for name in net.wiring.fed}
     for source, stretch in groupby(range(len(sites)), lambda number: sites[number].is_source):
         if not source:
             numbers = list(stretch)

@@ -10,7 +10,6 @@ from caffelite.engine import Array, Shape
 from caffelite.errors import CaffeError
 from caffelite.extras import require
 from caffelite.formats.onnx.model import Model
-from caffelite.formats.onnx.tracing import input_blobs
 from caffelite.net import Net
 from caffelite.testing.comparison import WHOLE_NET, assert_close
 
@@ -21,14 +20,14 @@ class MismatchError(CaffeError):
 
 def compare(model: Model, original: Net) -> list[tuple[dict[str, Shape], float]]:
     """The input shapes of each run, and its largest difference as a share of the blob's largest value."""
-    blobs = input_blobs(original)
+    blobs = original.wiring.fed
     values = {name: blob.peek() for name, blob in blobs.items()}
     own = {name: tuple(blob.shape) for name, blob in blobs.items()}
     other = next((shapes for shapes in model.trials if _all_differ(shapes, own, model)), model.trials[0])
     session, runs = _session(model), []
     for shapes in [own, other] if model.symbols else [own]:
         net = deepcopy(original)
-        for name, blob in input_blobs(net).items():
+        for name, blob in net.wiring.fed.items():
             blob.reshape(shapes[name])
             blob.assign(_sample(values[name], shapes[name]))
         try:
@@ -66,7 +65,7 @@ def _session(model: Model) -> Any:
 
 def _run(model: Model, session: Any, net: Net) -> float:
     """A rounding can change what a layer such as ArgMax picks. So once its bottoms agree, it gets the runtime's."""
-    feed = {name: blob.peek().copy() for name, blob in input_blobs(net).items()}
+    feed = {name: blob.peek() for name, blob in net.wiring.fed.items()}
     try:
         results = dict(zip([y.name for y in session.get_outputs()], session.run(None, feed), strict=True))
     except Exception as error:

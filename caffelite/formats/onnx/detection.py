@@ -34,13 +34,15 @@ def _prior_box(layer: prior_box.PriorBox, setting: Setting, features: Tensor, im
         return None
     param, (height, width) = layer.param, features.shape[2:]
     size, stride = (
-        prior_box._pair(param, "img_size", "img_w", "img_h"),
-        prior_box._pair(param, "step", "step_w", "step_h"),
+        prior_box.across_and_down(param, "img_size", "img_w", "img_h"),
+        prior_box.across_and_down(param, "step", "step_w", "step_h"),
     )
     extent = constant(size) if size else _extent(*image.shape[2:])
     step = constant(stride) if stride else extent / _extent(height, width)
-    centres = (_cells(height, width).reshape(height * width, 1, 1, 2) + constant(prior_box._offsets(param))) * step
-    halves = constant(np.array(prior_box._sizes(param))[:, None] / 2)
+    centres = (
+        _cells(height, width).reshape(height * width, 1, 1, 2) + constant(prior_box.centre_offsets(param))
+    ) * step
+    halves = constant(np.array(prior_box.box_sizes(param))[:, None] / 2)
     corners = concatenate([(centres - halves) / extent, (centres + halves) / extent], axis=3)
     variances = constant(param.variance or [0.1]).broadcast(corners.shape)
     parts = minimum(maximum(corners, 0), 1) if param.clip else corners, variances
@@ -106,7 +108,7 @@ def _decoded(param: DetectionOutputParameter, offsets: Tensor, _: Tensor, priors
 @express.register(proposal.Proposal)
 def _proposal(layer: proposal.Proposal, setting: Setting, scores: Tensor, deltas: Tensor, info: Tensor) -> list[Tensor]:
     layer.reshape([Blob(x.shape) for x in (scores, deltas, info)], [])  # for its check of the shapes
-    param, anchors, (height, width) = layer.param, proposal._anchors(layer.param).T, scores.shape[2:]
+    param, anchors, (height, width) = layer.param, proposal.first_anchors(layer.param).T, scores.shape[2:]
     count, facts = height * width * len(anchors), info.reshape(info.count)[:4]
     corners = constant(anchors) + _twice(_cells(height, width)).reshape(height * width, 1, 4) * param.feat_stride
     boxes = _moved(corners.reshape(count, 4), deltas.transpose(0, 2, 3, 1).reshape(count, 4), 1)

@@ -15,7 +15,6 @@ from caffelite.layers.arithmetic.argmax import ArgMax
 from caffelite.layers.shaping.filter import Filter
 from caffelite.layers.vision.pooling import Pooling
 from caffelite.layers.vision.resampling import Interp, Upsample
-from caffelite.proto.caffe_pb2 import PoolingParameter
 
 
 class Setting(NamedTuple):
@@ -39,8 +38,7 @@ def _pooling(layer: Pooling, setting: Setting, x: Tensor) -> list[Tensor] | None
     y, *mask = layer.value(x)
     if mask or not isinstance(y.op, Pool):
         return None
-    rounds_up = layer.param.round_mode == PoolingParameter.CEIL and layer.param.ceil_mode
-    return [pooling_of_any_size(y.op, x, rounds_up=rounds_up)]
+    return [pooling_of_any_size(y.op, x, rounds_up=layer.rounds_up)]
 
 
 @express.register(Upsample)
@@ -49,7 +47,7 @@ def _upsample(layer: Upsample, setting: Setting, x: Tensor, *mask: Tensor) -> li
     if mask:
         return None
     shape = layer.value(x).shape
-    scales = constant([1, 1, *[layer.param.scale if layer.param.HasField("scale") else 1] * 2])
+    scales = constant([1, 1, *[layer.repeats] * 2])
     y = ops.Resize(x, ABSENT, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     return [shaped(y, *shape)]
 

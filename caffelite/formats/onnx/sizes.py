@@ -10,7 +10,7 @@ from caffelite.errors import CaffeWarning, ShapeError
 from caffelite.formats.onnx.merging import Merged
 from caffelite.formats.onnx.operator import Operator
 from caffelite.formats.onnx.rules import Setting
-from caffelite.formats.onnx.tracing import Trace, input_blobs
+from caffelite.formats.onnx.tracing import Trace
 from caffelite.net import Net
 
 Symbols = dict[tuple[str, int], str]
@@ -33,7 +33,7 @@ class Generalized(NamedTuple):
 
 
 def generalize(net: Net, *, dynamic: bool) -> Generalized:
-    shapes = {name: tuple(blob.shape) for name, blob in input_blobs(net).items()}
+    shapes = {name: tuple(blob.shape) for name, blob in net.wiring.fed.items()}
     merged, static = _merge(net, shapes, {}, {}), {}
     symbols: Symbols = {}
     for axis, choices in _choices(shapes).items() if dynamic else ():

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from caffelite.engine import Blob, Graph, Role, Shape, Tensor, Traced, full
+from caffelite.engine import Graph, Role, Shape, Tensor, Traced, full
 from caffelite.engine.ops.leaves import Noise
 from caffelite.engine.tensor import rewrite, topological
 from caffelite.errors import DefinitionError, blaming
@@ -15,17 +15,13 @@ from caffelite.net import Net
 from caffelite.net.site import Site
 
 
-def input_blobs(net: Net) -> dict[str, Blob]:
-    return {top.name: top.blob for site in net.wiring.sites if site.is_source for top in site.tops}
-
-
 class Trace:
     """The tensors of each layer's bottoms and tops. `lowered` says what became of those that the outputs need."""
 
     def __init__(self, net: Net, shapes: Mapping[str, Shape], setting: Setting) -> None:
         self.graph = graph = Graph()
         self.inputs: dict[str, Tensor] = {}
-        for name, blob in input_blobs(net).items():
+        for name, blob in net.wiring.fed.items():
             graph.reshape(blob, shapes[name])
             self.inputs[name] = graph.read(blob)
             with graph.part(name, ""):  # so that a blob which shares its memory is a reshape of it

@@ -13,16 +13,16 @@ class Dropout(RandomLayer, type="Dropout", bottoms=1, tops=1):
     param: DropoutParameter
 
     @property
-    def _drops(self) -> bool:
+    def is_random(self) -> bool:
         return self.phase == TRAIN or self.param.sample_weights_test
 
     @property
     def only_picks(self) -> bool:
-        return self.param.scale_train and not self._drops
+        return self.param.scale_train and not self.is_random
 
     def value(self, x: Tensor) -> Tensor:
         ratio, scale_train = self.param.dropout_ratio, self.param.scale_train
-        if not self._drops:
+        if not self.is_random:
             return x if scale_train else x * (1 - ratio)
         if not 0 <= ratio < 1:
             raise DefinitionError(f"dropout_ratio must be at least 0 and less than 1, not {ratio:g}")

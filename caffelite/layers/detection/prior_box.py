@@ -29,11 +29,13 @@ class PriorBox(OpLayer, type="PriorBox", bottoms=2, tops=1):
 
 def priors(param: PriorBoxParameter, cells: Shape, image: Shape) -> Array:
     """The top, for a feature map and an image of these heights and widths."""
-    extent = np.array(_pair(param, "img_size", "img_w", "img_h") or image[::-1], np.float32)
-    step = np.array(_pair(param, "step", "step_w", "step_h") or extent / np.maximum(cells[::-1], 1), np.float32)
+    extent = np.array(across_and_down(param, "img_size", "img_w", "img_h") or image[::-1], np.float32)
+    step = np.array(
+        across_and_down(param, "step", "step_w", "step_h") or extent / np.maximum(cells[::-1], 1), np.float32
+    )
     grid = np.indices(cells, np.float32)[::-1].reshape(2, -1).T
-    centres = (grid[:, None, None] + np.array(_offsets(param), np.float32)) * step  # (cell, 1, offset, 2)
-    halves = np.array(_sizes(param), np.float32)[:, None] / 2
+    centres = (grid[:, None, None] + np.array(centre_offsets(param), np.float32)) * step  # (cell, 1, offset, 2)
+    halves = np.array(box_sizes(param), np.float32)[:, None] / 2
     corners = np.concatenate([(centres - halves) / extent, (centres + halves) / extent], axis=-1)
     if len(param.variance) not in (0, 1, 4) or min(param.variance, default=1) <= 0:
         raise DefinitionError("give one variance or four, all positive")
@@ -41,20 +43,20 @@ def priors(param: PriorBoxParameter, cells: Shape, image: Shape) -> Array:
     return np.stack([corners.clip(0, 1) if param.clip else corners, variances]).reshape(1, 2, -1)
 
 
-def _pair(param: PriorBoxParameter, both: str, across: str, down: str) -> Pair | None:
+def across_and_down(param: PriorBoxParameter, both: str, across: str, down: str) -> Pair | None:
     given = {field.name: value for field, value in param.ListFields() if field.name in (both, across, down)}
     if set(given) not in (set(), {both}, {across, down}) or not all(value > 0 for value in given.values()):
         raise DefinitionError(f"give either {both}, or {down} and {across}, and only positive values")
     return (given.get(both) or given[across], given.get(both) or given[down]) if given else None
 
 
-def _offsets(param: PriorBoxParameter) -> list[Pair]:
+def centre_offsets(param: PriorBoxParameter) -> list[Pair]:
     if len(param.offset_w) != len(param.offset_h) or (param.offset_w and param.HasField("offset")):
         raise DefinitionError("give either offset, or as many offset_h as offset_w")
     return list(zip(param.offset_w, param.offset_h, strict=True)) or [(param.offset, param.offset)]
 
 
-def _sizes(param: PriorBoxParameter) -> list[Pair]:
+def box_sizes(param: PriorBoxParameter) -> list[Pair]:
     if not all(
         0 < n < inf for n in (*param.min_size, *param.max_size, *param.aspect_ratio, *param.width, *param.height)
     ):

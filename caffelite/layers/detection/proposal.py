@@ -27,7 +27,7 @@ class Proposal(Layer, type="Proposal", bottoms=3, tops=(1, 2)):
         self.check_counts(bottom, top)
         if not all(min(values, default=0) > 0 for values in (self.param.ratio, self.param.scale)):
             raise DefinitionError("give at least one ratio and one scale, all positive")
-        self._anchors = _anchors(self.param)
+        self._anchors = first_anchors(self.param)
         for blob, shape in zip(top, [(1, 5), (1,)], strict=False):
             blob.reshape(shape)
         self.reshape(bottom, top)
@@ -55,7 +55,7 @@ class Proposal(Layer, type="Proposal", bottoms=3, tops=(1, 2)):
             blob.adopt(np.ascontiguousarray(array))
 
 
-def _anchors(param: ProposalParameter) -> Array:
+def first_anchors(param: ProposalParameter) -> Array:
     """(4, anchors), around the first cell."""
     ratios = np.array(param.ratio, np.float32)
     widths = rounded(np.sqrt(param.base_size**2 / ratios))

@@ -7,6 +7,7 @@ import numpy as np
 
 from caffelite.engine import Blob, Pool, Shape, Tensor, Window, concatenate, constant, equal, log, slide, where
 from caffelite.errors import DefinitionError, ShapeError, warn
+from caffelite.kernels.blocks import ceil_div
 from caffelite.layers.base import TRAIN
 from caffelite.layers.random_layer import RandomLayer
 from caffelite.layers.vision.geometry import check_sweep, per_axis
@@ -74,7 +75,7 @@ class SPP(Pooler, type="SPP", bottoms=1, tops=1):
     def _level(self, x: Tensor, bins: int) -> Tensor:
         windows = []
         for size in self.image_size(x):
-            kernel = -(-size // bins)
+            kernel = ceil_div(size, bins)
             windows.append(Window(kernel, kernel, pad=(kernel * bins - size + 1) // 2))
             if windows[-1].pad >= kernel:
                 raise ShapeError(f"an image of size {x.shape[2:]} is too small for {bins} bins a side")
@@ -89,12 +90,15 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
     """
 
     param: PoolingParameter
+    _warned = False
+
+    @property
+    def rounds_up(self) -> bool:
+        return self.param.round_mode == PoolingParameter.CEIL and self.param.ceil_mode
 
     @property
     def only_picks(self) -> bool:
         return self.param.pool == PoolingParameter.MAX and self.top_count == 1
-
-    _warned = False
 
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         super().setup(bottom, top)
@@ -139,10 +143,9 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
         return tuple(map(Window, sizes, strides, [1] * rank, before)), after
 
     def _pooled_space(self, windows: tuple[Window, ...], pads_after: Shape, space: Shape) -> Shape:
-        rounds_up = self.param.round_mode == PoolingParameter.CEIL and self.param.ceil_mode
         sizes = []
         for window, after, size in zip(windows, pads_after, space, strict=True):
-            last = (window.pad + size + after - window.size + rounds_up * (window.stride - 1)) // window.stride
+            last = (window.pad + size + after - window.size + self.rounds_up * (window.stride - 1)) // window.stride
             if last * window.stride >= size + window.pad:  # the last window would start beyond the input
                 if any(w.pad for w in windows) or any(pads_after):
                     last -= 1

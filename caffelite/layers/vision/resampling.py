@@ -7,6 +7,7 @@ import numpy as np
 from caffelite.engine import Array, Shape, Tensor, constant, current_graph, equal, full, gather, pad, truncate, where
 from caffelite.engine.blob import checked_shape
 from caffelite.errors import DataError, DefinitionError, ShapeError
+from caffelite.kernels.blocks import ceil_div
 from caffelite.layers.op_layer import OpLayer
 from caffelite.layers.vision.geometry import image_shape
 from caffelite.proto.caffe_pb2 import CropCenterParameter, InterpParameter, UpsampleParameter
@@ -22,13 +23,18 @@ class Upsample(OpLayer, type="Upsample", bottoms=(1, 2), tops=1):
     def only_picks(self) -> bool:
         return len(self.layer_param.bottom) == 1
 
+    @property
+    def repeats(self) -> int:
+        """With one bottom. The schema's default scale is for two."""
+        return self.param.scale if self.param.HasField("scale") else 1
+
     def value(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         batch, channels, height, width = image_shape(x.shape)
         if mask is not None:
             return _unpooled(x, mask, self._unpooled_size(height, width))
         if any(field.name != "scale" for field, _ in self.param.ListFields()) or not self.param.scale:
             raise DefinitionError("with one bottom, the only setting is a scale of at least 1")
-        scale = self.param.scale if self.param.HasField("scale") else 1
+        scale = self.repeats
         copies = x.reshape(batch, channels, height, 1, width, 1).transpose(0, 2, 3, 4, 5, 1)
         copies = copies.broadcast((batch, height, scale, width, scale, channels))
         return copies.reshape(batch, height * scale, width * scale, channels).transpose(0, 3, 1, 2)
@@ -49,7 +55,7 @@ def _unpooled(x: Tensor, mask: Tensor, size: Shape) -> Tensor:
         raise ShapeError("the values and the mask must have the same shape, and neither they nor the top may be empty")
     batch, channels, *_ = checked_shape((*x.shape[:2], *size))
     steps = [max(round(new / old), 1) for new, old in zip(size, x.shape[2:], strict=True)]
-    blocks = [-(-new // step) for new, step in zip(size, steps, strict=True)]
+    blocks = [ceil_div(new, step) for new, step in zip(size, steps, strict=True)]
     current_graph().check(_strays(mask, size, steps), _check_no_strays)
 
     rows, columns = np.indices((blocks[0] * steps[0], blocks[1] * steps[1]))
