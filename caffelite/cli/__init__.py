@@ -2,9 +2,12 @@
 
 import importlib
 import io
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 
 from caffelite import __version__
@@ -54,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Windows writes to a file in a code page
-    with warnings.catch_warnings(action="default", category=CaffeWarning):
+    with warnings.catch_warnings(action="default", category=CaffeWarning), _keeping_interrupts():
         warnings.showwarning = _show_warning
         try:
             _load(name).run(parser_of(name).parse(arguments))
@@ -90,6 +93,24 @@ def _overview() -> str:
     commands = "\n".join(f"  {name:27}{(_load(name).__doc__ or name).splitlines()[0]}" for name in COMMANDS)
     advice = "`caffelite COMMAND --help` lists a command's flags, with an example. To begin, try `caffelite demo`."
     return f"usage: caffelite COMMAND [flags]\n\n{commands}\n\n{advice}"
+
+
+@contextmanager
+def _keeping_interrupts() -> Iterator[None]:
+    """A Ctrl-C that meets a finalizer would be printed and then forgotten. Have it come again a moment later."""
+    usual = sys.unraisablehook
+
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+        if unraisable.exc_type is KeyboardInterrupt:
+            threading.Timer(0.02, signal.raise_signal, [signal.SIGINT]).start()
+        else:
+            usual(unraisable)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -18,15 +18,18 @@ _CHUNK = 16  # items in a task: enough to hide its cost, and few enough that who
 
 def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map` on all cores, in order. It runs only a little ahead of its consumer, so memory stays flat."""
-    remaining, threads = iter(items), thread_count()
+    remaining, threads, wanted = iter(items), thread_count(), True
     running: deque[Future[list[Result]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        while chunk := list(islice(remaining, _CHUNK)):
-            running.append(pool.submit(list, map(function, chunk)))
-            if len(running) > 2 * threads:
+        try:
+            while chunk := list(islice(remaining, _CHUNK)):
+                running.append(pool.submit(list, (function(item) for item in chunk if wanted)))
+                if len(running) > 2 * threads:
+                    yield from running.popleft().result()
+            while running:
                 yield from running.popleft().result()
-        while running:
-            yield from running.popleft().result()
+        finally:
+            wanted = False  # so that an error or Ctrl-C waits only for the items under way
 
 
 def tracked(items: Iterable[Item], total: int, unit: str = "files") -> Iterator[Item]:

@@ -14,6 +14,7 @@ L2_FLOATS = 200 * 1024
 _FLOATS_PER_CYCLE_FROM_L3 = 4.0
 _FLOATS_PER_CYCLE_FROM_MEMORY = 1.4
 _TASK_CYCLES = 150
+_LONGEST_TASK = 10**8  # cycles, roughly. Ctrl-C waits for the task under way
 _SHARING_CYCLES = 1500  # to get another core started and to hear back from it
 _STRAGGLING = 0.02  # the part of a task by which the last thread is late
 
@@ -65,7 +66,8 @@ def best_cut(work: Work, threads: int) -> tuple[float, Cut]:
     """Large blocks use each fetched weight more often; small ones stay in the cache and spread over more threads."""
     fitting = ceil_div(work.tiles, threads * max(1, L2_FLOATS // (8 * work.held)))
     counts = {1, 2, 3, 4, 8, *(ceil_div(fitting * n, 8) for n in (1, 2, 3, 4, 6, 8, 16))}
-    all_blocks = {min(work.tiles, n) for n in (1, *(threads * count for count in counts))}
+    fewest = threads * int(work.tiles * work.panels * work.product / (threads * _LONGEST_TASK))
+    all_blocks = {min(work.tiles, max(n, fewest)) for n in (1, *(threads * count for count in counts))}
     all_parts = {min(work.panels, n) for n in (1, 2, threads, 2 * threads, 4 * threads)}
     cycles, parts, blocks = min((_cycles(work, p, b, threads), p, b) for p in all_parts for b in all_blocks)
     return cycles, Cut(*map(Runtime, (work.batches, parts, blocks, work.panels, work.tiles)))

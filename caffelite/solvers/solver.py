@@ -157,7 +157,6 @@ class Solver:
         """For a signal handler: like `request_stop`, but give up a test or a slow iteration that is under way."""
         self.request_stop()
         if self._abandonable:
-            self._abandonable = False
             raise KeyboardInterrupt
 
     def request_snapshot(self) -> None:
