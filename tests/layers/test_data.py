@@ -198,6 +198,8 @@ class TestBadInput:
             Bare("")
         with pytest.warns(CaffeWarning, match="ignores scale in data_param"):
             assert Bare("batch_size: 1 scale: 2").forward() == Bare("batch_size: 1").forward()
+        with pytest.warns(CaffeWarning, match="ignores force_encoded_color in data_param"):
+            Bare("batch_size: 1 force_encoded_color: true")
 
     @pytest.mark.parametrize(
         ("record", "transform", "error", "message"),
