@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,6 +14,8 @@ from typing import Any, ClassVar
 from caffelite.db.store import Record, Store
 from caffelite.errors import FileError, FormatError
 from caffelite.extras import require
+
+_PLYVEL = "plyvel_next" if find_spec("plyvel_next") else "plyvel"  # the build for Python 3.12 to 3.14 has its own name
 
 
 class LevelDBStore(Store):
@@ -24,7 +27,7 @@ class LevelDBStore(Store):
     _home: ClassVar[int | None] = None  # the process that first used the library
 
     def __init__(self, folder: Path, writable: bool) -> None:
-        plyvel = require("plyvel", "leveldb")
+        plyvel = require(_PLYVEL, "leveldb")
         LevelDBStore._home = LevelDBStore._home or os.getpid()
         if writable and self._home != os.getpid():
             raise FileError(
@@ -41,7 +44,7 @@ class LevelDBStore(Store):
     @staticmethod
     @contextmanager
     def explaining(source: str) -> Iterator[None]:
-        plyvel = require("plyvel", "leveldb")
+        plyvel = require(_PLYVEL, "leveldb")
         try:
             yield
         except (plyvel.Error, OSError) as error:
@@ -97,12 +100,20 @@ def _stand_in(folder: Path) -> Iterator[Path]:
     try:
         for file in folder.iterdir():
             if file.suffix in (".ldb", ".sst"):
-                (scratch / file.name).symlink_to(file)
+                _link(scratch / file.name, file)
             elif file.suffix == ".log" or file.name.startswith(("CURRENT", "MANIFEST-")):
                 shutil.copyfile(file, scratch / file.name)
         yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _link(name: Path, table: Path) -> None:
+    """On Windows, a symbolic link takes a privilege, and a hard one cannot reach another drive."""
+    try:
+        (name.hardlink_to if os.name == "nt" else name.symlink_to)(table)
+    except OSError:
+        shutil.copyfile(table, name)
 
 
 def _never_free(thing: object) -> None:

@@ -28,15 +28,15 @@ class LMDBStore(Store):
             # LMDB would map a sparse file here, and on a full disk its first write would kill the process.
             (folder / "lock.mdb").write_bytes(bytes(_LOCK_BYTES))
             self._env = lmdb.open(str(folder), lib_version=0)  # the only format that Caffe reads
-        elif file.stat().st_size == 0:
+            return
+        if not (size := file.stat().st_size):  # taken first, since Windows pads a file that is opened for writing
             raise FormatError(f"The LMDB {folder} is truncated: {self.marker} is empty")
-        else:
-            check_file(file)
-            self._env = lmdb.open(str(folder), readonly=not writable, lock=writable)  # locking writes to lock.mdb
+        check_file(file)
+        self._env = lmdb.open(str(folder), readonly=not writable, lock=writable)  # locking writes to lock.mdb
 
         # LMDB maps the file unchecked, and touching a page beyond its end would kill the process.
         needed = (self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"]
-        if (size := file.stat().st_size) < needed:
+        if size < needed:
             self.close()
             raise FormatError(f"The LMDB {folder} is truncated: {self.marker} has {size} of {needed} bytes")
 

@@ -182,7 +182,8 @@ def test_a_mistake_gets_a_message_and_a_failing_status(run, line, message):
     [("plyvel", "db copy test_lmdb new", "leveldb"), ("h5py", "train -solver lenet_solver.prototxt", "hdf5")],
 )
 def test_a_library_without_wheels_costs_only_its_feature(run, monkeypatch, module, line, extra):
-    monkeypatch.setitem(sys.modules, module, None)
+    for name in module, f"{module}_next":
+        monkeypatch.setitem(sys.modules, name, None)
     edit("lenet_solver.prototxt", "max_iter: 750", "max_iter: 1 snapshot_format: HDF5")
     assert run(f"test {MODEL} {WEIGHTS} -iterations 1")[0] == 0
     status, log = run(line)

@@ -15,6 +15,7 @@ from caffelite.errors import DataError, DefinitionError, FileError, FormatError
 
 RECORDS = [(b"1", b"one"), (b"10", b""), (b"2", b"two"), (b"2\0", b"\0\xff")]
 
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links, or removes open files")
 forks = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 
 
@@ -167,6 +168,7 @@ class TestWriting:
 
 
 class TestSharing:
+    @posix
     def test_readers_have_their_own_places_and_lifetimes(self, source, tmp_path):
         (tmp_path / "link").symlink_to(source)
         with open_db(source) as first:
@@ -182,6 +184,7 @@ class TestSharing:
             write(source, None, [("3", "three")], "write")
             assert cursor.take(9) == [(b"3", b"three")]
 
+    @posix
     def test_a_replaced_database_is_read_anew(self, source, backend):
         with open_db(source):
             shutil.rmtree(source)
@@ -265,7 +268,7 @@ class TestBadInput:
     @pytest.mark.parametrize("size", [0, 100, 4096, 8192, 100_000, -1])
     def test_a_truncated_lmdb(self, tmp_path, size, mode):
         file = write(tmp_path, "lmdb", noise(100, 3000)) / "data.mdb"
-        file.write_bytes(file.read_bytes()[:size])
+        file.write_bytes(file.read_bytes().rstrip(b"\0")[:size])
         with pytest.raises(FormatError, match="truncated"):
             open_db(tmp_path, mode)
 

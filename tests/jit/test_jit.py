@@ -124,7 +124,11 @@ class TestCodeCache:
 
     @pytest.mark.parametrize(
         "harm",
-        [lambda f: f.write_bytes(f.read_bytes()[:-1]), lambda f: f.write_bytes(b""), lambda f: f.chmod(0o666)],
+        [
+            lambda f: f.write_bytes(f.read_bytes()[:-1]),
+            lambda f: f.write_bytes(b""),
+            pytest.param(lambda f: f.chmod(0o666), marks=pytest.mark.skipif(os.name == "nt", reason="needs modes")),
+        ],
         ids=["truncated", "empty", "writable by others"],
     )
     def test_a_doubtful_file_is_not_used(self, folder, harm):
