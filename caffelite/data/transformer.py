@@ -4,19 +4,16 @@ from collections.abc import Callable, Sequence
 from math import prod
 
 import numpy as np
-from numpy.typing import NDArray
 
 from caffelite.data.datum import Pixels
 from caffelite.data.raw import Located, locate
 from caffelite.data.workers import on_all_cores
+from caffelite.engine import Array, Shape
 from caffelite.engine.memory import Memory
 from caffelite.errors import DefinitionError, ShapeError, blaming
 from caffelite.kernels import crop as kernel
 from caffelite.proto import decode_blob, read_binary
 from caffelite.proto.caffe_pb2 import TRAIN, BlobProto, TransformationParameter
-
-Floats = NDArray[np.float32]
-Shape = tuple[int, ...]
 
 _PART = 1 << 20  # floats that are worth handing to another thread
 
@@ -65,7 +62,7 @@ class DataTransformer:
     def is_random(self) -> bool:
         return bool(self.param.mirror or (self.param.crop_size and self.phase == TRAIN))
 
-    def __call__(self, images: Sequence[Pixels] | Located, random: np.random.Generator | None) -> Floats:
+    def __call__(self, images: Sequence[Pixels] | Located, random: np.random.Generator | None) -> Array:
         """A new (images, channels, height, width) array. `random` may be None unless the transformer `is_random`."""
         if not isinstance(images, Located):
             images = locate(images)
@@ -89,16 +86,16 @@ class DataTransformer:
         return batch
 
 
-def new_batch(shape: Shape) -> Floats:
+def new_batch(shape: Shape) -> Array:
     """An array whose memory goes back to the engine's pool with its last view, so that batches touch no new pages."""
     return np.asarray(Memory.empty(prod(shape))).reshape(shape)
 
 
-def _read_mean(path: str) -> Floats:
+def _read_mean(path: str) -> Array:
     blob = read_binary(path, BlobProto)
     with blaming(path):
         mean = decode_blob(blob).data
         if not 2 <= mean.ndim <= 4 or mean.size == 0:
             raise ShapeError(f"A mean has shape (1, channels, height, width), not {mean.shape}")
-    first: Floats = np.array(mean, np.float32, order="C", ndmin=4)[0]
+    first: Array = np.array(mean, np.float32, order="C", ndmin=4)[0]
     return first

@@ -7,6 +7,7 @@ from functools import cache
 from typing import TypeVar
 
 from caffelite.jit.target import thread_count
+from caffelite.kernels.blocks import ceil_div
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -18,7 +19,7 @@ def on_all_cores(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`list(map(function, items))`. If several items fail, the error is that of the first."""
     if len(items) < 2 or thread_count() == 1:
         return list(map(function, items))
-    size = -(-len(items) // (_PARTS_PER_THREAD * thread_count()))
+    size = ceil_div(len(items), _PARTS_PER_THREAD * thread_count())
     parts = _pool().map(lambda at: list(map(function, items[at : at + size])), range(0, len(items), size))
     return [result for part in parts for result in part]
 

@@ -173,6 +173,8 @@ class Cursor:
         return skipped
 
     def _pass(self, key: bytes) -> None:
+        if key < self._start:  # going on would go round in circles
+            raise FormatError(f"Database {self._db.source} is corrupt: key {show_key(key)} is out of order")
         self.seek(key + b"\0")  # the least key above it
 
     def _peek(self) -> Record | None:

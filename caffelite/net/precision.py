@@ -113,10 +113,11 @@ def apply_precision(wiring: Wiring, name: str, scales: Scales | None) -> None:
     if name not in PRECISIONS:
         raise DefinitionError(f"Unknown precision '{name}'. The precisions are {', '.join(PRECISIONS)}.")
     if name == "f64":
-        blobs = [blob for site in wiring.sites for v in site.tops for blob in (v.blob, v.kept) if blob is not None]
-        for blob in blobs + [blob for site in wiring.sites for blob in site.layer.blobs]:
-            blob.data_storage.make_double()
-            blob.diff_storage.make_double()
+        for site in wiring.sites:
+            with blaming(site.place):
+                for blob in [b for v in site.tops for b in (v.blob, v.kept) if b is not None] + list(site.layer.blobs):
+                    blob.data_storage.make_double()
+                    blob.diff_storage.make_double()
     elif name in FLOATS:
         _check_layers(wiring, scales)
         round_with(wiring.sites, NarrowFloats(FLOATS[name], scales.in_float if scales else ()))

@@ -23,6 +23,7 @@ from caffelite.proto.caffe_pb2 import NetParameter, SolverState
 from caffelite.proto.diagnosis import mistaken
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
+H5PY_ERRORS = OSError, RuntimeError, KeyError, TypeError, ValueError, OverflowError
 _MARKS: dict[type[Message], str] = {NetParameter: "data", SolverState: "history"}
 """The group that tells each kind of file."""
 
@@ -33,7 +34,7 @@ def read_weights(content: memoryview, origin: str) -> list[StoredLayer]:
     layers: defaultdict[str, dict[int, StoredBlob]] = defaultdict(dict)
 
     def visit(path: str, item: Any) -> None:
-        if hasattr(item, "dtype"):
+        if hasattr(item, "shape"):
             name, _, number = path.rpartition("/")
             layers[name][int(number)] = StoredBlob(_values(item))
 
@@ -115,7 +116,7 @@ def _reading(content: bytes | memoryview, origin: str, wanted: type[Message]) ->
                 yield file
     except CaffeError:
         raise
-    except (OSError, RuntimeError, KeyError, TypeError, ValueError, OverflowError) as error:  # all are h5py's
+    except H5PY_ERRORS as error:
         raise FormatError(f"{origin} is a truncated or corrupt HDF5 file ({len(content)} bytes): {error}") from error
 
 

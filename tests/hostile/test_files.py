@@ -3,6 +3,7 @@
 import io
 import random
 import re
+from itertools import islice
 from pathlib import Path
 
 import h5py
@@ -11,7 +12,7 @@ import pytest
 from PIL import Image
 
 from caffelite import TEST, Net
-from caffelite.data import DataTransformer, array_to_datum, decode_datum, parse_datum
+from caffelite.data import Dataset, DataTransformer, array_to_datum, decode_datum, parse_datum, writing
 from caffelite.data.lists import read_image_list
 from caffelite.data.raw import locate_in_records
 from caffelite.data.windows import read_windows
@@ -22,7 +23,7 @@ from caffelite.proto import read_weights
 from caffelite.proto.caffe_pb2 import Datum, TransformationParameter
 from caffelite.tools.logs import parse_log
 from tests.hostile.guards import ROUNDS
-from tests.net.definitions import TWO_LAYERS, two_layers
+from tests.net.definitions import TWO_LAYERS, layer, two_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -161,3 +162,24 @@ def test_hdf5_weights_that_claim_a_huge_size():
         file.create_dataset("data/a/0", (2**20, 2**20), np.float32)
     with pytest.raises(CaffeError, match=r"w\.h5: a blob has the impossible shape"):
         read_weights("w.h5")
+
+
+def replace_in(path, old, new):
+    Path(path).write_bytes(Path(path).read_bytes().replace(old, new))
+
+
+def test_hdf5_data_with_a_broken_index():
+    with h5py.File("a.h5", "w", libver="earliest") as file:
+        file["x"] = [1]
+    replace_in("a.h5", b"SNOD", b"????")
+    with pytest.raises(CaffeError, match=r"a\.h5.*not a usable HDF5 file"):
+        Net(layer("x", "HDF5Data", more=f"hdf5_data_param {{ source: '{saved(b'a.h5')}' batch_size: 1 }}"))
+
+
+def test_an_lmdb_whose_keys_are_out_of_order():
+    with writing("db", "lmdb") as db:
+        for number in range(9):
+            db.put(f"key {number}", RECORDS[0])
+    replace_in("db/data.mdb", b"key 8", b"key 0")
+    with pytest.raises(CaffeError, match="corrupt: key 'key 0' is out of order"):
+        list(islice(Dataset("db"), 100))

@@ -288,9 +288,13 @@ def test_no_rows_to_suppress():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is capped only on Linux")
-def test_a_layer_that_runs_out_of_memory_is_named():
+@pytest.mark.parametrize(
+    ("type", "bottoms", "precision"),
+    [("HingeLoss", [(1, 2**31 - 1), (1,)], "f32"), ("InnerProduct", [(1, 2**29)], "f64")],
+)
+def test_a_layer_that_runs_out_of_memory_is_named(type, bottoms, precision):
     with pytest.raises(CaffeError, match="layer 'it': out of memory"):
-        Net(definition("HingeLoss", Sound([(1, 2**31 - 1), (1,)])), TRAIN)
+        Net(definition(type, sound(type)._replace(bottoms=bottoms)), TRAIN, precision=precision)
 
 
 def test_too_many_layers():

@@ -10,10 +10,10 @@ from caffelite.data import DataTransformer, in_order, parse_datum, shuffled
 from caffelite.data.dataset import decode_record, place_of
 from caffelite.data.datum import Pixels
 from caffelite.data.raw import locate_in_records
-from caffelite.data.transformer import Floats, Shape
 from caffelite.data.workers import on_all_cores
 from caffelite.db import Record, open_db, show_key
 from caffelite.device import Share
+from caffelite.engine import Array, Shape
 from caffelite.errors import DefinitionError, blaming
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
 from caffelite.proto.caffe_pb2 import DataParameter
@@ -46,7 +46,7 @@ class _DatumFeed(Feed):
         size = self._param.batch_size
         return (size, *self._transformer.output_shape(image.shape)), (size,)
 
-    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Floats]]:
+    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Array]]:
         size = self._param.batch_size * share.solvers
         position = keys.skipped(self._param.rand_skip) + first * size
         if self._param.shuffle:

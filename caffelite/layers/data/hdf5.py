@@ -14,15 +14,25 @@ from numpy.typing import NDArray
 
 from caffelite import rng
 from caffelite.data.lists import numbered_lines
-from caffelite.data.transformer import Floats, Shape, new_batch
+from caffelite.data.transformer import new_batch
 from caffelite.device import Share
-from caffelite.engine import Blob
-from caffelite.errors import DataError, DefinitionError, FileError, FormatError, ShapeError, blaming, did_you_mean
+from caffelite.engine import Array, Blob, Shape
+from caffelite.errors import (
+    CaffeError,
+    DataError,
+    DefinitionError,
+    FileError,
+    FormatError,
+    ShapeError,
+    blaming,
+    did_you_mean,
+)
 from caffelite.extras import require
 from caffelite.files import StrPath, check_file, describe, replacing
 from caffelite.layers.base import Layer
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
 from caffelite.proto.caffe_pb2 import HDF5DataParameter, HDF5OutputParameter
+from caffelite.proto.hdf5 import H5PY_ERRORS
 
 
 class HDF5Data(PrefetchingLayer, type="HDF5Data", bottoms=0, tops=(1, None)):
@@ -56,7 +66,7 @@ class _RowFeed(Feed):
     def shapes(self) -> Sequence[Shape]:
         return [(self._param.batch_size, *shape) for shape in self._row_shapes]
 
-    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Floats]]:
+    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Array]]:
         size, filled = self._param.batch_size, 0
         batch = list(map(new_batch, self.shapes()))
         arrays: dict[str, list[NDArray[Any]]] = {}
@@ -96,7 +106,7 @@ class _RowFeed(Feed):
     def _datasets(self, file: Any) -> list[Any]:
         datasets = [file.get(name) for name in self._names]
         for name, dataset in zip(self._names, datasets, strict=True):
-            if not hasattr(dataset, "dtype"):
+            if not hasattr(dataset, "shape"):
                 raise DataError(f"there is no dataset '{name}' among {list(file)}.{did_you_mean(name, file)}")
             if dataset.dtype.kind not in "biuf" or not dataset.shape:
                 raise DataError(f"dataset '{name}' must be rows of numbers, not {dataset.dtype} {dataset.shape}")
@@ -160,7 +170,9 @@ def _opened(path: StrPath, mode: str, shown: StrPath | None = None) -> Iterator[
         try:
             with h5py.File(path, mode) as file:
                 yield file
-        except OSError as error:
-            if error.errno:
+        except CaffeError:
+            raise
+        except H5PY_ERRORS as error:
+            if isinstance(error, OSError) and error.errno:
                 raise FileError(f"could not use the file: {os.strerror(error.errno)}") from error
             raise FormatError(f"not a usable HDF5 file: {error}") from error

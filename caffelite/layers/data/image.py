@@ -8,9 +8,9 @@ from caffelite import rng
 from caffelite.data import DataTransformer, ListedImage, read_image, read_image_list, resize
 from caffelite.data.datum import Pixels
 from caffelite.data.order import numbered_batches
-from caffelite.data.transformer import Floats, Shape
 from caffelite.data.workers import on_all_cores
 from caffelite.device import Share
+from caffelite.engine import Array, Shape
 from caffelite.errors import DefinitionError, blaming
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
 from caffelite.proto.caffe_pb2 import ImageDataParameter
@@ -42,7 +42,7 @@ class _ImageFeed(Feed):
         (image,) = self._read(self._listed[:1])
         return (self._param.batch_size, *self._transformer.output_shape(image.shape)), self._label_shape
 
-    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Floats]]:
+    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Array]]:
         param, size = self._param, self._param.batch_size * share.solvers
         position = keys.skipped(param.rand_skip) + first * size
         order = numbered_batches(len(self._listed), size, position, keys.order if param.shuffle else None)

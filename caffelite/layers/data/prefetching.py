@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from caffelite import rng
 from caffelite.data import Prefetcher
-from caffelite.data.transformer import Floats, Shape
 from caffelite.device import Share
-from caffelite.engine import Blob
+from caffelite.engine import Array, Blob, Shape
 from caffelite.errors import DefinitionError, FormatError, warn
 from caffelite.layers.base import Layer
 
@@ -35,7 +34,7 @@ class Feed(ABC):
         """The shapes that the tops have until the first batch."""
 
     @abstractmethod
-    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Floats]]:
+    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Array]]:
         """New C-contiguous arrays for the tops, from batch number `first` on, decided by the arguments alone.
 
         The solvers' batches of one number together hold the next examples of the stream, which are dealt out in turn.

@@ -8,10 +8,11 @@ import numpy as np
 
 from caffelite import rng
 from caffelite.data import DataTransformer, decode_image, resize
-from caffelite.data.transformer import Floats, Shape, new_batch
+from caffelite.data.transformer import new_batch
 from caffelite.data.windows import Window, read_windows, spans
 from caffelite.data.workers import on_all_cores
 from caffelite.device import Share
+from caffelite.engine import Array, Shape
 from caffelite.engine.blob import checked_shape
 from caffelite.errors import DataError, DefinitionError, ShapeError, blaming, warn
 from caffelite.files import read_bytes
@@ -59,22 +60,22 @@ class _WindowFeed(Feed):
                 background.append(window._replace(label=0))
         wanted = int(np.float32(param.batch_size) * np.float32(param.fg_fraction))
         self._kinds = (background, param.batch_size - wanted), (foreground, wanted)
-        for name, (windows, share) in zip(("background", "foreground"), self._kinds, strict=True):
-            if share and not windows:
-                raise DataError(f"{param.source} has no {name} windows, but each batch needs {share}")
+        for name, (windows, needed) in zip(("background", "foreground"), self._kinds, strict=True):
+            if needed and not windows:
+                raise DataError(f"{param.source} has no {name} windows, but each batch needs {needed}")
 
     def shapes(self) -> Sequence[Shape]:
         return (self._param.batch_size, 3, self._crop, self._crop), (self._param.batch_size,)
 
-    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Floats]]:
+    def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Array]]:
         for number in count(first):
             random, batch = rng.generator(keys.transform, share.draw(number)), new_batch(self.shapes()[0])
-            windows = [kind[n] for kind, share in self._kinds for n in random.integers(len(kind), size=share)]
+            windows = [kind[n] for kind, needed in self._kinds for n in random.integers(len(kind), size=needed)]
             mirrored = random.integers(1 + self._mirror, size=len(windows)).astype(bool)
             on_all_cores(lambda job: self._warp(*job), list(zip(windows, mirrored, batch, strict=True)))
             yield batch, np.array([window.label for window in windows], np.float32)
 
-    def _warp(self, window: Window, mirror: bool, y: Floats) -> None:
+    def _warp(self, window: Window, mirror: bool, y: Array) -> None:
         param = self._param
         with blaming(f"{param.source}, line {window.line}"):
             content = self._read(param.root_folder + window.image)
@@ -88,7 +89,7 @@ class _WindowFeed(Feed):
         y[inside] = (warped[..., :: -1 if mirror else 1] - self._mean[inside]) * param.scale
 
 
-def _central(mean: Floats, crop: int) -> Floats:
+def _central(mean: Array, crop: int) -> Array:
     """The mean of a crop. Caffe takes the offset of both axes from the width."""
     offset = max(mean.shape[2] - crop, 0) // 2
     part = mean[:, offset : offset + crop, offset : offset + crop]
