@@ -28,9 +28,10 @@ def store(key: str, content: bytes) -> None:
 
     with suppress(OSError, RuntimeError):
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=directory(), delete=False) as draft:
-            draft.write(_seal(key, content) + content)
-        Path(draft.name).replace(directory() / key)
+        with tempfile.TemporaryDirectory(dir=directory()) as drafts:
+            (draft := Path(drafts, key)).touch(0o600)
+            draft.write_bytes(_seal(key, content) + content)
+            draft.replace(directory() / key)
 
 
 def _seal(key: str, content: bytes) -> bytes:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -33,7 +32,7 @@ class Task(NamedTuple):
     """Memory that belongs to the running thread, aligned to a cache line."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Launch:
     kernel: Callable[..., None]
     tasks: int
@@ -43,23 +42,18 @@ class Launch:
     standby: Launch | None = None
     """What other sizes would launch in its place. It is compiled now, so that they need not wait."""
 
-    @cached_property
-    def _parts(self) -> tuple[str, list[Runtime | Address]]:
-        passed: list[Runtime | Address] = []
-        return f"{self.kernel.__module__}.{self.kernel.__name__}({_describe(self.arguments, passed)})", passed
-
-    @property
-    def signature(self) -> str:
-        return self._parts[0]
+    def __post_init__(self) -> None:
+        self._passed: list[Runtime | Address] = []
+        self.signature = f"{self.kernel.__module__}.{self.kernel.__name__}({_describe(self.arguments, self._passed)})"
 
     @property
     def buffers(self) -> list[Hashable]:
-        return [leaf.buffer for leaf in self._parts[1] if isinstance(leaf, Address)]
+        return [leaf.buffer for leaf in self._passed if isinstance(leaf, Address)]
 
     def words(self, locate: Locator, target: Target) -> list[int]:
         """The run-time arguments, as the kernel reads them."""
         words: list[int] = []
-        for leaf in self._parts[1]:
+        for leaf in self._passed:
             if isinstance(leaf, Address):
                 base, offset = locate(leaf.buffer)
                 words += base, 4 * offset + leaf.offset * (leaf.element.size if leaf.element else target.float_size)

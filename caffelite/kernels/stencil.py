@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -65,7 +65,7 @@ def _cells(window: Window, outputs: int) -> list[int]:
     return sorted({o * window.stride + t * window.dilation for o in range(outputs) for t in range(window.size)})
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _patch(windows: tuple[Window, Window], height: int, width: int, sums: int) -> tuple[int, int]:
     """The patch that takes the fewest loads, which come from L2, and the least arithmetic."""
     (down, across), taps = windows, windows[0].size * windows[1].size

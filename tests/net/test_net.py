@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from caffelite import TEST, TRAIN, Layer, Net
 from caffelite.data import array_to_datum
 from caffelite.db import open_db
 from caffelite.errors import CaffeError, CaffeWarning, DataError, DefinitionError, FileError, ShapeError
+from caffelite.jit import launch
 from caffelite.layers import Elementwise, base
 from caffelite.proto import read_net
 from caffelite.testing import ELEMENTWISE, EXACT, WHOLE_NET, assert_close
@@ -475,6 +477,36 @@ class TestConcurrency:
         expected = net.forward(x=x)["pool"]
         net.forward(x=-x)
         on_both_sides_of_a_fork(lambda: assert_close(net.forward(x=x)["pool"], expected, EXACT))
+
+    def test_a_fork_does_not_inherit_another_threads_planning(self, monkeypatch):
+        describe, entered, forked = launch._describe, threading.Event(), threading.Event()
+
+        def stall(*arguments):
+            if not entered.is_set():
+                entered.set()
+                forked.wait()
+            return describe(*arguments)
+
+        def check():
+            assert gc.isenabled()
+            assert two_layers().forward(x=[[1, 1]])["y"] == 10
+
+        monkeypatch.setattr(launch, "_describe", stall)
+        child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(Net(CONVNET, TEST).forward)
+            entered.wait()
+            child.start()
+            forked.set()
+        child.join(60)
+        assert child.exitcode == 0
+
+    def test_spawned_workers_that_race_on_a_cold_cache_agree(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("CAFFELITE_CACHE", str(tmp_path / "cache"))
+        with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as workers:
+            results = [workers.submit(Net.forward, two_layers(), x=[[n, n]]) for n in range(3)]
+        assert [result.result()["y"].item() for result in results] == [0, 10, 20]
+        assert {path.stat().st_mode & 0o077 for path in tmp_path.glob("**/*")} == {0}
 
     def test_a_forked_child_reads_on_in_the_database(self, backend, tmp_path):
         with open_db(tmp_path / "db", "new", backend) as db, db.new_transaction() as transaction:

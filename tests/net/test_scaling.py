@@ -1,6 +1,7 @@
-"""Nets of very many layers, and nets that are too large for the memory."""
+"""Time and memory with very many layers, very many shapes, or too large a net."""
 
 import cProfile
+import gc
 import sys
 
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 
 import caffelite
 from caffelite import TEST, CaffeError, Net
-from caffelite.engine import memory
+from caffelite.engine import Tensor, memory
+from caffelite.jit import Routine
 from tests.net.definitions import FORCED, given, layer
 
 CONVOLUTION = "convolution_param { num_output: 2 kernel_size: 1 weight_filler { value: 0.1 } }"
@@ -51,6 +53,19 @@ def test_a_net_may_be_deeper_than_pythons_stack():
     x = np.arange(-18, 18).reshape(2, 2, 3, 3)
     assert np.array_equal(net.forward(x0=x)[f"x{depth}"], np.maximum(x, 0))
     assert np.array_equal(net.backward(**{f"x{depth}": np.ones(x.shape)})["x0"], x > 0)
+
+
+def test_ever_new_shapes_leave_nothing_behind():
+    net = Net(START + layer("y", "Convolution", "x0", more=CONVOLUTION), TEST)
+
+    def alive_after(widths):
+        for width in widths:
+            net.blobs["x0"].reshape(2, 2, 3, width)
+            net.forward()
+        gc.collect()
+        return sum(type(thing) in (Tensor, Routine, memory.Value) for thing in gc.get_objects())
+
+    assert alive_after(range(100, 200)) + 20 > alive_after(range(200, 300))
 
 
 def test_a_pass_that_runs_out_of_memory_names_its_largest_layer(monkeypatch):
