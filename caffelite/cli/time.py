@@ -53,9 +53,10 @@ def run(flags: Namespace) -> None:
     forward, backward = time_net(net, flags.iterations)
     passes = {"forward": forward, "backward": backward}
     logger.info("Average time per layer: ")
+    by_layer = {direction: timing.by_layer() for direction, timing in passes.items()}
     for layer in net.wiring.layers:
-        for direction, timing in passes.items():
-            logger.info(f"{layer.name:>10}\t{direction}: {1000 * timing.of(layer.name):g} ms.")
+        for direction, seconds in by_layer.items():
+            logger.info(f"{layer.name:>10}\t{direction}: {1000 * seconds[layer.name]:g} ms.")
     both = forward.seconds + backward.seconds
     logger.info(f"Average Forward pass: {1000 * forward.seconds:g} ms.")
     logger.info(f"Average Backward pass: {1000 * backward.seconds:g} ms.")

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from caffelite.caching import cached_property
 from caffelite.data.datum import Pixels, array_to_datum, decode_datum, parse_datum
 from caffelite.db import DB, Record, open_db, show_key
 from caffelite.db.index import KeyIndex

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from caffelite.data import writing
 from caffelite.datasets.output import check_distinct
 from caffelite.datasets.work import tracked
-from caffelite.errors import DefinitionError, ShapeError, did_you_mean
+from caffelite.errors import ShapeError
 from caffelite.files import StrPath
 
 if TYPE_CHECKING:
@@ -20,10 +20,8 @@ def extract_features(
 ) -> dict[Path, int]:
     """Run `batches` passes, store each item of the named blobs in that blob's database, and count the records."""
     check_distinct(list(databases.values()))
-    for name in databases:
-        if name not in net.blobs:
-            raise DefinitionError(f"The net has no blob {name!r}.{did_you_mean(name, net.blobs)}")
-        if not 1 <= len(shape := tuple(net.blobs[name].shape)) <= 4:
+    for name, blob in net._named(databases).items():
+        if not 1 <= len(shape := blob.shape) <= 4:
             raise ShapeError(f"Blob {name!r} has shape {shape}, but a Datum takes items of a blob with 1 to 4 axes")
     with ExitStack() as drafts:
         writers = {name: drafts.enter_context(writing(path, backend)) for name, path in databases.items()}

@@ -15,8 +15,9 @@ from caffelite.datasets.output import class_names
 from caffelite.datasets.work import in_parallel, tracked
 from caffelite.db import DB, Record, open_db, show_key
 from caffelite.errors import CaffeError, DataError, ShapeError, blaming
-from caffelite.files import StrPath, write_bytes
+from caffelite.files import StrPath
 from caffelite.log import logger
+from caffelite.proto import write_binary
 from caffelite.proto.caffe_pb2 import BlobProto, Datum
 
 
@@ -86,7 +87,7 @@ def compute_image_mean(
         channels, height, width = mean.shape
         blob = BlobProto(num=1, channels=channels, height=height, width=width, data=mean.ravel().tolist())
         logger.info(f"Write to {output}")
-        write_bytes(output, blob.SerializeToString())
+        write_binary(output, blob)
     logger.info(f"Number of channels: {len(mean)}")
     for channel, plane in enumerate(mean):
         logger.info(f"mean_value channel [{channel}]: {plane.mean(dtype=np.float64):g}")

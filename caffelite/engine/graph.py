@@ -42,15 +42,9 @@ class Check(NamedTuple):
 
 
 def layout_for(blob: Blob, shape: Shape) -> Layout:
-    return (
-        shape
-        if blob.channels_last
-        and not blob.data_storage.double
-        and len(shape) > 3
-        and shape[1] > 1
-        and prod(shape[2:]) > 1
-        else None
-    )
+    """Channels last, where the blob allows it and it is not the plain order anyway."""
+    differs = len(shape) > 3 and shape[1] > 1 and prod(shape[2:]) > 1
+    return shape if differs and blob.channels_last and not blob.data_storage.double else None
 
 
 class Graph:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import builtins
 import inspect
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, ClassVar, SupportsIndex
 
 from caffelite import device
+from caffelite.caching import cached_property
 from caffelite.engine import Blob
 from caffelite.errors import DefinitionError, did_you_mean, warn
 from caffelite.layers import discovery

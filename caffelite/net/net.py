@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from caffelite.caching import cached_property
 from caffelite.engine import Array, Blob, Workspace
 from caffelite.errors import DefinitionError, ShapeError, WeightsError, blaming
 from caffelite.files import StrPath

@@ -116,8 +116,7 @@ def apply_precision(wiring: Wiring, name: str, scales: Scales | None) -> None:
         for site in wiring.sites:
             with blaming(site.place):
                 for blob in [b for v in site.tops for b in (v.blob, v.kept) if b is not None] + list(site.layer.blobs):
-                    blob.data_storage.make_double()
-                    blob.diff_storage.make_double()
+                    blob.make_double()
     elif name in FLOATS:
         _check_layers(wiring, scales)
         round_with(wiring.sites, NarrowFloats(FLOATS[name], scales.in_float if scales else ()))
@@ -152,16 +151,15 @@ def round_with(sites: Sequence[Site], precision: Precision) -> list[str]:
     forms = {site: site.layer.narrows for site in sites if isinstance(site.layer, OpLayer) and site.layer.narrows}
     written = {top for site in forms for top in site.tops}
     readers = {bottom: site for site in sites for bottom in site.bottoms}
-
-    def into_losses(version: Version) -> bool:
-        reader = readers.get(version)
-        if reader is not None and reader.layer.type == "Split":
-            return all(map(into_losses, reader.tops))
-        return reader is not None and bool(reader.layer.is_loss or reader.layer.labels)
+    into_losses: set[Version] = set()
+    for site in reversed(sites):
+        splits_for_losses = site.layer.type == "Split" and into_losses.issuperset(site.tops)
+        if site.layer.is_loss or site.layer.labels or splits_for_losses:
+            into_losses.update(site.bottoms)
 
     def passes_through(version: Version) -> bool:
         fused = version in readers and forms.get(readers[version]) == "as an epilogue"
-        return version in written and (fused or (precision.spares_losses and into_losses(version)))
+        return version in written and (fused or (precision.spares_losses and version in into_losses))
 
     names, rounded = scale_names(sites), list[str]()
     for site in sites:

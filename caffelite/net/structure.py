@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from functools import cached_property
 
+from caffelite.caching import cached_property
 from caffelite.engine import Blob
 from caffelite.errors import DefinitionError, did_you_mean
 from caffelite.layers import Layer
@@ -102,7 +102,11 @@ class Structure:
         return self._ids(top.name for top in self.wiring.sites[layer].tops)
 
     def _ids(self, blobs: Iterable[str]) -> list[int]:
-        return list(map(self._blob_names.index, blobs))
+        return [self._blob_indices[name] for name in blobs]
+
+    @cached_property
+    def _blob_indices(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.blobs)}
 
     @cached_property
     def _indices(self) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """How long a net's forward and backward passes take, as a whole and step by step."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import NamedTuple
@@ -17,9 +18,13 @@ class Timing(NamedTuple):
     """The mean time of the whole pass."""
     steps: list[StepTime]
 
-    def of(self, layer: str) -> float:
-        """The time of the steps that are mainly this layer's. It is 0 for a layer that is fused into another."""
-        return sum(step.seconds for step in self.steps if step.parts[:1] == (layer,))
+    def by_layer(self) -> defaultdict[str, float]:
+        """The time of the steps that are mainly each layer's. It is 0 for a layer that is fused into another."""
+        seconds = defaultdict[str, float](float)
+        for step in self.steps:
+            for layer in step.parts[:1]:
+                seconds[layer] += step.seconds
+        return seconds
 
 
 def time_net(net: Net, iterations: int) -> tuple[Timing, Timing]:

@@ -20,7 +20,7 @@ from caffelite.log import logger
 from caffelite.net import Net, scores
 from caffelite.net.precision import TRAINABLE
 from caffelite.proto.caffe_pb2 import LayerState, SolverParameter
-from caffelite.solvers import rates, snapshots
+from caffelite.solvers import rates, report, snapshots
 from caffelite.solvers.checkpoint import Checkpoint
 from caffelite.solvers.definition import Source, build_nets, load_definition
 from caffelite.solvers.passes import Passes
@@ -88,7 +88,7 @@ class Solver:
         self._pace = math.inf  # the seconds that the last iteration took
         self._loss = 0.0  # summed over the batches of the iteration that is under way
         self._losses = deque[float](maxlen=param.average_loss)
-        self._displayed = self.iter, perf_counter()
+        self._display = report.Display(self.iter)
 
     def __repr__(self) -> str:
         return f"<{self.type} solver of {self.net.name!r} at iteration {self.iter} of {self.param.max_iter}>"
@@ -172,7 +172,7 @@ class Solver:
         logger.info(f"Learning Rate Policy: {param.lr_policy}")
         if resume_file:
             self.restore(resume_file)
-        self._displayed = self.iter, perf_counter()
+        self._display = report.Display(self.iter)
         self.step(param.max_iter - self.iter)
         if param.snapshot_after_train and not self._is_due(param.snapshot):
             self.snapshot()
@@ -201,8 +201,7 @@ class Solver:
             return {}
         if self.param.test_compute_loss:
             logger.info(f"Test loss: {loss:g}")
-        for index, line in enumerate(scores.describe(means, net.blob_loss_weights)):
-            logger.info(f"    Test net output #{index}: {line}")
+        report.outputs("Test", net, means)
         return means
 
     def test_all(self) -> None:
@@ -228,7 +227,7 @@ class Solver:
         with self.ranks.ending_together():
             snapshots.restore(self, path)
             self._gather_states()
-        self._displayed = self.iter, perf_counter()
+        self._display = report.Display(self.iter)
 
     def check(self) -> None:
         """Raise if the definition does not suit the rule."""
@@ -289,7 +288,7 @@ class Solver:
             self._passes.batch(first=first, last=last, fused=fused, debug=displays and param.debug_info)
         self._losses.append(self._loss / param.iter_size)
         if displays:
-            self._display()
+            self._display.show(self)
         if fused:
             return self._advance()
         for _, on_gradients_ready in self._callbacks:
@@ -298,18 +297,9 @@ class Solver:
 
     def _advance(self) -> None:
         """Log the update that was just made, and count it."""
-        param = self.param
-        if self._is_due(param.display):
-            logger.info(f"Iteration {self.iter}, lr = {self.lr:g}")
-        before, self.current_step = self.current_step, rates.steps_down(param, self.iter, self.current_step)
-        if self.current_step != before and param.lr_policy == "multistep":
-            logger.info(f"MultiStep Status: Iteration {self.iter}, step = {self.current_step}")
-        if 0 <= (limit := param.clip_gradients) < (norm := self._update.norm):
-            logger.info(
-                f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) "
-                f"by scale factor {limit / norm:g}"
-            )
-        self.iter += 1
+        steps_down = rates.steps_down(self.param, self.iter, self.current_step)
+        report.update(self, steps_down, self._update.norm, displayed=self._is_due(self.param.display))
+        self.iter, self.current_step = self.iter + 1, steps_down
 
     def _set_rate(self) -> None:
         self._update.rate.assign(self.rule_rate())
@@ -321,14 +311,6 @@ class Solver:
                 f"{place}: training diverged: the loss is {loss} at iteration {self.iter}. {_DIVERGENCE_ADVICE}"
             )
         self._loss += loss
-
-    def _display(self) -> None:
-        (then, start), now = self._displayed, perf_counter()
-        self._displayed = self.iter, now
-        speed = f"{(self.iter - then) / (now - start):g} iter/s, {now - start:g}s/{self.param.display} iters"
-        logger.info(f"Iteration {self.iter} ({speed}), loss = {self.loss:g}")
-        for index, line in enumerate(scores.describe(scores.outputs(self.net), self.net.blob_loss_weights)):
-            logger.info(f"    Train net output #{index}: {line}")
 
 
 def get_solver(source: Source, *, precision: str = "f32") -> Solver:

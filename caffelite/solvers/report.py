@@ -1,0 +1,43 @@
+"""The lines that Caffe logs as it trains. Users' scripts parse them."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from caffelite.log import logger
+from caffelite.net import Net, scores
+
+if TYPE_CHECKING:
+    from caffelite.solvers.solver import Solver
+
+
+class Display:
+    """The lines of a displayed iteration, with the speed since the one before or since this was made."""
+
+    def __init__(self, iteration: int) -> None:
+        self._last = iteration, perf_counter()
+
+    def show(self, solver: Solver) -> None:
+        (then, start), now = self._last, perf_counter()
+        self._last = solver.iter, now
+        speed = f"{(solver.iter - then) / (now - start):g} iter/s, {now - start:g}s/{solver.param.display} iters"
+        logger.info(f"Iteration {solver.iter} ({speed}), loss = {solver.loss:g}")
+        outputs("Train", solver.net, scores.outputs(solver.net))
+
+
+def outputs(phase: str, net: Net, values: scores.Scores) -> None:
+    for index, line in enumerate(scores.describe(values, net.blob_loss_weights)):
+        logger.info(f"    {phase} net output #{index}: {line}")
+
+
+def update(solver: Solver, steps_down: int, norm: float, *, displayed: bool) -> None:
+    """The lines of an update that is made, but not yet counted."""
+    if displayed:
+        logger.info(f"Iteration {solver.iter}, lr = {solver.lr:g}")
+    if steps_down != solver.current_step and solver.param.lr_policy == "multistep":
+        logger.info(f"MultiStep Status: Iteration {solver.iter}, step = {steps_down}")
+    if 0 <= (limit := solver.param.clip_gradients) < norm:
+        logger.info(
+            f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) by scale factor {limit / norm:g}"
+        )
