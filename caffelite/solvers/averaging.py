@@ -1,5 +1,6 @@
 """Averaging the ranks' gradients, in buckets that travel while the backward pass goes on."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -27,7 +28,17 @@ class Averaging:
         self._ranks = ranks
         self._courier = ThreadPoolExecutor(1, "caffelite-reduce")  # MPI moves data only while a thread is inside it
         self._sent: list[tuple[Blob, Future[Array]]] = []
+        self.begin()
         self.send, self.receive = Traced("send", "", self._send, self._sent.clear), Traced("receive", "", self._receive)
+
+    def begin(self) -> None:
+        self._due = deque(self._buckets)
+
+    def abandon(self) -> None:
+        """Send zeros for the buckets that have not left since `begin`, since the other ranks count on them."""
+        self._courier.submit(int).result()  # which comes after all that was posted
+        for bucket in list(self._due):
+            self._sum(np.zeros(bucket.count, np.float64 if bucket.data_storage.double else np.float32))
 
     def wait(self) -> None:
         for bucket, mean in self._sent:
@@ -44,6 +55,7 @@ class Averaging:
     def _sum(self, share: Array) -> Array:
         total = np.asarray(Memory.empty(share.nbytes // 4)).view(share.dtype)
         self._ranks.sum(share, total)
+        self._due.popleft()
         return total
 
     def _receive(self, graph: Graph) -> None:

@@ -18,6 +18,16 @@ class Passes:
         self._update_alone = net.runner.prepare([update])
         self._batches: dict[tuple[object, ...], Run] = {}
 
+    def begin(self) -> None:
+        """Start an iteration."""
+        if self._averaging:
+            self._averaging.begin()
+
+    def abandon(self) -> None:
+        """Leave the iteration wherever it is, and no other rank waiting."""
+        if self._averaging:
+            self._averaging.abandon()
+
     def update(self) -> None:
         self._runner.run(self._update_alone)
 

@@ -258,9 +258,10 @@ class Solver:
             self._abandonable = False
 
     def _try_to_iterate(self) -> bool:
-        """False if the iteration was given up, and undone. Ranks cannot agree on that: they quit, if in their first."""
-        start, alone = perf_counter(), self.ranks.count == 1
-        if self._pace < (_SLOW if alone else math.inf):
+        """False if any rank gave the iteration up. All have then undone it."""
+        start, abandoned = perf_counter(), False
+        self._passes.begin()
+        if not self.ranks.any(self._pace >= _SLOW):
             self._iterate()
         else:
             checkpoint = Checkpoint(self)
@@ -268,9 +269,13 @@ class Solver:
                 with self._open_to_interrupts():
                     self._iterate()
             except KeyboardInterrupt:
-                checkpoint.restore()
-                if not (self._wants_stop and alone):
+                if not self._wants_stop:
+                    checkpoint.restore()
                     raise
+                self._passes.abandon()
+                abandoned = True
+            if self.ranks.any(abandoned):
+                checkpoint.restore()
                 return False
         self._pace = perf_counter() - start
         return True

@@ -160,6 +160,23 @@ def test_ctrl_c_stops_all_ranks_with_one_snapshot():
     assert len(list(Path().glob("*.solverstate"))) == 1
 
 
+def test_an_interrupt_of_one_rank_undoes_a_slow_iteration_in_all():
+    define("max_iter: 6 random_seed: 1")
+    script("""
+import signal
+from caffelite.solvers import signals, solver as loop
+loop._SLOW = 0
+straight, stopped = solvers = [caffe.get_solver("solver.prototxt") for _ in range(2)]
+for s in solvers:
+    s.net.after_forward(lambda _, s=s: rank and s is stopped and s.iter == 3 and signal.raise_signal(signal.SIGINT))
+straight.step(3)
+with signals.obeying_signals(stopped, SIGINT="stop"):
+    stopped.solve()
+assert (stopped.iter, stopped.net.to_proto()) == (3, straight.net.to_proto())
+""")
+    assert Path("solver_iter_3.solverstate").exists()
+
+
 def test_one_ranks_requests_bind_all():
     define("max_iter: 100")
     script("""
