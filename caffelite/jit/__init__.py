@@ -1,6 +1,6 @@
 """Python functions traced to vector code, compiled by LLVM and run on all cores. Nothing here knows of neural nets."""
 
-from caffelite.jit.control import Span, Var, grid, loop, sweep, when
+from caffelite.jit.control import Span, Var, grid, loop, set_bits, sweep, when
 from caffelite.jit.launch import Launch, Runtime, Task
 from caffelite.jit.routine import Routine
 from caffelite.jit.scalars import Bool, Index, Int, Pointer, least, unravel
@@ -25,6 +25,6 @@ from caffelite.jit.words import Words
 __all__ = [
     "Address", "Bits", "Bool", "Bundle", "Index", "Int", "Lanes", "Launch", "Mask", "Pointer", "Real", "Routine",
     "Runtime", "Span", "Target", "Task", "Var", "Vec", "View", "Words", "across_lanes", "available_targets",
-    "current_target", "fma", "grid", "lane_count", "least", "loop", "maximum", "minimum", "sweep", "team", "totals",
-    "transposed", "unravel", "using", "vectors", "when",
+    "current_target", "fma", "grid", "lane_count", "least", "loop", "maximum", "minimum", "set_bits", "sweep", "team",
+    "totals", "transposed", "unravel", "using", "vectors", "when",
 ]  # fmt: skip

@@ -67,6 +67,16 @@ def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[I
         go_on_if(index + step < stop)
 
 
+def set_bits(word: Int) -> Iterator[Int]:
+    """Loop over the positions of a word's ones, from the lowest up."""
+    rest = Var(word)
+    with when(~word.equals(0)), repeating() as go_on_if:
+        bits = rest.value
+        yield Int(code().compute(code().intrinsic("cttz.i64", "i64", bits, "i1 true")))
+        rest.value = bits & (bits - 1)
+        go_on_if(~rest.value.equals(0))
+
+
 def sweep(spans: Sequence[Span]) -> Iterator[tuple[Index, ...]]:
     """Nested loops, each from a span's start to its stop."""
     if not spans:

@@ -71,6 +71,7 @@ class Int(Traced):
     __sub__ = _operator("sub", neutral=0)
     __mul__ = __rmul__ = _operator("mul", neutral=1)
     __floordiv__ = _operator("udiv", neutral=1)
+    __and__ = _operator("and")
     __mod__ = _operator("urem")
     __lt__ = _comparison("slt")
     __le__ = _comparison("sle")

@@ -45,15 +45,23 @@ class Mask(_Vector):
     elements = "i1", "i1"
 
     @staticmethod
+    def of(condition: Bool) -> Mask:
+        return Mask(Mask._splat(condition.name))
+
+    @staticmethod
     def first(count: Index) -> Mask:
         return Bits.lane_numbers().less_than(Bits.of(count))
 
     def __and__(self, other: Mask) -> Mask:
         return self._binary("and", other)
 
-    def any(self) -> Bool:
+    def as_word(self) -> Int:
+        """A bit for each lane, from the lowest up."""
         bits = code().compute(f"bitcast {self} to i{lane_count()}")
-        return Bool(code().compute(f"icmp ne i{lane_count()} {bits}, 0"))
+        return Int(code().compute(f"zext i{lane_count()} {bits} to i64"))
+
+    def any(self) -> Bool:
+        return ~self.as_word().equals(0)
 
     def select(self, yes: Real, no: Real) -> Vec:
         return Vec(code().compute(f"select {self}, {Vec.of(yes)}, {Vec.of(no)}"))

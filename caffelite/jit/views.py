@@ -131,9 +131,9 @@ class View(Bundle):
             name, where = self._masked("store", "scatter", lanes)
             code().do(code().intrinsic(name, "void", raw, where, "i32 1", lanes.mask))
 
-    def prefetch(self) -> None:
-        """Ask for the first element's cache line to be brought into L2. Any address is allowed."""
-        code().do(code().intrinsic("prefetch.p0", "void", self.pointer, "i32 0", "i32 2", "i32 1"))
+    def prefetch(self, *, nearest: bool = False) -> None:
+        """Ask for the first element's cache line to be brought into L2, or L1. Any address is allowed."""
+        code().do(code().intrinsic("prefetch.p0", "void", self.pointer, "i32 0", f"i32 {2 + nearest}", "i32 1"))
 
     @property
     def _stored(self) -> str:

@@ -33,6 +33,8 @@ class Work(NamedTuple):
     """Floats of a tile, which a task returns to for every panel."""
     weights: int
     """Floats of a panel."""
+    warming: float = 0.0
+    """Cycles for a panel before its first tile."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,10 @@ def _cycles(work: Work, parts: int, blocks: int, threads: int) -> float:
     height, panels = (ceil_div(n, k) if uneven else n / k for n, k in ((work.tiles, blocks), (work.panels, parts)))
     held, weights = height * work.held, panels * work.weights
     spilled = weights * (held + weights > L2_FLOATS) + held * (parts > 1) + held * panels * (held > 0.75 * L2_FLOATS)
-    traffic, preparation = spilled / _FLOATS_PER_CYCLE_FROM_L3, height * work.preparation + _TASK_CYCLES
+    traffic, preparation = (
+        spilled / _FLOATS_PER_CYCLE_FROM_L3,
+        height * work.preparation + panels * work.warming + _TASK_CYCLES,
+    )
     usual = preparation + max(height * panels * work.product, traffic) + 0.2 * traffic
     first = max(usual, preparation + weights / _FLOATS_PER_CYCLE_FROM_MEMORY)
     firsts = ceil_div(rounds, blocks)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from caffelite.jit import Bundle, Index, Lanes, Vec, View, elementary, simd
+from caffelite.jit import Bundle, Index, Lanes, Vec, View, elementary, lane_count, simd
 from caffelite.jit.elements import ELEMENTS
 from caffelite.kernels.region import Region
 
@@ -94,3 +95,8 @@ class Fusion(Bundle, Generic[A]):
         """Evaluate and store."""
         for result, value in zip(self.results, self.evaluate(lanes, *given), strict=True):
             result.store(lanes, value)
+
+    def finish_run(self: Fusion[View], start: Index, given: Sequence[Vec], end: Index | None) -> None:
+        """For neighbouring vectors. `end` is where the axis ends, if they may reach beyond it."""
+        for n, value in zip(count(0, lane_count()), given):
+            self.shifted(start).finish(Lanes(n, None if end is None else end - start - n), value)

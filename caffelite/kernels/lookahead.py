@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from caffelite.jit import Index, Int, Var, Vec, View, least
+from caffelite.jit import Index, Int, Var, Vec, View, least, loop
 from caffelite.kernels.blocks import ceil_div
 
 CACHE_LINE = 16
@@ -10,6 +10,12 @@ CACHE_LINE = 16
 
 Lookahead = Callable[[int], None]
 """It is told each time that the product has gone so many steps deeper."""
+
+
+def prefetch(row: View, length: Index, *, nearest: bool = False) -> None:
+    """A few lines at once."""
+    for start in range(0, length, CACHE_LINE) if isinstance(length, int) else loop(0, length, CACHE_LINE):
+        row[start].prefetch(nearest=nearest)
 
 
 def streaming(start: View, floats: Index, lines: int) -> Lookahead:

@@ -18,7 +18,6 @@ from caffelite.jit import (
     Launch,
     Target,
     Task,
-    Vec,
     View,
     grid,
     lane_count,
@@ -160,7 +159,7 @@ def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> N
                 sums = multiply(_rows(s, a, number, row_shape), b[panel], tile.vectors, s.unroll, lookaheads, s.packed)
             destinations = zip(*(_rows(s, view, number, row_shape) for view in out.arrays), strict=True)
             for views, totals in zip(destinations, sums, strict=True):
-                _finish(out.holding(views), totals, panel * width, columns if s.ragged else None)
+                out.holding(views).finish_run(panel * width, totals, columns if s.ragged else None)
 
 
 def _rows(s: _Schedule, view: View, number: Index, shape: Sequence[Index]) -> list[View]:
@@ -203,10 +202,3 @@ def _gathered(rows: Sequence[View], staged: View) -> Sequence[View]:
                 runs = replace(staged[r], shape=row.shape, strides=tuple(strides))
                 runs[at].store(Lanes(lanes.start), row[at].load(lanes))
     return [staged[r] for r in range(len(rows))]
-
-
-def _finish(out: Fusion[View], sums: Sequence[Vec], column: Index, columns: Index | None) -> None:
-    out = out.shifted(column)
-    for v, total in enumerate(sums):
-        start = v * lane_count()
-        out.finish(Lanes(start, None if columns is None else columns - column - start), total)

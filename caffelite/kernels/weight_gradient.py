@@ -24,14 +24,13 @@ from caffelite.jit import (
     Task,
     Var,
     View,
-    lane_count,
     least,
     loop,
     unravel,
 )
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS
-from caffelite.kernels.lookahead import CACHE_LINE, Lookahead, covering
+from caffelite.kernels.lookahead import Lookahead, covering, prefetch
 from caffelite.kernels.paired import COLUMN_NOTES, ROW_NOTES, balance_columns, multiply_paired
 from caffelite.kernels.patches import (
     LEAD,
@@ -208,15 +207,14 @@ def _add_products(
     tile: Tile, left: View, panel: View, sums: View, started: Bool, ahead: Callable[[], list[Lookahead]]
 ) -> None:
     """sums += left.T @ panel, where the sums count as zero until they have been `started`."""
-    (depth, channels), keep = left.shape, Mask.first(started.select(Int.of(lane_count()), Int.of(0)))
+    (depth, channels), keep = left.shape, Mask.of(started)
     assert isinstance(channels, int)
     whole = channels - channels % tile.rows
     for start, stop, height in (0, whole, tile.rows), (whole, channels, channels - whole or 1):
         for top in loop(start, stop, height):
             mine = [sums.shifted(top)[r] for r in range(height)]
             for row in mine:
-                for column in range(0, tile.width, CACHE_LINE):
-                    row[column].prefetch()
+                prefetch(row, tile.width, nearest=True)
             rows, notes = left.shifted(0, top).transposed(1, 0), left.shifted(depth, top)
             if tile.paired:
                 products = multiply_paired(rows, notes, panel, tile._replace(rows=height), ahead())

@@ -1,6 +1,7 @@
 """Convolution and pooling, forward and backward, against loops over the taps."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -90,7 +91,7 @@ def test_winograd_with_partial_patches_ragged_channels_groups_and_an_epilogue(do
     random = np.random.default_rng(0)
     op = Convolution((Window(down[1], pad=down[1] // 2), Window(across[1])), (13, 11), groups=2)
     problem = Problem(Filtering(*down), Filtering(*across), (3, 13, 11), 2, 21, 70, paired=down[0] == 4)
-    monkeypatch.setattr(convolution, "_winograd_problem", lambda *_: problem)
+    monkeypatch.setattr(convolution, "_winograd_ways", lambda *_: [(0, partial(convolution._winograd, problem))])
     x = random.standard_normal((3, 42, 13, 10 + across[1]))
     w, residual = random.standard_normal((140, 21, down[1], across[1])), random.standard_normal((3, 140, 13, 11))
     y = evaluate(lambda x, w, r: maximum(affine(op(x, w), 2, 1) + r, 0), x, w, residual, channels_last=True)
@@ -126,7 +127,7 @@ def test_a_stride_is_folded_into_the_channels(size, stride, pad, groups):
     space = tuple((n + 2 * pad - size) // stride + 1 for n in x.shape[2:])
     op = Convolution((Window(size, stride, pad=pad),) * 2, space, groups)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convolution, "_direct_cycles", lambda *_: {False: np.inf})
+        patch.setattr(convolution, "_direct_ways", lambda *_: [])
         assert any("winograd" in step for step in steps(op, x, w, learned=(1,)))
         dy = random.standard_normal((2, 128, *space))
         y, _, dw = naive_convolution(op, dy, x, w)

@@ -1,10 +1,12 @@
 """Choosing an algorithm for each convolution."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
 from math import prod
+from operator import itemgetter
 
+from caffelite.engine.cpu.density import density
 from caffelite.engine.cpu.folding import folded, folding_cycles, unstrided, winograd_problems
 from caffelite.engine.cpu.packing import (
     NARROW,
@@ -19,7 +21,7 @@ from caffelite.engine.cpu.packing import (
     transformed,
     windows_of,
 )
-from caffelite.engine.cpu.primitives import SparseProduct, Stencil, Winograd
+from caffelite.engine.cpu.primitives import FewRowProduct, SkippingProduct, Stencil, Winograd
 from caffelite.engine.ops.convolution import Convolution
 from caffelite.engine.ops.leaves import full
 from caffelite.engine.ops.narrowing import in_type_of_input, widened
@@ -28,11 +30,12 @@ from caffelite.engine.ops.views import pad
 from caffelite.engine.tensor import Shape, Tensor, channels_last
 from caffelite.jit import current_target
 from caffelite.jit.elements import BF16, BIASED8, UINT8
-from caffelite.kernels import sparse
+from caffelite.kernels import few_rows
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Work, best_cut
 from caffelite.kernels.product import product_work
 from caffelite.kernels.reductions import FOLDS
+from caffelite.kernels.skipping import choose_chunk, skipping_work
 from caffelite.kernels.stencil import MOST_TAPS
 from caffelite.kernels.tile import choose_tile
 from caffelite.kernels.window import Window
@@ -41,6 +44,9 @@ from caffelite.kernels.winograd import Problem
 _NOMINAL_THREADS = 2
 """Algorithms round differently, so their choice must not depend on the real number of threads."""
 _PACKING_CYCLES, _BALANCING_CYCLES = 0.1, 0.25  # for each float of the packed weights
+
+Way = tuple[float, Callable[[Convolution, Tensor, Tensor], Tensor]]
+"""An algorithm: the cycles that it is expected to take, and what lowers a convolution to it."""
 
 learning: ContextVar[bool] = ContextVar("learning", default=False)
 """Whether the weights change from pass to pass, so that the cost of packing them counts."""
@@ -58,31 +64,55 @@ def _convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
         kernel = dense(widened(weights).reshape(outputs, *taps).transpose(1, 2, 0))
         return over_channels("sum", x, op.windows, op.space, kernel)
     streams = not taps and op.groups == 1 and weights.count > 8 * L2_FLOATS and not learning.get()
-    if streams and x.shape[0] <= sparse.MOST_ROWS:
-        width = sparse.sparse_width(outputs, weights.element.size if weights.element else 4)
+    if streams and x.shape[0] <= few_rows.MOST_ROWS:
+        width = few_rows.panel_width(outputs, weights.element.size if weights.element else 4)
         panels = as_panels(weights.transpose(1, 0), 0, width)
-        return SparseProduct(outputs)(x, panels.reshape(*panels.shape[1:]))
+        return FewRowProduct(outputs)(x, panels.reshape(*panels.shape[1:]))
 
-    rows, columns, group = prod(_assumed_shape(op, x)), outputs // op.groups, _dot_group(op, x, weights)
-    run = ceil_div(channels, group) if x.shape[1] >= NARROW or not taps or group > 1 else taps[-1]
-    direct = _direct_cycles(op.groups, rows, ceil_div(channels, group) * prod(taps), run, columns)
-    if group > 1 or (x.element and x.element.limits):
-        direct.pop(True, None)
     # Only with bf16 may another way of rounding stand in: the other types are there to show what a device would get.
     free = x.element in (None, BF16) and not current_target().double
-    if free and (problem := _winograd_problem(op, x, weights, min(direct.values()))):
-        return _winograd(problem, op, x, weights)
-    if group > 1:
-        return _dotted(op, x, weights, group)
-    return _direct(op, x, widened(weights), paired=min(direct, key=direct.__getitem__))
+    ways = [*_direct_ways(op, x, weights), *_skipping_ways(op, x, weights)]
+    if free:
+        ways += _winograd_ways(op, x, weights)
+    return min(ways, key=itemgetter(0))[1](op, x, weights)
 
 
-def _direct(op: Convolution, x: Tensor, weights: Tensor, paired: bool) -> Tensor:
+def _direct_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
+    (outputs, channels, *taps), group, target = weights.shape, _dot_group(op, x, weights), current_target()
+    rows, depth, columns = prod(_assumed_shape(op, x)), ceil_div(channels, group) * prod(taps), outputs // op.groups
+    run = ceil_div(channels, group) if x.shape[1] >= NARROW or not taps or group > 1 else taps[-1]
+    for paired in (False,) if group > 1 or (x.element and x.element.limits) else pairings(depth):
+        work = product_work(op.groups, rows, depth, run, columns, choose_tile(rows, depth, columns, paired, target))
+        yield _cycles(work, paired), partial(_dotted, group) if group > 1 else partial(_direct, paired)
+
+
+def _skipping_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
+    (outputs, run, *taps), rows = weights.shape, prod(_assumed_shape(op, x))
+    if not x.element and run >= SHALLOW and (share := density(x)) < 1:
+        work = skipping_work(op.groups, rows, run * prod(taps), run, outputs // op.groups, share, current_target())
+        yield _cycles(work, paired=False), _skipping
+
+
+def _winograd_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
+    outputs, channels, *_ = weights.shape
+    for problem in winograd_problems(op.windows, _assumed_shape(op, x), op.groups, channels, outputs // op.groups):
+        cycles = _cycles(problem.work(current_target()), problem.paired) + folding_cycles(op.windows, problem)
+        yield cycles, partial(_winograd, problem._replace(shape=(x.shape[0], *op.space)))
+
+
+def _direct(paired: bool, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     x = x if paired else widened(x)  # a paired product widens its rows as it balances them
     if x.shape[1] >= NARROW and x.order != channels_last(x.ndim):
         x = pixelwise(x)
     patches, depth = windows_of(x, op.windows, op.space, op.groups)
-    return contract(*_operands(op, patches, weights, depth), batch_rank=1, paired=paired)
+    return contract(*_operands(op, patches, widened(weights), depth), batch_rank=1, paired=paired)
+
+
+def _skipping(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    patches, depth = windows_of(pixelwise(x), op.windows, op.space, op.groups)
+    a, b = _operands(op, patches, weights, depth)
+    panels = as_panels(b, 1, choose_chunk(*b.shape[-2:], current_target()).width)
+    return SkippingProduct(1, len(depth), b.shape[-1], paired=False, density=density(x))(a, panels)
 
 
 def _operands(op: Convolution, patches: Tensor, weights: Tensor, depth: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -101,7 +131,7 @@ def _dot_group(op: Convolution, x: Tensor, weights: Tensor) -> int:
     return group if weights.shape[1] % group == 0 or worth_padding else 1
 
 
-def _dotted(op: Convolution, x: Tensor, weights: Tensor, group: int) -> Tensor:
+def _dotted(group: int, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     channels = ceil_div(weights.shape[1], group) * group
     x, weights = pixelwise(pad(x, 1, [0], [channels * op.groups])), pad(weights, 1, [0], [channels])
     patches, _ = windows_of(x, op.windows, op.space, op.groups)
@@ -131,22 +161,6 @@ def _assumed_shape(op: Convolution, x: Tensor) -> Shape:
 def _cycles(work: Work, paired: bool) -> float:
     packing = work.batches * work.panels * work.weights * (_PACKING_CYCLES + paired * _BALANCING_CYCLES)
     return best_cut(work, _NOMINAL_THREADS)[0] + packing * learning.get()
-
-
-def _direct_cycles(batches: int, rows: int, depth: int, run: int, columns: int) -> dict[bool, float]:
-    """The cost of a product, unpaired and perhaps paired."""
-    target = current_target()
-    tiles = [choose_tile(rows, depth, columns, paired, target) for paired in pairings(depth)]
-    return {tile.paired: _cycles(product_work(batches, rows, depth, run, columns, tile), tile.paired) for tile in tiles}
-
-
-def _winograd_problem(op: Convolution, x: Tensor, weights: Tensor, to_beat: float) -> Problem | None:
-    """The Winograd algorithm that the cost model expects to be fastest, if it takes fewer cycles than `to_beat`."""
-    outputs, channels, *_ = weights.shape
-    problems = winograd_problems(op.windows, _assumed_shape(op, x), op.groups, channels, outputs // op.groups)
-    costs = {p: _cycles(p.work(current_target()), p.paired) + folding_cycles(op.windows, p) for p in problems}
-    best = min((problem for problem in problems if costs[problem] < to_beat), key=costs.__getitem__, default=None)
-    return best and best._replace(shape=(x.shape[0], *op.space))
 
 
 def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:

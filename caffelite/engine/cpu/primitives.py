@@ -7,6 +7,7 @@ from math import prod
 from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last, plain
 from caffelite.jit import Launch, Target
 from caffelite.jit.elements import Element
+from caffelite.kernels.few_rows import few_row_product
 from caffelite.kernels.filters import transform_filters
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.neighbours import neighbour_sums
@@ -14,7 +15,7 @@ from caffelite.kernels.paired import COLUMN_NOTES
 from caffelite.kernels.patches import Filterings
 from caffelite.kernels.product import product
 from caffelite.kernels.region import Region
-from caffelite.kernels.sparse import sparse_product
+from caffelite.kernels.skipping import skipping_product
 from caffelite.kernels.stencil import stencil, stencil_gradient
 from caffelite.kernels.unpool import unpool
 from caffelite.kernels.weight_gradient import weight_gradient
@@ -73,12 +74,27 @@ class Product(Kernel):
         rows, batch = len(out.results[0].shape) - 1, a.shape[: self.batch_rank]
         axes = *range(rows, rows + len(batch)), *range(rows), rows + len(batch)
         out = out.each(lambda region: region.split(rows, (*batch, self.columns)).transposed(axes))
+        return self.multiply(a, panels, out, target)
+
+    def multiply(self, a: Region, panels: Region, out: Fusion[Region], target: Target) -> Launch:
         return product(a, panels, out, self.batch_rank, self.paired, target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         if element := y.inputs[1].element:
             return f"{element.name} product", y.count * y.inputs[1].shape[2] * 4 // element.size
         return "paired " * self.paired + "product", y.count * prod(y.inputs[0].shape[-self.depth_rank :])
+
+
+@dataclass(frozen=True)
+class SkippingProduct(Product):
+    density: float
+    """The share of the rows' elements that are expected not to be zero."""
+
+    def multiply(self, a: Region, panels: Region, out: Fusion[Region], target: Target) -> Launch:
+        return skipping_product(a, panels, out, self.density, target)
+
+    def describe(self, y: Tensor) -> tuple[str, int]:
+        return "skipping product", super().describe(y)[1]
 
 
 @dataclass(frozen=True)
@@ -140,7 +156,7 @@ class Neighbours(Kernel):
 
 
 @dataclass(frozen=True)
-class SparseProduct(Kernel):
+class FewRowProduct(Kernel):
     """A few rows (row, depth) times panels (panel, depth, width)."""
 
     columns: int
@@ -150,10 +166,10 @@ class SparseProduct(Kernel):
 
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
         a, panels = inputs
-        return sparse_product(a, panels, out, target)
+        return few_row_product(a, panels, out, target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
-        return "sparse product", y.count * y.inputs[0].shape[1]
+        return "few-row product", y.count * y.inputs[0].shape[1]
 
 
 class WholeKernel(Kernel):

@@ -14,20 +14,20 @@ MOST_ROWS = 4
 _WIDEST = 2048  # bytes: memory delivers scattered pieces much shorter than this at half its speed
 
 
-def sparse_width(columns: int, size: int) -> int:
+def panel_width(columns: int, size: int) -> int:
     """For weights of `size` bytes."""
     return ceil_div(columns, max(2, ceil_div(columns * size, _WIDEST)) * CACHE_LINE) * CACHE_LINE
 
 
-def sparse_product(a: Region, panels: Region, out: Fusion[Region], target: Target) -> Launch:
+def few_row_product(a: Region, panels: Region, out: Fusion[Region], target: Target) -> Launch:
     """out[row, column] = the sum over depth of a[row, depth] * b[depth, column], with b as (panel, depth, width)."""
     (rows, depth), (count, _, width) = a.shape, panels.shape
     abreast = min(8, (target.registers - 4) // rows)
     arguments = rows, abreast, a.view(), panels.view(), out.each(Region.view), Runtime(width)
-    return Launch(_sparse_product, count, arguments, scratch=rows * width + 2 * (depth + 1))
+    return Launch(_few_row_product, count, arguments, scratch=rows * width + 2 * (depth + 1))
 
 
-def _sparse_product(task: Task, rows: int, abreast: int, a: View, b: View, out: Fusion[View], width: Int) -> None:
+def _few_row_product(task: Task, rows: int, abreast: int, a: View, b: View, out: Fusion[View], width: Int) -> None:
     """The sums stay in the first cache, while several rows of weights stream in `abreast`."""
     sums, panel = View(task.scratch, (rows, width), (width, 1)), b[task.number]
     steps, count = Words(sums[rows].pointer), Var(Int.of(0))
