@@ -39,20 +39,24 @@ def unstrided(x: Tensor, windows: Sequence[Window], problem: Problem) -> tuple[T
 
 
 def folded(x: Tensor, windows: Sequence[Window], before: Sequence[int], sizes: Sequence[int]) -> Tensor:
-    """Images or filters with that padding `before` them, as this many blocks."""
+    """Images or filters with that padding `before` them, as this many blocks.
+
+    A block's channels are (column, row, channel), which is a quick copy from planes and from pixels alike.
+    """
     if _phases(windows) == 1:
         return x
     (a, b), (height, width), (images, channels) = (window.stride for window in windows), sizes, x.shape[:2]
     blocks = pad(x, 2, before, [height * a, width * b]).reshape(images, channels, height, a, width, b)
-    pixels = dense(blocks.transpose(0, 2, 4, 1, 3, 5)).reshape(images, height, width, channels * a * b)
+    pixels = dense(blocks.transpose(0, 2, 4, 5, 3, 1)).reshape(images, height, width, channels * a * b)
     return pixelwise(pixels.transpose(0, 3, 1, 2))
 
 
 def unfolded(filters: Tensor, windows: Sequence[Window]) -> Tensor:
     """The filters that `folded` would make these of."""
     (outputs, channels, height, width), (down, across) = filters.shape, windows
-    blocks = filters.reshape(outputs, channels // _phases(windows), down.stride, across.stride, height, width)
-    whole = blocks.transpose(0, 1, 4, 2, 5, 3).reshape(*blocks.shape[:2], height * down.stride, width * across.stride)
+    blocks = filters.reshape(outputs, across.stride, down.stride, channels // _phases(windows), height, width)
+    blocks = blocks.transpose(0, 3, 4, 2, 5, 1)
+    whole = blocks.reshape(*blocks.shape[:2], height * down.stride, width * across.stride)
     return dense(whole[:, :, : down.size, : across.size])
 
 
