@@ -35,19 +35,22 @@ def unstrided(x: Tensor, windows: Sequence[Window], problem: Problem) -> tuple[T
     pads, (_, height, width) = (windows[0].pad, windows[1].pad), problem.shape
     if _phases(windows) == 1:
         return pixelwise(x), pads
-    return folded(x, windows, pads, (height + problem.down.taps - 1, width + problem.across.taps - 1)), (0, 0)
+    sizes = height + problem.down.taps - 1, width + problem.across.taps - 1
+    return folded(x, windows, pads, sizes, problem.groups), (0, 0)
 
 
-def folded(x: Tensor, windows: Sequence[Window], before: Sequence[int], sizes: Sequence[int]) -> Tensor:
+def folded(
+    x: Tensor, windows: Sequence[Window], before: Sequence[int], sizes: Sequence[int], groups: int = 1
+) -> Tensor:
     """Images or filters with that padding `before` them, as this many blocks.
 
-    A block's channels are (column, row, channel), which is a quick copy from planes and from pixels alike.
+    A block's channels are (group, column, row, channel), which is a quick copy from planes and from pixels alike.
     """
     if _phases(windows) == 1:
         return x
     (a, b), (height, width), (images, channels) = (window.stride for window in windows), sizes, x.shape[:2]
-    blocks = pad(x, 2, before, [height * a, width * b]).reshape(images, channels, height, a, width, b)
-    pixels = dense(blocks.transpose(0, 2, 4, 5, 3, 1)).reshape(images, height, width, channels * a * b)
+    blocks = pad(x, 2, before, [height * a, width * b]).reshape(images, groups, channels // groups, height, a, width, b)
+    pixels = dense(blocks.transpose(0, 3, 5, 1, 6, 4, 2)).reshape(images, height, width, channels * a * b)
     return pixelwise(pixels.transpose(0, 3, 1, 2))
 
 
