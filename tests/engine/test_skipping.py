@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from caffelite.engine import Convolution, Pool, Window, concatenate, linear, maximum, minimum
+from caffelite.engine import Convolution, Pool, Window, concatenate, linear, maximum, minimum, where
 from caffelite.engine.cpu import convolution
 from tests.engine.running import assert_near, evaluate, steps
 from tests.engine.test_windows import naive_convolution
@@ -53,6 +53,7 @@ BEFORE = {
     "a ReLU": (lambda x: maximum(x, 0), True),
     "a ReLU6": (lambda x: minimum(maximum(x, 0), 6), True),
     "joined ReLUs": (lambda x: concatenate([maximum(x[:, :100], 0), maximum(-x[:, 100:], 0)], 1), True),
+    "a mask": (lambda x: where(x > 1, x, 0), True),
     "nothing": (lambda x: x, False),
     "a floor": (lambda x: maximum(x, -1), False),
     "an average": (lambda x: Pool(True, (Window(3, pad=1),) * 2, (14, 14), (1, 1))(maximum(x, 0)), False),

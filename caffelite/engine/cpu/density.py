@@ -23,6 +23,8 @@ def density(x: Tensor, reach: int = _FARTHEST) -> float:
             return _RECTIFIED_SUM if x.inputs[0].op == Pointwise("add") else _RECTIFIED
         case Pointwise(function="minimum") | Copy() | ViewOp():
             return density(x.inputs[0], reach - 1)
+        case Pointwise(function="where") if x.inputs[2] is full((), 0):  # a rectifier's gradient, or Dropout
+            return _RECTIFIED * density(x.inputs[1], reach - 1)
         case Stencil(fold="max"):
             return (1 + density(x.inputs[0], reach - 1)) / 2
         case Assemble():
