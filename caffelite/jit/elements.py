@@ -86,12 +86,10 @@ def dot(element: Element, x: Vec, w: Vec, total: Vec) -> Vec:
 
     For bytes, x is unsigned, w is signed, and the bits of the total are an integer's. See `Target.dots`.
     """
-    n, bits = lane_count(), code().target.bits
-    narrow = f"<{4 * n // element.size} x {_LLVM.get(element.name, element.type)}>"
-    x_side, w_side = (f"{narrow} {code().compute(f'bitcast {side} to {narrow}')}" for side in (x, w))
+    bits = code().target.bits
     if element == BF16:
-        return Vec(
-            code().compute(code().intrinsic(f"x86.avx512bf16.dpbf16ps.{bits}", total.type, total, x_side, w_side))
-        )
-    call = code().intrinsic(f"x86.avx512.vpdpbusd.{bits}", total.bits().type, total.bits(), x_side, w_side)
-    return Bits(code().compute(call)).reinterpret()
+        pairs = f"<{2 * lane_count()} x {_LLVM[element.name]}>"
+        sides = (f"{pairs} {code().compute(f'bitcast {side} to {pairs}')}" for side in (x, w))
+        return Vec(code().compute(code().intrinsic(f"x86.avx512bf16.dpbf16ps.{bits}", total.type, total, *sides)))
+    words = total.bits(), x.bits(), w.bits()  # LLVM 20 takes the bytes only as words, and later ones either way
+    return Bits(code().compute(code().intrinsic(f"x86.avx512.vpdpbusd.{bits}", words[0].type, *words))).reinterpret()

@@ -15,7 +15,7 @@ def run(tmp_path, monkeypatch, capsys):
     noise = np.random.default_rng(0)
     for name in "a.png", "b.png", "my a.png", "é.png":
         Image.fromarray(noise.integers(256, size=(9, 12, 3), dtype=np.uint8)).save(name)
-    Path("list.txt").write_text("a.png 3\nb.png 1\n")
+    Path("list.txt").write_bytes(b"a.png 3\nb.png 1\n")
 
     def run(line, status=0):
         result = main(shlex.split(line))

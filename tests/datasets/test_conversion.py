@@ -1,7 +1,7 @@
 """The commands that make databases, on good and bad input."""
 
 import gzip
-import signal
+import os
 import subprocess
 import sys
 import time
@@ -55,8 +55,8 @@ def test_lists_as_people_save_them(run, name, text, expected):
     [
         ("l.txt", "a.png 3.7", "", "line 1"),
         ("l.txt", "a.png cat", "", "line 1"),
-        ("l.txt", "a.png 3\nzz.png 1\n", "", "line 2: Could not open file ./zz.png"),
-        ("l.txt", "a.png 3\nlist.txt 1\n", "", "line 2: ./list.txt: The 16 bytes are not an image"),
+        ("l.txt", "a.png 3\nzz.png 1\n", "", f"line 2: Could not open file .{os.sep}zz.png"),
+        ("l.txt", "a.png 3\nlist.txt 1\n", "", f"line 2: .{os.sep}list.txt: The 16 bytes are not an image"),
         ("l.txt", "zz.png 1\n", "-skip_bad", "no records to write"),
         ("l.txt", "\n", "", "lists no images"),
         ("l.txt", None, "", "Could not open file l.txt"),
@@ -123,8 +123,8 @@ def test_a_killed_conversion_leaves_no_database(run):
     with subprocess.Popen([*CONVERT, ".", "list.txt", "db"], stderr=subprocess.DEVNULL) as process:
         while not leftovers() and process.poll() is None:
             time.sleep(0.01)
-        process.send_signal(signal.SIGKILL)
-    assert process.returncode == -signal.SIGKILL and not Path("db").exists()
+        process.kill()
+    assert process.returncode and not Path("db").exists()
     Path("list.txt").write_text("a.png 1\n")
     run("convert_imageset . list.txt db")
     assert leftovers() == [Path("db")]
