@@ -90,7 +90,9 @@ def _load(content: bytes, color: bool | None) -> "Image":
             ImageOps.exif_transpose(image, in_place=True)
     except UnidentifiedImageError as error:
         raise DataError(f"The {len(content)} bytes are not an image in any known format") from error
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+    except (DataError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's decoders let out whatever a damaged header leads to
         raise DataError(f"Could not decode the image: {error}") from error
     return image
 

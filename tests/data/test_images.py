@@ -59,6 +59,11 @@ def test_too_many_pixels_are_refused(tmp_path, monkeypatch):
         read_image(tmp_path / "a.png")
 
 
+def test_a_tiff_whose_offset_is_a_fraction():
+    with pytest.raises(DataError, match="Could not decode"):
+        decode_image(FILES["L TIFF"].replace(b"\x11\x01\x04\0", b"\x11\x01\x05\0"))
+
+
 def test_postscript_is_not_run():
     with pytest.raises(DataError, match="EPS format"):
         decode_image(saved("RGB", "EPS"))
