@@ -82,10 +82,8 @@ def _cycles(work: Work, parts: int, blocks: int, threads: int) -> float:
     height, panels = (ceil_div(n, k) if uneven else n / k for n, k in ((work.tiles, blocks), (work.panels, parts)))
     held, weights = height * work.held, panels * work.weights
     spilled = weights * (held + weights > L2_FLOATS) + held * (parts > 1) + held * panels * (held > 0.75 * L2_FLOATS)
-    traffic, preparation = (
-        spilled / _FLOATS_PER_CYCLE_FROM_L3,
-        height * work.preparation + panels * work.warming + _TASK_CYCLES,
-    )
+    traffic = spilled / _FLOATS_PER_CYCLE_FROM_L3
+    preparation = height * work.preparation + panels * work.warming + _TASK_CYCLES
     usual = preparation + max(height * panels * work.product, traffic) + 0.2 * traffic
     first = max(usual, preparation + weights / _FLOATS_PER_CYCLE_FROM_MEMORY)
     firsts = ceil_div(rounds, blocks)

@@ -6,7 +6,19 @@ from functools import partial
 import numpy as np
 import pytest
 
-from caffelite.engine import Convolution, Pool, Window, affine, concatenate, linear, maximum
+from caffelite.engine import (
+    Blob,
+    Convolution,
+    Pass,
+    Pool,
+    Traced,
+    Window,
+    Workspace,
+    affine,
+    concatenate,
+    linear,
+    maximum,
+)
 from caffelite.engine.cpu import convolution, rearranging, weight_gradient
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.winograd import Problem
@@ -181,3 +193,19 @@ def test_a_large_batch_goes_in_pieces(monkeypatch):
     monkeypatch.setattr(rearranging, "_PIECE", 1500)
     assert steps(stage, *arrays).count("max pool") == 5
     assert_near(evaluate(stage, *arrays), whole)
+
+
+def test_large_weights_that_learn_are_multiplied_where_they_lie(cpu_target):
+    random = np.random.default_rng(0)
+    arrays = random.standard_normal((16, 1700), np.float32), random.standard_normal((1003, 1700), np.float32)
+    x, w, y = Blob(), Blob(), Blob()
+    x.adopt(arrays[0].copy()), w.adopt(arrays[1].copy())
+
+    def step(graph):
+        graph.write(y, linear(graph.read(x), weights := graph.read(w, learned=True)))
+        graph.write(w, weights * 2)
+
+    run = Pass([Traced("step", "", step)], Workspace())
+    algorithms = [step.algorithm for step in run.profile(1)]
+    assert algorithms[algorithms.index("product") + 1] == "copy"  # of the result, back from its transpose
+    assert_near(y.data, arrays[0].astype(float) @ arrays[1].T)

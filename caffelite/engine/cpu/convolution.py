@@ -27,7 +27,7 @@ from caffelite.engine.ops.leaves import full
 from caffelite.engine.ops.narrowing import in_type_of_input, widened
 from caffelite.engine.ops.pointwise import affine
 from caffelite.engine.ops.views import pad
-from caffelite.engine.tensor import Shape, Tensor, channels_last
+from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
 from caffelite.jit import current_target
 from caffelite.jit.elements import BF16, BIASED8, UINT8
 from caffelite.kernels import few_rows
@@ -63,18 +63,22 @@ def _convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     if channels == 1 and outputs == op.groups and fits_stencil(x, op.windows):
         kernel = dense(widened(weights).reshape(outputs, *taps).transpose(1, 2, 0))
         return over_channels("sum", x, op.windows, op.space, kernel)
-    streams = not taps and op.groups == 1 and weights.count > 8 * L2_FLOATS and not learning.get()
-    if streams and x.shape[0] <= few_rows.MOST_ROWS:
+    if _streams(op, weights) and not learning.get() and x.shape[0] <= few_rows.MOST_ROWS:
         width = few_rows.panel_width(outputs, weights.element.size if weights.element else 4)
         panels = as_panels(weights.transpose(1, 0), 0, width)
         return FewRowProduct(outputs)(x, panels.reshape(*panels.shape[1:]))
 
     # Only with bf16 may another way of rounding stand in: the other types are there to show what a device would get.
     free = x.element in (None, BF16) and not current_target().double
-    ways = [*_direct_ways(op, x, weights), *_skipping_ways(op, x, weights)]
+    ways = [*_direct_ways(op, x, weights), *_skipping_ways(op, x, weights), *_exchanged_ways(op, x, weights)]
     if free:
         ways += _winograd_ways(op, x, weights)
     return min(ways, key=itemgetter(0))[1](op, x, weights)
+
+
+def _streams(op: Convolution, weights: Tensor) -> bool:
+    """Whether it is an inner product whose weights come from memory each time."""
+    return not op.windows and op.groups == 1 and weights.count > 8 * L2_FLOATS
 
 
 def _direct_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
@@ -91,6 +95,13 @@ def _skipping_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]
     if not x.element and run >= SHALLOW and (share := density(x)) < 1:
         work = skipping_work(op.groups, rows, run * prod(taps), run, outputs // op.groups, share, current_target())
         yield _cycles(work, paired=False), _skipping
+
+
+def _exchanged_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
+    if learning.get() and _streams(op, weights) and not x.element and weights.order == plain(2):
+        (outputs, depth), batch = weights.shape, x.shape[0]
+        tile = choose_tile(outputs, depth, batch, False, current_target())
+        yield _cycles(product_work(1, outputs, depth, depth, batch, tile), paired=False), _exchanged
 
 
 def _winograd_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
@@ -113,6 +124,11 @@ def _skipping(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     a, b = _operands(op, patches, weights, depth)
     panels = as_panels(b, 1, choose_chunk(*b.shape[-2:], current_target()).width)
     return SkippingProduct(1, len(depth), b.shape[-1], paired=False, density=density(x))(a, panels)
+
+
+def _exchanged(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    """x Wᵀ as (W xᵀ)ᵀ, which packs a small batch and reads the weights where the update left them."""
+    return dense(contract(weights, x.transpose(1, 0), batch_rank=0).transpose(1, 0))
 
 
 def _operands(op: Convolution, patches: Tensor, weights: Tensor, depth: Sequence[int]) -> tuple[Tensor, Tensor]:
