@@ -62,12 +62,17 @@ class Pass:
         for prelude in self._preludes:
             prelude()
         if (gpu := device.current_gpu()) != self._gpu:
-            self._gpu, self._sharings, self._bindings = gpu, -1, Recent(_SHAPES_REMEMBERED)
+            self._forget()
+            self._gpu = gpu
         if self._sharings != Blob.sharings or [blob.shape for blob in self._assumed] != self._key:
             self._select()
         try:
             self._latest.run()
+        except KeyboardInterrupt:
+            self._forget()
+            raise
         except MemoryError:
+            self._forget()
             with blaming(self._hungriest()):
                 raise
 
@@ -76,6 +81,10 @@ class Pass:
         self()
         self._select()
         return self._latest.profile(repeats)
+
+    def _forget(self) -> None:
+        """Trace anew at the next call. A binding that was stopped may be halfway from one plan to another."""
+        self._sharings, self._bindings = -1, Recent(_SHAPES_REMEMBERED)
 
     @uncollected()
     def _select(self) -> None:

@@ -98,10 +98,8 @@ class Storage:
         if self.watched and state is not self._state:
             self._tick()
         self._state, self.was_read = state, False
-        if self._host is None:
-            return False
-        self._view = None
-        lease, self._host = self._lease(), None
+        self._view = self._host = None
+        lease = self._lease()
         return lease is not None and lease.live
 
     def discard(self) -> None:
@@ -115,6 +113,8 @@ class Storage:
         if lease is not None and (size := count << self.double) <= lease.memory.size:
             lease.memory.array[:size] = self.value(count, None).memory.array[:size]
             self._host = lease.memory
+        else:
+            self._lease = _no_lease
 
     def array(self, shape: tuple[int, ...], *, live: bool = True) -> Array:
         """For users: a writable array. It follows later passes if it is `live`, and otherwise keeps its values."""
@@ -169,7 +169,7 @@ class Storage:
         elif not (isinstance(state, Value) and state.layout is None and state.memory.holds_the_same(host)):
             self._state = Value(host.copy())
         if host.size < count:
-            self._host = None
+            self._host, self._lease = None, _no_lease
 
     def _release(self, count: int) -> Memory:
         """Give up the current value for memory with its content that can be written."""

@@ -15,7 +15,7 @@ from caffelite.jit.scheduler import Job
 from caffelite.jit.target import Target
 from caffelite.jit.threads import interruptibly, team
 
-_SCRATCH, _BASES = int(Job.SCRATCH), int(Job.BASES)
+_SCRATCH, _CANCELLED, _BASES = map(int, (Job.SCRATCH, Job.CANCELLED, Job.BASES))
 _PAGE = 1024  # floats
 _LENGTHY = 2 * 10**9  # cycles: some tenths of a second, beside which a new thread for the run costs nothing
 
@@ -45,9 +45,8 @@ class Routine:
         self._job[_BASES + first : _BASES + first + len(addresses)] = addresses
 
     def run(self, scratch: int) -> None:
-        self._job[_SCRATCH] = scratch
+        self._job[_SCRATCH], self._job[_CANCELLED] = scratch, 0
         if self._lengthy:
-            self._job[Job.CANCELLED] = 0
             interruptibly(partial(team().run, self._address, self._parallel), self._cancel)
         else:
             team().run(self._address, self._parallel)
@@ -66,7 +65,7 @@ class Routine:
         self._lengthy = self._cycles[stop] - self._cycles[first] > _LENGTHY * team().size
 
     def _cancel(self) -> None:
-        self._job[Job.CANCELLED] = 1
+        self._job[_CANCELLED] = 1
 
 
 def _address(launch: Launch, target: Target) -> int:

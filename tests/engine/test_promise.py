@@ -252,3 +252,21 @@ def test_a_net_is_freed_without_the_cycle_collector():
         assert weights() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("during", ["engine.backend.Program.plan", "engine.storage.Storage.refresh"])
+def test_ctrl_c_leaves_a_net_and_its_arrays_usable(during, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    net, twin = new_net(), new_net()
+    held = net.blobs["b"].data
+    for _ in range(2):  # so that the next pass changes its plan, to store this blob
+        net.forward()
+        net.blobs["d"].peek()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(f"caffelite.{during}", interrupt)
+        net.forward()
+    x = np.ones((2, 3, 6, 6))
+    np.testing.assert_equal(net.forward(x=x), twin.forward(x=x))
+    np.testing.assert_equal([held, net.blobs["d"].data], [twin.blobs["b"].data, twin.blobs["d"].data])

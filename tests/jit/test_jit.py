@@ -88,10 +88,11 @@ def count_up(task, x):
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_ctrl_c_stops_a_lengthy_routine_and_leaves_the_team_usable(size, monkeypatch):
+def test_ctrl_c_stops_a_lengthy_routine_and_leaves_it_usable(size, monkeypatch):
     team, x = Team(size), np.zeros((10_000, 2), np.float32)
     monkeypatch.setattr("caffelite.jit.routine.team", lambda: team)
-    routine = Routine([Launch(count_up, len(x), (view(0, x),))], lambda _: (0, 0), 1, current_target(), [10**12])
+    launches = [Launch(count_up, len(x), (view(0, x),)), Launch(add_to_row, 3, (view(0, x), view(0, x), 1.0))]
+    routine = Routine(launches, lambda _: (0, 0), 1, current_target(), [10**12, 0])
     routine.bind(0, [x.ctypes.data])
 
     def interrupt_once_begun():
@@ -102,8 +103,10 @@ def test_ctrl_c_stops_a_lengthy_routine_and_leaves_the_team_usable(size, monkeyp
     with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
         pool.submit(interrupt_once_begun)
         routine.run(0)
-    assert set(x[:, 0]) == {0, 2 * 10**6}
-    assert relay()
+    assert set(x[:, 0]) == {0, 2 * 10**6} and not x[:, 1].any()
+    with routine.only(1, 2):
+        routine.run(0)
+    assert x[:, 1].sum() == 3
 
 
 def test_kernels_compile_for_arm():
