@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from statistics import fmean
-from time import perf_counter
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -21,15 +19,14 @@ from caffelite.net import Net, scores
 from caffelite.net.precision import TRAINABLE
 from caffelite.proto.caffe_pb2 import LayerState, SolverParameter
 from caffelite.solvers import rates, report, snapshots
-from caffelite.solvers.checkpoint import Checkpoint
 from caffelite.solvers.definition import Source, build_nets, load_definition
 from caffelite.solvers.passes import Passes
 from caffelite.solvers.ranks import current_ranks
+from caffelite.solvers.stopping import Stopping
 from caffelite.solvers.update import Rule, Update
 
 _registry: dict[str, type[Solver]] = {}
 _DIVERGENCE_ADVICE = "Try a lower base_lr or clip_gradients, or set stop_on_divergence: false to go on regardless."
-_SLOW = 0.3  # seconds. An interrupt waits for an iteration that is quicker than this
 
 
 class Callback(Protocol):
@@ -84,8 +81,8 @@ class Solver:
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
         self._passes = Passes(self.net, ranks, Traced("update", "", self._update.trace, self._set_rate), self._add_loss)
         self._others_states: list[LayerState] = []
-        self._wants_stop = self._wants_snapshot = self._stopped = self._abandonable = False
-        self._pace = math.inf  # the seconds that the last iteration took
+        self._stopping = Stopping()
+        self._wants_snapshot = self._stopped = False
         self._loss = 0.0  # summed over the batches of the iteration that is under way
         self._losses = deque[float](maxlen=param.average_loss)
         self._display = report.Display(self.iter)
@@ -105,21 +102,22 @@ class Solver:
 
     def step(self, iterations: int) -> None:
         """Train for this many iterations, with the tests, log lines and snapshots that fall due."""
-        param, ranks = self.param, self.ranks
+        param, ranks, stopping = self.param, self.ranks, self._stopping
         self._losses.clear()
         with ranks.ending_together():
             for _ in range(iterations):
                 tests = self._is_due(param.test_interval) and (self.iter or param.test_initialization)
-                if tests and not self._wants_stop:
+                if tests and not stopping.wanted:
                     self.test_all()
-                if ranks.any(self._wants_stop) or not self._try_to_iterate():
+                self._passes.begin()
+                if ranks.any(stopping.wanted) or not stopping.iterate(self, self._iterate, self._passes.abandon):
                     break
                 if ranks.any(self._wants_snapshot or self._is_due(param.snapshot)):
                     self._gather_states()
                     self.snapshot()
                 for function in self.after_iteration:
                     function()
-            self._stopped, self._wants_stop = ranks.any(self._wants_stop), False
+            self._stopped, stopping.wanted = ranks.any(stopping.wanted), False
             self._gather_states()
 
     def apply_update(self) -> None:
@@ -151,13 +149,11 @@ class Solver:
 
     def request_stop(self) -> None:
         """End `step` or `solve` after this iteration. This is safe in a callback, a signal handler or a thread."""
-        self._wants_stop = True
+        self._stopping.wanted = True
 
     def interrupt(self) -> None:
         """For a signal handler: like `request_stop`, but give up a test or a slow iteration that is under way."""
-        self.request_stop()
-        if self._abandonable:
-            raise KeyboardInterrupt
+        self._stopping.interrupt()
 
     def request_snapshot(self) -> None:
         """Take a snapshot after this iteration. This is safe wherever `request_stop` is."""
@@ -184,21 +180,20 @@ class Solver:
             logger.info(f"Iteration {self.iter}, loss = {self.loss:g}")
         if self._is_due(param.test_interval):
             self.test_all()
-        self._wants_stop = False  # one that came during the last test has nothing left to stop
+        self._stopping.wanted = False  # one that came during the last test has nothing left to stop
         logger.info("Optimization Done.")
 
     def test(self, number: int = 0) -> scores.Scores:
         """Log and return the mean of each output of a test net over its `test_iter` batches."""
         logger.info(f"Iteration {self.iter}, Testing net (#{number})")
         net = self.test_nets[number]
-        try:
-            with self._open_to_interrupts():
-                loss, means = scores.evaluate(net, self.param.test_iter[number], self._check_for_stop)
-        except KeyboardInterrupt:
-            if not self._wants_stop:
-                raise
+        result = self._stopping.attempt(
+            lambda: scores.evaluate(net, self.param.test_iter[number], self._stopping.check)
+        )
+        if not result:
             logger.info("Test interrupted.")
             return {}
+        loss, means = result
         if self.param.test_compute_loss:
             logger.info(f"Test loss: {loss:g}")
         report.outputs("Test", net, means)
@@ -244,41 +239,6 @@ class Solver:
         if self.ranks.count > 1:
             _, *others = self.ranks.gather(snapshots.layer_states(self) if self.ranks.rank else []) or [[]]
             self._others_states = [state for states in others for state in states]
-
-    def _check_for_stop(self, *_: object) -> None:
-        if self._wants_stop:
-            raise KeyboardInterrupt
-
-    @contextmanager
-    def _open_to_interrupts(self) -> Iterator[None]:
-        self._abandonable = True
-        try:
-            yield
-        finally:
-            self._abandonable = False
-
-    def _try_to_iterate(self) -> bool:
-        """False if any rank gave the iteration up. All have then undone it."""
-        start, abandoned = perf_counter(), False
-        self._passes.begin()
-        if not self.ranks.any(self._pace >= _SLOW):
-            self._iterate()
-        else:
-            checkpoint = Checkpoint(self)
-            try:
-                with self._open_to_interrupts():
-                    self._iterate()
-            except KeyboardInterrupt:
-                if not self._wants_stop:
-                    checkpoint.restore()
-                    raise
-                self._passes.abandon()
-                abandoned = True
-            if self.ranks.any(abandoned):
-                checkpoint.restore()
-                return False
-        self._pace = perf_counter() - start
-        return True
 
     def _iterate(self) -> None:
         """Unless a callback has to see the gradients, clearing and applying them is part of the batches' passes."""

@@ -85,7 +85,7 @@ def test_a_script_for_several_gpus_runs_as_one_process(line):
 
 @pytest.mark.parametrize(("effect", "end", "saved"), [("stop", 3, [3]), ("snapshot", 6, [3, 6]), ("none", 6, [6])])
 def test_a_signal_has_its_effect_after_the_iteration(line, monkeypatch, effect, end, saved):
-    monkeypatch.setattr("caffelite.solvers.solver._SLOW", np.inf)
+    monkeypatch.setattr("caffelite.solvers.stopping._SLOW", np.inf)
     solver, before = caffelite.get_solver(line("max_iter: 6")), signal.getsignal(signal.SIGINT)
     solver.add_callback(lambda: solver.iter == 2 and signal.raise_signal(signal.SIGINT), lambda: None)
     with obeying_signals(solver, SIGINT=effect):

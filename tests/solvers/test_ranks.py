@@ -164,8 +164,8 @@ def test_an_interrupt_of_one_rank_undoes_a_slow_iteration_in_all():
     define("max_iter: 6 random_seed: 1")
     script("""
 import signal
-from caffelite.solvers import signals, solver as loop
-loop._SLOW = 0
+from caffelite.solvers import signals, stopping
+stopping._SLOW = 0
 straight, stopped = solvers = [caffe.get_solver("solver.prototxt") for _ in range(2)]
 for s in solvers:
     s.net.after_forward(lambda _, s=s: rank and s is stopped and s.iter == 3 and signal.raise_signal(signal.SIGINT))

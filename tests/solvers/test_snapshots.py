@@ -142,7 +142,7 @@ def test_a_snapshot_that_finds_no_room_leaves_the_earlier_pair(line, kind):
 
 @pytest.mark.parametrize("fields", ["", "iter_size: 2"])
 def test_an_interrupt_undoes_a_slow_iteration(write_db, monkeypatch, fields):
-    monkeypatch.setattr("caffelite.solvers.solver._SLOW", 0)
+    monkeypatch.setattr("caffelite.solvers.stopping._SLOW", 0)
     write_db(np.random.default_rng(0).integers(256, size=(10, 2, 5, 5), dtype=np.uint8), range(10))
     norm = 'layer { name: "norm" type: "BatchNorm" bottom: "x" top: "x" } layer { name: "f"'
     text = NOISY.replace('layer { name: "f"', norm) + f"max_iter: 6 random_seed: 1 {fields}"

@@ -1,0 +1,82 @@
+"""Giving up a test or a slow iteration for an interrupt, and undoing the iteration."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+if TYPE_CHECKING:
+    from caffelite.solvers.solver import Solver
+
+T = TypeVar("T")
+
+_SLOW = 0.3  # seconds. An interrupt waits for an iteration that is quicker than this
+
+
+class Stopping:
+    def __init__(self) -> None:
+        self.wanted = self._abandonable = False
+        self._pace = math.inf  # the seconds that the last iteration took
+
+    def interrupt(self) -> None:
+        self.wanted = True
+        if self._abandonable:
+            raise KeyboardInterrupt
+
+    def check(self, *_: object) -> None:
+        """Within `attempt`, give up now if a stop is wanted."""
+        if self.wanted:
+            raise KeyboardInterrupt
+
+    def attempt(self, work: Callable[[], T]) -> T | Literal[False]:
+        """False if the work was given up. A KeyboardInterrupt that no request explains is passed on."""
+        try:
+            try:
+                self._abandonable = True
+                return work()
+            finally:
+                self._abandonable = False
+        except KeyboardInterrupt:
+            if not self.wanted:
+                raise
+            return False
+
+    def iterate(self, solver: Solver, iteration: Callable[[], object], abandon: Callable[[], None]) -> bool:
+        """False if any rank gave the iteration up, and called `abandon`. All have then undone it."""
+        start = perf_counter()
+        if solver.ranks.any(self._pace >= _SLOW):
+            checkpoint = _Checkpoint(solver)
+            try:
+                abandoned = self.attempt(iteration) is False
+            except KeyboardInterrupt:
+                checkpoint.restore()
+                raise
+            if abandoned:
+                abandon()
+            if solver.ranks.any(abandoned):
+                checkpoint.restore()
+                return False
+        else:
+            iteration()
+        self._pace = perf_counter() - start
+        return True
+
+
+class _Checkpoint:
+    """What a snapshot would hold, in memory. It copies no weights, because a pass never overwrites what it reads."""
+
+    def __init__(self, solver: Solver) -> None:
+        wiring = solver.net.wiring
+        blobs = [*(parameter.blob for parameter in wiring.parameters), *solver.history]
+        self._solver, self._counts = solver, (solver.iter, solver.current_step)
+        self._values = [(blob, blob.data_storage.value(blob.count, None)) for blob in blobs]
+        self._states = [(layer, state) for layer in wiring.layers if (state := layer.save_state())]
+
+    def restore(self) -> None:
+        self._solver.iter, self._solver.current_step = self._counts
+        for blob, value in self._values:
+            blob.data_storage.put(value, blob.count)
+        for layer, state in self._states:
+            layer.load_state(state)
