@@ -16,8 +16,11 @@ if TYPE_CHECKING:
 Planes = NDArray[np.uint8]
 
 MOST_PIXELS = 80_000_000  # a small file can claim any size
-# Those that OpenCV reads. Pillow knows more, and would hand PostScript, which is a program, to Ghostscript.
-_FORMATS = "AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "SUN", "TIFF", "WEBP"
+# Pillow knows more, and would hand PostScript, which is a program, to Ghostscript.
+_FORMATS = (
+    *("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "SUN", "TIFF", "WEBP"),  # OpenCV's
+    *("DDS", "DIB", "ICO", "PCX", "PSD", "QOI", "SGI", "TGA"),  # others that hold only pixels
+)
 
 # Each of OpenCV's decoders makes gray in its own way: weights for blue, green and red, and what it adds, in 32768ths.
 _GRAY = {"PNG": (3737, 19234, 9797, 0), "WEBP": (3735, 19235, 9798, 16384)}
@@ -80,7 +83,7 @@ def _load(content: bytes, color: bool | None) -> "Image":
     try:
         image = Image.open(io.BytesIO(content))
         if image.format not in _FORMATS:
-            raise DataError(f"The image is in {image.format} format, which Caffe does not read: convert it to PNG")
+            raise DataError(f"The image is in {image.format} format, which is not supported: convert it to PNG")
         if image.height * image.width > MOST_PIXELS:
             raise DataError(f"The image has {image.height} x {image.width} pixels, and the limit is {MOST_PIXELS:,}")
         if color is False:

@@ -64,6 +64,11 @@ def test_a_tiff_whose_offset_is_a_fraction():
         decode_image(FILES["L TIFF"].replace(b"\x11\x01\x04\0", b"\x11\x01\x05\0"))
 
 
+@pytest.mark.parametrize("kind", ["TGA", "PCX", "SGI", "DIB"])
+def test_formats_that_opencv_lacks(kind):
+    np.testing.assert_array_equal(decode_image(saved("RGB", kind)), decode_image(saved("RGB", "PNG")))
+
+
 def test_postscript_is_not_run():
     with pytest.raises(DataError, match="EPS format"):
         decode_image(saved("RGB", "EPS"))
