@@ -186,11 +186,8 @@ class Solver:
     def test(self, number: int = 0) -> scores.Scores:
         """Log and return the mean of each output of a test net over its `test_iter` batches."""
         logger.info(f"Iteration {self.iter}, Testing net (#{number})")
-        net = self.test_nets[number]
-        result = self._stopping.attempt(
-            lambda: scores.evaluate(net, self.param.test_iter[number], self._stopping.check)
-        )
-        if not result:
+        net, batches = self.test_nets[number], self.param.test_iter[number]
+        if not (result := self._stopping.attempt(lambda: scores.evaluate(net, batches, self._stopping.check))):
             logger.info("Test interrupted.")
             return {}
         loss, means = result
