@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -29,6 +30,14 @@ def back_end(request, monkeypatch):
     with nullcontext() if name == "native" else on_torch(name):
         yield name
     caffelite.set_mode_cpu()
+
+
+@pytest.fixture
+def heeding_ctrl_c():
+    """A job in a shell's background starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(params=BACKENDS)

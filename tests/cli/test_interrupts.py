@@ -7,7 +7,7 @@ from caffelite.cli import main
 from caffelite.datasets.work import in_parallel
 
 
-def test_a_ctrl_c_that_meets_a_finalizer_still_ends_the_command(monkeypatch, capsys):
+def test_a_ctrl_c_that_meets_a_finalizer_still_ends_the_command(heeding_ctrl_c, monkeypatch, capsys):
     class Interrupted:
         def __del__(self):
             signal.raise_signal(signal.SIGINT)

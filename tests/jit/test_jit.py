@@ -88,7 +88,7 @@ def count_up(task, x):
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_ctrl_c_stops_a_lengthy_routine_and_leaves_it_usable(size, monkeypatch):
+def test_ctrl_c_stops_a_lengthy_routine_and_leaves_it_usable(size, heeding_ctrl_c, monkeypatch):
     team, x = Team(size), np.zeros((10_000, 2), np.float32)
     monkeypatch.setattr("caffelite.jit.routine.team", lambda: team)
     launches = [Launch(count_up, len(x), (view(0, x),)), Launch(add_to_row, 3, (view(0, x), view(0, x), 1.0))]

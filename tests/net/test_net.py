@@ -495,7 +495,7 @@ class TestConcurrency:
         child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
         with ThreadPoolExecutor(1) as thread:
             thread.submit(Net(CONVNET, TEST).forward)
-            entered.wait()
+            assert entered.wait(60)
             child.start()
             forked.set()
         child.join(60)
