@@ -118,6 +118,7 @@ def test_a_write_that_finds_no_room_leaves_nothing(run, backend, monkeypatch):
     assert not leftovers()
 
 
+@pytest.mark.skipif(os.name == "nt", reason="there, drafts of a killed process are not removed")
 def test_a_killed_conversion_leaves_no_database(run):
     Path("list.txt").write_text("a.png 1\n" * 50_000)
     with subprocess.Popen([*CONVERT, ".", "list.txt", "db"], stderr=subprocess.DEVNULL) as process:
