@@ -80,8 +80,11 @@ def test_pooling_regions(kind, draws):
         (channels, height, width), bins = draw.choice(SIDES, 3), draw.integers(1, 4)
         regions, scale = awkward(draw, draw.integers(6), 5), draw.choice([1, draw.choice(FLOATS)])
         regions[:, 0] = draw.choice([0, 1, 1.999], len(regions))
-        settings = f"""roi_pooling_param {{ pooled_h: {bins} pooled_w: 2 spatial_scale: {scale} }}
-            psroi_pooling_param {{ output_dim: {channels} group_size: {bins} spatial_scale: {scale} }}"""
+        scaled = f"spatial_scale: {scale}"
+        settings = {
+            "ROIPooling": f"roi_pooling_param {{ pooled_h: {bins} pooled_w: 2 {scaled} }}",
+            "PSROIPooling": f"psroi_pooling_param {{ output_dim: {channels} group_size: {bins} {scaled} }}",
+        }[kind]
         x = awkward(draw, 2, channels * (bins**2 if kind == "PSROIPooling" else 1), height, width)
         run = Alone(f'type: "{kind}" {settings}', [x, regions])
         if np.isfinite(regions).all():
