@@ -32,7 +32,8 @@ class LMDBStore(Store):
         if not (size := file.stat().st_size):  # taken first, since Windows pads a file that is opened for writing
             raise FormatError(f"The LMDB {folder} is truncated: {self.marker} is empty")
         check_file(file)
-        self._env = lmdb.open(str(folder), readonly=not writable, lock=writable)  # locking writes to lock.mdb
+        # A reader leaves lock.mdb alone. py-lmdb would take it as in use even after its inode has gone to a new file.
+        self._env = lmdb.open(str(folder if writable else file), subdir=writable, readonly=not writable, lock=writable)
 
         # LMDB maps the file unchecked, and touching a page beyond its end would kill the process.
         needed = (self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"]

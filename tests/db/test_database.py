@@ -289,3 +289,10 @@ class TestBadInput:
     def test_the_users_own_lmdb_handle(self, tmp_path):
         with lmdb.open(str(write(tmp_path, "lmdb", RECORDS))), pytest.raises(FileError, match="Close your own"):
             open_db(tmp_path)
+
+
+def test_a_new_lmdb_may_get_the_inodes_of_a_deleted_one_that_is_still_open(tmp_path):
+    old, new = write(tmp_path / "old", "lmdb", RECORDS[:1]), write(tmp_path / "new", "lmdb", RECORDS)
+    with open_db(old):
+        (old / "lock.mdb").replace(new / "lock.mdb")
+        assert read(new) == RECORDS
