@@ -23,6 +23,7 @@ from caffelite.jit import (
     Target,
     Task,
     Var,
+    Vec,
     View,
     Words,
     grid,
@@ -102,8 +103,9 @@ def skipping_product(a: Region, panels: Region, out: Fusion[Region], density: fl
     chunk = choose_chunk(run, columns, target)
     _, cut = best_cut(skipping_work(batches, prod(rows), depth, run, columns, density, target), team().size)
     schedule = _Schedule(chunk, cut, columns % chunk.width != 0, heavy=panels.size > L2_FLOATS // 4)
-    b = panels.split(2, a.shape[len(rows) + 1 :]).view().fixing(strides={-2: chunk.width})
-    arguments = schedule, a.view().fixing(sizes={-1: run}), b, out.holding(arrays).each(Region.view)
+    sizes = dict(enumerate(a.shape[len(rows) + 1 :], len(rows) + 1))
+    b = panels.split(2, tuple(sizes.values())).view().fixing(strides={-2: chunk.width})
+    arguments = schedule, a.view().fixing(sizes=sizes), b, out.holding(arrays).each(Region.view)
     words = depth // run * ceil_div(run, chunk.depth)
     return Launch(_skipping_product, cut.tasks, arguments, scratch=cut.height * (chunk.width + 2 * words))
 
@@ -130,10 +132,13 @@ def _skipping_product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[Vi
             if s.heavy:
                 prefetch(weights[step].shifted(row * share), share)
             prefetch(next_rows[*at, *tap].shifted(place * step), step, nearest=True)
-            prefetch(partial[row + 1], width, nearest=True)
+            totals = [Vec.of(0.0)] * s.chunk.vectors
+            if prod(chunks) != 1:  # else `partial` is never written, and reading pages that are not mapped is slow
+                prefetch(partial[row + 1], width, nearest=True)
+                started = Mask.of(Int.of(number) > 0)
+                totals = [started.select(total, 0.0) for total in vectors_of(partial[row], s.chunk.vectors)]
 
-            elements, started = a[*at, *tap].shifted(place * step), Mask.of(Int.of(number) > 0)
-            sums = [Var(started.select(total, 0.0)) for total in vectors_of(partial[row], s.chunk.vectors)]
+            elements, sums = a[*at, *tap].shifted(place * step), list(map(Var, totals))
             for d in set_bits(marks[number * height + row]):
                 accumulate([sums], [elements[d]], weights[d])
             totals = [total.value for total in sums]
