@@ -9,7 +9,7 @@ from caffelite.data import writing
 from caffelite.datasets.output import check_distinct
 from caffelite.datasets.work import tracked
 from caffelite.errors import ShapeError
-from caffelite.files import StrPath
+from caffelite.files import StrPath, together
 
 if TYPE_CHECKING:
     from caffelite.net import Net
@@ -23,13 +23,11 @@ def extract_features(
     for name, blob in net._named(databases).items():
         if not 1 <= len(shape := blob.shape) <= 4:
             raise ShapeError(f"Blob {name!r} has shape {shape}, but a Datum takes items of a blob with 1 to 4 axes")
-    with ExitStack() as drafts:
+    with together(), ExitStack() as drafts:
         writers = {name: drafts.enter_context(writing(path, backend)) for name, path in databases.items()}
         for _ in tracked(range(batches), batches, "batches"):
             values = net.forward(blobs=list(databases))
             for name, writer in writers.items():
                 for item in values[name]:
                     writer.append(item.reshape((*item.shape, 1, 1, 1)[:3]))
-        for writer in writers.values():
-            writer.commit()  # so that a full disk shows before any database takes its name
     return {Path(path): writers[name].count for name, path in databases.items()}

@@ -34,7 +34,7 @@ from caffelite.jit import (
     team,
     unravel,
     when,
-)  # fmt: skip
+)
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
 from caffelite.kernels.formula import Fusion
@@ -76,11 +76,8 @@ def choose_chunk(run: int, columns: int, target: Target) -> Chunk:
 def skipping_work(batches: int, rows: int, depth: int, run: int, columns: int, density: float, target: Target) -> Work:
     """`run` is the length of the innermost depth axis, and `density` the share of elements that are not zero."""
     chunk = choose_chunk(run, columns, target)
-    marking, product, weights = (
-        _MARKING_CYCLES * depth / target.lanes,
-        depth // run * chunk.cycles(run, density),
-        depth * chunk.width,
-    )
+    marking, product = _MARKING_CYCLES * depth / target.lanes, depth // run * chunk.cycles(run, density)
+    weights = depth * chunk.width
     panels, warming = ceil_div(columns, chunk.width), weights / _FLOATS_PER_CYCLE_FROM_L2
     return Work(batches, rows, panels, marking, product, depth + chunk.width, weights, warming)
 
@@ -115,7 +112,8 @@ def _skipping_product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[Vi
     a, b, out, height, step, width = a[batch], b[batch], out[batch], end - first, s.chunk.depth, s.chunk.width
     *row_shape, columns = out.results[0].shape
     *taps, run = a.shape[len(row_shape) :]
-    chunks, outer = (*taps, (run + (step - 1)) // step), [0] * (len(row_shape) - 1)
+    assert isinstance(run, int)
+    chunks, outer = (*taps, ceil_div(run, step)), [0] * (len(row_shape) - 1)
     partial = View(task.scratch, (height, width), (width, 1))
     marks = Words(partial[height].pointer)  # by chunk and row
     for row in loop(height):

@@ -1,5 +1,7 @@
 """The product that skips zeros gives what the plain one does, wherever the zeros are."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,7 @@ from tests.engine.test_windows import naive_convolution
 
 @pytest.fixture
 def always_skipping(monkeypatch):
-    monkeypatch.setattr(convolution, "_skipping_ways", lambda *_: [(0, convolution._skipping)])
+    monkeypatch.setattr(convolution, "_skipping_ways", lambda *_: [(0, partial(convolution._skipping, 1))])
 
 
 @pytest.fixture
@@ -27,7 +29,7 @@ def test_it_rounds_as_the_plain_product_does(depth, columns, cpu_target, monkeyp
     x *= random.random(x.shape) < np.linspace(0, 1, len(x))[:, None]  # from a row of zeros to one without any
     monkeypatch.setattr(convolution, "pairings", lambda depth: (False,))
     plain = evaluate(linear, x, w)
-    monkeypatch.setattr(convolution, "_skipping_ways", lambda *_: [(0, convolution._skipping)])
+    monkeypatch.setattr(convolution, "_skipping_ways", lambda *_: [(0, partial(convolution._skipping, 1))])
     assert "skipping product" in steps(linear, x, w)
     np.testing.assert_array_equal(evaluate(linear, x, w), plain)
 

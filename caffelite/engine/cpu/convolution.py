@@ -94,7 +94,7 @@ def _skipping_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]
     (outputs, run, *taps), rows = weights.shape, prod(_assumed_shape(op, x))
     if not x.element and run >= SHALLOW and (share := density(x)) < 1:
         work = skipping_work(op.groups, rows, run * prod(taps), run, outputs // op.groups, share, current_target())
-        yield _cycles(work, paired=False), _skipping
+        yield _cycles(work, paired=False), partial(_skipping, share)
 
 
 def _exchanged_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
@@ -119,11 +119,11 @@ def _direct(paired: bool, op: Convolution, x: Tensor, weights: Tensor) -> Tensor
     return contract(*_operands(op, patches, widened(weights), depth), batch_rank=1, paired=paired)
 
 
-def _skipping(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+def _skipping(share: float, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     patches, depth = windows_of(pixelwise(x), op.windows, op.space, op.groups)
     a, b = _operands(op, patches, weights, depth)
     panels = as_panels(b, 1, choose_chunk(*b.shape[-2:], current_target()).width)
-    return SkippingProduct(1, len(depth), b.shape[-1], paired=False, density=density(x))(a, panels)
+    return SkippingProduct(1, len(depth), b.shape[-1], paired=False, density=share)(a, panels)
 
 
 def _exchanged(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
