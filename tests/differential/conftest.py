@@ -13,7 +13,7 @@ from tests.differential import observe
 @pytest.fixture(scope="session")
 def bvlc_process(bvlc):
     environment = os.environ | {"GLOG_minloglevel": "2", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    command = [bvlc / "python", observe.__file__]
+    command = [bvlc / "python", "-I", observe.__file__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as child:
         yield child
 

@@ -128,7 +128,7 @@ class TestSaving:
             "import sys, caffe, numpy as np; net = caffe.Net(sys.argv[1], caffe.TEST, weights='w.caffemodel');"
             "np.save('y.npy', net.forward(data=np.load('x.npy'))['excite'])"
         )
-        subprocess.run([bvlc / "python", "-c", script, definition], cwd=tmp_path, check=True)
+        subprocess.run([bvlc / "python", "-I", "-c", script, definition], cwd=tmp_path, check=True)
         assert_close(net.forward()["excite"], np.load(tmp_path / "y.npy"), WHOLE_NET)
 
 
