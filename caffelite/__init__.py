@@ -6,6 +6,7 @@ Names load on first use, so that a program which only reads a database does not 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from caffelite import provenance as _provenance
 from caffelite._version import __version__ as __version__
 from caffelite.garbage import uncollected
 
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
     from caffelite.solvers import Solver as Solver
     from caffelite.solvers import get_solver as get_solver
     from caffelite.timer import Timer as Timer
+
+_provenance.start_recording()
 
 _EXPORTS = {
     "classifier": ["Classifier"],

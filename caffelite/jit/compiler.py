@@ -2,14 +2,13 @@
 
 import hashlib
 import os
-import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
+from caffelite import provenance
 from caffelite.jit import cache as disk
 from caffelite.jit.target import Target, available_targets
 
@@ -22,12 +21,14 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the midd
 def function_address(signature: str, module: str, assembly: Callable[[str, Target], str], target: Target) -> int:
     """Where a function can be called. `assembly(name, target)` is asked for only if no cache knows the signature.
 
-    `module` is where the function is defined: a change to any source beside it, or to the tracer, outdates the code.
+    `module` is where the function is defined.
     """
     target = _instruction_set(target)
     with _lock:
         if (signature, target) not in _addresses:
-            identity = signature, target, _source_digest(module), _source_digest(__name__), _llvm().llvm_version_info
+            # Where we cannot tell which Python code would be traced, only tracing tells what the function is.
+            author = provenance.digest(module, "caffelite.jit") or assembly("unnamed", target)
+            identity = signature, target, author, _llvm().llvm_version_info
             name = f"k{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
             code = disk.load(name)
             if code is None:
@@ -84,9 +85,3 @@ _machine = cache(_new_machine)
 @cache
 def _engine() -> Any:
     return _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _new_machine(available_targets()[0]))
-
-
-@cache
-def _source_digest(module: str) -> str:
-    folder = Path(sys.modules[module].__file__ or "").parent
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
