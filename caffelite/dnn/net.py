@@ -190,10 +190,8 @@ class Net:
             net.runner.forward(0, self._positions[last], *blobs)
             device.synchronize()
         self._last_run = perf_counter_ns() - start, last
-        return tuple(
-            blob.data_storage.array(blob.shape if len(blob.shape) > 1 else (blob.count, 1), live=False)
-            for blob in blobs
-        )
+        arrays = [blob.data_storage.array(blob, live=False) for blob in blobs]
+        return tuple(array if array.ndim > 1 else array.reshape(-1, 1) for array in arrays)
 
     def _build(self) -> caffelite.net.Net:
         given = {name: blob for name, blob in self._inputs.items() if blob}

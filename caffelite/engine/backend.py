@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from contextvars import copy_context
 from typing import NamedTuple, Protocol
 
 from caffelite.engine.memory import Array, Layout, Value
@@ -35,8 +36,11 @@ class StepTime(NamedTuple):
 
 
 class Executable(Protocol):
-    def run(self, sources: Sequence[Value], edition: object, receivers: Receivers = ()) -> list[Value]:
-        """A value for each request. `edition` is a token that the caller changes whenever a steady source does."""
+    def run(self, sources: Sequence[Value], version: object, receivers: Receivers = ()) -> list[Value]:
+        """A value for each request. `version` is a token that the caller changes whenever a steady source does.
+
+        It may be called while another thread, or the code that a signal handler interrupted, is inside it.
+        """
 
     def profile(self, sources: Sequence[Value], repeats: int) -> list[StepTime]: ...
 
@@ -62,7 +66,8 @@ class Program(ABC):
         return Request(tensor, layout if layout == tensor.shape else None)
 
     def plan(self, requests: tuple[Request, ...]) -> Executable:
-        return self._plans.find(requests) or self._plans.keep(requests, self._executable(requests))
+        # In a copy of the context, so that no exception leaves a context variable set.
+        return self._plans.find(requests) or self._plans.keep(requests, copy_context().run(self._executable, requests))
 
     @abstractmethod
     def _executable(self, requests: Sequence[Request]) -> Executable:

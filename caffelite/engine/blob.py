@@ -49,15 +49,17 @@ def checked_shape(dims: Iterable[SupportsIndex]) -> Shape:
 class Blob:
     """An N-dimensional array of float32 `data`, with a `diff` of the same shape for its gradient."""
 
-    __slots__ = ("__weakref__", "channels_last", "data_storage", "diff_storage", "shape")
-    sharings: ClassVar[int] = 0
-    """How often any blob has been given another's storage. Passes that were traced before then are stale."""
+    __slots__ = ("__weakref__", "channels_last", "data_storage", "diff_storage", "shape", "wiring")
+    rewirings: ClassVar[int] = 0
+    """The sum of all blobs' `wiring`. While it stands still, a pass need not look at those."""
 
     def __init__(self, *dims: SupportsIndex | Iterable[SupportsIndex]) -> None:
         self.shape: Shape = _Unshaped()
         self.data_storage, self.diff_storage = Storage(), Storage()
         self.channels_last = False
         """Whether only traced layers use it, so that the engine may keep it in the layout that they prefer."""
+        self.wiring = 0
+        """How often it has been `rewired`."""
         if dims:
             self.reshape(*dims)
 
@@ -79,13 +81,19 @@ class Blob:
         return 0 if type(self.shape) is _Unshaped else prod(self.shape)
 
     @property
+    def array_shape(self) -> Shape:
+        """The shape of `data` and `diff`."""
+        shape = self.shape
+        return (0,) if type(shape) is _Unshaped else shape
+
+    @property
     def data(self) -> Array:
         """A writable view, which stays current through later passes for as long as the blob does not outgrow it."""
-        return self.data_storage.array((0,) if type(self.shape) is _Unshaped else self.shape)
+        return self.data_storage.array(self)
 
     @property
     def diff(self) -> Array:
-        return self.diff_storage.array((0,) if type(self.shape) is _Unshaped else self.shape)
+        return self.diff_storage.array(self)
 
     def _legacy_size(self, axis: int) -> int:
         if len(self.shape) > 4:
@@ -120,9 +128,7 @@ class Blob:
 
     def peek(self, *, diff: bool = False) -> Array:
         """A copy of the data or diff. Unlike a writable view, it leaves what is derived from the blob valid."""
-        storage = self.diff_storage if diff else self.data_storage
-        shape = self.shape if self.count else self.shape or (0,)
-        return storage.value(self.count, None).memory.shaped(shape, storage.double).copy()
+        return (self.diff_storage if diff else self.data_storage).peek(self.array_shape)
 
     def copy_from(self, other: Blob) -> None:
         """Take another blob's shape and data. Nothing is copied until one of the two is written."""
@@ -138,12 +144,17 @@ class Blob:
     def share_diff(self, other: Blob) -> None:
         self.diff_storage = self._shared(self.diff_storage, other, other.diff_storage)
 
+    def rewired(self) -> None:
+        """Note that it has another storage or another place in a layer, so that the passes with it are traced anew."""
+        self.wiring += 1
+        Blob.rewirings += 1
+
     def _shared(self, mine: Storage, other: Blob, theirs: Storage) -> Storage:
         if self.count != other.count:
             raise ShapeError(f"blobs of shapes {self.shape} and {other.shape} cannot share their elements")
         if mine is not theirs:
             theirs.shared = True
-            Blob.sharings += 1
+            self.rewired()
         return theirs
 
     def from_proto(self, proto: BlobProto, reshape: bool = True) -> None:

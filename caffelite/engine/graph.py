@@ -55,9 +55,10 @@ class Graph:
         self.writes: dict[Storage, Write] = {}
         self.shapes: dict[Blob, Shape] = {}
         """The shapes that the pass gives to blobs."""
-        self.assumed: dict[Blob, None] = {}
-        """The blobs whose present shapes the trace depends on."""
-        self.touched: set[Blob] = set()
+        self.assumed: dict[Blob, Shape] = {}
+        """The present shapes that the trace depends on."""
+        self.touched: dict[Blob, int] = {}
+        """The `wiring` of each blob that it reads or writes."""
         self.checks: list[Check] = []
         self.deliveries: list[tuple[Tensor, Callable[[Array], None]]] = []
         self.parts: list[tuple[str, list[Tensor]]] = []
@@ -88,8 +89,7 @@ class Graph:
     def shape(self, blob: Blob) -> Shape:
         if blob in self.shapes:
             return self.shapes[blob]
-        self.assumed[blob] = None
-        return blob.shape
+        return self.assumed.setdefault(blob, blob.shape)
 
     def reshape(self, blob: Blob, shape: Shape) -> None:
         self.shapes[blob] = checked_shape(shape)
@@ -119,7 +119,7 @@ class Graph:
         self.deliveries.append((tensor, receive))
 
     def _read(self, blob: Blob, storage: Storage, shape: Shape, learned: bool) -> Tensor:
-        self.touched.add(blob)
+        self.touched[blob] = blob.wiring
         if storage in self.writes:
             written = self.writes[storage].tensor
             if written.count != prod(shape):
@@ -131,7 +131,7 @@ class Graph:
         return source
 
     def _write(self, blob: Blob, storage: Storage, tensor: Tensor, role: Role) -> None:
-        self.touched.add(blob)
+        self.touched[blob] = blob.wiring
         self.writes[storage] = Write(tensor, role, layout_for(blob, tensor.shape))
         self.parts[-1][1].append(tensor)
 

@@ -31,9 +31,6 @@ class Prepared(ABC, Generic[V]):
         self._entries = {x: _entries[place].setdefault(x, _Entry()) for x in tensors}
         self._needs = {x: [numbers[y] for y in topological([x]) if y in numbers] for x in tensors}
 
-    def latest(self) -> list[V | None]:
-        return [entry.made[0] for entry in self._entries.values()]
-
     def bring_up_to_date(self, sources: Sequence[Value]) -> dict[Tensor, V]:
         """Each tensor's value for these sources. Only what their changes have outdated is computed."""
         serials = {x: [sources[number].serial for number in needs] for x, needs in self._needs.items()}

@@ -7,7 +7,10 @@ V = TypeVar("V")
 
 
 class Recent(Generic[K, V]):
-    """The values that were used last. Unlike `lru_cache` on a method, it makes no cycle with its owner."""
+    """The values that were used last. Unlike `lru_cache` on a method, it makes no cycle with its owner.
+
+    Threads may share one. At worst, one of them misses a value that is there.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -22,5 +25,5 @@ class Recent(Generic[K, V]):
     def keep(self, key: K, value: V) -> V:
         self._values[key] = value
         if len(self._values) > self._limit:
-            del self._values[next(iter(self._values))]
+            self._values.pop(next(iter(self._values.copy())), None)  # another thread may be at it too
         return value

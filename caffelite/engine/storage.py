@@ -4,16 +4,29 @@ The promise: an array from a blob always holds what Caffe would have there, and 
 
 The engine deals only in immutable Values. So a pass that may have to be replayed just holds on to the Values that it
 read, and whatever is derived from a Value, such as packed weights, is right for as long as that Value is current.
-Users get *host* memory instead. It is a Value's own if nobody else holds that Value, and otherwise a copy. While there
-is host memory, it is the truth. Arrays on it keep a lease alive: once the lease is gone the memory simply becomes the
-next Value, and until then it is compared before each pass that reads it and refreshed after each that writes it.
+Users get memory on a *lease* instead, which their arrays keep alive. A storage is in one of six states:
+
+| State    | The content is                    | After `value`        | After `array` | After `replace`           |
+|----------|-----------------------------------|----------------------|---------------|---------------------------|
+| empty    | zeros                             | stored               | as if stored  | stored or pending         |
+| pending  | computed when it is read          | stored               | as if stored  | stored or pending         |
+| stored   | a Value                           | stored               | released      | stored or pending         |
+| released | the memory of a Value just let go | stored               | lent          | stored or pending         |
+| lent     | memory that users may write       | lent                 | lent          | stale, if the arrays live |
+| stale    | not yet in the users' arrays      | lent, by `refresh`   | lent          | stale                     |
+
+Once the lease has ended, `value` and `replace` treat a lent or stale storage as a stored one.
+
+Another thread or a signal handler may read at any moment, and an exception may come at any moment. So a transition is
+prepared aside, and `_move` then makes it in one step, unless the state has changed meanwhile. No reader waits for a
+pass, and none can undo what a pass wrote.
 """
 
 from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable
+from dataclasses import dataclass
 from math import prod
 from typing import Protocol
 
@@ -21,6 +34,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffelite.engine.memory import Array, Layout, Memory, Value
+from caffelite.locks import new_lock
+
+_refreshing = new_lock()
+"""Held for a copy into users' arrays, so that a late one cannot land on top of a newer one."""
 
 
 class Pending(Protocol):
@@ -30,29 +47,74 @@ class Pending(Protocol):
         """The value for the storage with this serial, preferably in this layout."""
 
 
+class Shaped(Protocol):
+    @property
+    def array_shape(self) -> tuple[int, ...]: ...
+
+
+@dataclass(slots=True)
+class _Clock:
+    now: int = 0
+
+
+clock = _Clock()
+"""Moves whenever a `watched` storage may have changed. While it stands still, a pass need not look at those."""
+
+
 class _Lease:
-    """The base of every array, view and sub-view that users get."""
+    """Memory that users have. It is the base of the arrays on it, and so of all of their views."""
 
-    __slots__ = ("__array_interface__", "__weakref__", "live", "memory")
+    __slots__ = ("__array_interface__", "__weakref__", "memory")
 
-    def __init__(self, memory: Memory, live: bool) -> None:
-        self.memory, self.live = memory, live
+    def __init__(self, memory: Memory, shape: tuple[int, ...], double: bool) -> None:
+        self.memory = memory
+        kind = "=f8" if double else "=f4"
+        self.__array_interface__ = {"version": 3, "typestr": kind, "shape": shape, "data": (memory.address, False)}
 
     def array(self, shape: tuple[int, ...], double: bool) -> Array:
-        kind = "=f8" if double else "=f4"
-        self.__array_interface__ = {"version": 3, "typestr": kind, "shape": shape, "data": (self.memory.address, 0)}
-        return np.asarray(self)
+        """An array in another shape than the first."""
+        sublease = _Sublease(self.memory, shape, double)
+        sublease.lease = self
+        return np.asarray(sublease)
 
 
-def _no_lease() -> None:
-    return None
+class _Sublease(_Lease):
+    __slots__ = ("lease",)
+    lease: _Lease
+
+
+@dataclass(slots=True, eq=False)
+class _Released:
+    memory: Memory
+    value: weakref.ref[Value]
+    """If this is dead, nothing else held the Value, and users can have its memory instead of a copy."""
+
+
+@dataclass(slots=True, eq=False)
+class _Lent:
+    memory: Memory
+    lease: weakref.ref[_Lease]
+    live: bool
+    """Whether the users' arrays follow later writes. If not, they keep their values."""
+    view: Array | None = None
+    """The last live array, to make more from. It is dropped before anything asks whether the lease has ended."""
+    copy: Value | None = None
+    """What the engine last got. It serves again if the memory still holds the same."""
+
+
+@dataclass(slots=True, eq=False)
+class _Stale:
+    content: Value | Pending | None
+    lease: weakref.ref[_Lease]
+    count: int | None
+    """How many elements of the content matter, if not all."""
 
 
 class Storage:
-    __slots__ = ("_host", "_lease", "_state", "_view", "double", "serial", "shared", "was_read", "watched")
+    """Counts are in floats, which may have 64 bits. Sizes are those of memory, in units of 32 bits."""
+
+    __slots__ = ("_state", "double", "serial", "shared", "was_read", "watched")
     _serials = itertools.count()
-    clock = -1
-    """Moves whenever a `watched` storage may have changed. While it stands still, a pass need not look at those."""
 
     def __init__(self) -> None:
         self.serial = next(self._serials)
@@ -61,120 +123,227 @@ class Storage:
         self.was_read = False
         """Whether anything has read it since a pass wrote it."""
         self.watched = False
+        """Whether its changes move the `clock`."""
         self.double = False
-        """Whether its floats have 64 bits. Counts are in floats, and the sizes of memory in 32 bits."""
-        self._state: Value | Pending | None = None
-        self._host: Memory | None = None
-        self._lease: Callable[[], _Lease | None] = _no_lease
-        self._view: Array | None = None
-        """The last live array, to make more from. It is dropped before anything asks whether users hold the lease."""
+        """Whether its floats have 64 bits."""
+        self._state: _State = None
 
     @property
     def pending(self) -> Pending | None:
-        return None if self._host is not None or isinstance(self._state, Value) else self._state
+        """What will compute the content, if that is yet to be done."""
+        state = self._state
+        content = state.content if isinstance(state, _Stale) else state
+        return None if isinstance(content, (Value, _Lent, _Released)) else content
 
     def value(self, count: int, layout: Layout) -> Value:
         """For the engine: what it holds now, as at least `count` floats."""
         self.was_read = True
-        count <<= self.double
-        if self._host is not None:
-            self._collect(self._host, count)
+        while True:
+            state, size = self._state, 2 * count if self.double else count
+            if isinstance(state, Value) and state.layout == layout and state.size >= size:
+                return state
+            if isinstance(state, _Lent):
+                if (copy := self._collect(state, size)) is not None:
+                    return copy.converted(layout)
+            elif isinstance(state, _Released):
+                self._move(state, state.value() or Value(state.memory))
+            elif isinstance(state, _Stale):
+                self.refresh()
+            else:
+                value = self._computed(state, size, layout)
+                self._move(state, value)
+                return value
+
+    def replace(self, content: Value | Pending, count: int) -> bool:
+        """For the engine: hold this from now on. If True is returned, it is stale, and `refresh` should follow."""
+        self.was_read = False
+        while (state := self._state) is not content:
+            if isinstance(state, _Lent):
+                state.view = None
+                followed = state.live and state.lease() is not None
+            else:
+                followed = isinstance(state, _Stale) and state.lease() is not None
+            if self._move(state, _Stale(content, state.lease, count) if followed else content):  # type: ignore[union-attr]
+                return followed
+        return False
+
+    def refresh(self) -> None:
+        """Bring the users' arrays up to date. If the content has outgrown them, they stop following."""
         state = self._state
-        if not isinstance(state, Value):
-            self._tick()
-            state = Value(Memory.zeros(count), layout) if state is None else state.resolve(self.serial, layout)
-        if state.size < count:
-            self._tick()
-            grown = Memory.zeros(count)
-            if self.shared:
-                state = state.converted(None)
-                grown.array[: state.memory.size] = state.memory.array
-            state = Value(grown)
-        self._state = state = state if state.layout == layout else state.converted(layout)
-        return state
+        if not isinstance(state, _Stale):
+            return
+        lease, size = state.lease(), (state.count or 0) * (2 if self.double else 1)
+        if lease is None or size > lease.memory.size:
+            self._move(state, state.content)
+            return
+        self.was_read = True
+        value = self._computed(state.content, size, None)
+        size = value.size if state.count is None else size
+        if size > lease.memory.size:
+            self._move(state, value)
+            return
+        fresh = value.memory.array[:size]
+        with _refreshing:
+            if self._state is state:
+                lease.memory.array[:size] = fresh
+                self._move(state, _Lent(lease.memory, state.lease, live=True, copy=value))
 
-    def replace(self, state: Value | Pending) -> bool:
-        """For the engine: hold this from now on. If True is returned, users are watching and `refresh` must follow."""
-        if self.watched and state is not self._state:
-            self._tick()
-        self._state, self.was_read = state, False
-        self._view = self._host = None
-        lease = self._lease()
-        return lease is not None and lease.live
+    def evict(self, substitute: Pending) -> None:
+        """For the engine: free the memory unless users can see it, and leave the content to `substitute`."""
+        state = self._state
+        if isinstance(state, _Lent):
+            state.view = None
+        if isinstance(state, Value) or (isinstance(state, _Lent) and state.lease() is None):
+            self._move(state, substitute)
 
-    def discard(self) -> None:
-        """For the engine: drop what `replace` is about to replace, unless users can see it."""
-        self._view = None
-        if self._lease() is None:
-            self._state = self._host = None
-
-    def refresh(self, count: int) -> None:
-        lease = self._lease()
-        if lease is not None and (size := count << self.double) <= lease.memory.size:
-            lease.memory.array[:size] = self.value(count, None).memory.array[:size]
-            self._host = lease.memory
-        else:
-            self._lease = _no_lease
-
-    def array(self, shape: tuple[int, ...], *, live: bool = True) -> Array:
-        """For users: a writable array. It follows later passes if it is `live`, and otherwise keeps its values."""
-        view = self._view
-        if view is not None and live and view.shape == shape:
-            return view.view()
-        count, host, self._view = prod(shape), self._host, None
-        lease = None if host is None else self._lease()
-        if host is None or host.size < count << self.double:
-            self._host, lease = self._release(count), None
-        elif lease is not None and lease.live != live:
-            if lease.live:
-                return host.shaped(shape, self.double).copy()
-            self._host, lease = host.copy(), None
-        if lease is None:
-            assert self._host is not None
-            lease = _Lease(self._host, live)
-            self._lease = weakref.ref(lease)
-        if not live:
-            return lease.array(shape, self.double)
-        view = self._view = lease.array(shape, self.double)
-        return view.view()
+    def put(self, content: Value | Pending, count: int) -> None:
+        if self.replace(content, count):
+            self.refresh()
 
     def assign(self, shape: tuple[int, ...], values: ArrayLike) -> None:
-        """Like `array(shape)[...] = values`, without first fetching what is about to be overwritten."""
-        memory = Memory.empty((count := prod(shape)) << self.double)
-        memory.shaped(shape, self.double)[...] = values
-        self.put(Value(memory), count)
+        """Like a write to all of an `array`, without first fetching what is about to be overwritten."""
+        count = prod(shape)
+        memory = Memory.empty(2 * count if self.double else count)
+        np.ndarray(shape, np.float64 if self.double else np.float32, memory.array)[...] = values
+        if self.replace(Value(memory), count):
+            self.refresh()
+
+    def array(self, blob: Shaped, *, live: bool = True) -> Array:
+        """For users: a writable array. It follows later passes if it is `live`, and otherwise keeps its values."""
+        self.was_read = True
+        while True:
+            # Writers set the shape before the content. So in this order, an old shape never meets a new content.
+            state, shape, double = self._state, blob.array_shape, self.double
+            if isinstance(state, _Lent) and (view := state.view) is not None and live and view.shape == shape:
+                return view.view()
+            size = 2 * prod(shape) if double else prod(shape)
+            if isinstance(state, Value) and state.layout is None and state.size >= size:
+                released = _Released(state.memory, weakref.ref(state))
+                if not self._move(state, released):
+                    continue
+                state = released
+            if isinstance(state, _Released):
+                array = self._lend_released(state, shape, size, double, live)
+            elif isinstance(state, _Lent):
+                array = self._lend_again(state, shape, size, double, live)
+            elif isinstance(state, _Stale):
+                self.refresh()
+                lease = state.lease() if live and isinstance(self._state, _Stale) else None  # a newer write overtook
+                array = lease.array(shape, double) if lease and lease.memory.size >= size else None
+            else:
+                array = self._lend_computed(state, shape, size, double, live)
+            if array is not None:
+                return array
+
+    def peek(self, shape: tuple[int, ...]) -> Array:
+        """For users: a copy. Even if the shape has outgrown the content, that stays as it is."""
+        value, double = self.value(0, None) if self._state is not None else None, self.double
+        size = 2 * prod(shape) if double else prod(shape)
+        value = self._computed(value, size, None)  # which must be held while its memory is read
+        return value.memory.shaped(shape, double).copy()
 
     def make_double(self) -> None:
         """Hold 64-bit floats from now on. Arrays that users have stop following."""
-        if not self.double and (self._state is not None or self._host is not None):
-            self._state = Value(Memory.of(self.value(0, None).memory.array, double=True))
-            self._host, self._view, self._lease = None, None, _no_lease
-            self._tick()
-        self.double = True
+        if self.double or self._state is None:
+            self.double = True
+            return
+        narrow = self.value(0, None)
+        wide = Value(Memory.of(narrow.memory.array, double=True))
+        clock.now += 1
+        self._state, self.double = wide, True
 
-    def put(self, state: Value | Pending, count: int) -> None:
-        if self.replace(state):
-            self.refresh(count)
-
-    def _tick(self) -> None:
+    def _move(self, old: _State, new: _State) -> bool:
+        """Compare and swap. It is atomic, as CPython switches threads and handles signals only at calls and loops."""
+        if self._state is not old:
+            return False
         if self.watched:
-            Storage.clock = next(self._serials)
+            clock.now += 1
+        self._state = new
+        return True
 
-    def _collect(self, host: Memory, count: int) -> None:
-        """Make the state agree with the host memory."""
-        self._tick()
-        state, self._view = self._state, None
-        if self._lease() is None:
-            self._state, self._host = Value(host), None
-        elif not (isinstance(state, Value) and state.layout is None and state.memory.holds_the_same(host)):
-            self._state = Value(host.copy())
-        if host.size < count:
-            self._host, self._lease = None, _no_lease
+    def _computed(self, content: Value | Pending | None, size: int, layout: Layout) -> Value:
+        """The content as a Value of at least this size. This changes no state."""
+        if content is None:
+            return Value(Memory.zeros(size), layout)
+        value = content if isinstance(content, Value) else content.resolve(self.serial, layout)
+        if value.size < size:
+            grown = Memory.zeros(size)
+            if self.shared:
+                value = value.converted(None)
+                grown.array[: value.size] = value.memory.array
+            value = Value(grown)
+        return value.converted(layout)
 
-    def _release(self, count: int) -> Memory:
-        """Give up the current value for memory with its content that can be written."""
-        value = self.value(count, None)
-        self._tick()
-        memory, witness, self._state = value.memory, weakref.ref(value), None
-        del value
-        return memory if witness() is None else memory.copy()
+    def _collect(self, state: _Lent, size: int) -> Value | None:
+        """A copy of what users can still write. Otherwise None, and the state has moved on."""
+        state.view = None
+        if state.lease() is None:
+            self._move(state, Value(state.memory))
+        elif state.memory.size < size:
+            self._move(state, Value(state.memory.copy()))
+        else:
+            copy = state.copy
+            if copy is None or not copy.memory.holds_the_same(state.memory):
+                copy = Value(state.memory.copy())
+            if self._move(state, state):  # no refresh has torn the copy, and the next pass will look again
+                state.copy = copy
+                return copy
+        return None
+
+    # Each of the following gives `array` its result, or None if the state has moved on and must be looked at again.
+
+    def _lend(self, old: _State, memory: Memory, shape: tuple[int, ...], double: bool, live: bool) -> Array | None:
+        lease = _Lease(memory, shape, double)
+        array = np.asarray(lease)
+        moved = self._move(old, _Lent(memory, weakref.ref(lease), live, array.view() if live else None))
+        return array if moved else None
+
+    def _lend_released(
+        self, state: _Released, shape: tuple[int, ...], size: int, double: bool, live: bool
+    ) -> Array | None:
+        value = state.value()
+        if value is None and state.memory.size >= size:
+            return self._lend(state, state.memory, shape, double, live)
+        value = value or Value(state.memory)
+        if not self._move(state, value) or value.size < size:
+            return None
+        copy = value.memory.copy()
+        array = self._lend(value, copy, shape, double, live)
+        return self._lend_overtaken(copy, shape, double, live) if array is None else array
+
+    def _lend_again(self, state: _Lent, shape: tuple[int, ...], size: int, double: bool, live: bool) -> Array | None:
+        if state.memory.size < size:
+            self._collect(state, size)
+            return None
+        state.view = None
+        lease = state.lease()
+        if lease is None:
+            return self._lend(state, state.memory, shape, double, live)
+        if state.live and not live:
+            return state.memory.shaped(shape, double).copy()
+        if live and not state.live:
+            return self._lend(state, state.memory.copy(), shape, double, live)
+        array = lease.array(shape, double)
+        state.view = array.view() if live else None
+        return array
+
+    def _lend_computed(
+        self, content: Value | Pending | None, shape: tuple[int, ...], size: int, double: bool, live: bool
+    ) -> Array | None:
+        value = self._computed(content, size, None)
+        return None if self._move(content, value) else self._lend_overtaken(value.memory.copy(), shape, double, live)
+
+    def _lend_overtaken(self, memory: Memory, shape: tuple[int, ...], double: bool, live: bool) -> Array | None:
+        """The content was replaced while it was fetched. Starting over might never end, so the array catches up."""
+        lease, state = _Lease(memory, shape, double), self._state
+        if live:
+            if isinstance(state, (_Released, _Lent, _Stale)):
+                return None
+            if not self._move(state, _Stale(state, weakref.ref(lease), count=None)):
+                return None
+            self.refresh()
+        return np.asarray(lease)
+
+
+_State = None | Pending | Value | _Released | _Lent | _Stale
+"""Empty, pending, stored, released, lent or stale."""

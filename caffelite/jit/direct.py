@@ -1,7 +1,6 @@
 """Kernels that are called like functions: on the team, or alone for work that must leave the team to the net."""
 
 import ctypes
-import threading
 from collections.abc import Callable, Hashable
 from functools import cache, lru_cache
 
@@ -21,18 +20,13 @@ def call_alone(kernel: Callable[..., None], fixed: tuple[Hashable, ...], *words:
 
 def call_together(kernel: Callable[..., None], fixed: tuple[Hashable, ...], tasks: int, *words: int) -> None:
     """Run `kernel(task, *fixed, pointer)` for each task, on the team. The pointer leads to the words."""
-    routine = _routine(kernel, fixed, tasks, current_target(), threading.get_ident())
     passed = (ctypes.c_int64 * len(words))(*words)
-    routine.bind(0, [ctypes.addressof(passed)])
-    routine.run(0)
+    _routine(kernel, fixed, tasks, current_target()).run([ctypes.addressof(passed)])
 
 
 @lru_cache(256)
-def _routine(
-    kernel: Callable[..., None], fixed: tuple[Hashable, ...], tasks: int, target: Target, thread: int
-) -> Routine:
-    """Each Python thread needs its own."""
-    return Routine([Launch(kernel, tasks, (*fixed, Address(None, 0)))], lambda buffer: (0, 0), 1, target)
+def _routine(kernel: Callable[..., None], fixed: tuple[Hashable, ...], tasks: int, target: Target) -> Routine:
+    return Routine([Launch(kernel, tasks, (*fixed, Address(None, 0)))], lambda buffer: (0, 0), target)
 
 
 @cache

@@ -1,12 +1,13 @@
 """The threads that run jobs. Helpers spin while work keeps coming and sleep when it stops."""
 
+import _thread
 import ctypes
 import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
+from queue import SimpleQueue
 
 from caffelite.jit.scheduler import LINE, Board, entry_points
 from caffelite.jit.target import thread_count
@@ -21,40 +22,41 @@ class Team:
         self._board = (ctypes.c_int64 * (Board.QUEUES + size * LINE))()
         self._address = ctypes.addressof(self._board)
         self._board[Board.THREADS], self._board[Board.YIELD] = size, _yield_address()
-        self._in_use = threading.Lock()
-        self._asleep: list[threading.Lock] = []
+        self._job = 0
+        """The address of the job that has the team, if any."""
+        self._asleep: set[int] = set()
+        self._bell: SimpleQueue[None] = SimpleQueue()
         for thread in range(1, size):
             threading.Thread(target=self._serve, args=(thread,), name=f"caffelite-{thread}", daemon=True).start()
 
     def run(self, job: int, parallel: bool) -> None:
-        """Run the job at this address. While the team serves another Python thread, the caller runs it alone."""
-        if not self._in_use.acquire(blocking=False):
-            Team(1).run(job, parallel=False)
-            return
+        """Run the job at this address. While the team serves another, the caller runs it alone."""
+        # No call comes between the test and the claim, nor in the release, so no thread or signal handler can either.
         try:
+            self._job = self._job or job
+            if self._job != job:
+                Team(1).run(job, parallel=False)
+                return
             if parallel:
                 self._board[_BUSY] = 1
                 if self._asleep:
                     self._wake()
             self._lead(self._address, job)
         finally:
-            self._board[_BUSY] = 0
-            self._in_use.release()
+            if self._job == job:
+                self._board[_BUSY] = self._job = 0
 
     def _serve(self, thread: int) -> None:
-        bell = threading.Lock()
-        bell.acquire()
         while True:
             self._help(self._address, thread)
-            self._asleep.append(bell)
-            if self._board[_BUSY]:  # a job began as this thread gave up waiting
-                self._wake()
-            bell.acquire()
+            self._asleep.add(thread)
+            if not self._board[_BUSY]:  # or else a job began as this thread gave up waiting
+                self._bell.get()
+            self._asleep.remove(thread)
 
     def _wake(self) -> None:
-        with suppress(IndexError):
-            while True:
-                self._asleep.pop().release()
+        for _ in range(len(self._asleep) - self._bell.qsize()):
+            self._bell.put(None)
 
 
 @cache
@@ -76,29 +78,34 @@ def interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None:
     """
     if threading.current_thread() is not threading.main_thread():
         return work()
-    from concurrent.futures import Future
-
-    outcome = Future[None]()
+    # Only bare locks will do: an exception inside `Thread.start` or a Future's methods can leave theirs held.
+    working, unfinished, errors = threading.Lock(), threading.Lock(), list[BaseException]()
+    unfinished.acquire()
 
     def work_aside() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
+        try:
+            with working:
                 work()
-                outcome.set_result(None)
-            except BaseException as error:
-                outcome.set_exception(error)
+        except BaseException as error:
+            errors.append(error)
+        unfinished.release()
 
     try:
-        threading.Thread(target=work_aside, name="caffelite-0").start()
+        _thread.start_new_thread(work_aside, ())
+        while not unfinished.acquire(timeout=0.1):  # on Windows, a signal does not end a wait
+            pass
+    except BaseException:
         while True:
-            with suppress(TimeoutError):
-                return outcome.result(0.1)  # on Windows, a signal does not end a wait
-    finally:
-        while not outcome.done():
-            with suppress(BaseException):
-                cancel()
-                if not outcome.cancel():
-                    outcome.result()
+            try:
+                cancel()  # work that has not begun by now will do nothing
+                with working:
+                    break
+            except BaseException:
+                continue
+        raise
+    if errors:
+        raise errors[0]
+    return None
 
 
 @cache

@@ -112,7 +112,7 @@ class Net(Structure):
         if inputs:
             self._fill(inputs, self._input_blobs, diff=False)
         self.runner.forward(first, last, *wanted.values())
-        return {name: blob.data_storage.array(blob.shape, live=False) for name, blob in wanted.items()}
+        return {name: blob.data_storage.array(blob, live=False) for name, blob in wanted.items()}
 
     def backward(
         self, diffs: Iterable[str] | None = None, start: str | None = None, end: str | None = None, **seeds: ArrayLike
@@ -129,7 +129,7 @@ class Net(Structure):
         if seeds:
             self._fill(seeds, self._output_blobs, diff=True)
         self.runner.backward(first, last, *wanted.values())
-        return {name: blob.diff_storage.array(blob.shape, live=False) for name, blob in wanted.items()}
+        return {name: blob.diff_storage.array(blob, live=False) for name, blob in wanted.items()}
 
     def forward_all(self, blobs: Sequence[str] | None = None, **inputs: ArrayLike) -> dict[str, Array]:
         """`forward` for inputs of any length, a batch at a time."""

@@ -28,9 +28,7 @@ def view(buffer, array):
 
 
 def run(launches, *arrays):
-    routine = Routine(launches, lambda buffer: (buffer, 0), len(arrays), current_target())
-    routine.bind(0, [array.ctypes.data for array in arrays])
-    routine.run(0)
+    Routine(launches, lambda buffer: (buffer, 0), current_target()).run([array.ctypes.data for array in arrays])
 
 
 def relay(rows=37, steps=200):
@@ -92,8 +90,7 @@ def test_ctrl_c_stops_a_lengthy_routine_and_leaves_it_usable(size, heeding_ctrl_
     team, x = Team(size), np.zeros((10_000, 2), np.float32)
     monkeypatch.setattr("caffelite.jit.routine.team", lambda: team)
     launches = [Launch(count_up, len(x), (view(0, x),)), Launch(add_to_row, 3, (view(0, x), view(0, x), 1.0))]
-    routine = Routine(launches, lambda _: (0, 0), 1, current_target(), [10**12, 0])
-    routine.bind(0, [x.ctypes.data])
+    routine = Routine(launches, lambda _: (0, 0), current_target(), [10**12, 0])
 
     def interrupt_once_begun():
         while not x.any():
@@ -102,10 +99,9 @@ def test_ctrl_c_stops_a_lengthy_routine_and_leaves_it_usable(size, heeding_ctrl_
 
     with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
         pool.submit(interrupt_once_begun)
-        routine.run(0)
+        routine.run([x.ctypes.data])
     assert set(x[:, 0]) == {0, 2 * 10**6} and not x[:, 1].any()
-    with routine.only(1, 2):
-        routine.run(0)
+    routine.run([x.ctypes.data], first=1)
     assert x[:, 1].sum() == 3
 
 

@@ -52,7 +52,7 @@ def compiled(monkeypatch):
 
     team()
     monkeypatch.setattr(routine, "function_address", compile_only)
-    monkeypatch.setattr(Routine, "run", lambda self, scratch: None)
+    monkeypatch.setattr(Routine, "run", lambda *arguments: None)
     monkeypatch.setattr(Memory, "empty", Memory.zeros)
     monkeypatch.setattr(prepared, "_entries", defaultdict(WeakKeyDictionary))  # what did not run must not be kept
     with using(ARM):

@@ -1,7 +1,6 @@
 """A fused graph, linked and ready to run."""
 
 from collections.abc import Hashable, Sequence
-from operator import attrgetter
 from statistics import median
 from time import perf_counter
 
@@ -14,8 +13,6 @@ from caffelite.engine.memory import Memory
 from caffelite.engine.tensor import Order, Tensor
 from caffelite.jit import Routine, Target, team
 
-_address = attrgetter("address")
-
 
 class Workspace:
     """Memory that plans use while they run and that holds nothing in between. All of a net's plans share one."""
@@ -23,15 +20,21 @@ class Workspace:
     def __init__(self, double: bool = False) -> None:
         self.double = double
         """Whether they compute in 64-bit floats."""
-        self._memory = Memory.zeros(0)
+        self._idle: Memory | None = None
 
-    def reserve(self, size: int) -> int:
-        if self._memory.size < size:
-            self._memory = Memory.zeros(size)
-        return self._memory.address
+    def take(self, size: int) -> Memory:
+        """Memory for one run alone. A run that begins during another gets new memory, and need not wait."""
+        memory, self._idle = self._idle, None
+        return memory if memory is not None and memory.size >= size else Memory.zeros(size)
+
+    def give_back(self, memory: Memory) -> None:
+        if self._idle is None or self._idle.size < memory.size:
+            self._idle = memory
 
 
 class Plan:
+    """It never changes, so any number of threads may run it. `given` are addresses, which the caller keeps alive."""
+
     def __init__(self, results: Sequence[tuple[Tensor, Order]], given: Sequence[Tensor], target: Target) -> None:
         inputs = {tensor: Buffer.holding(tensor, target) for tensor in given}
         placement = Placement(results, inputs, target)
@@ -45,49 +48,44 @@ class Plan:
 
         self.steps = [step[1:4] for step in placement.steps]
         cycles = [work // target.lanes + 2 * max(x.count for x in made) for _, work, made in self.steps]
-        self._routine = Routine(launches, locate, 1 + len(bases), target, cycles)
+        self._routine = Routine(launches, locate, target, cycles)
         self._double = target.double
         self._sizes = [buffer.size for buffer in placement.outputs]
         ends = {buffer: number for number, launch in enumerate(launches, 1) for buffer in launch.buffers}
         self._ends = [ends.get(buffer, 0) for buffer in placement.outputs]
 
-    def bind(self, first: int, inputs: Sequence[Memory]) -> None:
-        """Say where the given tensors from number `first` on are. The caller keeps them alive while they are used."""
-        self._routine.bind(1 + len(self._sizes) + first, [*map(_address, inputs)])
-
-    def run(self, workspace: Workspace, receivers: Receivers = (), *, together: bool = False) -> list[Memory]:
+    def run(
+        self, given: list[int], workspace: Workspace, receivers: Receivers = (), *, together: bool = False
+    ) -> list[Memory]:
         outputs = Memory.together(self._sizes) if together else [*map(Memory.empty, self._sizes)]
-        scratch = self._bind_outputs(workspace, outputs)
-        if receivers:
-            self._run_delivering(scratch, outputs, receivers)
-        else:
-            self._routine.run(scratch)
-        return outputs
-
-    def time_steps(self, workspace: Workspace, repeats: int) -> list[float]:
-        """Each step's median time. The steps run in their usual order, so that each finds the caches as it would."""
-        outputs = [Memory.empty(size) for size in self._sizes]
-        scratch, times = self._bind_outputs(workspace, outputs), [[0.0] * repeats for _ in self.steps]
-        for repeat in range(repeats):
-            for number, samples in enumerate(times):
-                with self._routine.only(number, number + 1):
-                    start = perf_counter()
-                    self._routine.run(scratch)
-                    samples[repeat] = perf_counter() - start
-        return list(map(median, times))
-
-    def _run_delivering(self, scratch: int, outputs: Sequence[Memory], receivers: Receivers) -> None:
+        memory, bases, scratch = self._lay_out(given, workspace, outputs)
         done = 0
         for result, receive in receivers:
             if done < (end := self._ends[result]):
-                with self._routine.only(done, done := end):
-                    self._routine.run(scratch)
+                self._routine.run(bases, scratch, done, end)
+                done = end
             receive(np.asarray(outputs[result]).view(np.float64 if self._double else np.float32))
-        with self._routine.only(done, len(self.steps)):
-            self._routine.run(scratch)
+        self._routine.run(bases, scratch, done)
+        workspace.give_back(memory)
+        return outputs
 
-    def _bind_outputs(self, workspace: Workspace, outputs: Sequence[Memory]) -> int:
-        """Returns the address of the threads' scratch memory, which follows the arena."""
-        start = workspace.reserve(self._arena + self._routine.scratch * team().size)
-        self._routine.bind(0, [start, *map(_address, outputs)])
-        return start + 4 * self._arena
+    def time_steps(self, given: list[int], workspace: Workspace, repeats: int) -> list[float]:
+        """Each step's median time. The steps run in their usual order, so that each finds the caches as it would."""
+        outputs = [Memory.empty(size) for size in self._sizes]
+        memory, bases, scratch = self._lay_out(given, workspace, outputs)
+        times = [[0.0] * repeats for _ in self.steps]
+        for repeat in range(repeats):
+            for number, samples in enumerate(times):
+                start = perf_counter()
+                self._routine.run(bases, scratch, number, number + 1)
+                samples[repeat] = perf_counter() - start
+        workspace.give_back(memory)
+        return list(map(median, times))
+
+    def _lay_out(self, given: list[int], workspace: Workspace, outputs: list[Memory]) -> tuple[Memory, list[int], int]:
+        """A run's own memory, its buffers' addresses, and that of the threads' scratch, which follows the arena."""
+        memory = workspace.take(self._arena + self._routine.scratch * team().size)
+        bases = [memory.address]
+        for output in outputs:
+            bases.append(output.address)
+        return memory, bases + given, memory.address + 4 * self._arena

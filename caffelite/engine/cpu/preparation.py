@@ -26,8 +26,8 @@ class Preparation(Prepared[Value]):
         for some in _rounds(tuple(x for x in tensors if x.inputs)):
             plan, leaves = self._plans.find(some) or self._plans.keep(some, self._plan(some))
             inputs = [self._leaf(x, sources) for x in leaves]
-            plan.bind(0, inputs)
-            values |= zip(some, map(Value, plan.run(Workspace(), together=not again)), strict=True)
+            outputs = plan.run([memory.address for memory in inputs], Workspace(), together=not again)
+            values |= zip(some, map(Value, outputs), strict=True)
         return values
 
     def _leaf(self, x: Tensor, sources: Sequence[Value]) -> Memory:

@@ -1,6 +1,8 @@
 """A traced pass on the CPU."""
 
+import weakref
 from collections.abc import Collection, Container, Sequence
+from operator import call
 
 from caffelite.engine import backend
 from caffelite.engine.backend import Parts, Receivers, Request, StepTime, owners_of
@@ -66,21 +68,22 @@ class Executable:
         weights, prepared = ([x for x in given if x in steady and (x in numbers) is direct] for direct in (True, False))
         self._varying, self._weights = ([numbers[x] for x in some] for some in (varying, weights))
         self._preparation = Preparation(prepared, numbers, target)
-        self._bound: tuple[object, list[int]] | None = None
+        self._steady: tuple[object, list[weakref.ref[Value]], list[int]] = None, [], []
+        """The last version of the weights, the values prepared from it, and the addresses of both."""
         self._plan = Plan([(r.tensor, r.order) for r in distinct], varying + weights + prepared, target)
 
-    def run(self, sources: Sequence[Value], edition: object, receivers: Receivers = ()) -> list[Value]:
-        held = self._bind(sources, edition)
+    def run(self, sources: Sequence[Value], version: object, receivers: Receivers = ()) -> list[Value]:
+        given, held = self._locate(sources, version)
         if receivers and self._places:
             receivers = [(self._places[result], receive) for result, receive in receivers]
-        values = list(map(Value, self._plan.run(self._workspace, receivers), self._layouts))
+        values = list(map(Value, self._plan.run(given, self._workspace, receivers), self._layouts))
         del held
         return values if self._places is None else [values[place] for place in self._places]
 
     def profile(self, sources: Sequence[Value], repeats: int) -> list[StepTime]:
         owners = owners_of(self._parts)
-        held = self._bind(sources, edition=object())
-        times = self._plan.time_steps(self._workspace, repeats)
+        given, held = self._locate(sources, version=object())
+        times = self._plan.time_steps(given, self._workspace, repeats)
         del held
         return [
             StepTime(
@@ -89,17 +92,18 @@ class Executable:
             for (algorithm, multiply_adds, computes), seconds in zip(self._plan.steps, times, strict=True)
         ]
 
-    def _bind(self, sources: Sequence[Value], edition: object) -> Sequence[Value | None]:
-        """Returns the prepared values, to be held while the plan runs: another thread may replace them meanwhile."""
-        self._plan.bind(0, [sources[number].memory for number in self._varying])
-        latest = self._preparation.latest()
-        if self._bound == (edition, [value and value.serial for value in latest]):
-            return latest
-        prepared = list(self._preparation.bring_up_to_date(sources).values())
-        steady = [sources[number] for number in self._weights] + prepared
-        self._plan.bind(len(self._varying), [value.memory for value in steady])
-        self._bound = edition, [value.serial for value in prepared]
-        return prepared
+    def _locate(self, sources: Sequence[Value], version: object) -> tuple[list[int], Sequence[Value | None]]:
+        """The addresses of what the plan is given, and the prepared values among it.
+
+        Those must be held while the plan runs, since another thread may replace them meanwhile.
+        """
+        last_version, references, steady = self._steady
+        held = [*map(call, references)]
+        if version is not last_version or None in held:
+            prepared = list(self._preparation.bring_up_to_date(sources).values())
+            steady = [value.memory.address for value in [sources[number] for number in self._weights] + prepared]
+            self._steady, held = (version, [*map(weakref.ref, prepared)], steady), [*prepared]
+        return [sources[number].memory.address for number in self._varying] + steady, held
 
 
 def _boundary(roots: Sequence[Tensor], steady: Container[Tensor]) -> list[Tensor]:

@@ -59,7 +59,7 @@ class Executable:
         read = dict.fromkeys([*(x for step in self._steps.steps for x in step.node.inputs), *results])
         self._preparation = _Preparation([x for x in read if x in context.steady], context)
 
-    def run(self, sources: Sequence[Value], edition: object, receivers: Receivers = ()) -> list[Value]:
+    def run(self, sources: Sequence[Value], version: object, receivers: Receivers = ()) -> list[Value]:
         device, floats = self._context.place
         with exactly(device):
             tensors = self._steps.run(sources, self._preparation.bring_up_to_date(sources))

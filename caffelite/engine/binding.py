@@ -1,0 +1,155 @@
+"""Running a program on blobs: read its sources, compute, and commit its results."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from caffelite.engine.backend import Program, StepTime
+from caffelite.engine.demand import Demand
+from caffelite.engine.footprint import Footprint, Input
+from caffelite.engine.graph import Role
+from caffelite.engine.memory import Layout, Value
+from caffelite.engine.replay import Inputs, Replay, prepare_together
+from caffelite.engine.storage import Storage, clock
+from caffelite.errors import CaffeError, blaming
+
+_LARGE = 1 << 16
+"""A result of this many floats frees its last value first, to be written into the same memory, which is in the cache.
+A pass does not free what it reads, nor anything if it checks its data: a refusal must leave all as it was."""
+
+
+class _Selection:
+    """Which results a run stores and which it leaves pending, with the plan that computes the stored ones."""
+
+    def __init__(self, program: Program, footprint: Footprint, for_readers: Mapping[Storage, Layout]) -> None:
+        self.for_readers = for_readers
+        outputs = footprint.outputs
+        carried = {read.storage for read in footprint.inputs}  # the next run reads these
+        layouts = {
+            storage: for_readers.get(storage, output.layout)
+            for storage, output in outputs.items()
+            if output.role is Role.RESULT or storage in carried or storage in for_readers
+        }
+        self.stored = [(storage, n, outputs[storage].elements) for n, storage in enumerate(layouts, footprint.shown)]
+        """Each with its place among the plan's results, and its count."""
+        self.pending = [(storage, output.elements) for storage, output in outputs.items() if storage not in layouts]
+        large = [storage for storage, _, count in self.stored if count >= _LARGE and storage not in carried]
+        self.evicted = [] if footprint.shown else large
+        self.replayable = {s.serial: (outputs[s].number, outputs[s].role) for s, _ in self.pending}
+        self.replayable_evicted = {s.serial: (outputs[s].number, Role.HIDDEN) for s in self.evicted}
+        requests = [program.request(number, None) for number in range(footprint.shown)]
+        requests += [program.request(outputs[storage].number, layout) for storage, layout in layouts.items()]
+        self.plan = program.plan(tuple(requests))
+        for storage, _ in self.pending:
+            storage.watched = True
+
+
+class _LastRun(NamedTuple):
+    selection: _Selection
+    time: int
+    """What the storages' clock showed when the run began."""
+    replay: weakref.ref[Replay]
+    """It is weak, so that old weights go when the pending blobs move on."""
+
+
+class Binding:
+    """A program, with the storages that it reads and writes.
+
+    Its state changes only by single assignments of finished objects, so an exception leaves nothing half made.
+    """
+
+    def __init__(self, program: Program, footprint: Footprint, double: bool) -> None:
+        self._program, self._footprint, self._double = program, footprint, double
+        for read in {*footprint.inputs} - {*footprint.varying}:
+            read.storage.watched = True
+        self._demand = Demand(footprint.outputs)
+        self._selection = _Selection(program, footprint, {})
+        self._last: _LastRun | None = None
+
+    def run(self) -> None:
+        footprint, selection, demand = self._footprint, self._selection, self._demand
+        if demand.requests or not demand.idle or selection.for_readers:
+            wanted = demand.review()
+            if wanted.keys() != selection.for_readers.keys():
+                selection = self._selection = _Selection(self._program, footprint, wanted)
+
+        # Usually nobody has touched the weights or the pending blobs, and the last run's replay only needs amending.
+        time, last, replay, quiet = clock.now, self._last, None, False
+        if last is not None and last.selection is selection:
+            replay, quiet = last.replay(), last.time == time
+        if replay is not None and quiet:
+            values, version = replay.inputs
+            values = _read(footprint.varying, values.copy())
+        else:
+            values, version, quiet = self._read_all(), object(), False
+        inputs = values, version
+
+        if selection.evicted:
+            self._evict(selection, inputs)
+        outputs = (
+            selection.plan.run(values, version, footprint.receivers) if selection.stored or footprint.shown else []
+        )
+        if footprint.inspections:
+            self._inspect(outputs)
+        try:
+            self._commit(selection, inputs, outputs, replay, time, quiet)
+        except BaseException:  # such as a timeout, which must not leave some blobs new and others old
+            self._commit(selection, inputs, outputs, None, time, quiet=False)
+            raise
+
+    def profile(self, repeats: int) -> list[StepTime]:
+        return self._selection.plan.profile(self._read_all(), repeats)
+
+    def _read_all(self) -> list[Value]:
+        return _read(self._footprint.inputs, [None] * len(self._footprint.inputs))
+
+    def _evict(self, selection: _Selection, inputs: Inputs) -> None:
+        """Whoever reads these blobs before the run has ended computes their new values."""
+        if all(blob.shape == shape for blob, shape in self._footprint.shapes):  # or else the memory would not fit
+            substitute = Replay(self._program, selection.replayable_evicted, {}, inputs)
+            for storage in selection.evicted:
+                storage.evict(substitute)
+
+    def _inspect(self, outputs: Sequence[Value]) -> None:
+        for (shape, inspect, place), value in zip(self._footprint.inspections, outputs, strict=False):
+            try:
+                inspect(value.memory.shaped(shape, self._double))
+            except CaffeError:
+                with blaming(place):
+                    raise
+
+    def _commit(
+        self,
+        selection: _Selection,
+        inputs: Inputs,
+        outputs: Sequence[Value],
+        replay: Replay | None,
+        time: int,
+        quiet: bool,
+    ) -> None:
+        """If `quiet`, the last run's `replay` still stands in all pending storages. Doing this twice does no harm."""
+        for blob, shape in self._footprint.shapes:
+            blob.shape = shape
+        stale = []
+        for storage, number, count in selection.stored:
+            if storage.replace(outputs[number], count):
+                stale.append(storage)
+        if selection.pending:
+            if replay is None or not replay.amend(inputs):
+                replay, quiet = Replay(self._program, selection.replayable, self._demand.requests, inputs), False
+            if not quiet:
+                stale += [storage for storage, count in selection.pending if storage.replace(replay, count)]
+                self._last = _LastRun(selection, time, weakref.ref(replay))
+        if stale:
+            prepare_together((storage, None) for storage in stale)
+            for storage in stale:
+                storage.refresh()
+
+
+def _read(reads: Sequence[Input], values: list[Any]) -> list[Value]:
+    """Fill in these inputs' values."""
+    if len(reads) > 1:
+        prepare_together([(storage, layout) for _, storage, _, layout in reads if storage.pending])
+    for number, storage, count, layout in reads:
+        values[number] = storage.value(count, layout)
+    return values
