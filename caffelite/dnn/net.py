@@ -199,8 +199,8 @@ class Net:
             raise DefinitionError(f"Call setInput before forward: nothing was given for {missing}.")
         net, sites = self._assemble({name: blob.shape for name, blob in given.items()})
         built = {layer: site.layer for layer, site in zip(self._definitions, sites, strict=True)}
-        stored = [StoredLayer(new.name, layer.weights_for(new)) for layer, new in built.items() if new.blobs]
-        weights.load(net.wiring.layers, [(self._origin, stored + self._unused)], strict=True)
+        stored = [StoredLayer(new.name, layer.weights_for(new)) for layer, new in built.items()]
+        weights.load(net.wiring, [(self._origin, stored + self._unused)], strict=True)
 
         numbers = {site: number for number, site in enumerate(net.wiring.sites)}
         self._positions = {layer: numbers[site] for layer, site in zip(self._definitions, sites, strict=True)}

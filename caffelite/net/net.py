@@ -188,7 +188,7 @@ class Net(Structure):
         files = [("the weights" if isinstance(s, bytes) else os.fspath(s), read_weights(s)) for s in sources]
         tied = [parameter.blob for parameter in self.wiring.parameters] if self.scales else []
         before = {blob: blob.peek() for blob in tied if not blob.data_storage.pending}
-        stored_weights.load(self.wiring.layers, files, strict=strict, adopt=True)
+        stored_weights.load(self.wiring, files, strict=strict, adopt=True)
         try:
             self._check_scales()
         except WeightsError:
@@ -198,7 +198,7 @@ class Net(Structure):
 
     def share_with(self, other: Net, *, quiet: bool = False) -> None:
         """Use the very weights of the other net's layers of the same names. One that gets none is a warning."""
-        stored_weights.share(self.wiring.layers, other.wiring.layers, quiet=quiet)
+        stored_weights.share(self.wiring, other.wiring, quiet=quiet)
         self._check_scales()
 
     def to_proto(self, write_diff: bool = False) -> NetParameter:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from caffelite.engine import Array, Shape
+from caffelite.net.weights import blob_shapes
 from caffelite.net.wiring import Wiring
 from caffelite.proto import NetDefinition
 from caffelite.proto.caffe_pb2 import NetState
@@ -16,14 +18,17 @@ class Pickled(NamedTuple):
     input_shapes: list[Shape]
     weights: list[Array]
     layer_states: list[list[int]]
+    blob_shapes: Sequence[Sequence[Shape]] = ()
 
     @classmethod
     def of(cls, wiring: Wiring) -> Pickled:
         shapes = [wiring.blobs[name].shape for name in wiring.inputs]
         weights = [parameter.blob.peek() for parameter in wiring.parameters]
-        return cls(wiring.definition, wiring.state, shapes, weights, [site.layer.save_state() for site in wiring.sites])
+        states = [layer.save_state() for layer in wiring.layers]
+        return cls(wiring.definition, wiring.state, shapes, weights, states, blob_shapes(wiring.layers))
 
     def restore(self, wiring: Wiring) -> None:
+        wiring.extend(dict(zip(wiring.layers, self.blob_shapes, strict=False)))
         for name, shape in zip(wiring.inputs, self.input_shapes, strict=True):
             wiring.blobs[name].shape = shape
         for parameter, values in zip(wiring.parameters, self.weights, strict=True):

@@ -55,7 +55,7 @@ class Structure:
     @cached_property
     def params(self) -> OrderedDict[str, list[Blob]]:
         """The parameter blobs of each layer that has any."""
-        return OrderedDict((layer.name, layer.blobs) for layer in self.wiring.layers if layer.blobs)
+        return self.wiring.params
 
     @cached_property
     def bottom_names(self) -> OrderedDict[str, list[str]]:

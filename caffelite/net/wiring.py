@@ -1,14 +1,16 @@
 """Building a net from its definition, and composing its passes."""
 
 from collections import OrderedDict
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from weakref import WeakMethod, WeakSet
 
 from caffelite import rng
-from caffelite.engine import Action, Blob, Graph, Role, Tensor, full
+from caffelite.engine import Action, Blob, Graph, Role, Shape, Tensor, full
 from caffelite.errors import DefinitionError, blaming
 from caffelite.garbage import uncollected
 from caffelite.layers import Layer, OpLayer, create_layer
 from caffelite.layers.data.input import Input
+from caffelite.layers.extensible import Extensible
 from caffelite.net import report
 from caffelite.net.filtering import is_included
 from caffelite.net.gradient_flow import FlowLayer, gradient_flow
@@ -35,15 +37,18 @@ class Wiring:
         self.sites: list[Site] = []
         self.blobs: OrderedDict[str, Blob] = OrderedDict()
         self.parameters = Parameters()
+        self.params: OrderedDict[str, list[Blob]] = OrderedDict()
+        """The parameter blobs of each layer that has any."""
+        self.partners: WeakSet[Wiring] = WeakSet()
+        """The nets with which it shares weights, whichever had them first."""
+        self._watchers: list[WeakMethod[Callable[[], None]]] = []
         self._latest: dict[str, Version] = {}
         self._unread: set[str] = set()
         self._order_key = rng.new_key()
 
         included = [n for n, layer in enumerate(definition.param.layer) if self._includes(n, layer)]
         layers = insert_splits([definition.param.layer[n] for n in included], lambda n: definition.where(included[n]))
-        flows = [self._add(layer, _place(definition, included[n], layer)) for layer, n in layers]
-        for site, flow in zip(self.sites, gradient_flow(flows, definition.param.force_backward), strict=True):
-            site.flow = flow
+        self._route([self._enrol(self._add(layer, _place(definition, included[n], layer))) for layer, n in layers])
 
         self.layers = [site.layer for site in self.sites]
         self.inputs = [top.name for site in self.sites if isinstance(site.layer, Input) for top in site.tops]
@@ -56,6 +61,26 @@ class Wiring:
         self._share_views()
         self._choose_layouts()
         report.describe(self.sites, self.outputs)
+
+    def extend(self, shapes: Mapping[Layer, Sequence[Shape]]) -> list[Layer]:
+        """Give each layer that is to have more blobs than it has these shapes. Returns the layers that changed."""
+        extended: list[Layer] = []
+        for site in self.sites:
+            if isinstance(layer := site.layer, Extensible) and len(shapes.get(layer, ())) > len(layer.blobs):
+                layer.extend(shapes[layer])
+                extended.append(layer)
+                for blob in layer.blobs if site.top[0].data_storage.double else ():
+                    blob.make_double()
+        if extended:
+            self.parameters = Parameters()
+            self._route([self._enrol(site) for site in self.sites])
+            for watcher in filter(None, [reference() for reference in self._watchers]):
+                watcher()
+        return extended
+
+    def after_extending(self, method: Callable[[], None]) -> None:
+        """Call a method whenever the net has gained parameters. This does not keep the method's object alive."""
+        self._watchers.append(WeakMethod(method))
 
     def forward(
         self, first: int = 0, last: int | None = None, wanted: Iterable[Blob] = (), hooks: Hooks = NO_HOOKS
@@ -104,7 +129,7 @@ class Wiring:
         with blaming(_place(self.definition, number, layer)):
             return is_included(layer, self.state)
 
-    def _add(self, param: LayerParameter, place: str) -> FlowLayer:
+    def _add(self, param: LayerParameter, place: str) -> Site:
         if not param.HasField("phase"):
             param.phase = self.state.phase
         with blaming(place):
@@ -122,12 +147,22 @@ class Wiring:
             if weight:
                 blob.diff_storage.assign(blob.shape, weight)
         self.sites.append(site)
-        with blaming(place):
+        return site
+
+    def _enrol(self, site: Site) -> FlowLayer:
+        """Take in a layer's parameters."""
+        layer, bottoms, tops = site.layer, [v.name for v in site.bottoms], [v.name for v in site.tops]
+        with blaming(site.place):
             learns = [spec.lr_mult != 0 for spec in self.parameters.add(layer)]
             forcible = [number not in layer.labels for number in range(len(bottoms))]
-            return FlowLayer(
-                param.bottom, [top.name for top in tops], site.loss_weights, param.propagate_down, learns, forcible
-            )
+            return FlowLayer(bottoms, tops, site.loss_weights, layer.layer_param.propagate_down, learns, forcible)
+
+    def _route(self, flows: Sequence[FlowLayer]) -> None:
+        """Once all parameters are known: list them, and decide where gradients go."""
+        self.params.clear()
+        self.params.update((site.layer.name, site.layer.blobs) for site in self.sites if site.layer.blobs)
+        for site, flow in zip(self.sites, gradient_flow(flows, self.definition.param.force_backward), strict=True):
+            site.flow = flow
 
     def _new_version(self, name: str, opposite: list[Version]) -> Version:
         """A top. It is in place if the bottom in the same position has its name."""

@@ -354,6 +354,7 @@ class LayerParameter(_message.Message):
     DETECTION_OUTPUT_PARAM_FIELD_NUMBER: _builtins.int
     INTERP_PARAM_FIELD_NUMBER: _builtins.int
     NORM_PARAM_FIELD_NUMBER: _builtins.int
+    NORMALIZE_PARAM_FIELD_NUMBER: _builtins.int
     PERMUTE_PARAM_FIELD_NUMBER: _builtins.int
     PRIOR_BOX_PARAM_FIELD_NUMBER: _builtins.int
     PROPOSAL_PARAM_FIELD_NUMBER: _builtins.int
@@ -496,6 +497,8 @@ class LayerParameter(_message.Message):
     @_builtins.property
     def norm_param(self) -> Global___NormalizeParameter: ...
     @_builtins.property
+    def normalize_param(self) -> Global___FaceNormalizeParameter: ...
+    @_builtins.property
     def permute_param(self) -> Global___PermuteParameter: ...
     @_builtins.property
     def prior_box_param(self) -> Global___PriorBoxParameter: ...
@@ -588,6 +591,7 @@ class LayerParameter(_message.Message):
         detection_output_param: Global___DetectionOutputParameter | None = ...,
         interp_param: Global___InterpParameter | None = ...,
         norm_param: Global___NormalizeParameter | None = ...,
+        normalize_param: Global___FaceNormalizeParameter | None = ...,
         permute_param: Global___PermuteParameter | None = ...,
         prior_box_param: Global___PriorBoxParameter | None = ...,
         proposal_param: Global___ProposalParameter | None = ...,
@@ -601,9 +605,9 @@ class LayerParameter(_message.Message):
         reorg_param: Global___ReorgParameter | None = ...,
         subarray_param: Global___SubarrayParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "normalize_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "normalize_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LayerParameter: _TypeAlias = LayerParameter
@@ -2814,6 +2818,30 @@ class NormalizeParameter(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___NormalizeParameter: _TypeAlias = NormalizeParameter
+
+@_typing.final
+class FaceNormalizeParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NORMALIZE_TYPE_FIELD_NUMBER: _builtins.int
+    FIX_GRADIENT_FIELD_NUMBER: _builtins.int
+    BP_NORM_FIELD_NUMBER: _builtins.int
+    normalize_type: _builtins.str
+    fix_gradient: _builtins.bool
+    bp_norm: _builtins.bool
+    def __init__(
+        self,
+        *,
+        normalize_type: _builtins.str | None = ...,
+        fix_gradient: _builtins.bool | None = ...,
+        bp_norm: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bp_norm", "fix_gradient", "normalize_type"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bp_norm", "fix_gradient", "normalize_type"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___FaceNormalizeParameter: _TypeAlias = FaceNormalizeParameter
 
 @_typing.final
 class PermuteParameter(_message.Message):

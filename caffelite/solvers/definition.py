@@ -46,8 +46,8 @@ def build_nets(param: SolverParameter, ranks: Ranks, precision: str = "f32") -> 
     for test_net in test_nets:
         test_net.share_with(net, quiet=bool(param.weights))
     if weights := [path.strip() for entry in param.weights for path in entry.split(",") if path.strip()]:
-        trained = {parameter.blob.data_storage for parameter in net.wiring.parameters}
         net.copy_from(*weights)
+        trained = {parameter.blob.data_storage for parameter in net.wiring.parameters}
         for test_net in test_nets:
             if any(parameter.blob.data_storage not in trained for parameter in test_net.wiring.parameters):
                 test_net.copy_from(*weights)

@@ -7,10 +7,12 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from caffelite.engine import Shape
 from caffelite.errors import FileError, WeightsError, blaming
 from caffelite.files import StrPath, describe, together
 from caffelite.log import logger
-from caffelite.proto import decode_blob, hdf5, read_state, write_binary
+from caffelite.net import weights
+from caffelite.proto import decode_blob, hdf5, read_state, read_weights, write_binary
 from caffelite.proto.caffe_pb2 import LayerState, SolverParameter, SolverState
 
 if TYPE_CHECKING:
@@ -70,6 +72,9 @@ def restore(solver: Solver, path: StrPath) -> None:
     state = solver.ranks.from_first(lambda: read_state(path))
     with blaming(os.fspath(path)):
         history = [decode_blob(proto) for proto in state.history]
+        model = _locate(Path(state.learned_net), beside=Path(path)) if state.learned_net else None
+        if model and len(history) > len(solver.history):  # its weights may have blobs that the net is yet to gain
+            weights.conform(solver.net.wiring, solver.ranks.from_first(lambda: _shapes_with(model, solver)))
         if len(history) != len(solver.history):
             raise WeightsError(
                 f"it holds {len(history)} history blobs, but this net and solver type need {len(solver.history)}"
@@ -77,8 +82,8 @@ def restore(solver: Solver, path: StrPath) -> None:
         for number, (stored, blob) in enumerate(zip(history, solver.history, strict=True)):
             if not stored.fits(blob.shape):
                 raise WeightsError(f"history blob {number} has shape {stored.data.shape}, but must be {blob.shape}")
-        if state.learned_net and not solver.ranks.rank:
-            solver.net.copy_from(_locate(Path(state.learned_net), beside=Path(path)))
+        if model and not solver.ranks.rank:
+            solver.net.copy_from(model)
         solver.broadcast_weights()
         for stored, blob in zip(history, solver.history, strict=True):
             blob.assign(stored.data.reshape(blob.shape))
@@ -86,10 +91,14 @@ def restore(solver: Solver, path: StrPath) -> None:
         _restore_layers(solver, state)
 
 
-def _locate(weights: Path, beside: Path) -> Path:
+def _shapes_with(model: Path, solver: Solver) -> list[list[Shape]]:
+    return weights.shapes_after(solver.net.wiring.layers, [(os.fspath(model), read_weights(model))])
+
+
+def _locate(model: Path, beside: Path) -> Path:
     """A solverstate holds its caffemodel's path as it was written, but the two are often moved together."""
-    moved = beside.with_name(weights.name)
-    return moved if moved.exists() and not weights.exists() else weights
+    moved = beside.with_name(model.name)
+    return moved if moved.exists() and not model.exists() else model
 
 
 def _restore_layers(solver: Solver, state: SolverState) -> None:

@@ -15,7 +15,7 @@ from caffelite.engine import Array, Traced
 from caffelite.errors import DefinitionError, DivergenceError, did_you_mean
 from caffelite.files import StrPath
 from caffelite.log import logger
-from caffelite.net import Net, scores
+from caffelite.net import Net, scores, weights
 from caffelite.net.precision import TRAINABLE
 from caffelite.proto.caffe_pb2 import LayerState, SolverParameter
 from caffelite.solvers import rates, report, snapshots
@@ -73,13 +73,11 @@ class Solver:
         """How often the rate has dropped under the step and multistep policies."""
         self.after_iteration: list[Callable[[], None]] = []
         """Functions to call after each iteration."""
-        self._update = Update(param, self.net.wiring.parameters, self.rule, self.histories)
+        self._update = Update(param, self.rule, self.histories)
         self.history = self._update.history
-        if precision == "f64":
-            for blob in self._update.rate, *self.history:
-                blob.data_storage.make_double()
+        self._follow_parameters()
+        self.net.wiring.after_extending(self._follow_parameters)
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
-        self._passes = Passes(self.net, ranks, Traced("update", "", self._update.trace, self._set_rate), self._add_loss)
         self._others_states: list[LayerState] = []
         self._stopping = Stopping()
         self._wants_snapshot = self._stopped = False
@@ -144,6 +142,7 @@ class Solver:
     def broadcast_weights(self) -> None:
         """Give every rank the first one's weights."""
         if self.ranks.count > 1:
+            weights.conform(self.net.wiring, self.ranks.from_first(lambda: weights.blob_shapes(self.net.wiring.layers)))
             for parameter in self.net.wiring.parameters:
                 parameter.blob.assign(self.ranks.from_first(parameter.blob.peek))
 
@@ -227,6 +226,15 @@ class Solver:
     def rule_rate(self) -> float:
         """The rate that the rule gets in this iteration. A rule whose correction changes over time puts it in here."""
         return self.lr
+
+    def _follow_parameters(self) -> None:
+        """Prepare to train the parameters that the net has now. Loading weights can add some."""
+        self._update.cover(self.net.wiring.parameters)
+        if self.net.precision == "f64":
+            for blob in self._update.rate, *self.history:
+                blob.data_storage.make_double()
+        update = Traced("update", "", self._update.trace, self._set_rate)
+        self._passes = Passes(self.net, self.ranks, update, self._add_loss)
 
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0

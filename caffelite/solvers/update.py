@@ -13,15 +13,23 @@ Rule = Callable[..., Sequence[Tensor]]
 class Update:
     """All that the rules have in common: clipping, averaging over `iter_size`, weight decay and keeping history."""
 
-    def __init__(self, param: SolverParameter, parameters: Iterable[Parameter], rule: Rule, histories: int) -> None:
-        self._param, self._rule = param, rule
-        self._history = {p: [Blob(p.blob.shape) for _ in range(histories)] for p in parameters}
-        self.history = [blobs[n] for n in range(histories) for blobs in self._history.values()]
+    def __init__(self, param: SolverParameter, rule: Rule, histories: int) -> None:
+        self._param, self._rule, self._histories = param, rule, histories
+        self._history: dict[Parameter, list[Blob]] = {}
+        self.history: list[Blob] = []
         """In a solverstate's order: every parameter's first history, then every parameter's second."""
         self.rate = Blob(())
         """To be set before each run."""
         self.norm = 0.0
         """The L2 norm of all of the latest gradients, if they are clipped."""
+
+    def cover(self, parameters: Iterable[Parameter]) -> None:
+        """Update these parameters from now on. Those that it had before keep their history."""
+        known = {parameter.blob: blobs for parameter, blobs in self._history.items()}
+        self._history = {
+            p: known.get(p.blob) or [Blob(p.blob.shape) for _ in range(self._histories)] for p in parameters
+        }
+        self.history[:] = [blobs[n] for n in range(self._histories) for blobs in self._history.values()]
 
     def trace(self, graph: Graph) -> None:
         param, rate = self._param, graph.read(self.rate)

@@ -52,6 +52,35 @@ class TestNormalize(InPlace):
         return x / np.sqrt((x * x).sum(axes, keepdims=True) + layer.param.eps) * scale.reshape(-1, *[1] * (x.ndim - 2))
 
 
+class TestNormalizeOfFaces(InPlace):
+    type, tolerance = "Normalize", NORMALIZATION
+    cases = {
+        "bare": Case(IMAGE),
+        "rows": Case((3, 19)),
+        "tiny": Case(np.full((2, 3), 1e-3), smooth=False),
+        "padded to four axes": Case((3, 5), more="normalize_param {}"),
+        "L1": Case(np.array([[1, -2, 3.0]]), more='normalize_param { normalize_type: "L1" }'),
+        "with the norm": Case(IMAGE, tops=2, more="normalize_param { bp_norm: true }"),
+    }
+    mistakes = {
+        '"L1" or "L2"': Case(IMAGE, more='normalize_param { normalize_type: "l2" }'),
+        "cannot go with": Case(IMAGE, more="normalize_param {} norm_param {}"),
+    }
+
+    def reference(self, layer, x):
+        if layer.layer_param.HasField("normalize_param"):
+            x = x.reshape(x.shape + (1,) * (4 - x.ndim))
+        norm = np.sqrt((x * x).sum(1, keepdims=True) + 1e-6)
+        if layer.layer_param.normalize_param.normalize_type == "L1":
+            norm = abs(x).sum(1, keepdims=True) + 1e-6
+        return [x / norm, norm]
+
+    def test_the_norm_passes_no_gradient_unless_asked_to(self):
+        run = self.build(Case(IMAGE, tops=2))
+        y, norm = run.forward()
+        assert not run.backward(np.zeros_like(y), np.ones_like(norm))[0].any()
+
+
 class TestAxpy(Differentiable):
     type = "Axpy"
     cases = {"pooled": Case([(2, 6, 1, 1), IMAGE, IMAGE]), "rows": Case([(2, 6), IMAGE, IMAGE])}
@@ -169,6 +198,7 @@ class TestBatchNormWithScaleAndBias(InPlace):
     type, field, tolerance = "BatchNorm", "batch_norm_param", NORMALIZATION
     cases = {
         "training": Case(IMAGE, "scale_bias: true", more="phase: TRAIN"),
+        "the phase decides": Case(IMAGE, "scale_bias: true use_global_stats: false", more="phase: TEST"),
         "implied by a filler": Case(IMAGE, "bias_filler { value: 1 }", more="phase: TEST"),
     }
     mistakes = {"takes 1 bottom": Case([IMAGE, IMAGE], "scale_bias: true")}
@@ -177,6 +207,18 @@ class TestBatchNormWithScaleAndBias(InPlace):
     def reference(self, layer, x, means, variances, weight, scale, bias):
         y = standardized(x, 1e-5, *((means / weight, variances / weight) if layer.phase == 1 else ()))
         return y * scale.reshape(-1, 1, 1) + bias.reshape(-1, 1, 1)
+
+    def test_the_averages_are_sound_from_the_first_batch_on(self):
+        run = Alone('type: "BatchNorm" batch_norm_param { scale_bias: true moving_average_fraction: 0.75 }', IMAGE)
+        batches = run.random.normal(size=(3, *IMAGE))
+        for count, batch in enumerate(batches, 1):
+            run.bottom[0].data[...] = batch
+            run.forward()
+            shares, seen = 0.75 ** np.arange(count)[::-1], batches[:count]
+            mean, variance, number = (blob.data for blob in run.layer.blobs[:3])
+            assert_close(mean, np.average(seen.mean((1, 3, 4)), 0, shares), NORMALIZATION)
+            assert_close(variance, np.average(seen.var((1, 3, 4), ddof=1), 0, shares), NORMALIZATION)
+            assert number == 1
 
 
 class TestSmoothL1Loss(Differentiable):

@@ -130,6 +130,20 @@ def test_an_unseeded_job_resumes_bit_for_bit():
     np.testing.assert_array_equal(saved(6), expected)
 
 
+def test_all_ranks_train_the_blobs_that_only_the_weights_tell_of():
+    define("max_iter: 4 snapshot: 2", random=True)
+    spelled = (
+        Path("net.prototxt").read_text().replace('"BatchNorm"', '"BatchNorm" batch_norm_param { scale_bias: true }')
+    )
+    caffelite.Net(spelled, caffelite.TRAIN).save("start.caffemodel")
+    finish(start(*MPIEXEC, *TRAIN, "-weights=start.caffemodel"))
+    expected = saved(4)
+    assert caffelite.Net("net.prototxt", weights="solver_iter_4.caffemodel").params["b"][4].data.all()
+    Path("solver_iter_4.caffemodel").unlink()
+    finish(start(*MPIEXEC, *TRAIN, "-snapshot=solver_iter_2.solverstate"))
+    np.testing.assert_array_equal(saved(4), expected)
+
+
 @pytest.mark.parametrize("format", ["BINARYPROTO", "HDF5"])
 def test_each_rank_resumes_with_its_own_recurrent_state(format):
     define(f"snapshot_format: {format}")
