@@ -1,17 +1,19 @@
 """Caffe's DB, Cursor and Transaction."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
 from pathlib import Path
-from typing import Literal, Self, get_args
+from typing import Literal, Self, TypeVar, get_args
 
 from caffelite.db.connection import Connection
 from caffelite.db.leveldb_store import LevelDBStore
 from caffelite.db.lmdb_store import LMDBStore
-from caffelite.db.store import Record, Store, show_key
+from caffelite.db.store import Record, Store, Tally, show_key
 from caffelite.errors import DataError, DefinitionError, FileError, FormatError, did_you_mean
 from caffelite.files import StrPath, describe
 
+T = TypeVar("T")
 Mode = Literal["read", "write", "new"]
 
 _STORES: dict[str, type[Store]] = {"lmdb": LMDBStore, "leveldb": LevelDBStore}
@@ -33,7 +35,7 @@ class DB:
         self._connection: Connection | None = None
 
     def open(self, source: StrPath, mode: Mode = "read") -> Self:
-        """Open the folder `source`. "read" changes no file, "new" makes a database, "write" makes or extends one."""
+        """Open the folder `source`. "read" changes no data, "new" makes a database, "write" makes or extends one."""
         if mode not in get_args(Mode):
             raise DefinitionError(f"Unknown mode {mode!r}: a database opens as 'read', 'write' or 'new'")
         self.close()
@@ -68,8 +70,10 @@ class DB:
 
     def lookup(self, keys: Sequence[bytes]) -> list[Record]:
         """The records of these keys, in the order given."""
+        values: list[bytes | None] = []
         with self._store() as store:
-            values = store.values(keys)
+            while len(values) < len(keys):
+                values += store.values(keys[len(values) :])
         records = []
         for key, value in zip(keys, values, strict=True):
             if value is None:
@@ -135,6 +139,8 @@ class Cursor:
         """Go to the first record whose key is not below this one."""
         self._start = _as_bytes(key)
         self._current: Record | None = None
+        self._passed = None if self._start else 0  # how many records lie before this place, if that is known
+        self._tally: Tally | None = None  # at the time when the first record was passed
 
     def valid(self) -> bool:
         """Whether there is a record here, and not the end."""
@@ -147,23 +153,18 @@ class Cursor:
         return self._record()[1]
 
     def next(self) -> None:
-        self._pass(self.key())
+        self._record()  # which must exist
+        self.take_keys(1)
 
     def take(self, limit: int) -> list[Record]:
         """Read `limit` records, or as many as are left, and move past them."""
         with self._db._store() as store:
-            records = store.records(self._start, limit)
-        if records:
-            self._pass(records[-1][0])
-        return records
+            return self._advance(store, store.records, lambda record: record[0], limit)
 
     def take_keys(self, limit: int) -> list[bytes]:
         """Like `take`, without the values."""
         with self._db._store() as store:
-            keys = store.keys(self._start, limit)
-        if keys:
-            self._pass(keys[-1])
-        return keys
+            return self._advance(store, store.keys, lambda key: key, limit)
 
     def skip(self, limit: int) -> int:
         """Move past `limit` records, or as many as are left, and say how many that was."""
@@ -172,15 +173,35 @@ class Cursor:
             skipped += len(keys)
         return skipped
 
-    def _pass(self, key: bytes) -> None:
-        if key < self._start:  # going on would go round in circles
-            raise FormatError(f"Database {self._db.source} is corrupt: key {show_key(key)} is out of order")
-        self.seek(key + b"\0")  # the least key above it
+    def _advance(
+        self, store: Store, read: Callable[[bytes, int], list[T]], key_of: Callable[[T], bytes], limit: int
+    ) -> list[T]:
+        if self._passed == 0:
+            self._tally = store.tally()
+        start = self._start
+        items: list[T] = []
+        while len(items) < limit and (more := read(start, limit - len(items))):
+            if (key := key_of(more[-1])) < start:  # going on would go round in circles
+                raise FormatError(f"Database {self._db.source} is corrupt: key {show_key(key)} is out of order")
+            start = key + b"\0"  # the least key above it
+            items += more
+        if self._passed is not None:
+            if len(items) < limit:
+                self._check_count(store, self._passed + len(items))
+            self._passed += len(items)
+        self._start, self._current = start, None
+        return items
+
+    def _check_count(self, store: Store, found: int) -> None:
+        """Having come from the start to the end, with no commit meanwhile, a cursor must have met every record."""
+        if (tally := store.tally()) and tally == self._tally and found != tally.records:
+            raise FormatError(
+                f"Database {self._db.source} is corrupt: it counts {tally.records:,} records, but holds {found:,}"
+            )
 
     def _peek(self) -> Record | None:
         if self._current is None:
-            with self._db._store() as store:
-                self._current = next(iter(store.records(self._start, 1)), None)
+            self._current = next(iter(copy(self).take(1)), None)
         return self._current
 
     def _record(self) -> Record:

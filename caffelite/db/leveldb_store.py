@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -39,6 +39,7 @@ class LevelDBStore(Store):
                 folder = cleanup.enter_context(_stand_in(folder))
             self._db = plyvel.DB(str(folder), create_if_missing=writable, paranoid_checks=True, max_open_files=100)
             self._cleanup = cleanup.pop_all()
+        self._writable = writable
         self._count: int | None = None
 
     @staticmethod
@@ -55,17 +56,14 @@ class LevelDBStore(Store):
 
     def count(self) -> int:
         if self._count is None:  # LevelDB does not know
-            with self._iterator(b"", include_value=False) as keys:
-                self._count = sum(1 for _ in keys)
+            self._count = sum(1 for _ in self._walk(b""))
         return self._count
 
     def keys(self, start: bytes, limit: int) -> list[bytes]:
-        with self._iterator(start, include_value=False) as keys:
-            return list(islice(keys, limit))
+        return [place.key() for place in islice(self._walk(start), limit)]
 
     def records(self, start: bytes, limit: int) -> list[Record]:
-        with self._iterator(start, include_value=True) as records:
-            return list(islice(records, limit))
+        return [place.item() for place in islice(self._walk(start), limit)]
 
     def values(self, keys: Sequence[bytes]) -> list[bytes | None]:
         return [self._db.get(key, verify_checksums=True) for key in keys]
@@ -78,16 +76,25 @@ class LevelDBStore(Store):
 
     def close(self) -> None:
         with self._cleanup:
-            if self._home == os.getpid():
-                self._db.close()
-            else:
+            if self._home != os.getpid():
                 _never_free(self._db)
+                return
+            if self._writable:
+                # The latest records are only in a *.log file, which is easily lost: Git is often told to ignore such.
+                # Any compaction first moves them to a table, and one of an empty range does little else.
+                self._db.compact_range(start=b"", stop=b"")
+            self._db.close()
 
     def disown(self) -> None:
         _never_free(self)
 
-    def _iterator(self, start: bytes, include_value: bool) -> Any:
-        return self._db.iterator(start=start, include_value=include_value, verify_checksums=True)
+    def _walk(self, start: bytes) -> Iterator[Any]:
+        """A raw iterator at each record in turn. plyvel's ordinary one takes an unreadable table for the end."""
+        with closing(self._db.raw_iterator(verify_checksums=True)) as place:
+            place.seek(start)
+            while place.valid():
+                yield place
+                place.next()
 
 
 @contextmanager

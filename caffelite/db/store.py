@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 Record = tuple[bytes, bytes]
 
@@ -12,6 +12,13 @@ Record = tuple[bytes, bytes]
 def show_key(key: bytes) -> str:
     """A key for a message, in quotes."""
     return repr(key.decode(errors="backslashreplace"))
+
+
+class Tally(NamedTuple):
+    """How many records a database says it has."""
+
+    records: int
+    commit: int  # changes whenever they do
 
 
 class Store(ABC):
@@ -26,7 +33,7 @@ class Store(ABC):
 
     @abstractmethod
     def __init__(self, folder: Path, writable: bool) -> None:
-        """Open the database. If `writable`, make it where there is none; if not, change no file in `folder`."""
+        """Open the database. If `writable`, make it where there is none; if not, change none of its data."""
 
     @staticmethod
     @abstractmethod
@@ -36,16 +43,21 @@ class Store(ABC):
     @abstractmethod
     def count(self) -> int: ...
 
+    def tally(self) -> Tally | None:
+        """None if the format keeps no count."""
+        return None
+
     @abstractmethod
     def keys(self, start: bytes, limit: int) -> list[bytes]:
-        """The first `limit` keys that are not below `start`."""
+        """The first keys that are not below `start`: at most `limit`, and none only if there is none."""
 
     @abstractmethod
     def records(self, start: bytes, limit: int) -> list[Record]:
         """Those keys with their values."""
 
     @abstractmethod
-    def values(self, keys: Sequence[bytes]) -> list[bytes | None]: ...
+    def values(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        """The values of the keys, or of the first few of them."""
 
     @abstractmethod
     def write(self, records: Sequence[Record]) -> None:

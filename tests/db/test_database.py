@@ -101,8 +101,10 @@ class TestReading:
             with pytest.raises(DataError, match="has no key '3'"):
                 db.lookup([b"3"])
 
-    def test_the_format_is_detected_and_no_file_changes(self, source, backend, scratch):
-        (source / {"lmdb": "lock.mdb", "leveldb": "LOCK"}[backend]).unlink()
+    @pytest.mark.parametrize("has_lock", [True, False])
+    def test_the_format_is_detected_and_no_file_changes(self, source, backend, scratch, has_lock):
+        if not has_lock:
+            (source / {"lmdb": "lock.mdb", "leveldb": "LOCK"}[backend]).unlink()
         before = files(source)
         with open_db(source) as db:
             assert (db.backend, list(db)) == (backend, RECORDS)
@@ -149,6 +151,14 @@ class TestWriting:
     def test_one_transaction_may_outgrow_the_map_twice(self, tmp_path, backend):
         records = noise(25, 2**20)
         assert read(write(tmp_path / "db", backend, records)) == records
+
+    def test_a_closed_leveldb_needs_no_log(self, tmp_path):
+        records = noise(100, 3000)
+        for part in records[:60], records[60:]:
+            write(tmp_path, "leveldb", part, "write")
+            (log,) = tmp_path.glob("*.log")
+            log.unlink()
+        assert read(tmp_path) == records
 
     def test_an_lmdb_has_the_format_that_caffe_reads(self, tmp_path, monkeypatch):
         monkeypatch.setenv("LMDB_DEFAULT_LIB_VERSION", "1")
@@ -281,14 +291,15 @@ class TestBadInput:
     @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
     def test_a_damaged_leveldb_table(self, tmp_path, damage):
         write(tmp_path, "leveldb", noise(100, 3000))
-        open_db(tmp_path, "write").close()  # moves the log into a table
         damage(next(tmp_path.glob("*.ldb")))
         with pytest.raises((FormatError, FileError), match=f"LevelDB .*{tmp_path.name}"):
             read(tmp_path)
 
     def test_the_users_own_lmdb_handle(self, tmp_path):
-        with lmdb.open(str(write(tmp_path, "lmdb", RECORDS))), pytest.raises(FileError, match="Close your own"):
-            open_db(tmp_path)
+        with lmdb.open(str(write(tmp_path, "lmdb", RECORDS))):
+            assert read(tmp_path) == RECORDS
+            with pytest.raises(FileError, match="Close your own"):
+                open_db(tmp_path, "write")
 
 
 def test_a_new_lmdb_may_get_the_inodes_of_a_deleted_one_that_is_still_open(tmp_path):
