@@ -1,6 +1,6 @@
 """Train a net, fine-tune it, or resume its training.
 
-Ctrl-C stops after the iteration under way, with a snapshot to resume from.
+Ctrl-C or SIGTERM stops after the iteration under way, with a snapshot to resume from.
 
 examples:
   caffelite train -solver solver.prototxt
@@ -39,7 +39,7 @@ def configure(parser: Parser) -> None:
     parser.flag("weights", "A,B", "caffemodels to start from, in place of the solver's", type=comma_list, default=[])
     parser.flag("snapshot", "FILE", "a solverstate to resume from")
     parser.flag("workers", "N", "processes on this machine that train together, each on a batch", type=positive)
-    for name, effect in ("sigint", "stop"), ("sighup", "snapshot"):
+    for name, effect in ("sigint", "stop"), ("sigterm", "stop"), ("sighup", "snapshot"):
         purpose = f"what {name.upper()} does"
         parser.flag(f"{name}_effect", "|".join(EFFECTS), purpose, type=str.lower, choices=EFFECTS, default=effect)
     parser.flag("precision", "f32|f64", "the type to train in", type=str.lower, default="f32")
@@ -91,6 +91,6 @@ def _train(flags: Namespace) -> None:
         logger.info(f"Resuming from {flags.snapshot}")
         solver.restore(flags.snapshot)
     logger.info("Starting Optimization")
-    with obeying_signals(solver, SIGINT=flags.sigint_effect, SIGHUP=flags.sighup_effect):
+    with obeying_signals(solver, SIGINT=flags.sigint_effect, SIGTERM=flags.sigterm_effect, SIGHUP=flags.sighup_effect):
         solve_with_bar(solver)
     logger.info("Optimization Done.")

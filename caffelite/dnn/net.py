@@ -18,6 +18,7 @@ from caffelite.dnn.layer import Layer, separate_tops, unique
 from caffelite.engine import Array, Blob, Shape
 from caffelite.errors import DataError, DefinitionError, ShapeError, WeightsError, blaming, did_you_mean
 from caffelite.layers import TEST
+from caffelite.locks import new_lock
 from caffelite.net import weights
 from caffelite.net.filtering import is_included
 from caffelite.net.site import Site
@@ -40,6 +41,7 @@ class Net:
         """`stored` are weights from the file `origin`. The definition is used up."""
         self._origin = origin
         self._source = definition
+        self._lock = new_lock()
         self._definitions: dict[Layer, tuple[LayerParameter, int]] = {}
         self._inputs: dict[str, Blob | None] = {}
         self._layers = {"_input": Layer("_input", "", [])}
@@ -74,7 +76,10 @@ class Net:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy has the weights, and is built anew for its own inputs."""
-        return vars(self) | {"_net": None, "_inputs": dict.fromkeys(self._inputs)}
+        return vars(self) | {"_net": None, "_lock": None, "_inputs": dict.fromkeys(self._inputs)}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _lock=new_lock())
 
     def setInput(self, blob: ArrayLike, name: str = "", scalefactor: float = 1.0, mean: Scalar | None = None) -> None:
         """Let an input, by default the first, be a copy of `(blob - mean) * scalefactor`, of any shape."""
@@ -86,9 +91,10 @@ class Net:
             raise DataError(f"input '{name}' must be an array of numbers, not {array.dtype} of shape {array.shape}")
         if mean is not None and array.ndim > 1:
             array = array - per_channel(mean, array.shape[1]).reshape(-1, *[1] * (array.ndim - 2))
-        target = self._inputs[name] = self._inputs[name] or Blob()
-        target.reshape(array.shape)
-        target.assign(array if scalefactor == 1 else array * np.float32(scalefactor))
+        with self._lock:
+            target = self._inputs[name] = self._inputs[name] or Blob()
+            target.reshape(array.shape)
+            target.assign(array if scalefactor == 1 else array * np.float32(scalefactor))
 
     @overload
     def forward(self, outputName: str | None = "") -> Array: ...
@@ -183,14 +189,15 @@ class Net:
     def _run(self, layers: Sequence[Layer], names: Sequence[str]) -> tuple[Array, ...]:
         if not layers or not all(layer.outputs and layer.type for layer in layers):
             raise DefinitionError(f"forward needs layers that have outputs, not {[layer.name for layer in layers]}")
-        net = self._net or self._build()
-        start, last = perf_counter_ns(), max(layers, key=self._positions.__getitem__)
-        blobs = [net.blobs[name] for name in names]
-        with device.using_gpu(self._gpu) if self._gpu else nullcontext():
-            net.runner.forward(0, self._positions[last], *blobs)
-            device.synchronize()
-        self._last_run = perf_counter_ns() - start, last
-        arrays = [blob.data_storage.array(blob, live=False) for blob in blobs]
+        with self._lock:
+            net = self._net or self._build()
+            start, last = perf_counter_ns(), max(layers, key=self._positions.__getitem__)
+            blobs = [net.blobs[name] for name in names]
+            with device.using_gpu(self._gpu) if self._gpu else nullcontext():
+                net.runner.forward(0, self._positions[last], *blobs)
+                device.synchronize()
+            self._last_run = perf_counter_ns() - start, last
+            arrays = [blob.data_storage.array(blob, live=False) for blob in blobs]
         return tuple(array if array.ndim > 1 else array.reshape(-1, 1) for array in arrays)
 
     def _build(self) -> caffelite.net.Net:

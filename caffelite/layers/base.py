@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, SupportsIndex
 
 from caffelite import device
@@ -25,7 +26,23 @@ _registry: dict[str, type[Layer]] = {}
 _FIELDS = {field.message_type.name: field.name for field in LayerParameter.DESCRIPTOR.fields if field.message_type}
 
 
+def _rewiring(change: Callable[..., Any]) -> Any:
+    @functools.wraps(change)
+    def method(blobs: list[Blob], /, *arguments: Any, **options: Any) -> Any:
+        for blob in blobs:
+            blob.rewired()
+        return change(blobs, *arguments, **options)
+
+    return method
+
+
 class BlobList(list[Blob]):
+    """A layer's parameters. The next pass sees any change to which blob is where."""
+
+    __setitem__, __delitem__ = _rewiring(list.__setitem__), _rewiring(list.__delitem__)
+    insert, pop, remove = _rewiring(list.insert), _rewiring(list.pop), _rewiring(list.remove)
+    clear, reverse, sort = _rewiring(list.clear), _rewiring(list.reverse), _rewiring(list.sort)
+
     def add_blob(self, *dims: SupportsIndex) -> None:
         self.append(Blob(dims))
 
@@ -46,6 +63,8 @@ class Layer:
     """Whether the first top counts towards the loss unless the definition says otherwise."""
     labels: ClassVar[tuple[int, ...]] = ()
     """The bottoms that `force_backward` leaves without a gradient."""
+    carried: Sequence[Blob] = ()
+    """The blobs besides its parameters in which one pass leaves something for the next."""
     order_key: int | None = None
     """A net gives all of its layers one key before setting them up, so that paired sources stay in step."""
     _counts: ClassVar[dict[str, Count]] = {"bottom": (0, None), "top": (0, None)}

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
-from typing import ClassVar, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from caffelite import rng
 from caffelite.engine import Blob, Graph, Pass, Role, Shape, Tensor, Traced, Workspace, full, gradients, with_gradient
-from caffelite.engine.ops.leaves import Placeholder
+from caffelite.engine.ops.leaves import Placeholder, Source
+from caffelite.engine.ops.views import ViewOp
 from caffelite.engine.recent import Recent
-from caffelite.engine.tensor import rewrite
+from caffelite.engine.tensor import rewrite, topological
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.layers import fillers
 from caffelite.layers.base import Layer
+from caffelite.layers.keeping import Keeps, Kept
 from caffelite.proto.caffe_pb2 import FillerParameter
 
 
@@ -39,8 +41,14 @@ class OpLayer(Layer):
 
     value: Callable[..., Tensor | Sequence[Tensor]]
     """The tops, from the bottoms followed by the parameters."""
-    shares_data: ClassVar[bool] = False
+    shares_data = False
     """Whether the tops are the first bottom's elements in the same order, so that they can be the same memory."""
+    shares_diff = False
+    """Whether, besides that, its one top's diff is the bottom's."""
+    keeps = Keeps()
+    """What its gradient takes from the forward pass rather than from the blobs, since Caffe's layer does."""
+    ignores_top = False
+    """Whether Caffe's gradient reads only the bottom, where ours takes the top to save memory."""
     narrows: Literal["", "by itself", "as an epilogue"] = ""
     """Whether, and how, it works on rounded numbers in a net of a narrow precision. If not, it stays in float."""
     advance: Callable[[], None] | None = None
@@ -52,6 +60,13 @@ class OpLayer(Layer):
         """Whether every element of the tops is one of the bottoms', so that they can share a quantisation's scale."""
         return self.shares_data
 
+    def __setattr__(self, name: str, value: object) -> None:
+        """A new list of `blobs` goes into the old one, which the net and its solver hold."""
+        if name == "blobs" and name in vars(self):
+            self.blobs[:] = value
+        else:
+            super().__setattr__(name, value)
+
     def parameters(self, *shapes: Shape) -> Iterable[Learned]:
         """Check the definition against the bottoms' shapes, and say which parameters the layer has."""
         return ()
@@ -62,14 +77,18 @@ class OpLayer(Layer):
         self._make_blobs(list(self.parameters(*[blob.shape for blob in bottom])))
         self._passes: Recent[tuple[object, ...], Pass] = Recent(4)
         self._overwritten = {blob: Blob() for blob in bottom if blob in top}
+        self._kept = Kept(self.keeps, bottom, self.blobs, top)
         self.reshape(bottom, top)
 
     def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         graph = Graph()
         with graph.part(self.name, ""):
-            tops = self._tops(_placeholders([blob.shape for blob in (*bottom, *self.blobs)]))
+            inputs = _placeholders([blob.shape for blob in (*bottom, *self.blobs)])
+            tops = self._tops(inputs)
         for blob, tensor in zip(top, tops, strict=True):
             blob.reshape(tensor.shape)
+        for tensor, keep in self._kept.beside(inputs, inputs[len(bottom) :], tops):
+            keep.reshape(tensor.shape)
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         if self.advance:
@@ -90,17 +109,27 @@ class OpLayer(Layer):
         overwritten: dict[Blob, Blob],
         role: Callable[[Blob], Role] = lambda blob: Role.RESULT,
         rounding: Rounding = Rounding(),  # noqa: B008
+        keeping: bool = True,
     ) -> None:
-        """`overwritten` says where to keep, for the gradient, the value of each bottom that is also a top."""
-        inputs = [rounding.bottom(number, graph.read(blob)) for number, blob in enumerate(bottom)]
-        inputs += [graph.read(blob, learned=True) for blob in self.blobs]
+        """`overwritten` says where to keep, for the gradient, the value of each bottom that is also a top.
+
+        Without `keeping`, no backward pass will come.
+        """
+        data, parameters = [graph.read(blob) for blob in bottom], [graph.read(b, learned=True) for b in self.blobs]
+        inputs = [rounding.bottom(number, x) for number, x in enumerate(data)] + parameters
         for blob, keep in overwritten.items():
             graph.write(keep, graph.read(blob), Role.HIDDEN)
-        for number, (blob, tensor) in enumerate(zip(top, self._tops(inputs), strict=True)):
+        tops = self._tops(inputs)
+        for number, (blob, tensor) in enumerate(zip(top, tops, strict=True)):
             if self.shares_data and blob is not bottom[0] and blob.data_storage is bottom[0].data_storage:
                 graph.reshape(blob, tensor.shape)
             else:
                 graph.write(blob, rounding.top(number, tensor), role(blob))
+        if keeping:
+            for blob, keep in self._kept.beside(bottom, self.blobs, top):
+                keep.channels_last = blob.channels_last
+            for tensor, keep in self._kept.beside(data, parameters, tops):
+                graph.write(keep, tensor, Role.HIDDEN)
 
     def trace_backward(
         self,
@@ -112,24 +141,38 @@ class OpLayer(Layer):
         role: Callable[[Blob], Role] = lambda blob: Role.RESULT,
     ) -> None:
         """`wanted` is for the bottoms and parameters. `seen` holds the data that the bottoms and tops had."""
-        data = [graph.read(blob) for blob in seen]
-        inputs = data[: len(bottom)] + [graph.read(blob, learned=True) for blob in self.blobs]
+        if self.shares_diff and top[0].diff_storage is bottom[0].diff_storage:
+            return
+        groups = seen[: len(bottom)], self.blobs, seen[len(bottom) :]
+        data = self._read(graph, self._kept.instead_of(*groups))
+        inputs, outputs = data[: len(data) - len(top)], data[len(data) - len(top) :]
         xs = _placeholders([x.shape for x in inputs])
         with graph.for_gradients():
             ys = self._tops(xs)
-        if [y.shape for y in ys] != [y.shape for y in data[len(bottom) :]]:
+        reshaped = any(graph.shape(blob) != graph.shape(keep) for blob, keep in self._kept.beside(*groups))
+        if reshaped or [y.shape for y in ys] != [y.shape for y in outputs]:
             raise ShapeError("the bottoms have changed shape since the last forward pass")
         dys = [graph.read_diff(blob, y.shape) for blob, y in zip(top, ys, strict=True)]
         dxs = gradients(ys, dys, xs)
 
         # Where the gradient needs a top, it takes the one that the forward pass made.
-        actual = dict(zip(ys, data[len(bottom) :], strict=True)) | dict(zip(xs, inputs, strict=True))
+        may_be_written = self.ignores_top and top[0] is not bottom[0] and isinstance(outputs[0].op, Source)
+        actual = {} if may_be_written else dict(zip(ys, outputs, strict=True))
+        actual |= zip(xs, inputs, strict=True)
         # Behind the dys lie all later layers, which need no rewriting. Simplifying reaches at most one op past a dy.
         actual |= {x: x for dy in dys for x in (dy, *dy.inputs)}
+        if self.keeps.only_derived:
+            derived = _derived([dx for dx in dxs if dx is not None], xs, dys, stop=actual)
+            actual |= zip(derived, rewrite(derived, actual.copy()), strict=True)
+            present = self._read(graph, [*groups[0], *self.blobs])
+            actual |= {x: present[number] for number, x in enumerate(xs) if number not in self.labels}
         for number, (blob, x, dx) in enumerate(zip([*bottom, *self.blobs], xs, dxs, strict=True)):
             if wanted[number] and (dx is not None or number < len(bottom)):
                 (dx,) = [full(x.shape, 0)] if dx is None else rewrite([dx], actual)
                 graph.write_diff(blob, dx if number < len(bottom) else graph.read_diff(blob) + dx, role(blob))
+
+    def _read(self, graph: Graph, blobs: Iterable[Blob]) -> list[Tensor]:
+        return [graph.read(blob, learned=blob in self.blobs) for blob in blobs]
 
     def _tops(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         tops = self.value(*inputs)
@@ -173,6 +216,19 @@ class Elementwise(OpLayer, bottoms=1, tops=1):
 
 def _placeholders(shapes: Sequence[Shape]) -> list[Tensor]:
     return [Placeholder(tuple(shape), number)() for number, shape in enumerate(shapes)]
+
+
+def _derived(dxs: list[Tensor], xs: list[Tensor], dys: list[Tensor], stop: Container[Tensor]) -> list[Tensor]:
+    """The intermediate values in these gradients: what needs no dy, and is more than a view of an x."""
+    views, backward, derived = set(xs), {x for dy in dys for x in (dy, *dy.inputs)}, []
+    for node in topological(dxs, stop):
+        if not backward.isdisjoint(node.inputs):
+            backward.add(node)
+        elif isinstance(node.op, ViewOp) and views.issuperset(node.inputs):
+            views.add(node)
+        else:
+            derived.append(node)
+    return derived
 
 
 def _fits(blob: Blob, shape: Shape) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from caffelite.layers.data.memory import MemoryData
 from caffelite.net import weights as stored_weights
 from caffelite.net.batches import Batches
 from caffelite.net.hooks import Hook, Hooks
+from caffelite.net.inputs import InputBlob
 from caffelite.net.pickling import Pickled
 from caffelite.net.precision import INTEGERS, TRAINABLE, Scales, apply_precision
 from caffelite.net.runner import Runner
@@ -37,6 +39,7 @@ class Net(Structure):
         Net(definition, "model.caffemodel", caffelite.TEST)
 
     `blobs` and `params` behave as in Caffe, whatever the engine fuses: reads are right, and writes are seen.
+    Threads that share a net take turns at its passes. Reading a blob never waits for one.
 
     `precision` is one of f64, f32, bf16, f16, int8 and int16. The last two need `scales` from `caffelite quantize`,
     which by default are in the file beside the weights.
@@ -75,6 +78,11 @@ class Net(Structure):
         """Whether it computes in fewer than 32 bits, and so only forward."""
         return self.precision not in TRAINABLE
 
+    @cached_property
+    def lock(self) -> threading.RLock:
+        """Each pass holds it. Within `with net.lock:`, no other thread's pass comes between this one's calls."""
+        return self.wiring.lock
+
     def __getstate__(self) -> tuple[Pickled, dict[str, Any]]:
         """For pickle and deepcopy. Attributes that a subclass or a user added go along, but hooks do not."""
         added = {k: v for k, v in vars(self).items() if k not in ("wiring", "runner") and not hasattr(Net, k)}
@@ -109,10 +117,14 @@ class Net(Structure):
         wanted = self._output_blobs if last is None else {top.name: top.blob for top in self.wiring.sites[last].tops}
         if blobs:
             wanted = wanted | self._named(blobs)
-        if inputs:
-            self._fill(inputs, self._input_blobs, diff=False)
-        self.runner.forward(first, last, *wanted.values())
-        return {name: blob.data_storage.array(blob, live=False) for name, blob in wanted.items()}
+        with self.wiring.lock:
+            if inputs:
+                self._fill(inputs, self._input_blobs, diff=False)
+            self.runner.forward(first, last, *wanted.values())
+            results = {}
+            for name, blob in wanted.items():
+                results[name] = blob.data_storage.array(blob, live=False)
+            return results
 
     def backward(
         self, diffs: Iterable[str] | None = None, start: str | None = None, end: str | None = None, **seeds: ArrayLike
@@ -126,16 +138,18 @@ class Net(Structure):
         wanted = self._input_blobs if end is None else {v.name: v.blob for v in self.wiring.sites[first].bottoms}
         if diffs:
             wanted = wanted | self._named(diffs)
-        if seeds:
-            self._fill(seeds, self._output_blobs, diff=True)
-        self.runner.backward(first, last, *wanted.values())
-        return {name: blob.diff_storage.array(blob, live=False) for name, blob in wanted.items()}
+        with self.wiring.lock:
+            if seeds:
+                self._fill(seeds, self._output_blobs, diff=True)
+            self.runner.backward(first, last, *wanted.values())
+            return {name: blob.diff_storage.array(blob, live=False) for name, blob in wanted.items()}
 
     def forward_all(self, blobs: Sequence[str] | None = None, **inputs: ArrayLike) -> dict[str, Array]:
         """`forward` for inputs of any length, a batch at a time."""
         _check_names(inputs, self._input_blobs, diff=False)
-        batches = Batches(inputs, self.blobs)
-        return batches.join([self.forward(blobs, None, None, **batch) for batch in batches])
+        with self.wiring.lock:
+            batches = self._batches(inputs)
+            return batches.join([self.forward(blobs, None, None, **batch) for batch in batches])
 
     def forward_backward_all(
         self, blobs: Sequence[str] | None = None, diffs: Sequence[str] | None = None, **arrays: ArrayLike
@@ -143,18 +157,19 @@ class Net(Structure):
         """`forward` and `backward` for arrays of any length: the inputs' data and the outputs' diffs."""
         if strangers := sorted(arrays.keys() - {*self.inputs, *self.outputs}):
             raise DefinitionError(f"{strangers} are neither inputs {self.inputs} nor outputs {self.outputs}")
-        batches, results, gradients = Batches(arrays, self.blobs), [], []
-        for batch in batches:
-            inputs, seeds = ({n: batch[n] for n in names if n in batch} for names in (self.inputs, self.outputs))
-            results.append(self.forward(blobs, None, None, **inputs))
-            gradients.append(self.backward(diffs, None, None, **seeds))
+        with self.wiring.lock:
+            batches, results, gradients = self._batches(arrays), [], []
+            for batch in batches:
+                inputs, seeds = ({n: batch[n] for n in names if n in batch} for names in (self.inputs, self.outputs))
+                results.append(self.forward(blobs, None, None, **inputs))
+                gradients.append(self.backward(diffs, None, None, **seeds))
         return batches.join(results), batches.join(gradients)
 
     def set_input_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
         """Give the net's first MemoryData layer the arrays to take its batches from."""
         for site in self.wiring.sites:
             if isinstance(site.layer, MemoryData):
-                with blaming(site.place):
+                with self.wiring.lock, blaming(site.place):
                     site.layer.reset(data, labels)
                 return
         raise DefinitionError("set_input_arrays needs a net with a MemoryData layer")
@@ -176,29 +191,33 @@ class Net(Structure):
 
     def reshape(self) -> None:
         """Bring every blob's shape in line with the inputs'. `forward` does that by itself."""
-        for site in self.wiring.sites:
-            site.reshape()
+        with self.wiring.lock:
+            for site in self.wiring.sites:
+                site.reshape()
 
     def clear_param_diffs(self) -> None:
-        for parameter in self.wiring.parameters:
-            parameter.blob.diff_storage.assign(parameter.blob.shape, 0)
+        with self.wiring.lock:
+            for parameter in self.wiring.parameters:
+                parameter.blob.diff_storage.assign(parameter.blob.shape, 0)
 
     def copy_from(self, *sources: Weights, strict: bool = False) -> None:
         """Load the weights of layers with the same names. One that gets none is a warning, or if `strict` an error."""
         files = [("the weights" if isinstance(s, bytes) else os.fspath(s), read_weights(s)) for s in sources]
-        tied = [parameter.blob for parameter in self.wiring.parameters] if self.scales else []
-        before = {blob: blob.peek() for blob in tied if not blob.data_storage.pending}
-        stored_weights.load(self.wiring, files, strict=strict, adopt=True)
-        try:
-            self._check_scales()
-        except WeightsError:
-            for blob, values in before.items():
-                blob.assign(values)
-            raise
+        with self.wiring.lock:
+            tied = [parameter.blob for parameter in self.wiring.parameters] if self.scales else []
+            before = {blob: blob.peek() for blob in tied if not blob.data_storage.pending}
+            stored_weights.load(self.wiring, files, strict=strict, adopt=True)
+            try:
+                self._check_scales()
+            except WeightsError:
+                for blob, values in before.items():
+                    blob.assign(values)
+                raise
 
     def share_with(self, other: Net, *, quiet: bool = False) -> None:
         """Use the very weights of the other net's layers of the same names. One that gets none is a warning."""
-        stored_weights.share(self.wiring, other.wiring, quiet=quiet)
+        with self.wiring.lock:
+            stored_weights.share(self.wiring, other.wiring, quiet=quiet)
         self._check_scales()
 
     def to_proto(self, write_diff: bool = False) -> NetParameter:
@@ -224,25 +243,30 @@ class Net(Structure):
 
     def _forward(self, first: int, last: int) -> float:
         """Run layers by their numbers, and return their loss."""
-        self.runner.forward(first, last)
         sites = self.wiring.between(first, last)
         tops = [top.blob for site, top in self.wiring.losses if site in sites]
-        return float(sum(np.vdot(top.peek(), top.peek(diff=True)) for top in tops))
+        with self.wiring.lock:
+            self.runner.forward(first, last)
+            return float(sum(np.vdot(top.peek(), top.peek(diff=True)) for top in tops))
 
     def _backward(self, last: int, first: int) -> None:
         self._check_differentiable()
-        self.runner.backward(first, last)
+        with self.wiring.lock:
+            self.runner.backward(first, last)
+
+    def _batches(self, arrays: Mapping[str, ArrayLike]) -> Batches:
+        for name in arrays:
+            if isinstance(blob := self.blobs[name], InputBlob):
+                blob.reclaim()
+        return Batches(arrays, self.blobs)
 
     def _fill(self, arrays: Mapping[str, ArrayLike], expected: Mapping[str, Blob], *, diff: bool) -> None:
-        _check_names(arrays, expected, diff=diff)
+        if arrays.keys() != expected.keys():
+            _check_names(arrays, expected, diff=diff)
         for name, values in arrays.items():
             blob, array = expected[name], np.asarray(values)
-            if array.shape != blob.shape and not _broadcasts(array.shape, blob.shape):
-                batched = (
-                    "" if array.shape[:1] == blob.shape[:1] else f"{'Diff' if diff else 'Input'} is not batch sized: "
-                )
-                advice = "" if diff else f" Call net.blobs[{name!r}].reshape{array.shape} first."
-                raise ShapeError(f"{batched}'{name}' has shape {blob.shape}, but was given {array.shape}.{advice}")
+            if array.shape != blob.shape:
+                _fit(blob, name, array.shape, diff=diff)
             (blob.diff_storage if diff else blob.data_storage).assign(blob.shape, array)
 
 
@@ -250,6 +274,16 @@ def _check_names(arrays: Mapping[str, ArrayLike], expected: Mapping[str, Blob], 
     if arrays.keys() != expected.keys():
         what = "Top diff arguments do not match net outputs" if diff else "Input blob arguments do not match net inputs"
         raise DefinitionError(f"{what}: got {list(arrays)} for {list(expected)}")
+
+
+def _fit(blob: Blob, name: str, given: tuple[int, ...], *, diff: bool) -> None:
+    """Make sure that an array of another shape than the blob's can be assigned to it."""
+    if isinstance(blob, InputBlob):
+        blob.reclaim()
+    if not _broadcasts(given, blob.shape):
+        batched = "" if given[:1] == blob.shape[:1] else f"{'Diff' if diff else 'Input'} is not batch sized: "
+        advice = "" if diff else f" Call net.blobs[{name!r}].reshape{given} first."
+        raise ShapeError(f"{batched}'{name}' has shape {blob.shape}, but was given {given}.{advice}")
 
 
 def _broadcasts(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:

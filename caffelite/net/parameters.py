@@ -11,11 +11,18 @@ from caffelite.proto.caffe_pb2 import ParamSpec
 
 @dataclass(eq=False)
 class Parameter:
-    blob: Blob
+    blobs: list[Blob]
+    number: int
+    """Its place among the `blobs` of its owner."""
     owner: str
     """The name of the first layer that has it."""
     spec: ParamSpec
     """Its `lr_mult` and `decay_mult`, from whichever of its layers states them."""
+
+    @property
+    def blob(self) -> Blob:
+        """A script may put another in its place."""
+        return self.blobs[self.number]
 
 
 class Parameters:
@@ -32,11 +39,11 @@ class Parameters:
         if len(specs) > len(layer.blobs):
             raise DefinitionError(f"there are {len(specs)} param entries, but only {len(layer.blobs)} blobs")
         specs += [ParamSpec()] * (len(layer.blobs) - len(specs))
-        for blob, spec in zip(layer.blobs, specs, strict=True):
+        for number, (blob, spec) in enumerate(zip(layer.blobs, specs, strict=True)):
             if spec.name in self._by_name:
                 _share(blob, spec, self._by_name[spec.name])
                 continue
-            self._all.append(Parameter(blob, layer.name, ParamSpec()))
+            self._all.append(Parameter(layer.blobs, number, layer.name, ParamSpec()))
             self._all[-1].spec.CopyFrom(spec)
             if spec.name:
                 self._by_name[spec.name] = self._all[-1]

@@ -72,7 +72,7 @@ class Site:
 
         def trace(graph: Graph) -> None:
             with self._showing_bottoms(graph.shape):
-                layer.trace_forward(graph, self.bottom, self.top, self._kept, role, self.rounding)
+                layer.trace_forward(graph, self.bottom, self.top, self._kept, role, self.rounding, self.flow.needed)
 
         return [Traced(layer.name, self.place, trace, layer.advance)]
 

@@ -11,10 +11,12 @@ from caffelite.garbage import uncollected
 from caffelite.layers import Layer, OpLayer, create_layer
 from caffelite.layers.data.input import Input
 from caffelite.layers.extensible import Extensible
+from caffelite.locks import new_lock
 from caffelite.net import report
 from caffelite.net.filtering import is_included
 from caffelite.net.gradient_flow import FlowLayer, gradient_flow
 from caffelite.net.hooks import NO_HOOKS, Hooks
+from caffelite.net.inputs import InputBlob
 from caffelite.net.parameters import Parameters
 from caffelite.net.site import Site, Version
 from caffelite.net.splits import insert_splits
@@ -34,6 +36,8 @@ class Wiring:
         if (count := len(definition.param.layer)) > MOST_LAYERS:
             raise DefinitionError(f"{definition.origin}: a net has at most {MOST_LAYERS:,} layers, not {count:,}")
         self.definition, self.state = definition, state
+        self.lock = new_lock()
+        """Held by whoever runs the layers, or changes what they run on."""
         self.sites: list[Site] = []
         self.blobs: OrderedDict[str, Blob] = OrderedDict()
         self.parameters = Parameters()
@@ -44,10 +48,13 @@ class Wiring:
         self._watchers: list[WeakMethod[Callable[[], None]]] = []
         self._latest: dict[str, Version] = {}
         self._unread: set[str] = set()
+        self._views: set[Site] = set()
         self._order_key = rng.new_key()
 
         included = [n for n, layer in enumerate(definition.param.layer) if self._includes(n, layer)]
         layers = insert_splits([definition.param.layer[n] for n in included], lambda n: definition.where(included[n]))
+        self._overwritten = {b for layer, _ in layers for b, t in zip(layer.bottom, layer.top, strict=False) if b == t}
+        """The names of the blobs that a layer works on in place."""
         self._route([self._enrol(self._add(layer, _place(definition, included[n], layer))) for layer, n in layers])
 
         self.layers = [site.layer for site in self.sites]
@@ -58,7 +65,6 @@ class Wiring:
         self.losses = [
             (site, top) for site in self.sites for top, w in zip(site.tops, site.loss_weights, strict=True) if w
         ]
-        self._share_views()
         self._choose_layouts()
         report.describe(self.sites, self.outputs)
 
@@ -106,10 +112,11 @@ class Wiring:
         hooks: Hooks = NO_HOOKS,
     ) -> list[Action]:
         """The pass from layer `last` down to `first`."""
-        results = {*wanted, *(top for site in self.sites if not isinstance(site.layer, OpLayer) for top in site.top)}
+        for_python = [top for site in self.sites if not isinstance(site.layer, OpLayer) for top in site.top]
+        results = {blob.diff_storage for blob in (*wanted, *for_python)}
 
         def role(blob: Blob) -> Role:
-            return Role.RESULT if blob in results else Role.DIFF
+            return Role.RESULT if blob.diff_storage in results else Role.DIFF
 
         numbered = reversed(list(enumerate(self.between(first, last), first)))
         return [action for number, site in numbered for action in hooks.around(number, site.backward(role, intact))]
@@ -136,13 +143,14 @@ class Wiring:
             layer = create_layer(param)
             bottoms = [self._latest[name] for name in param.bottom]
             self._unread.difference_update(param.bottom)
-            tops = [self._new_version(name, bottoms[number : number + 1]) for number, name in enumerate(param.top)]
+            tops = [self._new_version(name, bottoms[n : n + 1], layer) for n, name in enumerate(param.top)]
             if layer.is_loss and not tops:
                 self.blobs[_UNNAMED] = Blob()
                 tops.append(Version(_UNNAMED, self.blobs[_UNNAMED]))
             site = Site(layer, place, bottoms, tops, _loss_weights(layer, len(tops)))
         layer.order_key = self._order_key
         site.setup()
+        self._share_views(site)
         for blob, weight in zip(site.top, site.loss_weights, strict=True):
             if weight:
                 blob.diff_storage.assign(blob.shape, weight)
@@ -164,10 +172,10 @@ class Wiring:
         for site, flow in zip(self.sites, gradient_flow(flows, self.definition.param.force_backward), strict=True):
             site.flow = flow
 
-    def _new_version(self, name: str, opposite: list[Version]) -> Version:
+    def _new_version(self, name: str, opposite: list[Version], layer: Layer) -> Version:
         """A top. It is in place if the bottom in the same position has its name."""
         if name not in self.blobs:
-            self.blobs[name] = Blob()
+            self.blobs[name] = InputBlob(self.lock) if isinstance(layer, Input) else Blob()
         elif opposite and opposite[0].name == name:
             opposite[0].kept = kept = Blob(self.blobs[name].shape)
             kept.share_diff(self.blobs[name])
@@ -180,16 +188,21 @@ class Wiring:
         self._unread.add(name)
         return self._latest[name]
 
-    def _share_views(self) -> None:
-        """Let the tops of Split and the like be their bottom's memory, unless a layer then changes them in place."""
-        self._views: set[Site] = set()
-        for site in self.sites:
-            if isinstance(site.layer, OpLayer) and site.layer.shares_data and not site.overwrites:
-                for top in site.tops:
-                    if top.kept is None:
-                        top.blob.share_data(site.bottom[0])
-                if all(top.kept is None for top in site.tops):
-                    self._views.add(site)
+    def _share_views(self, site: Site) -> None:
+        """Let the tops of Reshape and the like be their bottom's memory, before a later layer takes an array of them.
+
+        A top that is changed in place keeps its own data, so that the bottom's stays as it was.
+        """
+        layer = site.layer
+        if not isinstance(layer, OpLayer) or not layer.shares_data or site.overwrites:
+            return
+        intact = [top.blob for top in site.tops if top.name not in self._overwritten]
+        for blob in intact:
+            blob.share_data(site.bottom[0])
+        if intact == site.top:
+            self._views.add(site)
+        if layer.shares_diff and all(layer.layer_param.propagate_down):
+            site.top[0].share_diff(site.bottom[0])
 
     def _choose_layouts(self) -> None:
         in_python = [

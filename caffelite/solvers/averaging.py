@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from caffelite.engine import Array, Blob, Graph, Traced, concatenate
+from caffelite.engine import Action, Array, Blob, Graph, Traced, concatenate
 from caffelite.engine.memory import Memory
 from caffelite.net.parameters import Parameter
 from caffelite.solvers.ranks import Ranks
@@ -17,19 +17,21 @@ BUCKET = 1 << 18
 
 
 class Averaging:
-    """`send` follows a backward pass. After that pass and `wait`, `receive` puts the means into the diffs."""
-
     def __init__(self, parameters: Iterable[Parameter], ranks: Ranks) -> None:
-        learned = [parameter.blob for parameter in parameters if parameter.spec.lr_mult]
-        self._buckets = {Blob(sum(blob.count for blob in blobs)): blobs for blobs in _buckets(reversed(learned))}
-        for bucket, blobs in self._buckets.items():
-            if blobs[0].data_storage.double:
+        learned = [parameter for parameter in parameters if parameter.spec.lr_mult]
+        self._buckets = {Blob(sum(p.blob.count for p in members)): members for members in _buckets(reversed(learned))}
+        for bucket, members in self._buckets.items():
+            if members[0].blob.data_storage.double:
                 bucket.data_storage.make_double()
         self._ranks = ranks
         self._courier = ThreadPoolExecutor(1, "caffelite-reduce")  # MPI moves data only while a thread is inside it
         self._sent: list[tuple[Blob, Future[Array]]] = []
         self.begin()
-        self.send, self.receive = Traced("send", "", self._send, self._sent.clear), Traced("receive", "", self._receive)
+
+    @property
+    def actions(self) -> list[Action]:
+        """They follow a backward pass, and leave the means in the diffs."""
+        return [Traced("send", "", self._send, self._sent.clear), self._wait, Traced("receive", "", self._receive)]
 
     def begin(self) -> None:
         self._due = deque(self._buckets)
@@ -40,12 +42,13 @@ class Averaging:
         for bucket in list(self._due):
             self._sum(np.zeros(bucket.count, np.float64 if bucket.data_storage.double else np.float32))
 
-    def wait(self) -> None:
+    def _wait(self) -> None:
         for bucket, mean in self._sent:
             bucket.adopt(mean.result())
 
     def _send(self, graph: Graph) -> None:
-        for bucket, blobs in self._buckets.items():
+        for bucket, members in self._buckets.items():
+            blobs = [parameter.blob for parameter in members]
             shares = [graph.read_diff(blob).reshape(blob.count) * (1 / self._ranks.count) for blob in blobs]
             graph.deliver(concatenate(shares, 0), partial(self._post, bucket))
 
@@ -59,18 +62,18 @@ class Averaging:
         return total
 
     def _receive(self, graph: Graph) -> None:
-        for bucket, blobs in self._buckets.items():
+        for bucket, members in self._buckets.items():
             means, start = graph.read(bucket), 0
-            for blob in blobs:
+            for blob in (parameter.blob for parameter in members):
                 graph.write_diff(blob, means[start : start + blob.count].reshape(*blob.shape))
                 start += blob.count
 
 
-def _buckets(blobs: Iterable[Blob]) -> Iterator[list[Blob]]:
-    bucket: list[Blob] = []
-    for blob in blobs:
-        bucket.append(blob)
-        if sum(member.count for member in bucket) >= BUCKET:
+def _buckets(parameters: Iterable[Parameter]) -> Iterator[list[Parameter]]:
+    bucket: list[Parameter] = []
+    for parameter in parameters:
+        bucket.append(parameter)
+        if sum(member.blob.count for member in bucket) >= BUCKET:
             yield bucket
             bucket = []
     if bucket:

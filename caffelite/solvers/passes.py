@@ -6,13 +6,14 @@ from functools import partial
 from caffelite.engine import Action, Array, Graph, Traced
 from caffelite.net import Net, debug_info
 from caffelite.net.runner import Run
+from caffelite.net.wiring import Wiring
 from caffelite.solvers.averaging import Averaging
 from caffelite.solvers.ranks import Ranks
 
 
 class Passes:
     def __init__(self, net: Net, ranks: Ranks, update: Traced, see_loss: Callable[[str, Array], None]) -> None:
-        """`see_loss` gets each loss layer's place and weighted loss. If it raises, the weights stay as they were."""
+        """`see_loss` gets each loss layer's place and weighted loss. If it raises, no update is made."""
         self._wiring, self._runner, self._update, self._see_loss = net.wiring, net.runner, update, see_loss
         self._averaging = Averaging(net.wiring.parameters, ranks) if ranks.count > 1 else None
         self._update_alone = net.runner.prepare([update])
@@ -44,18 +45,19 @@ class Passes:
         if debug and not wiring.definition.param.debug_info:
             forward_lines, backward_lines = debug_info.hooks(wiring)
             forward, backward = forward_lines + forward, backward_lines + backward
-        actions = [*wiring.forward(hooks=forward), Traced("loss", "", self._trace_loss)]
+        actions = [*wiring.forward(hooks=forward), Traced("loss", "", partial(_trace_loss, wiring, self._see_loss))]
         if clear:
             actions.append(Traced("clear", "", wiring.clear_diffs))
         averaging = self._averaging if last else None
         gradients = [] if update or averaging else [parameter.blob for parameter in wiring.parameters]
         actions += wiring.backward(wanted=gradients, hooks=backward)
         if averaging:
-            actions += averaging.send, averaging.wait, averaging.receive
+            actions += averaging.actions
         if update:
             actions.append(self._update)
         return actions
 
-    def _trace_loss(self, graph: Graph) -> None:
-        for site, loss in self._wiring.weighted_losses(graph):
-            graph.check(loss, partial(self._see_loss, site.place))
+
+def _trace_loss(wiring: Wiring, see_loss: Callable[[str, Array], None], graph: Graph) -> None:
+    for site, loss in wiring.weighted_losses(graph):
+        graph.check(loss, partial(see_loss, site.place))

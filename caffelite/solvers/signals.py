@@ -15,7 +15,7 @@ EFFECTS: dict[str, Callable[[Solver], None]] = {
 
 @contextmanager
 def obeying_signals(solver: Solver, **effects: str) -> Iterator[None]:
-    """Inside the block, each signal has its effect: `SIGINT="stop"`. One that this system lacks is left out."""
+    """Inside the block, each signal has its effect: `SIGTERM="stop"`. One that this system lacks is left out."""
     actions = {number: EFFECTS[effects[number.name]] for number in signal.Signals if number.name in effects}
     with ExitStack() as stack:
         for number in actions:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable
 from statistics import fmean
@@ -73,11 +74,13 @@ class Solver:
         """How often the rate has dropped under the step and multistep policies."""
         self.after_iteration: list[Callable[[], None]] = []
         """Functions to call after each iteration."""
-        self._update = Update(param, self.rule, self.histories)
+        me = weakref.proxy(self)  # for the parts that call back, so that a dropped solver frees its memory at once
+        self._update = Update(param, lambda *tensors: me.rule(*tensors), self.histories)
         self.history = self._update.history
         self._follow_parameters()
         self.net.wiring.after_extending(self._follow_parameters)
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
+        self._lock = self.net.wiring.lock
         self._others_states: list[LayerState] = []
         self._stopping = Stopping()
         self._wants_snapshot = self._stopped = False
@@ -96,32 +99,28 @@ class Solver:
     @property
     def loss(self) -> float:
         """The mean loss of the last `average_loss` iterations of the latest `step`."""
-        return fmean(self._losses) if self._losses else math.nan
+        losses = list(self._losses)  # at once, as another thread may be training
+        return fmean(losses) if losses else math.nan
 
     def step(self, iterations: int) -> None:
         """Train for this many iterations, with the tests, log lines and snapshots that fall due."""
-        param, ranks, stopping = self.param, self.ranks, self._stopping
-        self._losses.clear()
+        ranks, stopping = self.ranks, self._stopping
+        with self._lock:
+            self._losses.clear()
         with ranks.ending_together():
             for _ in range(iterations):
-                tests = self._is_due(param.test_interval) and (self.iter or param.test_initialization)
-                if tests and not stopping.wanted:
-                    self.test_all()
-                self._passes.begin()
-                if ranks.any(stopping.wanted) or not stopping.iterate(self, self._iterate, self._passes.abandon):
-                    break
-                if ranks.any(self._wants_snapshot or self._is_due(param.snapshot)):
-                    self._gather_states()
-                    self.snapshot()
-                for function in self.after_iteration:
-                    function()
-            self._stopped, stopping.wanted = ranks.any(stopping.wanted), False
-            self._gather_states()
+                with self._lock:
+                    if not self._step():
+                        break
+            with self._lock:
+                self._stopped, stopping.wanted = ranks.any(stopping.wanted), False
+                self._gather_states()
 
     def apply_update(self) -> None:
         """Finish an iteration with whatever gradients the parameters' diffs hold."""
-        self._passes.update()
-        self._advance()
+        with self._lock:
+            self._passes.update()
+            self._advance()
 
     def add_callback(
         self, on_start: Callable[[], object] | Callback, on_gradients_ready: Callable[[], object] | None = None
@@ -205,17 +204,18 @@ class Solver:
         Ranks other than the first write nothing, and need not call it.
         """
         self._wants_snapshot = False
-        for parameter in self.net.wiring.parameters:
-            if self.param.stop_on_divergence and not np.isfinite(parameter.blob.peek()).all():
-                raise DivergenceError(
-                    f"Training diverged before iteration {self.iter}: the weights of layer '{parameter.owner}' are "
-                    f"not finite, so no snapshot was written. {_DIVERGENCE_ADVICE}"
-                )
-        return snapshots.save(self, self._others_states)
+        with self._lock:
+            for parameter in self.net.wiring.parameters:
+                if self.param.stop_on_divergence and not np.isfinite(parameter.blob.peek()).all():
+                    raise DivergenceError(
+                        f"Training diverged before iteration {self.iter}: the weights of layer '{parameter.owner}' "
+                        f"are not finite, so no snapshot was written. {_DIVERGENCE_ADVICE}"
+                    )
+            return snapshots.save(self, self._others_states)
 
     def restore(self, path: StrPath) -> None:
         """Go on from a solverstate: its weights, history, iteration, place in the data and random numbers."""
-        with self.ranks.ending_together():
+        with self._lock, self.ranks.ending_together():
             snapshots.restore(self, path)
             self._gather_states()
         self._display = report.Display(self.iter)
@@ -233,8 +233,9 @@ class Solver:
         if self.net.precision == "f64":
             for blob in self._update.rate, *self.history:
                 blob.data_storage.make_double()
-        update = Traced("update", "", self._update.trace, self._set_rate)
-        self._passes = Passes(self.net, self.ranks, update, self._add_loss)
+        me = weakref.proxy(self)
+        update = Traced("update", "", self._update.trace, lambda: me._set_rate())
+        self._passes = Passes(self.net, self.ranks, update, lambda place, loss: me._add_loss(place, loss))
 
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
@@ -244,6 +245,22 @@ class Solver:
         if self.ranks.count > 1:
             _, *others = self.ranks.gather(snapshots.layer_states(self) if self.ranks.rank else []) or [[]]
             self._others_states = [state for states in others for state in states]
+
+    def _step(self) -> bool:
+        """One iteration, with what falls due around it. False if it is time to stop instead."""
+        param, ranks, stopping = self.param, self.ranks, self._stopping
+        tests = self._is_due(param.test_interval) and (self.iter or param.test_initialization)
+        if tests and not stopping.wanted:
+            self.test_all()
+        self._passes.begin()
+        if ranks.any(stopping.wanted) or not stopping.iterate(self, self._iterate, self._passes.abandon):
+            return False
+        if ranks.any(self._wants_snapshot or self._is_due(param.snapshot)):
+            self._gather_states()
+            self.snapshot()
+        for function in self.after_iteration:
+            function()
+        return True
 
     def _iterate(self) -> None:
         """Unless a callback has to see the gradients, clearing and applying them is part of the batches' passes."""

@@ -1,4 +1,4 @@
-"""Giving up a test or a slow iteration for an interrupt, and undoing the iteration."""
+"""Giving up a test or a slow iteration for an interrupt, and undoing an iteration that does not finish."""
 
 from __future__ import annotations
 
@@ -44,22 +44,25 @@ class Stopping:
             return False
 
     def iterate(self, solver: Solver, iteration: Callable[[], object], abandon: Callable[[], None]) -> bool:
-        """False if any rank gave the iteration up, and called `abandon`. All have then undone it."""
-        start = perf_counter()
-        if solver.ranks.any(self._pace >= _SLOW):
-            checkpoint = _Checkpoint(solver)
-            try:
-                abandoned = self.attempt(iteration) is False
-            except KeyboardInterrupt:
-                checkpoint.restore()
-                raise
-            if abandoned:
-                abandon()
-            if solver.ranks.any(abandoned):
-                checkpoint.restore()
-                return False
-        else:
-            iteration()
+        """False if any rank gave the iteration up, and called `abandon`. All have then undone it.
+
+        If it raises, the weights are as they were too. After an error, the data stays ahead of the batch that failed.
+        """
+        start, slow = perf_counter(), solver.ranks.any(self._pace >= _SLOW)
+        checkpoint = _Checkpoint(solver, with_layers=slow)
+        try:
+            abandoned = (self.attempt(iteration) if slow else iteration()) is False
+        except BaseException as error:
+            checkpoint.restore_weights()
+            if isinstance(error, KeyboardInterrupt):
+                checkpoint.restore_layers()
+            raise
+        if abandoned:
+            abandon()
+        if slow and solver.ranks.any(abandoned):
+            checkpoint.restore_weights()
+            checkpoint.restore_layers()
+            return False
         self._pace = perf_counter() - start
         return True
 
@@ -67,16 +70,23 @@ class Stopping:
 class _Checkpoint:
     """What a snapshot would hold, in memory. It copies no weights, because a pass never overwrites what it reads."""
 
-    def __init__(self, solver: Solver) -> None:
+    def __init__(self, solver: Solver, *, with_layers: bool) -> None:
         wiring = solver.net.wiring
-        blobs = [*(parameter.blob for parameter in wiring.parameters), *solver.history]
+        blobs = [parameter.blob for parameter in wiring.parameters] + solver.history
+        blobs += [blob for layer in wiring.layers for blob in layer.carried]
         self._solver, self._counts = solver, (solver.iter, solver.current_step)
-        self._values = [(blob, blob.data_storage.value(blob.count, None)) for blob in blobs]
-        self._states = [(layer, state) for layer in wiring.layers if (state := layer.save_state())]
+        self._values = [(blob, blob.shape, blob.data_storage.value(blob.count, None)) for blob in blobs]
+        self._states = [(layer, layer.save_state()) for layer in wiring.layers] if with_layers else []
 
-    def restore(self) -> None:
+    def restore_weights(self) -> None:
+        """With their history, the running statistics, the recurrent states and the iteration's number."""
         self._solver.iter, self._solver.current_step = self._counts
-        for blob, value in self._values:
+        for blob, shape, value in self._values:
+            blob.shape = shape
             blob.data_storage.put(value, blob.count)
+
+    def restore_layers(self) -> None:
+        """Their places in the data and in the random numbers."""
         for layer, state in self._states:
-            layer.load_state(state)
+            if state:
+                layer.load_state(state)

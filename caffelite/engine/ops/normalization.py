@@ -52,7 +52,7 @@ class ChannelNorm(Op):
         (x,) = inputs
         base = self._base(x)
         spread = NearbySum(self.size, squared=False)(dy * y / base)
-        return [dy * base**-self.beta - 2 * self.alpha * self.beta / self.size * x * spread]
+        return [dy * base**-self.beta - 2 * self.alpha * self.beta / self.size * spread * x]
 
     def _base(self, x: Tensor) -> Tensor:
         return fma(NearbySum(self.size, squared=True)(x), self.alpha / self.size, self.k)

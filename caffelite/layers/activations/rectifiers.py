@@ -13,6 +13,7 @@ class ReLU(Elementwise, type="ReLU"):
     """y = x where x > 0, and negative_slope * x elsewhere."""
 
     param: ReLUParameter
+    ignores_top = True
 
     def formula(self, x: Tensor) -> Tensor:
         return rectified(x, self.param.negative_slope)

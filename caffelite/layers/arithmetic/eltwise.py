@@ -5,6 +5,7 @@ from functools import reduce
 
 from caffelite.engine import Tensor, maximum
 from caffelite.errors import DefinitionError, ShapeError, warn
+from caffelite.layers.keeping import ALL, Keeps
 from caffelite.layers.op_layer import OpLayer
 from caffelite.proto.caffe_pb2 import EltwiseParameter
 
@@ -14,6 +15,10 @@ class Eltwise(OpLayer, type="Eltwise", bottoms=(2, None), tops=1):
 
     param: EltwiseParameter
     narrows = "as an epilogue"
+
+    @property
+    def keeps(self) -> Keeps:  # type: ignore[override]
+        return Keeps(bottoms=ALL, tops=ALL) if self.param.operation == EltwiseParameter.MAX else Keeps()
 
     def value(self, *xs: Tensor) -> Tensor:
         operation, coefficients = self.param.operation, list(self.param.coeff)

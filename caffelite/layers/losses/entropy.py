@@ -20,6 +20,7 @@ from caffelite.engine import (
     with_gradient,
 )
 from caffelite.errors import DefinitionError, ShapeError, warn
+from caffelite.layers.keeping import Keeps
 from caffelite.layers.losses.labels import Labels, as_rows, batch_size, normalizer, not_ignored
 from caffelite.layers.losses.regression import matched
 from caffelite.layers.op_layer import OpLayer
@@ -35,6 +36,7 @@ class SigmoidCrossEntropyLoss(OpLayer, type="SigmoidCrossEntropyLoss", bottoms=2
     param: LossParameter
     is_loss = True
     labels = (1,)
+    keeps = Keeps(bottoms=slice(1))
 
     def value(self, x: Tensor, target: Tensor) -> Tensor:
         target = matched(target, x)
@@ -74,6 +76,7 @@ class InfogainLoss(OpLayer, type="InfogainLoss", bottoms=(2, 3), tops=(1, 2)):
     also_reads = ("loss_param",)
     is_loss = True
     labels = (1, 2)
+    keeps = Keeps(bottoms=slice(1))
 
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         if len(bottom) == 2:

@@ -2,6 +2,7 @@
 
 from caffelite.engine import Tensor, equal, maximum, sqrt, truncate, where, with_gradient
 from caffelite.errors import ShapeError
+from caffelite.layers.keeping import ALL, Keeps
 from caffelite.layers.losses.labels import Labels, as_rows, batch_size
 from caffelite.layers.losses.regression import matched
 from caffelite.layers.op_layer import OpLayer
@@ -14,6 +15,7 @@ class HingeLoss(OpLayer, type="HingeLoss", bottoms=2, tops=1):
     param: HingeLossParameter
     is_loss = True
     labels = (1,)
+    keeps = Keeps(bottoms=ALL)
 
     def value(self, x: Tensor, label: Tensor) -> Tensor:
         x = as_rows(x)
@@ -28,6 +30,7 @@ class ContrastiveLoss(OpLayer, type="ContrastiveLoss", bottoms=3, tops=1):
     param: ContrastiveLossParameter
     is_loss = True
     labels = (2,)
+    keeps = Keeps(bottoms=slice(2))
 
     def value(self, a: Tensor, b: Tensor, similar: Tensor) -> Tensor:
         difference = as_rows(a - matched(b, a))

@@ -2,6 +2,7 @@
 
 from caffelite.engine import Tensor, where, with_gradient
 from caffelite.errors import DefinitionError, ShapeError
+from caffelite.layers.keeping import ALL, Keeps
 from caffelite.layers.losses.labels import batch_size
 from caffelite.layers.op_layer import OpLayer
 from caffelite.proto.caffe_pb2 import SmoothL1LossParameter
@@ -18,6 +19,7 @@ class EuclideanLoss(OpLayer, type="EuclideanLoss", bottoms=2, tops=1):
     """The sum of (a - b)² over twice the batch size."""
 
     is_loss = True
+    keeps = Keeps(bottoms=ALL)
 
     def value(self, a: Tensor, b: Tensor) -> Tensor:
         error = a - matched(b, a)
@@ -34,6 +36,7 @@ class SmoothL1Loss(OpLayer, type="SmoothL1Loss", bottoms=(2, 4), tops=1):
     param: SmoothL1LossParameter
     is_loss = True
     labels = (2, 3)
+    keeps = Keeps(bottoms=slice(2))
 
     def value(self, a: Tensor, b: Tensor, inside: Tensor | None = None, outside: Tensor | None = None) -> Tensor:
         if not (s := self.param.sigma**2) > 0:

@@ -6,6 +6,7 @@ import numpy as np
 
 from caffelite.engine import Softmax, Tensor, constant, log, maximum, where, with_gradient
 from caffelite.errors import DefinitionError
+from caffelite.layers.keeping import Keeps
 from caffelite.layers.losses.labels import Labels, normalizer
 from caffelite.layers.op_layer import OpLayer
 from caffelite.proto.caffe_pb2 import LossParameter
@@ -20,6 +21,7 @@ class SoftmaxWithLoss(OpLayer, type="SoftmaxWithLoss", bottoms=2, tops=(1, 2)):
     also_reads = ("softmax_param",)
     is_loss = True
     labels = (1,)
+    keeps = Keeps(bottoms=slice(1))
 
     def value(self, x: Tensor, label: Tensor) -> list[Tensor]:
         labels = Labels(label, x, self.layer_param.softmax_param.axis, self.param)

@@ -21,6 +21,7 @@ from caffelite.engine import (
 from caffelite.errors import DefinitionError, FormatError, ShapeError
 from caffelite.layers.base import TEST
 from caffelite.layers.extensible import Extensible
+from caffelite.layers.keeping import ALL, Keeps
 from caffelite.layers.normalization import scale_first
 from caffelite.layers.op_layer import Learned, OpLayer
 from caffelite.proto import StoredBlob
@@ -79,6 +80,7 @@ class BatchNorm(Extensible, type="BatchNorm", bottoms=1, tops=1):
     """
 
     param: BatchNormParameter
+    keeps = Keeps(bottoms=ALL, parameters=slice(3), tops=ALL)
     narrows = "as an epilogue"
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:
@@ -86,6 +88,7 @@ class BatchNorm(Extensible, type="BatchNorm", bottoms=1, tops=1):
         self._five_shapes = [channels, channels, (1,), channels, channels]
         self._total = Blob(1)
         """The total weight of the batches in the averages of the forks' layer."""
+        self.carried = [self._total]
         self.after_loading()
         filled = param.HasField("scale_filler") or param.HasField("bias_filler")
         scaled = param.scale_bias or filled or len(self.layer_param.param) > 3 or len(self.blobs) == 5

@@ -4,6 +4,7 @@ from math import prod
 
 from caffelite.engine import ChannelNorm, Pool, Tensor, Window, fma
 from caffelite.errors import DefinitionError, ShapeError
+from caffelite.layers.keeping import ALL, Keeps
 from caffelite.layers.op_layer import OpLayer
 from caffelite.layers.vision.geometry import check_sweep
 from caffelite.proto.caffe_pb2 import LRNParameter
@@ -13,6 +14,7 @@ class LRN(OpLayer, type="LRN", bottoms=1, tops=1):
     """y = x (k + alpha * the mean of x² nearby) ^ -beta: across channels, or within each, where k is 1."""
 
     param: LRNParameter
+    keeps = Keeps(bottoms=ALL, only_derived=True)
     narrows = "by itself"
 
     def value(self, x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Mean-variance normalisation."""
 
 from caffelite.engine import Tensor, sqrt
+from caffelite.layers.keeping import ALL, Keeps
 from caffelite.layers.normalization.batch_norm import standardized
 from caffelite.layers.op_layer import OpLayer
 from caffelite.proto.caffe_pb2 import MVNParameter
@@ -13,6 +14,7 @@ class MVN(OpLayer, type="MVN", bottoms=1, tops=1):
     """
 
     param: MVNParameter
+    keeps = Keeps(bottoms=ALL)
 
     def value(self, x: Tensor) -> Tensor:
         x = x.aligned(0, max(4, x.ndim))

@@ -20,6 +20,7 @@ from caffelite.engine import (
 )
 from caffelite.engine.ops.convolution import WeightGradient
 from caffelite.errors import DefinitionError, FormatError, ShapeError
+from caffelite.layers.keeping import ALL, Keeps
 from caffelite.layers.op_layer import Learned, OpLayer
 from caffelite.proto.caffe_pb2 import RecurrentParameter
 
@@ -43,6 +44,7 @@ class Recurrent(OpLayer):
 
     param: RecurrentParameter
     labels = (1,)
+    keeps = Keeps(bottoms=ALL, parameters=ALL, only_derived=True)
     gates: ClassVar[int] = 1
     """How many times wider than h that z is."""
     state_count: ClassVar[int] = 1
@@ -62,6 +64,7 @@ class Recurrent(OpLayer):
         self._inputs = len(bottom) - exposed
         shape = _steps_and_streams(bottom[0].shape, bottom[1].shape)[1], self.param.num_output
         self._first, self._last = ([Blob(shape) for _ in range(self.state_count - exposed)] for _ in range(2))
+        self.carried = self._last
         super().setup(bottom, top)
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:

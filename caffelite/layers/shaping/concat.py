@@ -1,8 +1,10 @@
 """Joining blobs along an axis."""
 
+from collections.abc import Sequence
+
 from google.protobuf.message import Message
 
-from caffelite.engine import Tensor, concatenate
+from caffelite.engine import Blob, Tensor, concatenate
 from caffelite.errors import DefinitionError
 from caffelite.layers.op_layer import OpLayer
 from caffelite.proto.caffe_pb2 import ConcatParameter
@@ -20,6 +22,10 @@ class Concat(OpLayer, type="Concat", bottoms=(1, None), tops=1):
 
     param: ConcatParameter
     only_picks = True
+
+    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        self.shares_data = self.shares_diff = len(bottom) == 1
+        super().setup(bottom, top)
 
     def value(self, *xs: Tensor) -> Tensor:
         return concatenate(xs, chosen_axis(self.param, "concat_dim"))

@@ -12,7 +12,7 @@ class Flatten(OpLayer, type="Flatten", bottoms=1, tops=1):
     """Merges the axes from `axis` to `end_axis`, both included."""
 
     param: FlattenParameter
-    shares_data = True
+    shares_data = shares_diff = True
 
     def value(self, x: Tensor) -> Tensor:
         start, end = canonical_axis(self.param.axis, x.shape), canonical_axis(self.param.end_axis, x.shape) + 1
@@ -25,7 +25,7 @@ class Reshape(OpLayer, type="Reshape", bottoms=1, tops=1):
     """Replaces `num_axes` axes from `axis` on with `shape`, in which 0 keeps a size and one -1 takes what is left."""
 
     param: ReshapeParameter
-    shares_data = True
+    shares_data = shares_diff = True
 
     def value(self, x: Tensor) -> Tensor:
         param, dims = self.param, list(self.param.shape.dim)

@@ -1,8 +1,9 @@
 """Taking parts of a blob."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
-from caffelite.engine import Tensor, canonical_axis
+from caffelite.engine import Blob, Tensor, canonical_axis
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.layers.op_layer import OpLayer
 from caffelite.layers.shaping.concat import chosen_axis
@@ -14,6 +15,10 @@ class Slice(OpLayer, type="Slice", bottoms=1, tops=(1, None)):
 
     param: SliceParameter
     only_picks = True
+
+    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        self.shares_data = self.shares_diff = len(top) == 1
+        super().setup(bottom, top)
 
     def value(self, x: Tensor) -> list[Tensor]:
         axis = canonical_axis(chosen_axis(self.param, "slice_dim"), x.shape)

@@ -9,6 +9,7 @@ from caffelite.engine import Blob, Pool, Shape, Tensor, Window, concatenate, con
 from caffelite.errors import DefinitionError, ShapeError, warn
 from caffelite.kernels.blocks import ceil_div
 from caffelite.layers.base import TRAIN
+from caffelite.layers.keeping import ALL, Keeps
 from caffelite.layers.random_layer import RandomLayer
 from caffelite.layers.vision.geometry import check_sweep, per_axis
 from caffelite.proto.caffe_pb2 import PoolingParameter, SPPParameter
@@ -32,6 +33,10 @@ def _first(chosen: Tensor, places: Tensor) -> Tensor:
 
 class Pooler(RandomLayer):
     """The three ways to pool a window, of which `param.pool` names one."""
+
+    @property
+    def keeps(self) -> Keeps:  # type: ignore[override]
+        return Keeps() if self.param.pool == PoolingParameter.AVE else Keeps(bottoms=ALL, tops=ALL)
 
     @property
     def is_random(self) -> bool:
