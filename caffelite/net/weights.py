@@ -45,8 +45,8 @@ def load(wiring: Wiring, files: Files, *, strict: bool, adopt: bool = False) -> 
     matched = {id(match.source) for match in matches}
     unused = [source for _, stored in files for source in stored if source.blobs and id(source) not in matched]
     if empty := _left_empty(wiring.layers, matches):
-        complaint = f"{' and '.join(origin for origin, _ in files)}: no weights for {_listing(empty)}."
-        complaint += f" The stored weights of {_listing(unused)} went unused." if unused else ""
+        complaint = f"{' and '.join(origin for origin, _ in files)}: no weights for {listing(empty)}."
+        complaint += f" The stored weights of {listing(unused)} went unused." if unused else ""
         if strict:
             raise WeightsError(complaint)
         warn(complaint)
@@ -71,7 +71,7 @@ def share(wiring: Wiring, owner: Wiring, *, quiet: bool) -> None:
     owner.partners.add(wiring)
     left = [layer for layer in _needy(wiring.layers) if not all(b.data_storage in storages for b in layer.blobs)]
     if left and not quiet:
-        warn(f"{_listing(left)} got no weights: the net that this one shares weights with has no such layer.")
+        warn(f"{listing(left)} got no weights: the net that this one shares weights with has no such layer.")
 
 
 def blob_shapes(layers: Iterable[Layer]) -> list[list[Shape]]:
@@ -114,9 +114,9 @@ def _fit(layers: Sequence[Layer], files: Files) -> tuple[list[_Match], dict[Laye
         found = [_arranged(layer, source) for layer, source in _namesakes(layers, stored)]
         with blaming(origin):
             if (needy := _needy(layers)) and not found:
-                theirs = _listing(source for source in stored if source.blobs) or "no layer"
+                theirs = listing(source for source in stored if source.blobs) or "no layer"
                 raise WeightsError(
-                    f"no layer names in common: it has weights for {theirs}, and the net needs {_listing(needy)}"
+                    f"no layer names in common: it has weights for {theirs}, and the net needs {listing(needy)}"
                 )
             for match in found:
                 taken = _shapes_for(match.layer, [blob.data.shape for blob in match.blobs.values()])
@@ -204,6 +204,7 @@ def _count(layers: Iterable[StoredLayer]) -> int:
     return sum(blob.data.size for layer in layers for blob in layer.blobs)
 
 
-def _listing(layers: Iterable[_Weighted], most: int = 8) -> str:
+def listing(layers: Iterable[_Weighted], most: int = 8) -> str:
+    """The layers' names, for a message."""
     names = [repr(layer.name) for layer in layers]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

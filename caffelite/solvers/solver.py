@@ -19,7 +19,7 @@ from caffelite.log import logger
 from caffelite.net import Net, scores, weights
 from caffelite.net.precision import TRAINABLE
 from caffelite.proto.caffe_pb2 import LayerState, SolverParameter
-from caffelite.solvers import rates, report, snapshots
+from caffelite.solvers import rates, report, snapshots, soundness
 from caffelite.solvers.definition import Source, build_nets, load_definition
 from caffelite.solvers.passes import Passes
 from caffelite.solvers.ranks import current_ranks
@@ -84,6 +84,7 @@ class Solver:
         self._others_states: list[LayerState] = []
         self._stopping = Stopping()
         self._wants_snapshot = self._stopped = False
+        self._unchecked = ranks.rank == 0
         self._loss = 0.0  # summed over the batches of the iteration that is under way
         self._losses = deque[float](maxlen=param.average_loss)
         self._display = report.Display(self.iter)
@@ -107,6 +108,9 @@ class Solver:
         ranks, stopping = self.ranks, self._stopping
         with self._lock:
             self._losses.clear()
+            if iterations > 0 and self._unchecked:  # only now, as scripts set weights after they have made the solver
+                self._unchecked = False
+                soundness.warn_if_unsound(self.net.wiring)
         with ranks.ending_together():
             for _ in range(iterations):
                 with self._lock:
