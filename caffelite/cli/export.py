@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from caffelite.cli.flags import Parser, add_state_flags, warn_if_untrained
+from caffelite.cli.flags import Parser, add_state_flags, add_strict_flag, needing_weights, warn_if_untrained
 from caffelite.errors import FileError
 from caffelite.formats import export_onnx
 from caffelite.layers import TEST
@@ -23,6 +23,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument("out", metavar="OUT", type=Path, help="the ONNX file to write")
     parser.flag("model", "FILE", "the net's deploy prototxt", type=Path, required=True)
     parser.flag("weights", "FILE", "its caffemodel", type=Path)
+    add_strict_flag(parser)
     add_state_flags(parser)
     parser.switch("dynamic", "let batch, height and width vary; -nodynamic fixes them", default=True)
     parser.switch("check", "compare with ONNX Runtime, if it is installed", default=True)
@@ -31,8 +32,11 @@ def configure(parser: Parser) -> None:
 def run(flags: Namespace) -> None:
     if flags.out.resolve() in [path.resolve() for path in (flags.model, flags.weights) if path]:
         raise FileError(f"{flags.out} is an input of this command: give another name to write to")
-    net = Net(flags.model, TEST, flags.level, flags.stage, flags.weights)
-    warn_if_untrained(net, flags)
+    net = Net(flags.model, TEST, flags.level, flags.stage)
+    with needing_weights(flags):
+        if flags.weights:
+            net.copy_from(flags.weights)
+        warn_if_untrained(net, flags)
     export = export_onnx(net, flags.out, dynamic=flags.dynamic, check=flags.check)
     lines = [f"Wrote {flags.out}", f"Inputs: {_listed(export.inputs)}", f"Outputs: {_listed(export.outputs)}"]
     lines += [f"The {axis} is fixed, because with another: {cause}" for axis, cause in export.static.items()]

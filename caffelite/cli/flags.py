@@ -1,11 +1,13 @@
 """Caffe's gflags syntax on argparse, and the flags that several commands share."""
 
+import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from caffelite import device, log
-from caffelite.errors import warn
+from caffelite.errors import CaffeWarning, WeightsError, warn
 from caffelite.files import StrPath
 from caffelite.log import logger
 
@@ -73,6 +75,20 @@ def precision_options(flags: Namespace, *weights: StrPath) -> dict[str, Any]:
 def warn_if_untrained(net: "Net", flags: Namespace) -> None:
     if not flags.weights and not all(layer.self_sufficient for layer in net.wiring.layers if layer.blobs):
         warn("No -weights are given, so the net has the fillers' untrained values.")
+
+
+def add_strict_flag(parser: Parser) -> None:
+    parser.switch("strict", "refuse a net in which a layer gets no weights; -nostrict only warns", default=True)
+
+
+@contextmanager
+def needing_weights(flags: Namespace) -> Iterator[None]:
+    """Unless `-nostrict` is given, a warning of missing weights in this block is an error."""
+    try:
+        with warnings.catch_warnings(action="error" if flags.strict else "default", category=CaffeWarning):
+            yield
+    except CaffeWarning as complaint:
+        raise WeightsError(f"{complaint} Pass -nostrict to use the net anyway.") from None
 
 
 def start_as_caffe(flags: Namespace) -> None:

@@ -4,7 +4,6 @@ example:
   caffelite test -model train_test.prototxt -weights lenet_iter_500.caffemodel -iterations 10
 """
 
-import warnings
 from argparse import Namespace
 from pathlib import Path
 
@@ -13,12 +12,14 @@ from caffelite.cli.flags import (
     add_gpu_flag,
     add_precision_flags,
     add_state_flags,
+    add_strict_flag,
     comma_list,
+    needing_weights,
     positive,
     precision_options,
     start_as_caffe,
 )
-from caffelite.errors import CaffeWarning, WeightsError
+from caffelite.errors import WeightsError
 from caffelite.layers import TEST
 from caffelite.log import logger
 from caffelite.net import Net
@@ -29,7 +30,7 @@ def configure(parser: Parser) -> None:
     parser.flag("model", "FILE", "the net's prototxt", type=Path, required=True)
     parser.flag("weights", "A,B", "the caffemodels to score", type=comma_list, required=True)
     parser.flag("iterations", "N", "how many batches to run", type=positive, default=50)
-    parser.switch("strict", "refuse to score if a layer gets no weights; -nostrict only warns", default=True)
+    add_strict_flag(parser)
     add_precision_flags(parser)
     add_state_flags(parser)
     add_gpu_flag(parser)
@@ -40,11 +41,8 @@ def run(flags: Namespace) -> None:
         raise WeightsError("-weights names no file to score")
     start_as_caffe(flags)
     net = Net(flags.model, TEST, flags.level, flags.stage, **precision_options(flags, *flags.weights))
-    try:
-        with warnings.catch_warnings(action="error" if flags.strict else "default", category=CaffeWarning):
-            net.copy_from(*flags.weights)
-    except CaffeWarning as complaint:
-        raise WeightsError(f"{complaint} Pass -nostrict to score the net anyway.") from None
+    with needing_weights(flags):
+        net.copy_from(*flags.weights)
     logger.info(f"Running for {flags.iterations} iterations.")
     loss, means = evaluate(net, flags.iterations, _log_batch)
     logger.info(f"Loss: {loss:g}")

@@ -111,6 +111,17 @@ def test_a_layer_without_weights_stops_test_but_only_warns_train(run):
         assert (status, len(re.findall(r"(?m)^caffelite: warning: .*no weights for 'head'", log))) == (0, 1)
 
 
+@pytest.mark.parametrize("weights", [WEIGHTS, ""])
+def test_a_layer_without_weights_stops_export(run, weights):
+    pytest.importorskip("onnx")
+    edit("lenet_deploy.prototxt", 'name: "ip2"', 'name: "head"')
+    line = f"export -model lenet_deploy.prototxt {weights} -nocheck -nodynamic out.onnx"
+    status, log = run(line)
+    assert (status, Path("out.onnx").exists()) == (1, False)
+    assert re.search(r"caffelite: error: .*(no weights for 'head'|No -weights).*-nostrict", log)
+    assert (run(f"{line} -nostrict")[0], Path("out.onnx").exists()) == (0, True)
+
+
 def test_the_gpu_flag_and_solver_mode_warn_once(run):
     edit("lenet_solver.prototxt", "max_iter: 750", "max_iter: 1")
     edit("lenet_solver.prototxt", "CPU", "GPU")
