@@ -12,6 +12,7 @@ from caffelite.errors import DataError, DefinitionError, ShapeError
 from caffelite.files import StrPath
 from caffelite.layers import TEST
 from caffelite.net import Net
+from caffelite.net.batches import joined
 from caffelite.net.precision import Scales
 from caffelite.proto.caffe_pb2 import NetParameter
 
@@ -47,16 +48,21 @@ class ImageModel(Net):
             self.transformer.set_channel_swap(name, channel_swap)
 
     def run_images(self, images: Iterable[io.Image]) -> Array:
-        """The first output for each image. Only one batch of them is in memory at a time."""
-        name, outputs = self.inputs[0], []
+        """The first output for each image."""
+        return self.outputs_for(images, self.outputs[:1])[self.outputs[0]]
+
+    def outputs_for(self, images: Iterable[io.Image], names: Sequence[str]) -> dict[str, Array]:
+        """These outputs for each image. Only one batch of images is in memory at a time."""
+        name, batches = self.inputs[0], []
         shape, prepared = self.blobs[name].shape, (self.transformer.preprocess(name, image) for image in images)
         while batch := list(islice(prepared, shape[0])):
             if len(batch[0]) != shape[1]:
                 raise ShapeError(f"Input '{name}' has {shape[1]} channel(s), but the image has {len(batch[0])}")
-            outputs.append(self.forward_all(None, **{name: np.stack(batch)})[self.outputs[0]])
-        if not outputs:
+            outputs = self.forward_all(None, **{name: np.stack(batch)})
+            batches.append({output: outputs[output] for output in names})
+        if not batches:
             raise DataError("There are no images to run the net on")
-        return np.concatenate(outputs)
+        return joined(batches)
 
 
 class Classifier(ImageModel):
@@ -83,9 +89,18 @@ class Classifier(ImageModel):
 
     def predict(self, inputs: Iterable[io.Image], oversample: bool = True) -> Array:
         """The first output for each (height, width, channels) image: the mean over ten crops, or the center's."""
+        return self.predict_outputs(inputs, self.outputs[:1], oversample)[self.outputs[0]]
+
+    def predict_outputs(
+        self, inputs: Iterable[io.Image], names: Sequence[str], oversample: bool = True
+    ) -> dict[str, Array]:
+        """Like `predict`, for each of these outputs. One that has no row for each crop is not averaged."""
         images = (io.resize_image(image, self.image_dims) for image in inputs)
         if not oversample:
-            return self.run_images(io.center_crop(image, self.crop_dims) for image in images)
-        outputs = self.run_images(crop for image in images for crop in io.oversample([image], self.crop_dims))
-        means: Array = outputs.reshape(len(outputs) // 10, 10, -1).mean(axis=1)
-        return means
+            return self.outputs_for((io.center_crop(image, self.crop_dims) for image in images), names)
+        outputs = self.outputs_for((crop for image in images for crop in io.oversample([image], self.crop_dims)), names)
+        batch = self.blobs[self.inputs[0]].shape[:1]
+        for name, rows in outputs.items():
+            if self.blobs[name].shape[:1] == batch:
+                outputs[name] = rows.reshape(len(rows) // 10, 10, -1).mean(axis=1)
+        return outputs

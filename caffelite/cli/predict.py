@@ -1,8 +1,8 @@
 """Run a trained net on images: print the best classes, draw a detector's boxes, or save the outputs.
 
 IN is an image, a folder of images or a .npy of shape (images, height, width, channels). If the last of several
-paths ends in .npy, it is OUT: the outputs are saved there. Pixels go from RGB in 0..1 through -channel_swap,
--raw_scale, the mean and -input_scale.
+paths ends in .npy, it is OUT: the first output is saved there, and each other one beside it, under its name. Pixels
+go from RGB in 0..1 through -channel_swap, -raw_scale, the mean and -input_scale.
 
 examples:
   caffelite predict cat.jpg -model deploy.prototxt -weights net.caffemodel -mean_value 104,117,123 -labels synset.txt
@@ -23,9 +23,10 @@ from caffelite.classifier import Classifier
 from caffelite.cli.flags import Parser, add_precision_flags, comma_list, positive, precision_options
 from caffelite.engine import Array
 from caffelite.errors import DefinitionError
+from caffelite.net.batches import joined
 from caffelite.text import printable
-from caffelite.tools.detect import detect, draw_boxes, is_detector
-from caffelite.tools.predict import is_array, read_images, read_labels, read_mean, save_array, top_classes
+from caffelite.tools.detect import detect, draw_boxes, is_detector, other_outputs
+from caffelite.tools.predict import is_array, read_images, read_labels, read_mean, save_outputs, top_classes
 
 Inputs = Iterator[tuple[str, io.Image]]
 
@@ -76,10 +77,12 @@ def _detect(net: Classifier, inputs: Inputs, labels: list[str] | None, out: Path
     if flags.images_dim:
         raise DefinitionError("-images_dim crops, but a detector takes the whole image: set its size in the prototxt")
     rows: list[tuple[float, ...]] = []
+    others: list[dict[str, Array]] = []
     stems: Counter[str] = Counter()
     for number, (name, image) in enumerate(inputs):
         detections = detect(net, image, flags.threshold)
         rows += [(number, found.label, found.score, *found.box) for found in detections]
+        others.append({output: net.blobs[output].peek() for output in other_outputs(net) if out})
         stem = Path(name).stem
         stems[stem.casefold()] += 1
         copy = stems[stem.casefold()]
@@ -91,12 +94,13 @@ def _detect(net: Classifier, inputs: Inputs, labels: list[str] | None, out: Path
             box = " ".join(f"{edge:4.0f}" for edge in found.box)
             print(f"  {found.score:7.4f}  {box}  {found.label:3}  {found.name(labels)}".rstrip())
     if out:
-        _save(out, np.array(rows, np.float32).reshape(-1, 7))
+        _save(out, {"": np.array(rows, np.float32).reshape(-1, 7)} | (joined(others) if others else {}))
 
 
-def _save(out: Path, outputs: Array) -> None:
-    save_array(out, outputs)
-    print(f"Wrote {out}, of shape {outputs.shape}")
+def _save(out: Path, outputs: dict[str, Array]) -> None:
+    for name, file in save_outputs(out, outputs).items():
+        content = f": output '{name}'" if name and len(outputs) > 1 else ""
+        print(printable(f"Wrote {file}, of shape {outputs[name].shape}{content}"))
 
 
 def _classify(net: Classifier, inputs: Inputs, labels: list[str] | None, out: Path | None, flags: Namespace) -> None:
@@ -107,11 +111,12 @@ def _classify(net: Classifier, inputs: Inputs, labels: list[str] | None, out: Pa
             names.append(name)
             yield image
 
-    outputs = net.predict(images(), oversample=bool(flags.images_dim) and not flags.center_only)
+    oversample = bool(flags.images_dim) and not flags.center_only
+    outputs = net.predict_outputs(images(), net.outputs if out else net.outputs[:1], oversample)
     if out:
         _save(out, outputs)
-    for name, scores in zip(names, outputs, strict=True):
-        if labels is not None or not out:
+    if labels is not None or not out:
+        for name, scores in zip(names, outputs[net.outputs[0]], strict=True):
             best = top_classes(scores, flags.top, labels)
             print(printable(name))
             for number, label, score in best:

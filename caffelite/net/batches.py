@@ -29,15 +29,23 @@ class Batches:
 
     def join(self, results: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
         """A result with a row per item loses its padding. Any other, such as a loss, is kept whole for each batch."""
-        joined = {}
-        for name in results[0]:
-            parts = [np.atleast_1d(result[name]) for result in results]
-            if len(shapes := {part.shape[1:] for part in parts}) > 1:
-                raise ShapeError(f"the batches of '{name}' cannot be joined: their rows have shapes {sorted(shapes)}")
-            per_item = all(len(part) == self._size for part in parts)
-            joined[name] = np.concatenate(parts)[: self._length if per_item else None]
-        return joined
+        arrays = joined(results)
+        for name, rows in arrays.items():
+            if all(len(np.atleast_1d(result[name])) == self._size for result in results):
+                arrays[name] = rows[: self._length]
+        return arrays
 
     def _padded(self, rows: Array) -> Array:
         missing = self._size - len(rows)
         return np.concatenate([rows, np.zeros((missing, *rows.shape[1:]), rows.dtype)]) if missing else rows
+
+
+def joined(results: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    """For each name, the rows of all batches."""
+    arrays = {}
+    for name in results[0]:
+        parts = [np.atleast_1d(result[name]) for result in results]
+        if len(shapes := {part.shape[1:] for part in parts}) > 1:
+            raise ShapeError(f"the batches of '{name}' cannot be joined: their rows have shapes {sorted(shapes)}")
+        arrays[name] = np.concatenate(parts)
+    return arrays

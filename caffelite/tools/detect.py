@@ -38,6 +38,12 @@ def is_detector(net: Net) -> bool:
     return bool(_heads(net, *_LISTS, "Region"))
 
 
+def other_outputs(net: Net) -> list[str]:
+    """The outputs of a detector that `detect` does not turn into boxes."""
+    heads = _heads(net, *_LISTS, "Region")
+    return [name for name in net.outputs if name not in heads]
+
+
 def detect(net: ImageModel, image: io.Image, threshold: float = 0.5) -> list[Detection]:
     """What the net scores above the threshold, best first."""
     if any(layer.type == "DetectionOutput" and not layer.param.normalized_bbox for layer in net.layers):

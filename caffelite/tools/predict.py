@@ -1,7 +1,9 @@
 """Classifying image files: the inputs, means and class names around a Classifier."""
 
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 
 from caffelite import io
 from caffelite.errors import DataError, FileError, FormatError
-from caffelite.files import StrPath, describe, replacing
+from caffelite.files import StrPath, describe, replacing, together
 from caffelite.proto import read_binary
 from caffelite.proto.caffe_pb2 import BlobProto
 from caffelite.text import read_lines
@@ -59,6 +61,21 @@ def top_classes(scores: NDArray[Any], count: int = 5, labels: list[str] | None =
         raise DataError(f"There are {len(labels)} labels, but the net scores {len(flat)} classes: give a line for each")
     best = np.argsort(-flat, kind="stable")[:count].tolist()
     return [(number, labels[number] if labels else "", float(flat[number])) for number in best]
+
+
+def save_outputs(path: StrPath, outputs: Mapping[str, NDArray[Any]]) -> dict[str, Path]:
+    """Write the first output to `path`, which is `OUT.npy`, and each other one to `OUT.NAME.npy`. Returns the files."""
+    path, (first, *others) = Path(path), outputs
+    files, spellings = {first: path}, Counter[str]()
+    for name in others:
+        spelling = re.sub(r"[^\w-]", "_", name)
+        spellings[spelling.casefold()] += 1
+        copy = spellings[spelling.casefold()]
+        files[name] = path.with_name(f"{path.stem}.{spelling}{f'.{copy}' if copy > 1 else ''}{path.suffix}")
+    with together():
+        for name, file in files.items():
+            save_array(file, outputs[name])
+    return files
 
 
 def save_array(path: StrPath, array: NDArray[Any]) -> None:

@@ -50,6 +50,14 @@ def test_boxes_are_printed_drawn_and_saved(predict):
         assert np.flatnonzero(drawn[60]).tolist() == [50, 150]
 
 
+def test_other_outputs_are_saved_beside_the_boxes(predict):
+    with Path("net.prototxt").open("a") as net:
+        net.write('layer { name: "chances" type: "Sigmoid" bottom: "x" top: "chances" }')
+    predict("a.png a.bmp out.npy")
+    assert np.load("out.npy").shape == (2, 7)
+    np.testing.assert_array_equal(np.load("out.chances.npy"), np.full((2, 3, 1, 1), 0.5))
+
+
 def test_a_threshold_leaves_boxes_out(predict):
     assert "0 found" in predict("a.png -threshold 0.8 -boxes here")
     assert not np.asarray(Image.open("here/a.boxes.png")).any()

@@ -104,6 +104,16 @@ def test_predict_saves_outputs(run, flags, expected):
     np.testing.assert_allclose(np.load("out.npy").squeeze(), [expected] * 2, rtol=1e-5)
 
 
+@pytest.mark.parametrize("flags", ["", "-images_dim 4,4"])
+def test_predict_saves_every_output(run, flags):
+    layer = 'layers {{ type: POWER bottom: "y" top: "{}" power_param {{ scale: {} }} }}'
+    heads = "".join(layer.format(name, scale) for scale, name in enumerate(["age", "pose/yaw", "pose_YAW"], 1))
+    Path("colors.prototxt").write_text(COLORS.replace("[1, 3", "[3, 3") + heads)
+    assert "out.pose_yaw.npy, of shape (2, 3" in run(f"{PREDICT} images images out.npy {flags}")
+    for scale, file in enumerate(["out.npy", "out.pose_yaw.npy", "out.pose_YAW.2.npy"], 1):
+        np.testing.assert_allclose(np.load(file).squeeze() / scale, [[10, 20, 30]] * 2, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
