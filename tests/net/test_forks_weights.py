@@ -163,6 +163,17 @@ class TestBatchNorm:
         assert_array_equal(values(bare.net), values(spelled.net), strict=True)
         assert_array_equal(values(bare.test_nets[0]), values(bare.net))
 
+    def test_an_iteration_that_fails_does_not_count_in_the_averages(self):
+        def fail(number):
+            raise TimeoutError
+
+        (solver := solver_for(FILLERS)).step(1)
+        solver.net.after_backward(fail)
+        before = solver.net.layer_dict["it"].save_state()
+        with pytest.raises(TimeoutError):
+            solver.step(1)
+        assert solver.net.layer_dict["it"].save_state() == before
+
     def test_weights_that_do_not_fit_leave_the_layer_as_it_was(self):
         net = Net(deploy("BatchNorm"))
         with pytest.raises(WeightsError, match="stored as 3, but the net needs 2"):

@@ -113,6 +113,7 @@ class BatchNorm(Extensible, type="BatchNorm", bottoms=1, tops=1):
         param.eps = max(param.eps, 1e-5)  # NVCaffe's floor
         if not param.HasField("scale_filler"):
             param.scale_filler.value = 1
+        self.carried = [self._total]
 
     def after_loading(self) -> None:
         """A caffemodel does not say how many batches its averages are of. They count as those of a long run."""
