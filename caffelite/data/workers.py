@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
 from caffelite.jit.target import thread_count
 from caffelite.kernels.blocks import ceil_div
+from caffelite.pool import Pool
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,8 +25,8 @@ def on_all_cores(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(thread_count(), "caffelite-decode")
+def _pool() -> Pool:
+    return Pool(thread_count(), "caffelite-decode")
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,12 +3,13 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from itertools import islice
 from typing import TypeVar
 
 from caffelite.jit.target import thread_count
 from caffelite.log import logger
+from caffelite.pool import Pool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -20,7 +21,7 @@ def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> It
     """`map` on all cores, in order. It runs only a little ahead of its consumer, so memory stays flat."""
     remaining, threads, wanted = iter(items), thread_count(), True
     running: deque[Future[list[Result]]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with Pool(threads, "caffelite-convert") as pool:
         try:
             while chunk := list(islice(remaining, _CHUNK)):
                 running.append(pool.submit(list, (function(item) for item in chunk if wanted)))

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from caffelite.engine import Action, Array, Blob, Graph, Traced, concatenate
 from caffelite.engine.memory import Memory
 from caffelite.net.parameters import Parameter
+from caffelite.pool import Pool
 from caffelite.solvers.ranks import Ranks
 
 BUCKET = 1 << 18
@@ -24,7 +25,7 @@ class Averaging:
             if members[0].blob.data_storage.double:
                 bucket.data_storage.make_double()
         self._ranks = ranks
-        self._courier = ThreadPoolExecutor(1, "caffelite-reduce")  # MPI moves data only while a thread is inside it
+        self._courier = Pool(1, "caffelite-reduce")  # MPI moves data only while a thread is inside it
         self._sent: list[tuple[Blob, Future[Array]]] = []
         self.begin()
 
