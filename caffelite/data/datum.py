@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 from numpy.typing import ArrayLike, NDArray
 
 from caffelite.data.images import decode_image
@@ -42,6 +43,12 @@ def datum_to_array(datum: Datum) -> Pixels:
     data = datum.data
     count = len(data) or len(datum.float_data)
     if count != channels * height * width or channels <= 0 or height <= 0 or width <= 0:
+        unknown = UnknownFieldSet(datum)  # such as a first field that is not the number of channels
+        if len(unknown) and unknown[0].field_number == Datum.CHANNELS_FIELD_NUMBER:
+            raise DataError(
+                "The record is not a Datum: it starts with a nested message, as SSD's AnnotatedDatum "
+                "and Caffe2's TensorProtos do"
+            )
         raise DataError(f"The Datum has shape {shape} and {count} {'bytes' if data else 'floats'}{_diagnosis(datum)}")
     if data:
         return np.ndarray(shape, np.uint8, data)
