@@ -7,6 +7,7 @@ Whatever draws numbers takes a key when it is set up, and from then on derives i
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,6 +22,14 @@ def set_random_seed(seed: int) -> None:
 
 def new_key() -> int:
     return int.from_bytes(os.urandom(8), "little") >> 1 if _source is None else int(_source.integers(2**63))
+
+
+@dataclass
+class StreamKeys:
+    """The keys that the data layers of one net share, so that images stay in step with their labels and masks."""
+
+    order: int  # which records come when
+    transform: int | None = None  # crops and mirroring. The first data layer draws it
 
 
 def generator(key: int, *counters: int) -> np.random.Generator:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from caffelite.cli.flags import Parser
+from caffelite.data.label_map import read_labels
 from caffelite.datasets import Split
 from caffelite.db import BACKENDS
 from caffelite.errors import DefinitionError
-from caffelite.tools.predict import read_labels
 
 BACKEND: dict[str, Any] = {"type": str.lower, "choices": BACKENDS}
 

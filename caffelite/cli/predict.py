@@ -21,12 +21,13 @@ import numpy as np
 from caffelite import device, io
 from caffelite.classifier import Classifier
 from caffelite.cli.flags import Parser, add_precision_flags, comma_list, positive, precision_options
+from caffelite.data.label_map import read_labels
 from caffelite.engine import Array
 from caffelite.errors import DefinitionError
 from caffelite.net.batches import joined
 from caffelite.text import printable
 from caffelite.tools.detect import detect, draw_boxes, is_detector, other_outputs
-from caffelite.tools.predict import is_array, read_images, read_labels, read_mean, save_outputs, top_classes
+from caffelite.tools.predict import is_array, read_images, read_mean, save_outputs, top_classes
 
 Inputs = Iterator[tuple[str, io.Image]]
 

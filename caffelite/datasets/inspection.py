@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from caffelite.data import decode_datum, parse_datum
 from caffelite.data.datum import Pixels
-from caffelite.datasets.output import class_names
+from caffelite.data.label_map import class_names
 from caffelite.datasets.work import in_parallel, tracked
 from caffelite.db import DB, Record, open_db, show_key
 from caffelite.errors import CaffeError, DataError, ShapeError, blaming

@@ -1,6 +1,6 @@
 """Where records go: one new database, or two with a split."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from caffelite import rng
 from caffelite.data import writing
+from caffelite.data.label_map import LABEL_MAP, class_names
 from caffelite.datasets.work import tracked
 from caffelite.db import Record, open_db
 from caffelite.errors import DataError, DefinitionError
 from caffelite.files import StrPath, describe, explaining_write, together
-from caffelite.tools.predict import read_labels
-
-LABEL_MAP = "labels.txt"  # in a database's folder, where both libraries ignore it
 
 Target = tuple[StrPath, Iterable[Record]]
 
@@ -69,12 +67,6 @@ def store(targets: Sequence[Target], backend: str, classes: Sequence[str] = ()) 
 def check_distinct(paths: Sequence[StrPath]) -> None:
     if len({Path(path).resolve() for path in paths}) < len(paths):
         raise DefinitionError(f"Each database needs a name of its own, but they are {', '.join(map(str, paths))}")
-
-
-def class_names(database: StrPath) -> Mapping[int, str]:
-    """The name of each label, if the database was made from named classes."""
-    path = Path(database, LABEL_MAP)
-    return dict(enumerate(read_labels(path))) if path.exists() else {}
 
 
 def copy_database(source: StrPath, target: StrPath, backend: str | None = None) -> dict[Path, int]:

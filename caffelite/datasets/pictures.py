@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffelite.data.datum import Pixels
+from caffelite.data.label_map import class_names
 from caffelite.datasets.encoding import encode_image, image_format, to_pillow
 from caffelite.datasets.inspection import decode, records_of
-from caffelite.datasets.output import class_names
 from caffelite.datasets.work import in_parallel
 from caffelite.db import Record, open_db
 from caffelite.errors import DataError, blaming

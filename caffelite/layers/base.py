@@ -15,6 +15,7 @@ from caffelite.errors import DefinitionError, did_you_mean, warn
 from caffelite.layers import discovery
 from caffelite.proto import caffe_pb2, fork_of, read_layer
 from caffelite.proto.caffe_pb2 import LayerParameter
+from caffelite.rng import StreamKeys
 
 TRAIN: int = caffe_pb2.TRAIN
 TEST: int = caffe_pb2.TEST
@@ -65,8 +66,8 @@ class Layer:
     """The bottoms that `force_backward` leaves without a gradient."""
     carried: Sequence[Blob] = ()
     """The blobs besides its parameters in which one pass leaves something for the next."""
-    order_key: int | None = None
-    """A net gives all of its layers one key before setting them up, so that paired sources stay in step."""
+    stream_keys: StreamKeys | None = None
+    """A net gives all of its layers the same keys before setting them up, so that paired sources stay in step."""
     _counts: ClassVar[dict[str, Count]] = {"bottom": (0, None), "top": (0, None)}
     _field: ClassVar[str] = ""
 

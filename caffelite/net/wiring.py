@@ -49,7 +49,7 @@ class Wiring:
         self._latest: dict[str, Version] = {}
         self._unread: set[str] = set()
         self._views: set[Site] = set()
-        self._order_key = rng.new_key()
+        self._stream_keys = rng.StreamKeys(rng.new_key())
 
         included = [n for n, layer in enumerate(definition.param.layer) if self._includes(n, layer)]
         layers = insert_splits([definition.param.layer[n] for n in included], lambda n: definition.where(included[n]))
@@ -148,7 +148,7 @@ class Wiring:
                 self.blobs[_UNNAMED] = Blob()
                 tops.append(Version(_UNNAMED, self.blobs[_UNNAMED]))
             site = Site(layer, place, bottoms, tops, _loss_weights(layer, len(tops)))
-        layer.order_key = self._order_key
+        layer.stream_keys = self._stream_keys
         site.setup()
         self._share_views(site)
         for blob, weight in zip(site.top, site.loss_weights, strict=True):

@@ -10,6 +10,7 @@ from caffelite.files import StrPath
 from caffelite.net import Net
 from caffelite.proto import NetDefinition, read_net, read_solver
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, NetParameter, NetState, Phase, SolverParameter
+from caffelite.solvers.label_maps import check_label_maps
 from caffelite.solvers.ranks import Ranks
 
 Source = StrPath | Message
@@ -43,6 +44,7 @@ def build_nets(param: SolverParameter, ranks: Ranks, precision: str = "f32") -> 
     tests += [train] * (len(param.test_iter) - len(tests))
     states = list(param.test_state) or [NetState()] * len(tests)
     test_nets = [_build(test, TEST, state, precision) for test, state in zip(tests, states, strict=True)]
+    check_label_maps(net, test_nets)
     for test_net in test_nets:
         test_net.share_with(net, quiet=bool(param.weights))
     if weights := [path.strip() for entry in param.weights for path in entry.split(",") if path.strip()]:

@@ -15,7 +15,6 @@ from caffelite.errors import DataError, FileError, FormatError
 from caffelite.files import StrPath, describe, replacing, together
 from caffelite.proto import read_binary
 from caffelite.proto.caffe_pb2 import BlobProto
-from caffelite.text import read_lines
 
 IMAGE_TYPES = ("jpg", "jpeg", "png", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm")
 
@@ -45,11 +44,6 @@ def read_images(paths: Iterable[StrPath], color: bool = True, ext: str | None = 
 def read_mean(path: StrPath) -> NDArray[Any]:
     """The mean in a .npy file or a binaryproto."""
     return load_array(path) if is_array(path) else io.blobproto_to_array(read_binary(path, BlobProto))
-
-
-def read_labels(path: StrPath) -> list[str]:
-    """A class name from each line that is not blank."""
-    return [line for line in read_lines(path) if line]
 
 
 def top_classes(scores: NDArray[Any], count: int = 5, labels: list[str] | None = None) -> list[tuple[int, str, float]]:

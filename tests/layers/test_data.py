@@ -40,7 +40,7 @@ class Bare:
 
     def __init__(self, data="batch_size: 2", transform="", tops=2, order_key=None):
         self.layer = DataLayer(f'phase: TRAIN data_param {{ source: "db" {data} }} transform_param {{ {transform} }}')
-        self.layer.order_key = order_key
+        self.layer.stream_keys = order_key and rng.StreamKeys(order_key)
         self.top = [Blob() for _ in range(tops)]
         self.layer.setup([], self.top)
 
@@ -180,6 +180,12 @@ layer.forward([], top)
 
 
 class TestBadInput:
+    def test_records_of_another_message_type(self, fill):
+        datum = TEN[0].SerializeToString()
+        fill([bytes([1 << 3 | 2, len(datum)]) + datum + b"\x10\0"])
+        with pytest.raises(DataError, match=r"key '0': The record is not a Datum.*SSD's AnnotatedDatum"):
+            Bare()
+
     def test_a_missing_or_empty_database(self, fill):
         with pytest.raises(FileError, match=r"db \(relative to .*\) does not exist"):
             Bare()

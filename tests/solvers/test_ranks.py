@@ -121,6 +121,20 @@ if rank == 0:
     np.testing.assert_allclose(saved(10), expected, rtol=0, atol=1e-6)
 
 
+def test_each_rank_crops_images_and_masks_alike():
+    source = 'transform_param { crop_size: 4 mirror: true } data_param { source: "db" batch_size: 16 shuffle: true }'
+    layers = "".join(f'layer {{ name: "{name}" type: "Data" top: "{name}" {source} }}' for name in ("x", "mask"))
+    layers += """
+        layer { name: "s" type: "Scale" bottom: "x" top: "y" }
+        layer { name: "loss" type: "EuclideanLoss" bottom: "y" bottom: "mask" top: "loss" }"""
+    Path("solver.prototxt").write_text(f'net_param {{ {layers} }} base_lr: 0 lr_policy: "fixed"')
+    script("""
+solver = caffe.get_solver("solver.prototxt")
+solver.step(3)
+assert (solver.net.blobs["x"].data == solver.net.blobs["mask"].data).all()
+""")
+
+
 def test_an_unseeded_job_resumes_bit_for_bit():
     define("max_iter: 6 snapshot: 3", random=True)
     finish(start(*MPIEXEC, *TRAIN))

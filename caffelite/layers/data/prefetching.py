@@ -59,25 +59,33 @@ class PrefetchingLayer(Layer):
         self._feed = self.open_feed()
         for blob, shape in zip(top, self._feed.shapes(), strict=False):
             blob.reshape(*shape)
-        self._start(Keys(rng.new_key() if self.order_key is None else self.order_key, rng.new_key()), 0)
+        self._shared = self.stream_keys or rng.StreamKeys(rng.new_key())
+        self._start(0)
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        if self._keys != self._current_keys():  # another layer of the net has been restored
+            self._start(self._batches.position)
         for blob, array in zip(top, next(self._batches), strict=False):
             blob.adopt(array)
 
     def save_state(self) -> list[int]:
-        return [*self._keys, self._batches.position]
+        return [*self._current_keys(), self._batches.position]
 
     def load_state(self, state: Sequence[int]) -> None:
         if len(state) != 3 or min(state) < 0:
             raise FormatError(f"The saved state {list(state)} is not that of a data layer")
-        order, transform, position = state
-        self._start(Keys(order, transform), position)
+        self._shared.order, self._shared.transform, position = state
+        self._start(position)
 
     def skip(self, passes: int) -> None:
         self._batches.seek(passes)
 
-    def _start(self, keys: Keys, position: int) -> None:
-        self._keys = keys
-        self._batches = Prefetcher(partial(self._feed.batches, keys, self.share), self._feed.prefetch)
+    def _current_keys(self) -> Keys:
+        if self._shared.transform is None:
+            self._shared.transform = rng.new_key()
+        return Keys(self._shared.order, self._shared.transform)
+
+    def _start(self, position: int) -> None:
+        self._keys = self._current_keys()
+        self._batches = Prefetcher(partial(self._feed.batches, self._keys, self.share), self._feed.prefetch)
         self._batches.seek(position)

@@ -1,0 +1,33 @@
+"""Noticing that a solver's databases number their classes differently."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from caffelite.data.label_map import disagreement
+from caffelite.errors import CaffeError, warn
+from caffelite.net import Net
+
+
+def check_label_maps(train: Net, tests: Iterable[Net]) -> None:
+    """Warn of each test database whose `labels.txt` differs from that of the training database for the same labels."""
+    learned = _label_sources(train)
+    for tested in map(_label_sources, tests):
+        if len(learned) == len(tested) == 1:
+            pairs = list(zip(learned.values(), tested.values(), strict=True))
+        else:  # each task has its own classes
+            pairs = [(learned[top], tested[top]) for top in learned if top in tested]
+        for pair in pairs:
+            difference = None
+            with suppress(CaffeError):  # training does not need the files
+                difference = disagreement(*pair)
+            if difference:
+                warn(
+                    f"The label maps of the databases disagree: {difference}. Tests will be scored against the wrong "
+                    "classes. Convert both with the same -labels file."
+                )
+
+
+def _label_sources(net: Net) -> dict[str, str]:
+    """The database that fills each blob of labels."""
+    params = [layer.layer_param for layer in net.layers]
+    return {param.top[1]: param.data_param.source for param in params if param.type == "Data" and len(param.top) > 1}
