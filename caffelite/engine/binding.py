@@ -138,7 +138,9 @@ class Binding:
             if replay is None or not replay.amend(inputs):
                 replay, quiet = Replay(self._program, selection.replayable, self._demand.requests, inputs), False
             if not quiet:
-                stale += [storage for storage, count in selection.pending if storage.replace(replay, count)]
+                for storage, count in selection.pending:
+                    if storage.replace(replay, count):
+                        stale.append(storage)
                 self._last = _LastRun(selection, time, weakref.ref(replay))
         if stale:
             prepare_together((storage, None) for storage in stale)

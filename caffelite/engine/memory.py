@@ -62,8 +62,12 @@ class Memory:
         self._spares = spares
 
     def __del__(self) -> None:
-        if self._spares is not None:
-            self._spares.give(self)
+        try:
+            spares = self._spares
+        except AttributeError:  # a signal handler raised before `__init__` began
+            return
+        if spares is not None:
+            spares.give(self)
 
     @property
     def __array_interface__(self) -> dict[str, object]:

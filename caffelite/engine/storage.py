@@ -28,7 +28,7 @@ import itertools
 import weakref
 from dataclasses import dataclass
 from math import prod
-from typing import Protocol
+from typing import Protocol, final
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -83,6 +83,7 @@ class _Sublease(_Lease):
     lease: _Lease
 
 
+@final
 @dataclass(slots=True, eq=False)
 class _Released:
     memory: Memory
@@ -90,6 +91,7 @@ class _Released:
     """If this is dead, nothing else held the Value, and users can have its memory instead of a copy."""
 
 
+@final
 @dataclass(slots=True, eq=False)
 class _Lent:
     memory: Memory
@@ -102,6 +104,7 @@ class _Lent:
     """What the engine last got. It serves again if the memory still holds the same."""
 
 
+@final
 @dataclass(slots=True, eq=False)
 class _Stale:
     content: Value | Pending | None
@@ -132,7 +135,7 @@ class Storage:
     def pending(self) -> Pending | None:
         """What will compute the content, if that is yet to be done."""
         state = self._state
-        content = state.content if isinstance(state, _Stale) else state
+        content = state.content if type(state) is _Stale else state
         return None if isinstance(content, (Value, _Lent, _Released)) else content
 
     def value(self, count: int, layout: Layout) -> Value:
@@ -142,12 +145,12 @@ class Storage:
             state, size = self._state, 2 * count if self.double else count
             if isinstance(state, Value) and state.layout == layout and state.size >= size:
                 return state
-            if isinstance(state, _Lent):
+            if type(state) is _Lent:
                 if (copy := self._collect(state, size)) is not None:
                     return copy.converted(layout)
-            elif isinstance(state, _Released):
+            elif type(state) is _Released:
                 self._move(state, state.value() or Value(state.memory))
-            elif isinstance(state, _Stale):
+            elif type(state) is _Stale:
                 self.refresh()
             else:
                 value = self._computed(state, size, layout)
@@ -158,19 +161,19 @@ class Storage:
         """For the engine: hold this from now on. If True is returned, it is stale, and `refresh` should follow."""
         self.was_read = False
         while (state := self._state) is not content:
-            if isinstance(state, _Lent):
+            if type(state) is _Lent:
                 state.view = None
-                followed = state.live and state.lease() is not None
-            else:
-                followed = isinstance(state, _Stale) and state.lease() is not None
-            if self._move(state, _Stale(content, state.lease, count) if followed else content):  # type: ignore[union-attr]
-                return followed
+            if (type(state) is _Stale or (type(state) is _Lent and state.live)) and state.lease() is not None:
+                if self._move(state, _Stale(content, state.lease, count)):
+                    return True
+            elif self._move(state, content):
+                break
         return False
 
     def refresh(self) -> None:
         """Bring the users' arrays up to date. If the content has outgrown them, they stop following."""
         state = self._state
-        if not isinstance(state, _Stale):
+        if type(state) is not _Stale:
             return
         lease, size = state.lease(), (state.count or 0) * (2 if self.double else 1)
         if lease is None or size > lease.memory.size:
@@ -191,9 +194,9 @@ class Storage:
     def evict(self, substitute: Pending) -> None:
         """For the engine: free the memory unless users can see it, and leave the content to `substitute`."""
         state = self._state
-        if isinstance(state, _Lent):
+        if type(state) is _Lent:
             state.view = None
-        if isinstance(state, Value) or (isinstance(state, _Lent) and state.lease() is None):
+        if isinstance(state, Value) or (type(state) is _Lent and state.lease() is None):
             self._move(state, substitute)
 
     def put(self, content: Value | Pending, count: int) -> None:
@@ -214,21 +217,20 @@ class Storage:
         while True:
             # Writers set the shape before the content. So in this order, an old shape never meets a new content.
             state, shape, double = self._state, blob.array_shape, self.double
-            if isinstance(state, _Lent) and (view := state.view) is not None and live and view.shape == shape:
+            if type(state) is _Lent and (view := state.view) is not None and live and view.shape == shape:
                 return view.view()
             size = 2 * prod(shape) if double else prod(shape)
-            if isinstance(state, Value) and state.layout is None and state.size >= size:
-                released = _Released(state.memory, weakref.ref(state))
-                if not self._move(state, released):
-                    continue
-                state = released
-            if isinstance(state, _Released):
-                array = self._lend_released(state, shape, size, double, live)
-            elif isinstance(state, _Lent):
+            if type(state) is _Lent:
                 array = self._lend_again(state, shape, size, double, live)
-            elif isinstance(state, _Stale):
+            elif isinstance(state, Value) and state.layout is None and state.size >= size:
+                released = _Released(state.memory, weakref.ref(state))
+                moved, state = self._move(state, released), None  # not even this function may hold the Value now
+                array = self._lend_released(released, shape, size, double, live) if moved else None
+            elif type(state) is _Released:
+                array = self._lend_released(state, shape, size, double, live)
+            elif type(state) is _Stale:
                 self.refresh()
-                lease = state.lease() if live and isinstance(self._state, _Stale) else None  # a newer write overtook
+                lease = state.lease() if live and type(self._state) is _Stale else None  # a newer write overtook
                 array = lease.array(shape, double) if lease and lease.memory.size >= size else None
             else:
                 array = self._lend_computed(state, shape, size, double, live)

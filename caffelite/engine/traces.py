@@ -55,8 +55,9 @@ class Traces:
 
     def fitting(self, trace: Callable[[], Graph]) -> Binding:
         """The binding for the blobs' present shapes and storages. If there is none yet, `trace` gives its graph."""
-        found = self._latest
-        if found is not None and not found.fits():
+        if (found := self._latest) is not None:
+            if found.fits():
+                return found.binding
             found = self._by_shapes.find(tuple([blob.shape for blob in found.shapes]))
             found = found if found is not None and found.fits() else None
         if found is None:

@@ -255,9 +255,9 @@ class Net(Structure):
             self.runner.backward(first, last)
 
     def _batches(self, arrays: Mapping[str, ArrayLike]) -> Batches:
-        for name in arrays:
+        for name, array in arrays.items():
             if isinstance(blob := self.blobs[name], InputBlob):
-                blob.reclaim()
+                blob.reclaim(np.shape(array), first_axis=1)
         return Batches(arrays, self.blobs)
 
     def _fill(self, arrays: Mapping[str, ArrayLike], expected: Mapping[str, Blob], *, diff: bool) -> None:
@@ -279,7 +279,7 @@ def _check_names(arrays: Mapping[str, ArrayLike], expected: Mapping[str, Blob], 
 def _fit(blob: Blob, name: str, given: tuple[int, ...], *, diff: bool) -> None:
     """Make sure that an array of another shape than the blob's can be assigned to it."""
     if isinstance(blob, InputBlob):
-        blob.reclaim()
+        blob.reclaim(given)
     if not _broadcasts(given, blob.shape):
         batched = "" if given[:1] == blob.shape[:1] else f"{'Diff' if diff else 'Input'} is not batch sized: "
         advice = "" if diff else f" Call net.blobs[{name!r}].reshape{given} first."

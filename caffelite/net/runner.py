@@ -26,15 +26,19 @@ class Runner:
         self.forward_hooks, self.backward_hooks = debug_info.hooks(wiring) if debugs else (NO_HOOKS, NO_HOOKS)
         self._forget_runs()
         wiring.after_extending(self._forget_runs)
+        self._latest_forward: tuple[object, Run] = None, self.prepare([])
         self._intact: frozenset[Version] = frozenset()
         """The versions whose in-place successor has not run since they were written."""
 
     def forward(self, first: int, last: int | None, *wanted: Blob) -> None:
         key = first, last, wanted, self.forward_hooks
-        self.run(
-            self._runs.find(key)
-            or self._runs.keep(key, self.prepare(self.wiring.forward(*key), self.wiring.between(first, last)))
-        )
+        latest, run = self._latest_forward
+        if key != latest:
+            run = self._runs.find(key) or self._runs.keep(
+                key, self.prepare(self.wiring.forward(*key), self.wiring.between(first, last))
+            )
+            self._latest_forward = key, run
+        self.run(run)
 
     def backward(self, first: int, last: int | None, *wanted: Blob) -> None:
         key = first, last, wanted, self._intact, self.backward_hooks

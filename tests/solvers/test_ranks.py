@@ -179,11 +179,12 @@ if losses := first.ranks.gather((first.loss, second.loss)):
     assert "exact: True distinct: True" in log
 
 
-def test_ctrl_c_stops_all_ranks_with_one_snapshot():
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+def test_a_signal_stops_all_ranks_with_one_snapshot(number):
     define("max_iter: 100000000 display: 50")
     job = start(*TRAIN, "-workers", "2")
     next(line for line in job.stdout if "Iteration 50," in line)
-    job.send_signal(signal.SIGINT)
+    job.send_signal(number)
     assert "Optimization stopped early" in finish(job)
     assert len(list(Path().glob("*.solverstate"))) == 1
 

@@ -1,6 +1,7 @@
 """A fused graph, linked and ready to run."""
 
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 from statistics import median
 from time import perf_counter
 
@@ -12,6 +13,8 @@ from caffelite.engine.cpu.placement import Buffer, Placement
 from caffelite.engine.memory import Memory
 from caffelite.engine.tensor import Order, Tensor
 from caffelite.jit import Routine, Target, team
+
+_address = attrgetter("address")
 
 
 class Workspace:
@@ -85,7 +88,4 @@ class Plan:
     def _lay_out(self, given: list[int], workspace: Workspace, outputs: list[Memory]) -> tuple[Memory, list[int], int]:
         """A run's own memory, its buffers' addresses, and that of the threads' scratch, which follows the arena."""
         memory = workspace.take(self._arena + self._routine.scratch * team().size)
-        bases = [memory.address]
-        for output in outputs:
-            bases.append(output.address)
-        return memory, bases + given, memory.address + 4 * self._arena
+        return memory, [memory.address, *map(_address, outputs), *given], memory.address + 4 * self._arena

@@ -76,7 +76,7 @@ class Executable:
         given, held = self._locate(sources, version)
         if receivers and self._places:
             receivers = [(self._places[result], receive) for result, receive in receivers]
-        values = list(map(Value, self._plan.run(given, self._workspace, receivers), self._layouts))
+        values = [*map(Value, self._plan.run(given, self._workspace, receivers), self._layouts)]
         del held
         return values if self._places is None else [values[place] for place in self._places]
 
@@ -101,7 +101,8 @@ class Executable:
         held = [*map(call, references)]
         if version is not last_version or None in held:
             prepared = list(self._preparation.bring_up_to_date(sources).values())
-            steady = [value.memory.address for value in [sources[number] for number in self._weights] + prepared]
+            weights = [sources[number] for number in self._weights]
+            steady = [value.memory.address for value in weights + prepared]
             self._steady, held = (version, [*map(weakref.ref, prepared)], steady), [*prepared]
         return [sources[number].memory.address for number in self._varying] + steady, held
 
