@@ -2,7 +2,6 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -13,13 +12,13 @@ from caffelite.engine.tensor import Tensor, topological
 V = TypeVar("V")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class _Entry:
     made: tuple[Any, list[int] | None] = None, None
     """A tensor's latest value, with the serials of the weights that it was made from. Threads replace both at once."""
 
 
-_entries = defaultdict[Hashable, weakref.WeakKeyDictionary[Tensor, _Entry]](weakref.WeakKeyDictionary)
+_entries = weakref.WeakValueDictionary[tuple[Hashable, Tensor], _Entry]()
 """Tensors are interned, so plans for other shapes, replays and nets that share weights all find the same entries."""
 
 
@@ -28,7 +27,7 @@ class Prepared(ABC, Generic[V]):
 
     def __init__(self, tensors: Sequence[Tensor], numbers: Mapping[Tensor, int], place: Hashable) -> None:
         """`numbers` says where each source is among a run's values. Plans in the same `place` can share values."""
-        self._entries = {x: _entries[place].setdefault(x, _Entry()) for x in tensors}
+        self._entries = {x: _entries.setdefault((place, x), _Entry()) for x in tensors}
         self._needs = {x: [numbers[y] for y in topological([x]) if y in numbers] for x in tensors}
 
     def bring_up_to_date(self, sources: Sequence[Value]) -> dict[Tensor, V]:

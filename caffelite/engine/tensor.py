@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache, lru_cache
 from math import prod
-from types import EllipsisType
-from typing import ClassVar, TypeAlias
+from numbers import Real
+from typing import Any, ClassVar, NoReturn, TypeAlias
 
-from caffelite.errors import ShapeError
+from caffelite.errors import DefinitionError, ShapeError
 from caffelite.jit.elements import Element
 
 Shape = tuple[int, ...]
 Order = tuple[int, ...]
 """Axes, from the outermost in memory to the innermost."""
+Axes = int | Iterable[int] | None
 
 
 @cache
@@ -80,7 +81,7 @@ class Op:
 
     def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> Sequence[Tensor | None]:
         """The gradient for each input, or None where it is zero. What nothing reads is never computed."""
-        raise NotImplementedError(f"{type(self).__name__} has no gradient")
+        raise DefinitionError(f"{type(self).__name__} has no gradient")
 
 
 _tensors: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
@@ -124,6 +125,14 @@ class Tensor:
     __lt__, __gt__ = _operator("less")
     __le__, __ge__ = _operator("at_most")
 
+    def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return pointwise.equal(self, other)
+
+    def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return 1 - pointwise.equal(self, other)
+
+    __hash__ = object.__hash__  # sets and dicts go by identity, but `in` on a list of tensors would compare
+
     def __neg__(self) -> Tensor:
         return pointwise.apply("negate", self)
 
@@ -131,25 +140,39 @@ class Tensor:
         return pointwise.apply("absolute", self)
 
     def __pow__(self, exponent: float) -> Tensor:
+        if not isinstance(exponent, Real):
+            raise TypeError("an exponent must be a number: write exp(y * log(x)) for x ** y")
         return pointwise.apply("power", self, exponent)
 
-    def __getitem__(self, index: slice | EllipsisType | tuple[slice | EllipsisType, ...]) -> Tensor:
-        """Slices only, so that every axis stays."""
-        given = list(index) if isinstance(index, tuple) else [index]
-        gap = given.index(...) if ... in given else len(given)
-        parts = [part for part in given if isinstance(part, slice)]
-        parts[gap:gap] = [slice(None)] * (self.ndim - len(parts))
-        return views.Slice(tuple(range(size)[part] for size, part in zip(self.shape, parts, strict=True)))(self)
+    def __getitem__(self, index: object) -> Tensor:
+        return views.indexed(self, index if isinstance(index, tuple) else (index,))
+
+    def __len__(self) -> int:
+        return self.shape[canonical_axis(0, self.shape)]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise TypeError("a tensor has no value while it is traced: use the functions of caffelite.engine, not NumPy's")
 
     def along(self, axis: int, start: int, stop: int) -> Tensor:
         """A slice of one axis."""
         return self[(*[slice(None)] * canonical_axis(axis, self.shape), slice(start, stop))]
 
-    def reshape(self, *shape: int) -> Tensor:
-        return views.Reshape(shape)(self)
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        """One size may be -1, for what is left."""
+        sizes = _spread(shape)
+        if sizes.count(-1) == 1 and (known := -prod(sizes)) > 0 and self.count % known == 0:
+            sizes = tuple([self.count // known if size == -1 else size for size in sizes])
+        return views.Reshape(sizes)(self)
 
-    def transpose(self, *axes: int) -> Tensor:
-        return views.Transpose(axes)(self)
+    def transpose(self, *axes: int | Sequence[int]) -> Tensor:
+        """By default, the axes are reversed."""
+        order = tuple([canonical_axis(axis, self.shape) for axis in _spread(axes)]) or plain(self.ndim)[::-1]
+        if sorted(order) != list(range(self.ndim)):
+            raise ShapeError(f"axes {_spread(axes)} are not an order of all the axes of shape {self.shape}")
+        return views.Transpose(order)(self)
 
     def broadcast(self, shape: Shape) -> Tensor:
         return views.Broadcast(shape)(self.aligned(len(shape) - self.ndim, len(shape)))
@@ -158,19 +181,24 @@ class Tensor:
         """With axes of length 1 around it, so that it broadcasts from `axis` on in a tensor of this rank."""
         return self.reshape(*[1] * axis, *self.shape, *[1] * (rank - axis - self.ndim))
 
-    def sum(self, axes: Iterable[int] | None = None) -> Tensor:
-        """Like `max`, `min` and `mean`, this keeps the axes, with length 1."""
-        return reductions.fold("sum", self, axes)
+    def sum(self, axis: Axes = None, keepdims: bool | None = None) -> Tensor:
+        """A single axis goes, as in NumPy. Several axes, or all, stay with length 1. So too in `max`, `min`, `mean`."""
+        return reductions.fold("sum", self, axis, keepdims)
 
-    def max(self, axes: Iterable[int] | None = None) -> Tensor:
-        return reductions.fold("max", self, axes)
+    def max(self, axis: Axes = None, keepdims: bool | None = None) -> Tensor:
+        return reductions.fold("max", self, axis, keepdims)
 
-    def min(self, axes: Iterable[int] | None = None) -> Tensor:
-        return reductions.fold("min", self, axes)
+    def min(self, axis: Axes = None, keepdims: bool | None = None) -> Tensor:
+        return reductions.fold("min", self, axis, keepdims)
 
-    def mean(self, axes: Iterable[int] | None = None) -> Tensor:
-        total = self.sum(axes)
+    def mean(self, axis: Axes = None, keepdims: bool | None = None) -> Tensor:
+        total = self.sum(axis, keepdims)
         return total / leaves.constant(self.count // (total.count or 1))
+
+
+def _spread(numbers: Sequence[Any]) -> tuple[int, ...]:
+    """Numbers that are given one by one or as a single sequence."""
+    return tuple(numbers[0] if len(numbers) == 1 and isinstance(numbers[0], Sequence) else numbers)
 
 
 Operand: TypeAlias = Tensor | float

@@ -47,7 +47,7 @@ class Group:
 
     anchors: list[Tensor]
     """A plain map has none, and reductions that sweep the same arrays share a kernel."""
-    members: list[Tensor]
+    members: dict[Tensor, None]
     """The anchors and the pointwise nodes that others may read. In the end, only those that others do read."""
     epilogue: Expression = field(default_factory=Expression)
     terms: Expression = field(default_factory=Expression)
@@ -56,13 +56,13 @@ class Group:
     def absorb(self, node: Tensor, expression: Expression) -> None:
         self.epilogue.operands |= {x: None for x in expression.operands if x not in self.members}
         self.epilogue.nodes |= expression.nodes
-        self.members.append(node)
+        self.members[node] = None
 
     def sweep_also(self, node: Tensor, terms: Expression) -> None:
         self.terms.operands |= terms.operands
         self.terms.nodes |= terms.nodes
         self.anchors.append(node)
-        self.members.append(node)
+        self.members[node] = None
 
     @property
     def reads(self) -> list[Tensor]:
@@ -70,7 +70,7 @@ class Group:
         return [*direct, *self.terms.operands, *self.epilogue.operands]
 
 
-_NO_SWEEP = -1, Group([], [])
+_NO_SWEEP = -1, Group([], {})
 
 
 def fuse(roots: Sequence[Tensor], given: Container[Tensor]) -> list[Group | Tensor]:
@@ -98,7 +98,7 @@ def fuse(roots: Sequence[Tensor], given: Container[Tensor]) -> list[Group | Tens
             if isinstance(host, Group) and _can_absorb(host, node, latest):
                 ready[node] = last
             else:
-                sequence.append(host := Group([], []))
+                sequence.append(host := Group([], {}))
             host.absorb(node, expression)
         elif isinstance(node.op, Reduce):
             terms = _expression(node.inputs, inlined)
@@ -107,24 +107,24 @@ def fuse(roots: Sequence[Tensor], given: Container[Tensor]) -> list[Group | Tens
             ready[node], sweep = max((sweeps.get(key, _NO_SWEEP) for key in keys), default=_NO_SWEEP, key=itemgetter(0))
             if ready[node] <= last or len(sweep.anchors) == _MOST_SUMS:
                 ready[node] = len(sequence)
-                sequence.append(sweep := Group([], []))
+                sequence.append(sweep := Group([], {}))
             sweep.sweep_also(node, terms)
             sweeps |= dict.fromkeys(keys, (ready[node], sweep))
         elif isinstance(node.op, ViewOp):
             ready[node] = ready.get(node.inputs[0], -1)
         else:
-            sequence.append(Group([node], [node]) if isinstance(node.op, Kernel) else node)
+            sequence.append(Group([node], {node: None}) if isinstance(node.op, Kernel) else node)
 
     read = {x for item in sequence for x in (item.reads if isinstance(item, Group) else item.inputs)}
     read.update(roots, (node.inputs[0] for node in nodes if isinstance(node.op, ViewOp)))
     for item in sequence:
         if isinstance(item, Group):
-            item.members = [member for member in item.members if member in read]
+            item.members = {member: None for member in item.members if member in read}
     return sequence
 
 
 def _can_absorb(group: Group, node: Tensor, latest: Collection[Tensor]) -> bool:
-    first = group.members[0]
+    first = next(iter(group.members))
     alike = not isinstance(first.op, WholeKernel) and first.shape == node.shape and first.order == node.order
     return alike and len(group.epilogue.nodes) < _LONGEST_FORMULA and all(x in group.members for x in latest)
 

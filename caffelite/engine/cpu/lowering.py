@@ -73,8 +73,8 @@ def _in_pixels(op: Op, *inputs: Tensor) -> Tensor:
 def _pointwise(op: Pointwise, *inputs: Tensor) -> Tensor:
     """Transposing an operand that lies the other way is several times quicker than gathering from it."""
     y = op(*inputs)
-    crossed = [x for x in inputs if x.count == y.count >= _WORTH_A_STEP and x.order != y.order]
-    crossed = [x for x in crossed if not isinstance(x.op, Literal | Broadcast) and _innermost(x) != _innermost(y)]
+    crossed = {x for x in inputs if x.count == y.count >= _WORTH_A_STEP and x.order != y.order}
+    crossed = {x for x in crossed if not isinstance(x.op, Literal | Broadcast) and _innermost(x) != _innermost(y)}
     return op(*[Copy(y.order)(x) if x in crossed else x for x in inputs]) if crossed else y
 
 

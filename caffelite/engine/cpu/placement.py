@@ -90,11 +90,12 @@ class Placement:
         return self._regions[views[0] if views else tensor]
 
     def _run(self, group: Group) -> None:
-        shape, op = group.members[0].shape, group.anchors[0].op if group.anchors else None
+        members = list(group.members)
+        shape, op = members[0].shape, group.anchors[0].op if group.anchors else None
         operands = tuple(self._region(x).broadcast(shape) for x in group.epilogue.operands)
-        results = tuple(map(self._region, group.members))
-        out = Fusion(group.epilogue.formula(group.members, group.anchors), operands, results)
-        if not group.members[0].count:
+        results = tuple(map(self._region, members))
+        out = Fusion(group.epilogue.formula(members, group.anchors), operands, results)
+        if not members[0].count:
             return
         inputs = [x for anchor in group.anchors for x in anchor.inputs]
         if op is None:

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from caffelite.engine.ops.leaves import Literal, full
+import numpy as np
+
+from caffelite.engine.ops.leaves import Literal, constant, full
 from caffelite.engine.tensor import Op, Operand, Order, Shape, Tensor, plain
-from caffelite.errors import ShapeError
+from caffelite.errors import DefinitionError, ShapeError
 
 _GRADIENTS: dict[str, Callable[..., Sequence[Tensor | None]]] = {
     # Where it can be, a gradient is in terms of the result y, so that the input need not be kept.
@@ -25,6 +27,8 @@ _GRADIENTS: dict[str, Callable[..., Sequence[Tensor | None]]] = {
     "sigmoid": lambda y, dy, x: (dy * y * (1 - y),),
     "power": lambda y, dy, x, p: (dy * p * x ** (p.op.value - 1) if p.op.value else None, None),
     "where": lambda y, dy, condition, a, b: (None, where(condition, dy, 0), where(condition, 0, dy)),
+    "truncate": lambda y, dy, x: (None,),
+    **dict.fromkeys(("less", "at_most", "equal"), lambda y, dy, a, b: (None, None)),
 }
 
 _NEUTRAL = {"add": (0, 0), "subtract": (None, 0), "multiply": (1, 1), "divide": (None, 1), "power": (None, 1)}
@@ -57,8 +61,8 @@ class Pointwise(Op):
         return None
 
     def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> Sequence[Tensor | None]:
-        if self.function not in _GRADIENTS:  # a comparison or a rounding
-            return [None] * len(inputs)
+        if self.function not in _GRADIENTS:
+            raise DefinitionError(f"the function '{self.function}' has no gradient")
         gradients = zip(inputs, _GRADIENTS[self.function](y, dy, *inputs), strict=True)
         return [None if dx is None or isinstance(x.op, Literal) else sum_to(dx, x.shape) for x, dx in gradients]
 
@@ -91,7 +95,7 @@ def leading_order(rank: int, tensors: Sequence[Tensor]) -> Order:
 
 
 def _aligned(operands: Sequence[Operand]) -> list[Tensor]:
-    tensors = [x if isinstance(x, Tensor) else full((), x) for x in operands]
+    tensors = [x if isinstance(x, Tensor) else constant(x) if np.ndim(x) else full((), x) for x in operands]
     rank = max([x.ndim for x in tensors])
     return [x if x.ndim in (0, rank) else x.aligned(rank - x.ndim, rank) for x in tensors]
 

@@ -1,9 +1,10 @@
 """Sums and extremes along axes."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
 
-from caffelite.engine.tensor import Op, Order, Shape, Tensor, canonical_axis
+from caffelite.engine.tensor import Axes, Op, Order, Shape, Tensor, canonical_axis
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,13 @@ class Reduce(Op):
         return [dy * (x >= y if self.fold == "max" else x <= y)]
 
 
-def fold(kind: str, x: Tensor, axes: Iterable[int] | None) -> Tensor:
-    chosen = range(x.ndim) if axes is None else {canonical_axis(axis, x.shape) for axis in axes}
+def fold(kind: str, x: Tensor, axes: Axes, keepdims: bool | None) -> Tensor:
+    """Unless `keepdims` says otherwise, a single axis goes, as in NumPy, and a list of axes stays."""
+    single = isinstance(axes, Integral)
+    given: Any = range(x.ndim) if axes is None else [axes] if single else axes
+    chosen = {canonical_axis(axis, x.shape) for axis in given}
     long_axes = tuple(sorted(axis for axis in chosen if x.shape[axis] != 1))
-    return Reduce(kind, long_axes)(x) if long_axes else x
+    y = Reduce(kind, long_axes)(x) if long_axes else x
+    if keepdims or (keepdims is None and not single):
+        return y
+    return y.reshape(*(size for axis, size in enumerate(x.shape) if axis not in chosen))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
+from numbers import Integral
 
 from caffelite.engine.ops.leaves import Literal, full
 from caffelite.engine.ops.pointwise import leading_order, sum_to
@@ -39,7 +40,7 @@ class Reshape(ViewOp):
     shape: Shape
 
     def result_shape(self, *inputs: Tensor) -> Shape:
-        if prod(self.shape) != inputs[0].count:
+        if prod(self.shape) != inputs[0].count or min(self.shape, default=0) < 0:
             raise ShapeError(f"shape {inputs[0].shape} cannot be reshaped to {self.shape}")
         return self.shape
 
@@ -170,6 +171,31 @@ class Assemble(Op):
 
     def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
         return [Slice(place)(dy) for place in self.places]
+
+
+def indexed(x: Tensor, index: tuple[object, ...]) -> Tensor:
+    """NumPy's basic indexing: slices, integers, `...` and None."""
+    gaps = [n for n, part in enumerate(index) if part is ...]
+    missing = x.ndim - sum(part is not None and part is not ... for part in index)
+    if missing < 0 or len(gaps) > 1:
+        raise ShapeError(f"index {index} does not fit shape {x.shape}")
+    gap = gaps[0] if gaps else len(index)
+    ranges: list[range] = []
+    shape: list[int] = []
+    for part in *index[:gap], *[slice(None)] * missing, *index[gap + 1 :]:
+        if part is None:
+            shape.append(1)
+        elif isinstance(part, slice):
+            ranges.append(range(x.shape[len(ranges)])[part])
+            shape.append(len(ranges[-1]))
+        elif isinstance(part, Integral) and not isinstance(part, bool):
+            size, place = x.shape[len(ranges)], int(part)
+            if not -size <= place < size:
+                raise ShapeError(f"index {place} is out of range on axis {len(ranges)} of shape {x.shape}")
+            ranges.append(range(place % size, place % size + 1))
+        else:
+            raise TypeError(f"a tensor takes slices, integers, ... and None as indices, not {part!r}: see `gather`")
+    return Slice(tuple(ranges))(x).reshape(*shape)
 
 
 def assemble(shape: Shape, parts: Sequence[tuple[Ranges, Tensor]]) -> Tensor:

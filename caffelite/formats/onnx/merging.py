@@ -72,7 +72,7 @@ class Merged:
             return self._leaf(twins)
         operands, inputs = _operands(twins), []
         for xs in zip(*(x.inputs for x in twins), strict=True):
-            if xs in operands:
+            if xs in set(operands):
                 inputs.append(self._merged[xs])
             elif first.op.type == "Reshape" and (shape := _relative(_numbers(xs), _shapes(operands[0]))):
                 inputs.append(integers(shape))
