@@ -50,6 +50,7 @@ class Net:
         """Each layer's number in the built net."""
         self._gpu: str | None = None
         self._precision = "f32"
+        self._winograd = True
         self._last_run = 0, self._layers["_input"]
         self.declared_shapes: list[Shape] = []
         """Those that the definition gives its inputs."""
@@ -181,10 +182,17 @@ class Net:
         self._gpu = device.chosen_gpu() if targetId in (DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16) else None
         self._precision = "f16" if self._gpu and targetId == DNN_TARGET_CUDA_FP16 else "f32"
 
+    def enableWinograd(self, useWinograd: bool) -> None:
+        """With False, every convolution is a direct sum."""
+        if self._net and self._winograd != useWinograd:
+            self._net.wiring.choose_algorithms(winograd=useWinograd)
+            self._net.runner.forget_runs()
+        self._winograd = useWinograd
+
     def _leave_to_the_engine(self, *choice: Any, **named: Any) -> None:
         """Accepted, and without effect."""
 
-    setPreferableBackend = enableFusion = enableWinograd = _leave_to_the_engine
+    setPreferableBackend = enableFusion = _leave_to_the_engine
 
     def _run(self, layers: Sequence[Layer], names: Sequence[str]) -> tuple[Array, ...]:
         if not layers or not all(layer.outputs and layer.type for layer in layers):
@@ -205,6 +213,7 @@ class Net:
         if missing := [name for name in self._inputs if name not in given]:
             raise DefinitionError(f"Call setInput before forward: nothing was given for {missing}.")
         net, sites = self._assemble({name: blob.shape for name, blob in given.items()})
+        net.wiring.choose_algorithms(winograd=self._winograd)
         built = {layer: site.layer for layer, site in zip(self._definitions, sites, strict=True)}
         stored = [StoredLayer(new.name, layer.weights_for(new)) for layer, new in built.items()]
         weights.load(net.wiring, [(self._origin, stored + self._unused)], strict=True)

@@ -14,7 +14,6 @@ from caffelite.jit.simd import (
     lane_count,
     maximum,
     minimum,
-    totals,
     transposed,
 )
 from caffelite.jit.target import Target, available_targets, current_target, using
@@ -26,5 +25,5 @@ __all__ = [
     "Address", "Bits", "Bool", "Bundle", "Index", "Int", "Lanes", "Launch", "Mask", "Pointer", "Real", "Routine",
     "Runtime", "Span", "Target", "Task", "Var", "Vec", "View", "Words", "across_lanes", "available_targets",
     "current_target", "fma", "grid", "lane_count", "least", "loop", "maximum", "minimum", "set_bits", "sweep", "team",
-    "totals", "transposed", "unravel", "using", "vectors", "when",
+    "transposed", "unravel", "using", "vectors", "when",
 ]  # fmt: skip

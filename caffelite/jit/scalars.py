@@ -27,6 +27,9 @@ class Traced:
     def __bool__(self) -> bool:
         raise TypeError("a traced value is not known while tracing: use `when` or `select`, not `if`")
 
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("a traced value is not known while tracing: use `equals`, not `==` or `!=`")
+
     def _binary(self, instruction: str, other: Self) -> Self:
         return type(self)(code().compute(f"{instruction} {self}, {other.name}"))
 
@@ -39,6 +42,9 @@ class Bool(Traced):
 
     def __and__(self, other: Bool) -> Bool:
         return self._binary("and", other)
+
+    def __or__(self, other: Bool) -> Bool:
+        return self._binary("or", other)
 
     def __invert__(self) -> Bool:
         return self._binary("xor", Bool("true"))

@@ -55,6 +55,9 @@ class Mask(_Vector):
     def __and__(self, other: Mask) -> Mask:
         return self._binary("and", other)
 
+    def __invert__(self) -> Mask:
+        return self._binary("xor", Mask.of(Bool("true")))
+
     def as_word(self) -> Int:
         """A bit for each lane, from the lowest up."""
         bits = code().compute(f"bitcast {self} to i{lane_count()}")
@@ -99,6 +102,11 @@ class Bits(_Vector):
     __xor__ = _bitwise("xor")
     __lshift__ = _bitwise("shl")
     __rshift__ = _bitwise("lshr")
+
+    def maximum(self, other: Bits) -> Bits:
+        """The greater of each pair, as unsigned numbers."""
+        overload = f"umax.v{lane_count()}{self.element()}"
+        return Bits(code().compute(code().intrinsic(overload, self.type, self, other)))
 
     def less_than(self, other: Bits) -> Mask:
         return Mask(code().compute(f"icmp slt {self}, {other.name}"))
@@ -209,15 +217,6 @@ def across_lanes(combine: Callable[[Vec, Vec], Vec], x: Vec) -> Vec:
     while distance := distance // 2:
         x = combine(x, x.shuffle(x, [lane ^ distance for lane in range(lane_count())]))
     return x
-
-
-def totals(rows: Sequence[Vec]) -> Vec:
-    """The sum of each row's lanes, in the lane with that row's number. A round adds neighbours in two rows."""
-    even = range(0, 2 * lane_count(), 2)
-    for _ in range(lane_count().bit_length() - 1):
-        pairs = zip(rows[::2], [*rows[1::2], rows[-1]], strict=False)
-        rows = [a.shuffle(b, even) + a.shuffle(b, [lane + 1 for lane in even]) for a, b in pairs]
-    return rows[0]
 
 
 def transposed(rows: Sequence[Vec]) -> list[Vec]:

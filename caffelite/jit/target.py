@@ -24,8 +24,6 @@ class Target:
     triple: str
     cpu: str
     features: str = ""
-    spare_adders: bool = False
-    """Whether vector additions have units of their own beside the FMA units, as on AMD's Zen."""
     converts: tuple[str, ...] = ()
     """The 16-bit floats that it has instructions to convert."""
     dots: tuple[str, ...] = ()
@@ -45,7 +43,7 @@ class Target:
 
     def doubled(self) -> "Target":
         """The same registers holding 64-bit floats."""
-        return self if self.double else replace(self, lanes=self.lanes // 2, double=True, spare_adders=False)
+        return self if self.double else replace(self, lanes=self.lanes // 2, double=True)
 
 
 @cache
@@ -57,12 +55,11 @@ def available_targets() -> tuple[Target, ...]:
     if not triple.startswith("x86_64"):
         return (Target(4, 32, triple, cpu, features.flatten(), converts=("f16",)),)
     lanes = 16 if features.get("avx512vl") else 8 if features.get("avx2") and features.get("fma") else 4
-    zen = cpu.startswith("znver") and lanes > 4
     converts = _having(features, f16="f16c", bf16="avx512bf16")
     dots = _having(features, bf16="avx512bf16", uint8="avx512vnni" if lanes == 16 else "avxvnni")
-    host = Target(lanes, 32 if lanes == 16 else 16, triple, cpu, features.flatten(), zen, converts, dots)
+    host = Target(lanes, 32 if lanes == 16 else 16, triple, cpu, features.flatten(), converts, dots)
     narrower = (
-        Target(8, 16, triple, "x86-64-v3", spare_adders=zen, converts=("f16",)),
+        Target(8, 16, triple, "x86-64-v3", converts=("f16",)),
         Target(4, 16, triple, "x86-64-v2"),
     )
     return host, *(target for target in narrower if target.lanes < lanes)

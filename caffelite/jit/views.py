@@ -111,7 +111,7 @@ class View(Bundle):
         return Vec.splat(code().fetch(f"load {Vec.element()}, {self.pointer}, align 1"))
 
     def load(self, lanes: Lanes) -> Vec:
-        """A vector from a view with one axis. Lanes beyond the edge are not read and hold anything."""
+        """A vector from a view with one axis. Lanes beyond the edge are not read: in floats, they are zero."""
         (stride,), vector = self.strides, f"<{lane_count()} x {self._stored}>"
         if _is(stride, 0):
             return self.splat()

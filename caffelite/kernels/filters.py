@@ -1,13 +1,12 @@
-"""Making packed weights ready for a product: into Winograd's domain, and balanced for pairing.
+"""Moving packed weights into Winograd's domain.
 
 In training this happens in every step, right before the product, which then finds the panels in the cache.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 from caffelite.jit import Bundle, Lanes, Launch, Task, Vec, View, fma, lane_count, loop, unravel
-from caffelite.kernels.paired import COLUMN_NOTES, balance_columns
 from caffelite.kernels.patches import Filterings
 from caffelite.kernels.region import Region
 
@@ -15,13 +14,12 @@ from caffelite.kernels.region import Region
 @dataclass(frozen=True)
 class _Schedule(Bundle):
     filterings: Filterings
-    paired: bool
     width: int
 
 
-def transform_filters(filterings: Filterings, paired: bool, taps: Region, matrix: Region, points: Region) -> Launch:
+def transform_filters(filterings: Filterings, taps: Region, matrix: Region, points: Region) -> Launch:
     """From `taps` to `points`, both (batch, panel, y, x, depth, width). `matrix` is the first filtering's G."""
-    schedule = _Schedule(filterings, paired, taps.shape[-1])
+    schedule = _Schedule(filterings, taps.shape[-1])
     return Launch(_transform, prod(points.shape[:3]), (schedule, taps.view(), matrix.view(), points.view()))
 
 
@@ -38,5 +36,3 @@ def _transform(task: Task, s: _Schedule, taps: View, matrix: View, points: View)
                 row = [fma(taps[tap, x, d].load(lanes), factor, total) for x, total in enumerate(row)]
             for x, value in enumerate(across.transform_filter(row)):
                 points[x, d].store(lanes, value)
-    for point in loop(across.size * s.paired):
-        balance_columns(replace(points[point], shape=(depth, s.width)), COLUMN_NOTES)

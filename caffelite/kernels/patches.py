@@ -40,10 +40,11 @@ def transform_patch(
     channels: tuple[Index, Index],
     points: View,
     coming: Sequence[Index] | None,
+    notice: Callable[[int, list[Vec]], None] | None = None,
 ) -> None:
     """Fill `points` from the pixels at `corner` (image, y, x). `channels` are the first one and how many.
 
-    The patch at `coming` is prefetched meanwhile.
+    The patch at `coming` is prefetched meanwhile. `notice` is shown each row of pixels, a vector of channels at a time.
     """
     (n, top, left), (height, width), stride = corner, size, filterings[1].outputs
     pixels = [[image.pixel(n, top + y, left + x).shifted(channels[0]) for x in range(width)] for y in range(height)]
@@ -51,7 +52,12 @@ def transform_patch(
     for lanes in vectors(0, channels[1]):
         for pixel in (pixel for row in pixels for pixel in row[-stride:] if coming):
             pixel.shifted(lead)[lanes.start].prefetch()
-        rows = [_along(filterings[1], transform, [pixel.load(lanes) for pixel in row]) for row in pixels]
+        rows = []
+        for y, row in enumerate(pixels):
+            values = [pixel.load(lanes) for pixel in row]
+            if notice:
+                notice(y, values)
+            rows.append(_along(filterings[1], transform, values))
         for x, column in enumerate(zip(*rows, strict=True)):
             for y, value in enumerate(_along(filterings[0], transform, column)):
                 points[y * len(rows[0]) + x].store(Lanes(lanes.start), value)

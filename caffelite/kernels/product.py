@@ -14,27 +14,22 @@ from caffelite.jit import (
     Bundle,
     Index,
     Int,
-    Lanes,
     Launch,
     Target,
     Task,
     View,
-    grid,
-    lane_count,
     least,
     loop,
     team,
     unravel,
-    vectors,
 )
 from caffelite.jit.elements import Element
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.lookahead import CACHE_LINE, covering, streaming
-from caffelite.kernels.paired import ROW_NOTES, balance_rows, balancing_cycles, multiply_paired
 from caffelite.kernels.region import Region, coalesced
-from caffelite.kernels.tile import Tile, choose_tile, multiply, row_stride, unrolling
+from caffelite.kernels.tile import Tile, choose_tile, multiply, unrolling
 
 _CYCLES_TO_FIND_A_ROW = 4
 _MOST_LEEWAY = 128  # enough for one prefetch in each step, so deeper products can share a kernel
@@ -62,16 +57,12 @@ class _Schedule(Bundle):
 
 def product_work(batches: int, rows: int, depth: int, run: int, columns: int, tile: Tile) -> Work:
     """`run` is the length of the innermost depth axis."""
-    preparation = 0.0
-    if tile.paired:
-        gathering = 0 if run == depth else 1.5 * tile.rows * depth / run * ceil_div(run, tile.lanes)
-        preparation = gathering + balancing_cycles(tile, depth)
-    held = tile.rows * (depth if tile.paired else min(depth, max(2 * run, depth // 4)))
+    held = tile.rows * min(depth, max(2 * run, depth // 4))
     tiles, panels = ceil_div(rows, tile.rows), ceil_div(columns, tile.width)
-    return Work(batches, tiles, panels, preparation, tile.cycles(depth), max(held, 1), depth * tile.width)
+    return Work(batches, tiles, panels, 0.0, tile.cycles(depth), max(held, 1), depth * tile.width)
 
 
-def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, paired: bool, target: Target) -> Launch:
+def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, target: Target) -> Launch:
     """out[batch, rows, column] = the sum over depth of a[batch, rows, depth] * b[batch, depth, column].
 
     Each of batch, rows and depth is any number of axes. `panels` is b, packed as (batch, panel, depth, width). If it
@@ -86,12 +77,12 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, pai
     a, *arrays = regions if target.any_size and (windowed or len(merged[1].shape) > batch_rank + 2) else merged
     *lines, length, columns = arrays[0].shape[batch_rank:]
     depth, rows = prod(depth_shape), prod(lines) * length
-    operands = a, panels if paired else panels.split(2, depth_shape), out.holding(arrays), batch_rank, target
+    operands = a, panels.split(2, depth_shape), out.holding(arrays), batch_rank, target
 
     # Tiles either take the rows as they come or stay in line, which is quicker but repeats some rows.
-    flat, lined = (choose_tile(n, depth, columns, paired, target) for n in (rows, length))
+    flat, lined = (choose_tile(n, depth, columns, target) for n in (rows, length))
     tiles = ceil_div(rows, flat.rows), prod(lines) * ceil_div(length, lined.rows)
-    flat_cycles = flat.cycles(depth) * (1 if paired else 1.05) + _CYCLES_TO_FIND_A_ROW * flat.rows * (len(lines) + 1)
+    flat_cycles = flat.cycles(depth) * 1.05 + _CYCLES_TO_FIND_A_ROW * flat.rows * (len(lines) + 1)
     in_line = length >= lined.rows and tiles[1] * lined.cycles(depth) <= tiles[0] * flat_cycles
     launch = _launch((flat, lined)[in_line], tiles[in_line], in_line, *operands)
     if target.any_size and length > 1:
@@ -118,13 +109,10 @@ def _launch(
     leeway, ragged = large * min(depth, _MOST_LEEWAY), columns % tile.width != 0
     schedule = _Schedule(tile, cut, batch_rank, in_line, unrolling(run), ahead, lines, leeway, ragged, packed)
 
-    if tile.paired:
-        left = a.view().fixing(sizes=dict(enumerate(depth_shape, line_axis + 1)))
-    else:
-        strides = {axis: a.strides[axis] for axis, fixed in ((line_axis, in_line), (-1, packed)) if fixed}
-        left = a.view().fixing(sizes={-1: run} if run == schedule.unroll else {}, strides=strides)
+    strides = {axis: a.strides[axis] for axis, fixed in ((line_axis, in_line), (-1, packed)) if fixed}
+    left = a.view().fixing(sizes={-1: run} if run == schedule.unroll else {}, strides=strides)
     arguments = schedule, left, b.view().fixing(strides={-2: tile.width}), out.each(Region.view)
-    return Launch(_product, cut.tasks, arguments, scratch=tile.paired * cut.height * _stage_size(tile, depth))
+    return Launch(_product, cut.tasks, arguments)
 
 
 def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> None:
@@ -133,14 +121,8 @@ def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> N
     at = unravel(batch, a.shape[: s.batch_rank])
     a, b, out = a[at], b[batch], out[at]
     *row_shape, columns = out.results[0].shape
-    depth_shape = a.shape[len(row_shape) :]
     streams = [view for view in out.arrays if view.varies_along(len(row_shape) - 1)]
 
-    if tile.paired:
-        for number in loop(first_tile, end_tile):
-            rows = _rows(s, a, number, row_shape)
-            staged, notes = _stage(task, tile, depth_shape, number - first_tile)
-            balance_rows(_gathered(rows, staged), staged, notes)
     if s.ahead == "rows":
         next_rows, panels = _rows(s, a, end_tile, row_shape)[0], end_panel - first_panel
         lookahead = streaming(next_rows, (panels + (tile.rows - 1)) // panels, s.lines)
@@ -152,11 +134,7 @@ def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> N
             if s.leeway:
                 coming = [_block(s, view, number + 1, row_shape).shifted(0, panel * width) for view in streams]
                 lookaheads.append(covering(coming, tile.rows, width, s.leeway))
-            if tile.paired:
-                staged, notes = _stage(task, tile, depth_shape, number - first_tile)
-                sums = multiply_paired(staged, notes, b[panel], tile, lookaheads)
-            else:
-                sums = multiply(_rows(s, a, number, row_shape), b[panel], tile.vectors, s.unroll, lookaheads, s.packed)
+            sums = multiply(_rows(s, a, number, row_shape), b[panel], tile.vectors, s.unroll, lookaheads, s.packed)
             destinations = zip(*(_rows(s, view, number, row_shape) for view in out.arrays), strict=True)
             for views, totals in zip(destinations, sums, strict=True):
                 out.holding(views).finish_run(panel * width, totals, columns if s.ragged else None)
@@ -175,30 +153,3 @@ def _rows(s: _Schedule, view: View, number: Index, shape: Sequence[Index]) -> li
 def _block(s: _Schedule, view: View, number: Index, shape: Sequence[Index]) -> View:
     """A tile's rows as if they were evenly spaced, which is near enough for prefetching."""
     return replace(_rows(s, view, number, shape)[0], shape=view.shape[-2:], strides=view.strides[-2:])
-
-
-def _stage_size(tile: Tile, depth: int) -> int:
-    return tile.rows * row_stride(depth + tile.lanes) + ROW_NOTES * tile.lanes
-
-
-def _stage(task: Task, tile: Tile, depth_shape: Sequence[Index], number: Index) -> tuple[View, View]:
-    """Scratch memory for a tile's balanced rows, and for the notes on them."""
-    depth = prod(depth_shape)
-    assert isinstance(depth, int)
-    start = task.scratch.advanced(number * _stage_size(tile, depth), "float")
-    rows = View(start, (tile.rows, depth), (row_stride(depth + tile.lanes), 1))
-    return rows, View(rows[tile.rows].pointer, (ROW_NOTES, lane_count()), (lane_count(), 1))
-
-
-def _gathered(rows: Sequence[View], staged: View) -> Sequence[View]:
-    """The rows with their depth on one axis, which may take a copy."""
-    *outer, run = rows[0].shape
-    if not outer:
-        return rows
-    strides = [prod(rows[0].shape[axis + 1 :]) for axis in range(len(outer) + 1)]
-    for at in grid(outer):
-        for lanes in vectors(0, run):
-            for r, row in enumerate(rows):  # what a whole vector spills over is overwritten by the next run
-                runs = replace(staged[r], shape=row.shape, strides=tuple(strides))
-                runs[at].store(Lanes(lanes.start), row[at].load(lanes))
-    return [staged[r] for r in range(len(rows))]

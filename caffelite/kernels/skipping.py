@@ -138,7 +138,7 @@ def _skipping_product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[Vi
 
             elements, sums = a[*at, *tap].shifted(place * step), list(map(Var, totals))
             for d in set_bits(marks[number * height + row]):
-                accumulate([sums], [elements[d]], weights[d])
+                accumulate([sums], [elements[d]], vectors_of(weights[d], s.chunk.vectors))
             totals = [total.value for total in sums]
             with when(~last):
                 store_vectors(partial[row], totals)

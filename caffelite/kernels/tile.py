@@ -27,8 +27,6 @@ class Tile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
-    paired: bool
-    """Whether it multiplies as in `paired.py`."""
 
     @property
     def width(self) -> int:
@@ -36,21 +34,19 @@ class Tile(NamedTuple):
 
     def cycles(self, depth: int) -> float:
         """For a product and its results, on a core that starts two FMAs and two loads a cycle."""
-        sums, loads, share = self.rows * self.vectors, self.rows + self.vectors, 0.68 if self.paired else 1
+        sums, loads = self.rows * self.vectors, self.rows + self.vectors
         fetching = self.width / _FLOATS_PER_CYCLE_FROM_L2 if depth * self.width > _L1_FLOATS else 0
-        step = max(share * sums / 2, share * _FMA_LATENCY, loads / 2, fetching) + loads / (16 if self.paired else 40)
-        return depth * step + sums * (3.5 if self.paired else 1) + 15
+        step = max(sums / 2, _FMA_LATENCY, loads / 2, fetching) + loads / 40
+        return depth * step + sums + 15
 
 
 @lru_cache(maxsize=8192)
-def choose_tile(rows: int, depth: int, columns: int, paired: bool, target: Target) -> Tile:
+def choose_tile(rows: int, depth: int, columns: int, target: Target) -> Tile:
     """The tile that wastes least. Its width does not depend on the rows, so packed weights serve any input size."""
 
     def tallest(vectors: int) -> Tile:
-        """Besides the sums, registers hold a row of the panel and a broadcast element, or two of each and more."""
-        others = 2 * vectors + 4 if paired else vectors + 1
-        most = min(_MOST_ROWS, target.lanes) if paired else _MOST_ROWS  # pairing notes each row in a lane
-        return Tile(min((target.registers - others) // vectors, most), vectors, target.lanes, paired)
+        """Besides the sums, registers hold a row of the panel and a broadcast element."""
+        return Tile(min((target.registers - vectors - 1) // vectors, _MOST_ROWS), vectors, target.lanes)
 
     widths = map(tallest, range(1, 5 if target.registers > 16 else 4))
     best = min(widths, key=lambda tile: ceil_div(columns, tile.width) * tile.cycles(depth) / tile.rows)
@@ -79,12 +75,11 @@ def store_vectors(row: View, values: Sequence[Vec]) -> None:
         row.store(Lanes(v * lane_count()), value)
 
 
-def accumulate(sums: Sums, elements: Sequence[View], weights: View, packed: Element | None = None) -> None:
+def accumulate(sums: Sums, elements: Sequence[View], weights: Sequence[Vec], packed: Element | None = None) -> None:
     """One step in depth. If the weights' lanes are `packed` with narrow numbers, it takes that many of each row's."""
-    w = vectors_of(weights, len(sums[0]))
     for element, totals in zip(elements, sums, strict=True):
         x = element.word() if packed else element.splat()
-        for total, vector in zip(totals, w, strict=True):
+        for total, vector in zip(totals, weights, strict=True):
             total.value = dot(packed, x, vector, total.value) if packed else fma(x, vector, total.value)
 
 
@@ -105,5 +100,6 @@ def multiply(
             for advance in lookaheads:
                 advance(unroll)
             for d in range(unroll):
-                accumulate(sums, [run.shifted(start)[d] for run in runs], weights.shifted(start)[d], packed)
+                row = vectors_of(weights.shifted(start)[d], vectors)
+                accumulate(sums, [run.shifted(start)[d] for run in runs], row, packed)
     return [[t.value.bits().to_float() if packed and packed.limits else t.value for t in totals] for totals in sums]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ _PAIRS = {4: (1.0,), 6: (0.625, 1.5), 8: (1.0, 2.0, 0.5), 10: (0.75, 4 / 3, 0.37
 
 Opposite points share half their arithmetic, and points that are balanced about 1 lose the fewest digits.
 """
+_MOST_GAIN = 7
+"""Beyond this error gain, as in F(6x6, 3x3), even ordinary inputs lose two decimal digits."""
 
 
 class Filtering(NamedTuple):
@@ -27,13 +30,12 @@ class Filtering(NamedTuple):
 
     @staticmethod
     def choices(height: int, width: int) -> list[tuple[Filtering, Filtering]]:
-        """For a kernel of this size. The errors of two axes multiply, so only a flat kernel may take ten points."""
-        sizes = [size for size in _PAIRS if size <= 8 or 1 in (height, width)]
+        """For a kernel of this size. The errors of its two axes multiply."""
         down, across = (
-            [Filtering(size - taps + 1, taps) for size in sizes if size > taps] if taps > 1 else [Filtering(1, 1)]
+            [Filtering(size - taps + 1, taps) for size in _PAIRS if size > taps] if taps > 1 else [Filtering(1, 1)]
             for taps in (height, width)
         )
-        return list(itertools.product(down, across))
+        return [(a, b) for a, b in itertools.product(down, across) if a.error_gain * b.error_gain <= _MOST_GAIN]
 
     @property
     def size(self) -> int:
@@ -43,6 +45,11 @@ class Filtering(NamedTuple):
     @property
     def _points(self) -> list[float]:
         return [0.0, *(sign * point for point in _PAIRS[self.size] for sign in (1, -1))]
+
+    @property
+    def error_gain(self) -> float:
+        """How much the least accurate output's rounding error is magnified, for a filter of like taps."""
+        return _error_gain(self)
 
     def filter_matrix(self) -> NDArray[np.float64]:
         """G."""
@@ -55,6 +62,10 @@ class Filtering(NamedTuple):
     def transform_filter(self, taps: Sequence[Vec]) -> list[Vec]:
         """G taps."""
         return [_combination(list(zip(row.tolist(), taps, strict=True))) for row in self.filter_matrix()]
+
+    def transform_sums(self, sums: Sequence[Vec]) -> list[Vec]:
+        """Gt sums: from the gradient of a transformed filter to that of its taps."""
+        return [_combination(list(zip(column.tolist(), sums, strict=True))) for column in self.filter_matrix().T]
 
     def transform_inputs(self, inputs: Sequence[Vec]) -> list[Vec]:
         """Bt inputs. A row of Bt holds the coefficients of the polynomial that is zero at all the other points."""
@@ -84,6 +95,18 @@ class Filtering(NamedTuple):
             ends = [(float(i == 0), products[0]), (float(i == self.outputs - 1), products[-1])]
             results.append(_combination(ends + terms))
         return results
+
+
+@cache
+def _error_gain(filtering: Filtering) -> float:
+    if filtering.size == 1:
+        return 1.0
+    points = filtering._points
+    filters = np.linalg.norm(filtering.filter_matrix(), axis=1)
+    inputs = [np.linalg.norm(np.poly([other for other in points if other != point])) for point in [*points, np.inf]]
+    outputs = np.vander(points, filtering.outputs, increasing=True).T
+    outputs = np.column_stack([outputs, np.eye(filtering.outputs)[-1]])
+    return float(np.linalg.norm(outputs * filters * inputs, axis=1).max() / filtering.taps)
 
 
 Term = tuple[float, Vec]

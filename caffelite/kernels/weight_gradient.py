@@ -2,6 +2,9 @@
 
 A task takes a chunk of the patches, a block at a time. It transforms a block's inputs and gradients, and for each point
 adds their product over the block to its own sums. With a 1x1 kernel a patch is a pixel and the transforms are copies.
+
+In the end it transforms the sums back to taps. A large input that meets no gradient, a large gradient over a black
+window and a NaN all show there as digits that cancel. The task then computes its taps again as direct sums.
 """
 
 from __future__ import annotations
@@ -9,29 +12,40 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from math import gcd, prod
 from typing import NamedTuple
+
+import numpy as np
 
 from caffelite.jit import (
     Bool,
     Bundle,
     Index,
     Int,
+    Lanes,
     Launch,
     Mask,
     Runtime,
+    Span,
     Target,
     Task,
     Var,
+    Vec,
     View,
+    grid,
+    lane_count,
     least,
     loop,
+    sweep,
     unravel,
+    vectors,
+    when,
 )
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS
 from caffelite.kernels.lookahead import Lookahead, covering, prefetch
-from caffelite.kernels.paired import COLUMN_NOTES, ROW_NOTES, balance_columns, multiply_paired
+from caffelite.kernels.magnitudes import Peak, bar_below, largest
 from caffelite.kernels.patches import (
     LEAD,
     Filterings,
@@ -42,7 +56,7 @@ from caffelite.kernels.patches import (
     transform_patch,
 )
 from caffelite.kernels.region import Region
-from caffelite.kernels.tile import Tile, choose_tile, multiply, store_vectors, vectors_of
+from caffelite.kernels.tile import Tile, accumulate, choose_tile, multiply, store_vectors, vectors_of
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Image
 from caffelite.kernels.winograd import Problem
@@ -51,7 +65,8 @@ _BLOCKS = 32, 128
 """The least patches that are worth a visit to the sums, and the most for which a panel stays in the first cache."""
 _MOST_TASKS = 16
 _SLICE = 256  # input channels: a square of sums takes the fewest copies for its room in the cache
-_BALANCING_CYCLES = 1.5  # for a vector
+_CANCELLATION = 1 / 64
+"""Taps that are this much smaller than the terms that they are summed from have lost too many digits."""
 
 
 class Division(NamedTuple):
@@ -71,7 +86,7 @@ class Division(NamedTuple):
         points, patches = problem.points, prod(problem.patches)
         slices = gcd(problem.channels, _power_of_two(problem.channels / _SLICE)) if points == 1 else 1
         channels = problem.channels // slices
-        tile = choose_tile(channels, _BLOCKS[0], problem.columns, problem.paired, target)
+        tile = choose_tile(channels, _BLOCKS[0], problem.columns, target)
         panels = ceil_div(problem.columns, tile.width)
         sums = points * channels * panels * tile.width
         room = _SLICE**2 if points == 1 else L2_FLOATS / 2
@@ -85,7 +100,7 @@ class Division(NamedTuple):
         block = ceil_div(share, ceil_div(share, min(max(fitting, _BLOCKS[0]), _BLOCKS[1])))
         products = patches / block * ceil_div(channels, tile.rows) * panels * (tile.cycles(block) + 2 * prod(tile[:2]))
         vectors = parts * ceil_div(channels, target.lanes) + panels * tile.vectors
-        moving = transform_cycles((problem.down, problem.across)) + problem.paired * _BALANCING_CYCLES
+        moving = transform_cycles((problem.down, problem.across))
         cycles = points * (products + moving * patches * vectors) + sums * (0.2 * chunks + 0.3)
         return Division(tile, chunks, slices, parts, block, problem.groups * slices * cycles)
 
@@ -127,17 +142,19 @@ class _Side(NamedTuple):
 def weight_gradient(
     problem: Problem, x: Region, dy: Region, zeros: Region, pads: tuple[int, int], sums: Region, target: Target
 ) -> Launch:
-    """x and dy are (image, y, x, channel), and `sums` is (chunk, group, input channel, panel, point, width)."""
+    """x and dy are (image, y, x, channel), and `sums` is (chunk, group, input channel, panel, point, width).
+
+    The taps are left in place of the first points.
+    """
     (tile, chunks, slices, parts, block, _), filterings = Division.of(problem, target), (problem.down, problem.across)
     channels, panels = problem.channels // slices, ceil_div(sums.shape[3], parts)
     tiles = problem.points * panels * ceil_div(channels, tile.rows)
     pace = ceil_div(block * problem.down.outputs * problem.across.outputs, tiles)
     patches, tasks = (tuple(map(Runtime, ns)) for ns in (problem.patches, (chunks, problem.groups, slices, parts)))
-    # A paired tile keeps to its registers only if its depth is fixed.
-    numbers = patches, tasks, block if tile.paired else Runtime(block), Runtime(problem.columns)
+    numbers = patches, tasks, Runtime(block), Runtime(problem.columns)
     schedule = _Schedule(filterings, pads, channels, panels * tile.width, tile, pace, *numbers)
     images = (Image(region.view(), zeros.view()) for region in (x, dy))
-    scratch = (block + ROW_NOTES) * sum(patch_strides(problem.points, n)[0] for n in (channels, schedule.room))
+    scratch = block * sum(patch_strides(problem.points, n)[0] for n in (channels, schedule.room))
     return Launch(_weight_gradient, prod(tasks), (schedule, *images, sums.view()), scratch)
 
 
@@ -153,34 +170,88 @@ def _weight_gradient(task: Task, s: _Schedule, x: Image, dy: Image, sums: View) 
 
     for first in loop(begin, end, s.block):
         count = least(s.block, end - first)
-        depth = s.block if tile.paired else count
-        inputs = View(task.scratch, (depth, points, s.channels), patch_strides(points, s.channels))
-        gradients = View(inputs[s.block + ROW_NOTES].pointer, (depth, points, s.room), patch_strides(points, s.room))
+        inputs = View(task.scratch, (count, points, s.channels), patch_strides(points, s.channels))
+        gradients = View(inputs[s.block].pointer, (count, points, s.room), patch_strides(points, s.room))
         sides = [
             _Side(x, s.pads, (down.size, across.size), Filtering.transform_inputs, channels, inputs),
             _Side(dy, (0, 0), (down.outputs, across.outputs), Filtering.transform_gradients, columns, gradients),
         ]
-        _transform(s, sides, first, count)
+        _transform(s, sides, first)
         ahead = _next_block(s, sides, first + count, points * panels * ceil_div(s.channels, tile.rows))
         for point in loop(points):
             left, right = (side.points.shifted(0, point).transposed(0, 2) for side in sides)
-            if tile.paired:
-                balance_columns(left, ROW_NOTES)
             for panel in loop(panels):
-                matrix = replace(right.shifted(0, panel * tile.width), shape=(depth, tile.width))
-                if tile.paired:
-                    balance_columns(matrix, COLUMN_NOTES)
+                matrix = replace(right.shifted(0, panel * tile.width), shape=(count, tile.width))
                 mine = sums.shifted(0, panel, point).transposed(0, 3)
                 _add_products(tile, left, matrix, mine, Int.of(first) > begin, ahead)
 
+    if points > 1:
+        mine = replace(sums, shape=(s.channels, panels, *sums.shape[2:]))
+        with when(_transform_back(s, mine, columns[1], View(task.scratch, (2, s.room), (s.room, 1)))):
+            _sum_directly(s, x, dy, (begin, end), channels[0], columns, mine)
 
-def _transform(s: _Schedule, sides: Sequence[_Side], first: Index, count: Index) -> None:
-    """Fill the block with `count` patches, and if it has room for more, with the zeros from beyond an edge."""
+
+def _transform_back(s: _Schedule, sums: View, columns: Index, scratch: View) -> Bool:
+    """Replace points by taps, and tell whether a column, or a tap in all columns, was swamped by rounding."""
+    (down, across), (channels, _, _, _), width = s.filterings, sums.shape, s.tile.width
+    gains = np.outer(*(abs(filtering.filter_matrix()).max(1) for filtering in s.filterings))
+    column_terms, column_taps = scratch[0], scratch[1]
+    for lanes in vectors(0, s.room, whole=True):
+        column_terms.store(lanes, Vec.of(0.0))
+        column_taps.store(lanes, Vec.of(0.0))
+
+    tap_peaks = [Peak() for _ in range(down.taps * across.taps)]
+    for channel in loop(channels):
+        for start in loop(0, columns, lane_count()):
+            here, lanes = sums[channel, start // width].shifted(0, start % width), Lanes(0, columns - start)
+            points = [[here[y * across.size + x].load(lanes) for y in range(down.size)] for x in range(across.size)]
+            halfway = zip(*map(down.transform_sums, points), strict=True)
+            taps = [tap for row in halfway for tap in across.transform_sums(row)]
+            for number, (tap, peak) in enumerate(zip(taps, tap_peaks, strict=True)):
+                here[number].store(Lanes(0), tap)
+                peak.include(tap)
+            terms = [points[x][y] * float(gain) for (y, x), gain in np.ndenumerate(gains)]
+            for peaks, values in (column_terms, terms), (column_taps, taps):
+                peaks.store(Lanes(start), largest(peaks.load(Lanes(start)), *values))
+
+    overall, swamped = Peak(), Var(Bool("false"))
+    for start in loop(0, columns, lane_count()):
+        bar = bar_below(column_terms.load(Lanes(start)), _CANCELLATION)
+        swamped.value |= (~(column_taps.load(Lanes(start)) >= bar)).any()
+        overall.include(column_terms.load(Lanes(start)))
+    return reduce(operator.or_, (~peak.reaches(overall.bar(_CANCELLATION)) for peak in tap_peaks), swamped.value)
+
+
+def _sum_directly(
+    s: _Schedule, x: Image, dy: Image, patches: Span, channel: Index, columns: tuple[Index, Index], sums: View
+) -> None:
+    """The taps by their definition, over the outputs of these patches. x's channels begin at number `channel`."""
+    (down, across), tile, (_, height, width, _) = s.filterings, s.tile, dy.pixels.shape
+    for first in loop(*patches, s.block):
+        keep = Mask.of(Int.of(first) > patches[0])
+        for i, j, panel in grid((down.taps, across.taps, sums.shape[1])):
+            starts = [panel * tile.width + v * lane_count() for v in range(tile.vectors)]
+            for top in loop(0, s.channels, tile.rows):
+                rows = [least(top + r, s.channels - 1) for r in range(tile.rows)]
+                totals = [[Var(Vec.of(0.0)) for _ in starts] for _ in rows]
+                for patch in loop(first, least(first + s.block, patches[1])):
+                    n, y0, x0 = corner_of(s.filterings, patch, s.patches, (0, 0))
+                    spans = (y0, least(y0 + down.outputs, height)), (x0, least(x0 + across.outputs, width))
+                    for row, column in sweep(spans):
+                        pixel = x.pixel(n, row + i - s.pads[0], column + j - s.pads[1]).shifted(channel)
+                        gradient = dy.pixels[n, row, column].shifted(columns[0])
+                        factors = [gradient.load(Lanes(start, columns[1] - start)) for start in starts]
+                        accumulate(totals, [pixel[r] for r in rows], factors)
+                for r, its in enumerate(totals):
+                    with when(Int.of(top + r) < s.channels):
+                        _add_to(sums[top + r, panel, i * across.taps + j], [total.value for total in its], keep)
+
+
+def _transform(s: _Schedule, sides: Sequence[_Side], first: Index) -> None:
+    """Fill the block with the patches from number `first` on."""
     for patch in loop(sides[0].points.shape[0]):
         for image, pads, size, transform, channels, points in sides:
             corner, coming = (corner_of(s.filterings, first + patch + n, s.patches, pads) for n in (0, LEAD))
-            if s.tile.paired:
-                corner[1] = (Int.of(patch) < count).select(Int.of(corner[1]), Int.of(-size[0]))
             transform_patch(s.filterings, transform, size, image, corner, channels, points[patch], coming)
 
 
@@ -207,7 +278,7 @@ def _add_products(
     tile: Tile, left: View, panel: View, sums: View, started: Bool, ahead: Callable[[], list[Lookahead]]
 ) -> None:
     """sums += left.T @ panel, where the sums count as zero until they have been `started`."""
-    (depth, channels), keep = left.shape, Mask.of(started)
+    channels, keep = left.shape[1], Mask.of(started)
     assert isinstance(channels, int)
     whole = channels - channels % tile.rows
     for start, stop, height in (0, whole, tile.rows), (whole, channels, channels - whole or 1):
@@ -215,11 +286,13 @@ def _add_products(
             mine = [sums.shifted(top)[r] for r in range(height)]
             for row in mine:
                 prefetch(row, tile.width, nearest=True)
-            rows, notes = left.shifted(0, top).transposed(1, 0), left.shifted(depth, top)
-            if tile.paired:
-                products = multiply_paired(rows, notes, panel, tile._replace(rows=height), ahead())
-            else:
-                products = multiply([rows[r] for r in range(height)], panel, tile.vectors, 1, ahead())
+            rows = left.shifted(0, top).transposed(1, 0)
+            products = multiply([rows[r] for r in range(height)], panel, tile.vectors, 1, ahead())
             for row, values in zip(mine, products, strict=True):
-                kept = (keep.select(total, 0.0) for total in vectors_of(row, tile.vectors))
-                store_vectors(row, list(map(operator.add, kept, values)))
+                _add_to(row, values, keep)
+
+
+def _add_to(row: View, values: Sequence[Vec], keep: Mask) -> None:
+    """Add the values to what the row holds if `keep`, and else to zeros."""
+    kept = (keep.select(total, 0.0) for total in vectors_of(row, len(values)))
+    store_vectors(row, list(map(operator.add, kept, values)))

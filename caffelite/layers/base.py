@@ -68,6 +68,12 @@ class Layer:
     """The blobs besides its parameters in which one pass leaves something for the next."""
     stream_keys: StreamKeys | None = None
     """A net gives all of its layers the same keys before setting them up, so that paired sources stay in step."""
+    order_key: int | None = None
+    """A net gives all of its layers one key before setting them up, so that paired sources stay in step."""
+    shows_ties = False
+    """Whether its tops tell which of several equal inputs it chose, as a pooling mask does."""
+    direct = False
+    """Whether it must give equal bits for equal windows, and so may not use Winograd's algorithm. A net sets this."""
     _counts: ClassVar[dict[str, Count]] = {"bottom": (0, None), "top": (0, None)}
     _field: ClassVar[str] = ""
 

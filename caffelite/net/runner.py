@@ -24,9 +24,8 @@ class Runner:
         self.wiring, self.workspace = wiring, workspace
         debugs = wiring.definition.param.debug_info
         self.forward_hooks, self.backward_hooks = debug_info.hooks(wiring) if debugs else (NO_HOOKS, NO_HOOKS)
-        self._forget_runs()
-        wiring.after_extending(self._forget_runs)
-        self._latest_forward: tuple[object, Run] = None, self.prepare([])
+        self.forget_runs()
+        wiring.after_extending(self.forget_runs)
         self._intact: frozenset[Version] = frozenset()
         """The versions whose in-place successor has not run since they were written."""
 
@@ -56,5 +55,7 @@ class Runner:
         if self._intact or run.intact:
             self._intact = self._intact - run.overwritten | run.intact
 
-    def _forget_runs(self) -> None:
+    def forget_runs(self) -> None:
+        """Trace every pass anew, for a layer has changed."""
+        self._latest_forward: tuple[object, Run] = None, self.prepare([])
         self._runs: Recent[tuple[object, ...], Run] = Recent(4 * len(self.wiring.sites) + 8)

@@ -66,6 +66,7 @@ class Wiring:
             (site, top) for site in self.sites for top, w in zip(site.tops, site.loss_weights, strict=True) if w
         ]
         self._choose_layouts()
+        self.choose_algorithms(winograd=True)
         report.describe(self.sites, self.outputs)
 
     def extend(self, shapes: Mapping[Layer, Sequence[Shape]]) -> list[Layer]:
@@ -128,6 +129,15 @@ class Wiring:
     def clear_diffs(self, graph: Graph) -> None:
         for parameter in self.parameters:
             graph.write_diff(parameter.blob, full(graph.shape(parameter.blob), 0))
+
+    def choose_algorithms(self, *, winograd: bool) -> None:
+        """Allow Winograd's algorithm or not. What feeds a pooling mask never uses it, so that equal windows tie."""
+        feeding: set[Version] = set()
+        for site in reversed(self.sites):
+            layer = site.layer
+            if feeds_mask := layer.shows_ties or not feeding.isdisjoint(site.tops):
+                feeding.update(site.bottoms)
+            layer.direct = feeds_mask or not winograd
 
     def between(self, first: int, last: int | None) -> list[Site]:
         return self.sites[first : None if last is None else last + 1]

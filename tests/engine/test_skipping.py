@@ -27,7 +27,6 @@ def test_it_rounds_as_the_plain_product_does(depth, columns, cpu_target, monkeyp
     random = np.random.default_rng(1)
     x, w = random.standard_normal((40, depth)), random.standard_normal((columns, depth))
     x *= random.random(x.shape) < np.linspace(0, 1, len(x))[:, None]  # from a row of zeros to one without any
-    monkeypatch.setattr(convolution, "pairings", lambda depth: (False,))
     plain = evaluate(linear, x, w)
     monkeypatch.setattr(convolution, "_skipping_ways", lambda *_: [(0, partial(convolution._skipping, 1))])
     assert "skipping product" in steps(linear, x, w)

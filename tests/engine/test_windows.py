@@ -88,7 +88,6 @@ def test_a_deep_weight_gradient_is_summed_in_parts(window, cpu_target):
 FILTERINGS = [
     ((2, 3), (2, 3)),
     ((4, 3), (4, 3)),
-    ((6, 3), (6, 3)),
     ((4, 3), (6, 3)),
     ((4, 5), (2, 5)),
     ((1, 1), (2, 7)),
@@ -102,7 +101,7 @@ FILTERINGS = [
 def test_winograd_with_partial_patches_ragged_channels_groups_and_an_epilogue(down, across, cpu_target, monkeypatch):
     random = np.random.default_rng(0)
     op = Convolution((Window(down[1], pad=down[1] // 2), Window(across[1])), (13, 11), groups=2)
-    problem = Problem(Filtering(*down), Filtering(*across), (3, 13, 11), 2, 21, 70, paired=down[0] == 4)
+    problem = Problem(Filtering(*down), Filtering(*across), op.windows, (3, 13, 11), 2, 21, 70)
     monkeypatch.setattr(convolution, "_winograd_ways", lambda *_: [(0, partial(convolution._winograd, problem))])
     x = random.standard_normal((3, 42, 13, 10 + across[1]))
     w, residual = random.standard_normal((140, 21, down[1], across[1])), random.standard_normal((3, 140, 13, 11))

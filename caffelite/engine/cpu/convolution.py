@@ -10,13 +10,11 @@ from caffelite.engine.cpu.density import density
 from caffelite.engine.cpu.folding import folded, folding_cycles, unstrided, winograd_problems
 from caffelite.engine.cpu.packing import (
     NARROW,
-    SHALLOW,
     as_panels,
     contract,
     contract_groups,
     dense,
     outside,
-    pairings,
     pixelwise,
     transformed,
     windows_of,
@@ -43,7 +41,8 @@ from caffelite.kernels.winograd import Problem
 
 _NOMINAL_THREADS = 2
 """Algorithms round differently, so their choice must not depend on the real number of threads."""
-_PACKING_CYCLES, _BALANCING_CYCLES = 0.1, 0.25  # for each float of the packed weights
+_SHALLOW = 24  # channels, below which a product is too short for skipping or padding to pay
+_PACKING_CYCLES = 0.1  # for each float of the packed weights
 
 Way = tuple[float, Callable[[Convolution, Tensor, Tensor], Tensor]]
 """An algorithm: the cycles that it is expected to take, and what lowers a convolution to it."""
@@ -69,7 +68,7 @@ def _convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
         return FewRowProduct(outputs)(x, panels.reshape(*panels.shape[1:]))
 
     # Only with bf16 may another way of rounding stand in: the other types are there to show what a device would get.
-    free = x.element in (None, BF16) and not current_target().double
+    free = x.element in (None, BF16) and not current_target().double and not op.direct
     ways = [*_direct_ways(op, x, weights), *_skipping_ways(op, x, weights), *_exchanged_ways(op, x, weights)]
     if free:
         ways += _winograd_ways(op, x, weights)
@@ -85,45 +84,44 @@ def _direct_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
     (outputs, channels, *taps), group, target = weights.shape, _dot_group(op, x, weights), current_target()
     rows, depth, columns = prod(_assumed_shape(op, x)), ceil_div(channels, group) * prod(taps), outputs // op.groups
     run = ceil_div(channels, group) if x.shape[1] >= NARROW or not taps or group > 1 else taps[-1]
-    for paired in (False,) if group > 1 or (x.element and x.element.limits) else pairings(depth):
-        work = product_work(op.groups, rows, depth, run, columns, choose_tile(rows, depth, columns, paired, target))
-        yield _cycles(work, paired), partial(_dotted, group) if group > 1 else partial(_direct, paired)
+    work = product_work(op.groups, rows, depth, run, columns, choose_tile(rows, depth, columns, target))
+    yield _cycles(work), partial(_dotted, group) if group > 1 else _direct
 
 
 def _skipping_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
     (outputs, run, *taps), rows = weights.shape, prod(_assumed_shape(op, x))
-    if not x.element and run >= SHALLOW and (share := density(x)) < 1:
+    if not x.element and run >= _SHALLOW and (share := density(x)) < 1:
         work = skipping_work(op.groups, rows, run * prod(taps), run, outputs // op.groups, share, current_target())
-        yield _cycles(work, paired=False), partial(_skipping, share)
+        yield _cycles(work), partial(_skipping, share)
 
 
 def _exchanged_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
     if learning.get() and _streams(op, weights) and not x.element and weights.order == plain(2):
         (outputs, depth), batch = weights.shape, x.shape[0]
-        tile = choose_tile(outputs, depth, batch, False, current_target())
-        yield _cycles(product_work(1, outputs, depth, depth, batch, tile), paired=False), _exchanged
+        tile = choose_tile(outputs, depth, batch, current_target())
+        yield _cycles(product_work(1, outputs, depth, depth, batch, tile)), _exchanged
 
 
 def _winograd_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
     outputs, channels, *_ = weights.shape
     for problem in winograd_problems(op.windows, _assumed_shape(op, x), op.groups, channels, outputs // op.groups):
-        cycles = _cycles(problem.work(current_target()), problem.paired) + folding_cycles(op.windows, problem)
+        cycles = _cycles(problem.work(current_target())) + folding_cycles(op.windows, problem)
         yield cycles, partial(_winograd, problem._replace(shape=(x.shape[0], *op.space)))
 
 
-def _direct(paired: bool, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
-    x = x if paired else widened(x)  # a paired product widens its rows as it balances them
+def _direct(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    x = widened(x)
     if x.shape[1] >= NARROW and x.order != channels_last(x.ndim):
         x = pixelwise(x)
     patches, depth = windows_of(x, op.windows, op.space, op.groups)
-    return contract(*_operands(op, patches, widened(weights), depth), batch_rank=1, paired=paired)
+    return contract(*_operands(op, patches, widened(weights), depth), batch_rank=1)
 
 
 def _skipping(share: float, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     patches, depth = windows_of(pixelwise(x), op.windows, op.space, op.groups)
     a, b = _operands(op, patches, weights, depth)
     panels = as_panels(b, 1, choose_chunk(*b.shape[-2:], current_target()).width)
-    return SkippingProduct(1, len(depth), b.shape[-1], paired=False, density=share)(a, panels)
+    return SkippingProduct(1, len(depth), b.shape[-1], density=share)(a, panels)
 
 
 def _exchanged(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
@@ -143,7 +141,7 @@ def _dot_group(op: Convolution, x: Tensor, weights: Tensor) -> int:
     if x.element is None or {BIASED8: UINT8}.get(x.element, x.element).name not in current_target().dots:
         return 1
     group = 4 // x.element.size
-    worth_padding = op.groups == 1 and prod(weights.shape[1:]) >= 2 * SHALLOW
+    worth_padding = op.groups == 1 and prod(weights.shape[1:]) >= 2 * _SHALLOW
     return group if weights.shape[1] % group == 0 or worth_padding else 1
 
 
@@ -174,8 +172,8 @@ def _assumed_shape(op: Convolution, x: Tensor) -> Shape:
     return 1, *[min(max(8192 // x.shape[1], 12), 64)] * len(op.space)
 
 
-def _cycles(work: Work, paired: bool) -> float:
-    packing = work.batches * work.panels * work.weights * (_PACKING_CYCLES + paired * _BALANCING_CYCLES)
+def _cycles(work: Work) -> float:
+    packing = work.batches * work.panels * work.weights * _PACKING_CYCLES
     return best_cut(work, _NOMINAL_THREADS)[0] + packing * learning.get()
 
 
@@ -185,4 +183,4 @@ def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> 
     weights = folded(weights, op.windows, (0, 0), (down.taps, across.taps))
     taps = weights.reshape(problem.groups, problem.columns, problem.channels, down.taps * across.taps)
     panels = as_panels(taps.transpose(0, 3, 2, 1), 1, problem.tile(current_target()).width)
-    return Winograd(problem, pads)(x, outside(x, 0), transformed(panels, filterings, problem.paired))
+    return Winograd(problem, pads)(x, outside(x, 0), transformed(panels, filterings), panels)

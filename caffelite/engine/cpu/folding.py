@@ -1,10 +1,9 @@
 """Convolutions as Winograd's algorithm takes them: at stride 1, with each block of a stride's size as one pixel."""
 
-import itertools
 from collections.abc import Sequence
 from math import prod
 
-from caffelite.engine.cpu.packing import NARROW, dense, pairings, pixelwise
+from caffelite.engine.cpu.packing import NARROW, dense, pixelwise
 from caffelite.engine.ops.views import pad
 from caffelite.engine.tensor import Shape, Tensor
 from caffelite.kernels.blocks import ceil_div
@@ -20,10 +19,11 @@ def winograd_problems(
 ) -> list[Problem]:
     """Every way to take a convolution with a result of this batch and space."""
     taps, channels = [ceil_div(window.size, window.stride) for window in windows], channels * _phases(windows)
-    if len(taps) != 2 or prod(taps) == 1 or channels < NARROW or any(window.dilation > 1 for window in windows):
+    gapless = all(window.dilation == 1 and window.stride <= window.size for window in windows)
+    if len(taps) != 2 or prod(taps) == 1 or channels < NARROW or not gapless:
         return []
-    ways = itertools.product(Filtering.choices(*taps), pairings(channels))
-    return [Problem(down, across, shape, groups, channels, columns, paired) for (down, across), paired in ways]
+    kernel = windows[0], windows[1]
+    return [Problem(*pair, kernel, shape, groups, channels, columns) for pair in Filtering.choices(*taps)]
 
 
 def folding_cycles(windows: Sequence[Window], problem: Problem) -> float:

@@ -16,20 +16,13 @@ from caffelite.engine.ops.views import Slice, ViewOp, pad, slide
 from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
 from caffelite.jit import current_target
 from caffelite.kernels.blocks import ceil_div
-from caffelite.kernels.patches import POINTWISE, Filterings
+from caffelite.kernels.patches import Filterings
 from caffelite.kernels.tile import choose_tile
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Window
 
 NARROW = 8
 """With fewer channels than this, as in a photo, a pixel is too short a run and the planes are read where they lie."""
-SHALLOW = 24
-"""A depth below which pairing cannot pay."""
-
-
-def pairings(depth: int) -> tuple[bool, ...]:
-    """Whether a product of this depth may be unpaired, and paired."""
-    return (False, True) if current_target().spare_adders and depth >= SHALLOW else (False,)
 
 
 def pixelwise(x: Tensor) -> Tensor:
@@ -60,11 +53,11 @@ def as_panels(b: Tensor, batch_rank: int, width: int) -> Tensor:
     return packed.reshape(prod(outer[:batch_rank]), count, prod(outer[batch_rank:]), width)
 
 
-def transformed(panels: Tensor, filterings: Filterings, paired: bool) -> Tensor:
-    """Panels whose depth is (y, x, channel), as (batch, panel, point, channel and notes, width)."""
+def transformed(panels: Tensor, filterings: Filterings) -> Tensor:
+    """Panels whose depth is (y, x, channel), as (batch, panel, point, channel, width)."""
     (down, across), (batches, count, depth, width) = filterings, panels.shape
     taps = panels.reshape(batches, count, down.taps * across.taps, depth // (down.taps * across.taps), width)
-    return Filters(filterings, paired)(taps, _filter_matrix(down))
+    return Filters(filterings)(taps, _filter_matrix(down))
 
 
 @cache
@@ -72,22 +65,19 @@ def _filter_matrix(filtering: Filtering) -> Tensor:
     return constant(filtering.filter_matrix())
 
 
-def contract(a: Tensor, b: Tensor, batch_rank: int, *, paired: bool = False) -> Tensor:
+def contract(a: Tensor, b: Tensor, batch_rank: int) -> Tensor:
     """a (*batch, *rows, *depth) times b (*batch, *depth, columns), as in `Product`."""
     target, columns = current_target(), b.shape[-1]
-    panels = as_panels(b, batch_rank, choose_tile(1, prod(b.shape[batch_rank:-1]), columns, paired, target).width)
-    if paired:
-        panels = transformed(panels, POINTWISE, paired)
-        panels = panels.reshape(*panels.shape[:2], *panels.shape[3:])
-    return Product(batch_rank, b.ndim - batch_rank - 1, columns, paired)(a, panels)
+    panels = as_panels(b, batch_rank, choose_tile(1, prod(b.shape[batch_rank:-1]), columns, target).width)
+    return Product(batch_rank, b.ndim - batch_rank - 1, columns)(a, panels)
 
 
 def contract_groups(a: Tensor, b: Tensor, group: int) -> Tensor:
     """As `contract` with one batch axis, for narrow numbers that an instruction takes a `group` of depth at a time."""
     batches, *depth, columns = b.shape
-    words, width = prod(depth) // group, choose_tile(1, prod(depth) // group, columns, False, current_target()).width
+    words, width = prod(depth) // group, choose_tile(1, prod(depth) // group, columns, current_target()).width
     panels = as_panels(b, 1, width).reshape(batches, ceil_div(columns, width), words, group, width)
-    return Product(1, len(depth), columns, paired=False)(a, dense(panels.transpose(0, 1, 2, 4, 3)))
+    return Product(1, len(depth), columns)(a, dense(panels.transpose(0, 1, 2, 4, 3)))
 
 
 def outside(x: Tensor, value: float) -> Tensor:

@@ -11,7 +11,6 @@ from caffelite.kernels.few_rows import few_row_product
 from caffelite.kernels.filters import transform_filters
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.neighbours import neighbour_sums
-from caffelite.kernels.paired import COLUMN_NOTES
 from caffelite.kernels.patches import Filterings
 from caffelite.kernels.product import product
 from caffelite.kernels.region import Region
@@ -62,7 +61,6 @@ class Product(Kernel):
     batch_rank: int
     depth_rank: int
     columns: int
-    paired: bool
 
     def result_shape(self, *inputs: Tensor) -> Shape:
         shape = inputs[0].shape
@@ -77,12 +75,12 @@ class Product(Kernel):
         return self.multiply(a, panels, out, target)
 
     def multiply(self, a: Region, panels: Region, out: Fusion[Region], target: Target) -> Launch:
-        return product(a, panels, out, self.batch_rank, self.paired, target)
+        return product(a, panels, out, self.batch_rank, target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         if element := y.inputs[1].element:
             return f"{element.name} product", y.count * y.inputs[1].shape[2] * 4 // element.size
-        return "paired " * self.paired + "product", y.count * prod(y.inputs[0].shape[-self.depth_rank :])
+        return "product", y.count * prod(y.inputs[0].shape[-self.depth_rank :])
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,7 @@ class SkippingProduct(Product):
 
 @dataclass(frozen=True)
 class Winograd(Kernel):
-    """Inputs: x, a pixel of zeros, and the transformed weights."""
+    """Inputs: x, a pixel of zeros, the transformed weights, and the plain panels that they were made from."""
 
     problem: Problem
     pads: tuple[int, int]
@@ -109,8 +107,8 @@ class Winograd(Kernel):
         return images, self.problem.groups * self.problem.columns, *space
 
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
-        x, zeros, weights = inputs
-        return winograd(self.problem, _by_pixel(x), zeros, weights, self.pads, out, target)
+        x, zeros, weights, plain = inputs
+        return winograd(self.problem, _by_pixel(x), zeros, weights, plain, self.pads, out, target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return _described(self.problem, "winograd", y)
@@ -118,7 +116,7 @@ class Winograd(Kernel):
 
 def _described(problem: Problem, name: str, y: Tensor) -> tuple[str, int]:
     (m, r), (n, s) = problem.down, problem.across
-    return "paired " * problem.paired + f"{name} F({m}x{n}, {r}x{s})", y.count * problem.channels * r * s
+    return f"{name} F({m}x{n}, {r}x{s})", y.count * problem.channels * r * s
 
 
 @dataclass(frozen=True)
@@ -195,11 +193,10 @@ class Filters(WholeKernel):
     """Panels (batch, panel, tap, depth, width) with points for their taps. The second input is the first G."""
 
     filterings: Filterings
-    paired: bool
 
     def result_shape(self, *inputs: Tensor) -> Shape:
         (down, across), (batches, panels, _, depth, width) = self.filterings, inputs[0].shape
-        return batches, panels, down.size * across.size, depth + self.paired * COLUMN_NOTES, width
+        return batches, panels, down.size * across.size, depth, width
 
     def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
         return plain(len(shape))
@@ -207,7 +204,7 @@ class Filters(WholeKernel):
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
         (down, across), (taps, matrix) = self.filterings, inputs
         taps, points = taps.split(2, (down.taps, across.taps)), out.results[0].split(2, (down.size, across.size))
-        return transform_filters(self.filterings, self.paired, taps, matrix, points)
+        return transform_filters(self.filterings, taps, matrix, points)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return "packing", 0

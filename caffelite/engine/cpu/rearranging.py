@@ -6,6 +6,8 @@ rounded. What a rewrite bypasses stays in the graph, for whoever asks for its bl
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from operator import is_
 
 from caffelite.engine.ops.convolution import Convolution
 from caffelite.engine.ops.normalization import ChannelNorm
@@ -45,7 +47,9 @@ class _Rewrite:
         self.survey()
         for node in self.nodes:
             better, inputs = self.improved(node), tuple([self.rebuilt[x] for x in node.inputs])
-            self.rebuilt[node] = better if better is not None else node if inputs == node.inputs else node.op(*inputs)
+            if better is None:
+                better = node if all(map(is_, inputs, node.inputs)) else node.op(*inputs)
+            self.rebuilt[node] = better
 
     def survey(self) -> None:
         pass
@@ -79,9 +83,9 @@ class _Thinning(_Rewrite):
         windows = tuple(w._replace(stride=w.stride * step) for w, step in zip(op.windows, steps, strict=True))
         space = tuple(ceil_div(size, step) for size, step in zip(op.space, steps, strict=True))
         if not _is_pointwise(op):
-            return Convolution(windows, space, op.groups)(self.rebuilt[x], self.rebuilt[weights])
+            return replace(op, windows=windows, space=space)(self.rebuilt[x], self.rebuilt[weights])
         pixels = self._every(tuple(window.stride for window in windows), x, reach)
-        return Convolution((Window(1),) * len(space), space, op.groups)(pixels, self.rebuilt[weights])
+        return replace(op, windows=(Window(1),) * len(space), space=space)(pixels, self.rebuilt[weights])
 
 
 def _is_pointwise(op: Convolution) -> bool:
@@ -120,9 +124,9 @@ class _Piecemeal(_Rewrite):
     def _piece(self, stretch: Sequence[Tensor], start: int, stop: int) -> Tensor:
         piece: dict[Tensor, Tensor] = {}
         for y in reversed(stretch):
-            batched = (
-                y.inputs[:1] if isinstance(y.op, Convolution) else [x for x in y.inputs if x.shape[:1] == y.shape[:1]]
-            )
+            batched = {
+                x for x in y.inputs[: 1 if isinstance(y.op, Convolution) else None] if x.shape[:1] == y.shape[:1]
+            }
             piece |= {x: self.rebuilt[x].along(0, start, stop) for x in batched if x not in piece}
             inputs = [piece[x] if x in batched else self.rebuilt[x] for x in y.inputs]
             piece[y] = concatenate(inputs, 1) if isinstance(y.op, Assemble) else y.op(*inputs)

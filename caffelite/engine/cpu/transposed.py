@@ -24,14 +24,16 @@ def convolve_transposed(op: TransposedConvolution, x: Tensor, weights: Tensor) -
     grouped = weights.reshape(op.groups, inputs // op.groups, columns, *taps)
     swapped = grouped.transpose(0, 2, 1, *range(3, grouped.ndim))
     shape = op.result_shape(x, weights)
-    if prod(w.stride for w in op.windows) > _MOST_PHASES and all(w.dilation == 1 for w in op.windows):
+    # Filling up uneven phases with zero weights would carry a NaN beyond its windows.
+    even = all(w.dilation == 1 and w.size % w.stride == 0 for w in op.windows)
+    if even and prod(w.stride for w in op.windows) > _MOST_PHASES:
         return _phases_as_channels(op, x, swapped)
     parts: list[tuple[Ranges, Tensor]] = []
     for phase in itertools.product(*map(_phases, op.windows, op.space)):
         cells, chosen, windows = zip(*phase, strict=True) if phase else ((), (), ())
         kernel = Slice((*map(range, swapped.shape[:3]), *chosen))(swapped)
         kernel = kernel.reshape(op.groups * columns, inputs // op.groups, *kernel.shape[3:])
-        part = convolve(Convolution(windows, tuple(map(len, cells)), op.groups), x, kernel)
+        part = convolve(Convolution(windows, tuple(map(len, cells)), op.groups, op.direct), x, kernel)
         parts.append(((*map(range, shape[:2]), *cells), part))
     return assemble(shape, parts)
 
@@ -40,15 +42,14 @@ def _phases_as_channels(op: TransposedConvolution, x: Tensor, swapped: Tensor) -
     """One convolution whose pixels are unfolded into blocks of a stride's size."""
     groups, columns, inputs, *_ = swapped.shape
     rank, strides = len(op.windows), [w.stride for w in op.windows]
-    taps = [ceil_div(w.size, w.stride) for w in op.windows]
+    taps = [w.size // w.stride for w in op.windows]
     blocks = tuple(ceil_div(size + w.pad, w.stride) for w, size in zip(op.windows, op.space, strict=True))
 
-    kernel = pad(swapped, 3, [0] * rank, list(map(mul, taps, strides)))
-    kernel = kernel.reshape(groups, columns, inputs, *itertools.chain(*zip(taps, strides, strict=True)))
+    kernel = swapped.reshape(groups, columns, inputs, *itertools.chain(*zip(taps, strides, strict=True)))
     kernel = kernel.transpose(0, *range(4, kernel.ndim, 2), 1, 2, *range(3, kernel.ndim, 2))
     flipped = dense(kernel[(..., *[slice(None, None, -1)] * rank)])
     kernel = flipped.reshape(groups * prod(strides) * columns, inputs, *taps)
-    y = convolve(Convolution(tuple(Window(n, pad=n - 1) for n in taps), blocks, groups), x, kernel)
+    y = convolve(Convolution(tuple(Window(n, pad=n - 1) for n in taps), blocks, groups, op.direct), x, kernel)
 
     y = y.reshape(x.shape[0], groups, *strides, columns, *blocks)
     y = y.transpose(0, 1, 2 + rank, *(axis for a in range(rank) for axis in (3 + rank + a, 2 + a)))

@@ -6,18 +6,18 @@ import numpy as np
 
 from caffelite.engine.cpu.convolution import fits_stencil
 from caffelite.engine.cpu.folding import folding_cycles, unfolded, unstrided, winograd_problems
-from caffelite.engine.cpu.packing import NARROW, contract, dense, pairings, pixelwise, windows_of
+from caffelite.engine.cpu.packing import NARROW, contract, dense, pixelwise, windows_of
 from caffelite.engine.cpu.primitives import StencilSums, WinogradSums
 from caffelite.engine.ops.convolution import WeightGradient
 from caffelite.engine.ops.leaves import constant, full
-from caffelite.engine.ops.reductions import Reduce
 from caffelite.engine.ops.views import slide
-from caffelite.engine.tensor import Tensor, plain
+from caffelite.engine.tensor import Tensor
 from caffelite.jit import current_target
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS
 from caffelite.kernels.patches import POINTWISE
 from caffelite.kernels.weight_gradient import Division
+from caffelite.kernels.window import Window
 from caffelite.kernels.winograd import Problem
 
 _DIRECT_CYCLES = 0.6  # for a vector's multiply-add, with the copies that the direct product needs
@@ -55,11 +55,9 @@ def _depthwise(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
 def _pointwise(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
     """The two sides of a 1x1 kernel are alike, and with their roles exchanged the sums lie as the weights do."""
     (outputs, channels, *_), (down, across) = op.result_shape(x, dy), op.windows
-    problems = [
-        Problem(*POINTWISE, (dy.shape[0], *dy.shape[2:]), op.groups, outputs // op.groups, channels, paired)
-        for paired in ((False,) if current_target().any_size else pairings(dy.count // outputs))
-    ]
-    sums = _sums(min(problems, key=_cycles), dy, x[:, :, :: down.stride, :: across.stride], (0, 0))
+    shape = dy.shape[0], *dy.shape[2:]
+    problem = Problem(*POINTWISE, (Window(1), Window(1)), shape, op.groups, outputs // op.groups, channels)
+    sums = _sums(problem, dy, x[:, :, :: down.stride, :: across.stride], (0, 0))
     return sums.reshape(outputs, sums.count // outputs, 1, 1)[:, :channels]
 
 
@@ -69,9 +67,7 @@ def _winograd_problem(op: WeightGradient, x: Tensor, dy: Tensor) -> Problem | No
     shape, target = (dy.shape[0], *dy.shape[2:]), current_target()
     direct = _DIRECT_CYCLES * dy.count / target.lanes * channels * prod(taps)
     problems = [] if target.double else winograd_problems(op.windows, shape, op.groups, channels, outputs // op.groups)
-    costs = {
-        problem: _cycles(problem) + folding_cycles(op.windows, problem) for problem in problems if not problem.paired
-    }
+    costs = {problem: _cycles(problem) + folding_cycles(op.windows, problem) for problem in problems}
     return min((problem for problem in costs if costs[problem] < direct), key=costs.__getitem__, default=None)
 
 
@@ -79,10 +75,8 @@ def _winograd(problem: Problem, op: WeightGradient, x: Tensor, dy: Tensor) -> Te
     groups, channels, height, width = problem.groups, problem.channels, problem.down.taps, problem.across.taps
     x, pads = unstrided(x, op.windows, problem)
     sums = _sums(problem, x, dy, pads)
-    _, _, _, panels, points, panel_width = sums.shape
-    matrix = constant(np.kron(problem.down.filter_matrix(), problem.across.filter_matrix()).T)
-    terms = sums.reshape(groups * channels * panels, 1, points, panel_width) * matrix.aligned(1, 4)
-    taps = Reduce("sum", (2,), plain(4))(terms).reshape(groups, channels, panels, height * width, panel_width)
+    *_, panels, _, panel_width = sums.shape
+    taps = sums.reshape(groups, channels, panels, height * width, panel_width)
     weights = dense(taps.transpose(0, 2, 4, 1, 3)).reshape(groups, panels * panel_width, channels, height, width)
     return unfolded(weights[:, : problem.columns].reshape(dy.shape[1], channels, height, width), op.windows)
 
@@ -92,10 +86,10 @@ def _cycles(problem: Problem) -> float:
 
 
 def _sums(problem: Problem, x: Tensor, dy: Tensor, pads: tuple[int, int]) -> Tensor:
-    """Axes: 1, group, x's channel, panel of dy's channels, point, width."""
+    """Axes: 1, group, x's channel, panel of dy's channels, tap, width."""
     tile, chunks, *_ = Division.of(problem, current_target())
     shape = chunks, problem.groups, problem.channels, ceil_div(problem.columns, tile.width), problem.points, tile.width
-    return WinogradSums(shape, problem, pads)(x, dy, _zeros(x, dy)).sum([0])
+    return WinogradSums(shape, problem, pads)(x, dy, _zeros(x, dy))[..., : problem.taps, :].sum([0])
 
 
 def _direct(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:

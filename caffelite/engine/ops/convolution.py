@@ -17,6 +17,8 @@ class Convolution(Op):
     space: Shape = ()
     """The spatial sizes of the result."""
     groups: int = 1
+    direct: bool = False
+    """Whether each output must be its plain sum, so that equal windows give equal bits."""
 
     def result_shape(self, *inputs: Tensor) -> Shape:
         x, weights = inputs
@@ -38,6 +40,7 @@ class TransposedConvolution(Op):
     windows: tuple[Window, ...] = ()
     space: Shape = ()
     groups: int = 1
+    direct: bool = False
 
     def result_shape(self, *inputs: Tensor) -> Shape:
         x, weights = inputs

@@ -53,7 +53,7 @@ class Convolution(OpLayer, type="Convolution", bottoms=(1, None), tops=(1, None)
     def convolve(self, x: Tensor, weights: Tensor) -> Tensor:
         space = convolved_space(self.windows, x.shape[2:])
         check_sweep(self.windows, space, x.shape[1])
-        return engine.Convolution(self.windows, space, self.param.group)(x, weights)
+        return engine.Convolution(self.windows, space, self.param.group, self.direct)(x, weights)
 
     def value(self, *inputs: Tensor) -> list[Tensor]:
         return [self._value(x, *inputs[self.top_count :]) for x in inputs[: self.top_count]]
@@ -87,7 +87,7 @@ class Deconvolution(Convolution, type="Deconvolution"):
         space = tuple(w.reach(size) - 2 * w.pad + extra for w, size, extra in axes)
         if min(space, default=1) < 1:
             raise ShapeError(f"pad {tuple(w.pad for w in self.windows)} leaves nothing of the result")
-        return engine.TransposedConvolution(self.windows, space, self.param.group)(x, weights)
+        return engine.TransposedConvolution(self.windows, space, self.param.group, self.direct)(x, weights)
 
 
 class DepthwiseConvolution(Convolution, type="DepthwiseConvolution"):

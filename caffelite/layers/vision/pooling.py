@@ -108,6 +108,7 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         super().setup(bottom, top)
         self.narrows = "" if len(top) > 1 else "by itself"  # a mask holds indices
+        self.shows_ties = len(top) > 1
 
     def value(self, x: Tensor) -> list[Tensor]:
         size = self.image_size(x)
