@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from caffelite import data as records
 from caffelite.data import array_to_datum as array_to_datum
+from caffelite.data.images import decode_as_pycaffe
 from caffelite.errors import DefinitionError, ShapeError, blaming, warn
 from caffelite.files import StrPath, read_bytes
 from caffelite.proto import caffe_pb2 as caffe_pb2
@@ -48,7 +49,7 @@ def load_image(filename: StrPath, color: bool = True) -> Image:
     """An image with values from 0 to 1: RGB, or with `color=False` one channel of luminance."""
     content = read_bytes(filename)
     with blaming(os.fspath(filename)):
-        rgb = records.decode_image(content, color=True)[::-1].transpose(1, 2, 0) / 255
+        rgb = decode_as_pycaffe(content)[::-1].transpose(1, 2, 0) / 255
     return np.ascontiguousarray(rgb if color else rgb @ _LUMINANCE, np.float32)
 
 

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from caffelite.caching import cached_property
 from caffelite.data.datum import Pixels, array_to_datum, decode_datum, parse_datum
+from caffelite.data.images import warn_if_cut_short
 from caffelite.db import DB, Record, open_db, show_key
 from caffelite.db.index import KeyIndex
 from caffelite.errors import CaffeError, blaming
@@ -66,10 +67,13 @@ class Dataset(Sequence[Example]):
 def decode_record(db: DB, record: Record, color: bool | None) -> Example:
     try:  # costs nothing, unlike a `with` block
         datum = parse_datum(record[1])
-        return decode_datum(datum, color), datum.label
+        pixels = decode_datum(datum, color)
     except CaffeError:
         with blaming(place_of(db, record[0])):
             raise
+    if datum.encoded:
+        warn_if_cut_short(datum.data, place_of(db, record[0]))
+    return pixels, datum.label
 
 
 def place_of(db: DB, key: bytes) -> str:

@@ -1,37 +1,47 @@
 """Image files as OpenCV decodes them, held as Caffe holds them: bytes of shape (channels, height, width), in BGR."""
 
-import io
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
+from caffelite.data.decoders import jpeg, netpbm, others, png, tiff
+from caffelite.data.decoders.planes import MOST_PIXELS, Planes, UnknownFormatError
 from caffelite.errors import DataError, ShapeError, blaming
 from caffelite.files import StrPath, describe, read_bytes
 from caffelite.kernels.resize import bilinear
+from caffelite.log import logger
+from caffelite.text import printable
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+_Decoders = dict[bytes | tuple[bytes, ...], Callable[[bytes, bool | None], Planes]]  # by how their files start
 
-Planes = NDArray[np.uint8]
+_AS_PILLOW: _Decoders = {jpeg.SIGNATURE: jpeg.decode, png.SIGNATURE: png.decode}
+_AS_OPENCV: _Decoders = _AS_PILLOW | {
+    tiff.SIGNATURES: tiff.decode,
+    netpbm.SIGNATURES: netpbm.decode,
+    b"BM": others.decode_bmp,
+    b"GIF8": others.decode_gif,
+}
 
-MOST_PIXELS = 80_000_000  # a small file can claim any size
-# Pillow knows more, and would hand PostScript, which is a program, to Ghostscript.
-_FORMATS = (
-    *("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "SUN", "TIFF", "WEBP"),  # OpenCV's
-    *("DDS", "DIB", "ICO", "PCX", "PSD", "QOI", "SGI", "TGA"),  # others that hold only pixels
-)
-
-# Each of OpenCV's decoders makes gray in its own way: weights for blue, green and red, and what it adds, in 32768ths.
-_GRAY = {"PNG": (3737, 19234, 9797, 0), "WEBP": (3735, 19235, 9798, 16384)}
-_USUAL_GRAY = 3736, 19234, 9798, 16384
+CUT_SHORT = "The JPEG file ends early, so that part of the image is missing"
 
 
 def read_image(path: StrPath, color: bool | None = True) -> Planes:
     """The pixels of `cv2.imread`. `color` is as in `decode_image`."""
-    content = read_bytes(path)
-    with blaming(describe(path)):
-        return decode_image(content, color)
+    return decode_file(read_bytes(path), describe(path), color)
+
+
+def decode_file(content: bytes, name: str, color: bool | None) -> Planes:
+    """`decode_image` for the content of a file, which errors and warnings name."""
+    with blaming(name):
+        planes = decode_image(content, color)
+    warn_if_cut_short(content, name)
+    return planes
+
+
+def warn_if_cut_short(content: bytes, name: str) -> None:
+    """OpenCV, too, reads such a file with a warning, and makes the rest of it gray."""
+    if jpeg.lacks_pixels(content):
+        logger.warning(f"{printable(name)}: {CUT_SHORT}")
 
 
 def decode_image(content: bytes, color: bool | None = None) -> Planes:
@@ -39,25 +49,12 @@ def decode_image(content: bytes, color: bool | None = None) -> Planes:
 
     By default the image comes as it is stored: unturned, and gray, BGR or BGRA.
     """
-    image = _load(content, color)
-    if color is not None and (image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")):
-        return np.array([np.asarray(image) >> 8] * (3 if color else 1), np.uint8)
-    if image.mode.startswith(("I", "F")):
-        raise DataError(f"The image has more than 8 bits per value (mode {image.mode}); store it as float_data")
-    if not color and image.mode in ("1", "L"):
-        return _planes(image, "L", "L")
-    if image.mode == "CMYK" and image.format == "JPEG":
-        inks = _planes(image, "CMYK", "YMCK").astype(np.uint16)
-        white = 255 - inks[3]
-        planes = np.array(white - (inks[:3] * white >> 8), np.uint8)
-    elif image.has_transparency_data:
-        planes = _planes(image, "RGBA", "BGRA" if color is None else "BGR")
-    else:
-        planes = _planes(image, "RGB", "BGR")
-    if color is False:
-        *weights, half = _GRAY.get(image.format or "", _USUAL_GRAY)
-        return np.array([(np.einsum("c,chw", np.array(weights, np.int32), planes) + half) >> 15], np.uint8)
-    return planes
+    return _decode(content, color, _AS_OPENCV)
+
+
+def decode_as_pycaffe(content: bytes) -> Planes:
+    """Three channels. pycaffe does not use OpenCV, so it stretches a PGM's values and leaves a TIFF's alpha aside."""
+    return _decode(content, True, _AS_PILLOW)
 
 
 def resize(image: Planes, height: int, width: int) -> Planes:
@@ -77,31 +74,14 @@ def resize(image: Planes, height: int, width: int) -> Planes:
     return bilinear(image[..., np.newaxis], height, width)[..., 0]
 
 
-def _load(content: bytes, color: bool | None) -> "Image":
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
+def _decode(content: bytes, color: bool | None, decoders: _Decoders) -> Planes:
+    content = bytes(content)
+    decode = next((decode for signature, decode in decoders.items() if content.startswith(signature)), others.decode)
     try:
-        image = Image.open(io.BytesIO(content))
-        if image.format not in _FORMATS:
-            raise DataError(f"The image is in {image.format} format, which is not supported: convert it to PNG")
-        if image.height * image.width > MOST_PIXELS:
-            raise DataError(f"The image has {image.height} x {image.width} pixels, and the limit is {MOST_PIXELS:,}")
-        if color is False:
-            image.draft("L", None)  # a JPEG's own luminance, not one computed back from its colors
-        image.load()
-        if color is not None:
-            ImageOps.exif_transpose(image, in_place=True)
-    except UnidentifiedImageError as error:
+        return decode(content, color)
+    except UnknownFormatError as error:
         raise DataError(f"The {len(content)} bytes are not an image in any known format") from error
     except (DataError, MemoryError):
         raise
-    except Exception as error:  # Pillow's decoders let out whatever a damaged header leads to
+    except Exception as error:  # a damaged header can lead to anything
         raise DataError(f"Could not decode the image: {error}") from error
-    return image
-
-
-def _planes(image: "Image", mode: str, bands: str) -> Planes:
-    if image.mode != mode:
-        image = image.convert(mode)
-    content = b"".join(image.tobytes("raw", band) for band in bands)
-    return np.frombuffer(content, np.uint8).reshape(-1, image.height, image.width)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from unicodedata import normalize
 
-from caffelite.data import array_to_datum, decode_image, resize
+from caffelite.data import array_to_datum, resize
+from caffelite.data.images import decode_file
 from caffelite.datasets import sources
 from caffelite.datasets.encoding import encode_image, image_format
 from caffelite.datasets.output import Split, deal, store
@@ -42,8 +43,8 @@ class ImageFormat:
     def read(self, path: str, label: int) -> tuple[Datum, Shape]:
         """The file's record, and the shape of its pixels."""
         content = read_bytes(path)
+        pixels = decode_file(content, path, color=not self.gray)
         with blaming(path):
-            pixels = decode_image(content, color=not self.gray)
             if self.resize_height:
                 pixels = resize(pixels, self.resize_height, self.resize_width)
             if not (self.encoded or self.encode_type):

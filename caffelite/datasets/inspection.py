@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from caffelite.data import decode_datum, parse_datum
 from caffelite.data.datum import Pixels
+from caffelite.data.decoders import jpeg
+from caffelite.data.images import CUT_SHORT
 from caffelite.data.label_map import class_names
 from caffelite.datasets.work import in_parallel, tracked
 from caffelite.db import DB, Record, open_db, show_key
@@ -101,4 +103,6 @@ def _examine(record: Record) -> Entry | str:
         return str(error)
     if entry.pixels.dtype.kind == "f" and not np.isfinite(entry.pixels).all():
         return f"record {show_key(entry.key)}: It holds NaN or infinity"
+    if entry.datum.encoded and jpeg.lacks_pixels(entry.datum.data):
+        return f"record {show_key(entry.key)}: {CUT_SHORT}"
     return entry

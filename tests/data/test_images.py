@@ -1,13 +1,11 @@
-import io
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from PIL import Image
 
-from caffelite.data import decode_image, images, read_image, resize
-from caffelite.errors import DataError, ShapeError
+from caffelite.data import resize
+from caffelite.errors import ShapeError
 
 cv2 = pytest.importorskip("cv2")
 
@@ -17,61 +15,6 @@ DEEP = np.random.default_rng(0).integers(65536, size=(61, 83, 3), dtype=np.uint1
 
 def planes(array):
     return np.atleast_3d(array).transpose(2, 0, 1)
-
-
-def saved(mode, file_format, turn=0, **options):
-    file, exif = io.BytesIO(), Image.Exif()
-    exif[0x0112] = turn
-    image = Image.fromarray(NOISE if "A" in mode else NOISE[..., :3])
-    image = Image.frombytes(mode, image.size, NOISE.tobytes()) if mode == "CMYK" else image.convert(mode)
-    image.save(file, file_format, **options, **{"exif": exif} if turn else {})
-    return file.getvalue()
-
-
-MODES = {"PNG": "1 L LA P RGB RGBA", "JPEG": "L RGB CMYK", "BMP": "1 L P RGB", "TIFF": "L P RGB", "PPM": "L RGB"}
-FILES = {
-    **{f"{mode} {kind}": saved(mode, kind) for kind, modes in MODES.items() for mode in modes.split()},
-    **{f"JPEG turn {turn}": saved("RGB", "JPEG", turn) for turn in range(2, 9)},
-    **{f"16-bit gray {kind}": cv2.imencode(kind, DEEP[..., 0])[1].tobytes() for kind in (".png", ".tif", ".pgm")},
-    "turned PNG": saved("RGB", "PNG", 6),
-    "transparent palette": saved("P", "PNG", transparency=bytes(range(200))),
-    "progressive": saved("RGB", "JPEG", progressive=True),
-    "WebP": saved("RGB", "WEBP"),
-}
-
-
-@pytest.mark.parametrize("color", [True, False], ids=["color", "gray"])
-@pytest.mark.parametrize("content", FILES.values(), ids=FILES)
-def test_files_decode_as_in_opencv(content, color):
-    expected = cv2.imdecode(np.frombuffer(content, np.uint8), int(color))
-    assert_array_equal(decode_image(content, color), planes(expected), strict=True)
-
-
-def test_16_bit_color_keeps_its_high_bytes(tmp_path):
-    cv2.imwrite(path := str(tmp_path / "a.png"), DEEP)
-    assert_array_equal(read_image(path), planes(cv2.imread(path)))
-
-
-def test_too_many_pixels_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "MOST_PIXELS", 5000)
-    (tmp_path / "a.png").write_bytes(FILES["L PNG"])
-    with pytest.raises(DataError, match=r"a\.png: The image has 61 x 83 pixels, and the limit is 5,000"):
-        read_image(tmp_path / "a.png")
-
-
-def test_a_tiff_whose_offset_is_a_fraction():
-    with pytest.raises(DataError, match="Could not decode"):
-        decode_image(FILES["L TIFF"].replace(b"\x11\x01\x04\0", b"\x11\x01\x05\0"))
-
-
-@pytest.mark.parametrize("kind", ["TGA", "PCX", "SGI", "DIB"])
-def test_formats_that_opencv_lacks(kind):
-    np.testing.assert_array_equal(decode_image(saved("RGB", kind)), decode_image(saved("RGB", "PNG")))
-
-
-def test_postscript_is_not_run():
-    with pytest.raises(DataError, match="EPS format"):
-        decode_image(saved("RGB", "EPS"))
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])

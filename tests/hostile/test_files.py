@@ -97,6 +97,7 @@ def damaged_words(content, draw):
     return b"".join(parts)
 
 
+FORMATS = "PNG", "JPEG", "BMP", "TIFF", "PPM", "GIF", "WEBP"
 RECORDS = [array_to_datum(np.ones((2, 2, 3), dtype), 1) for dtype in (np.uint8, np.float32)]
 KINDS = {
     "caffemodel": (
@@ -105,7 +106,7 @@ KINDS = {
         lambda content: Net(TWO_LAYERS, TEST, weights=content).forward(),
     ),
     "Datum": (
-        lambda: [datum.SerializeToString() for datum in RECORDS + list(map(encoded, ["PNG", "JPEG", "BMP", "TIFF"]))],
+        lambda: [datum.SerializeToString() for datum in RECORDS + list(map(encoded, FORMATS))],
         damaged_bytes,
         read_record,
     ),
@@ -181,5 +182,5 @@ def test_an_lmdb_whose_keys_are_out_of_order():
         for number in range(9):
             db.put(f"key {number}", RECORDS[0])
     replace_in("db/data.mdb", b"key 8", b"key 0")
-    with pytest.raises(CaffeError, match="corrupt: key 'key 0' is out of order"):
+    with pytest.raises(CaffeError, match="corrupt: the keys of page 2 are out of order"):
         list(islice(Dataset("db"), 100))

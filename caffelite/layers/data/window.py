@@ -7,7 +7,8 @@ from itertools import count
 import numpy as np
 
 from caffelite import rng
-from caffelite.data import DataTransformer, decode_image, resize
+from caffelite.data import DataTransformer, resize
+from caffelite.data.images import decode_file
 from caffelite.data.transformer import new_batch
 from caffelite.data.windows import Window, read_windows, spans
 from caffelite.data.workers import on_all_cores
@@ -79,8 +80,7 @@ class _WindowFeed(Feed):
         param = self._param
         with blaming(f"{param.source}, line {window.line}"):
             content = self._read(param.root_folder + window.image)
-            with blaming(window.image):
-                image = decode_image(content, color=True)
+            image = decode_file(content, window.image, color=True)
             square = param.crop_mode == "square"
             rows, columns = spans(window, image.shape, self._crop, param.context_pad, square=square, mirror=mirror)
         warped = resize(image[:, rows.source, columns.source], rows.size, columns.size)
