@@ -43,5 +43,5 @@ class Preparation(Prepared[Value]):
 
 def _rounds(tensors: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:
     """Large transforms go first, so that their temporaries are gone before the other results take their memory."""
-    large = [x for x in tensors if x.count > _LARGE and any(isinstance(y.op, Filters) for y in topological([x]))]
+    large = {x: None for x in tensors if x.count > _LARGE and isinstance(x.op, Filters)}
     return [some for some in (tuple(large), tuple(x for x in tensors if x not in large)) if some]
