@@ -24,6 +24,8 @@ class Runner:
         self.wiring, self.workspace = wiring, workspace
         debugs = wiring.definition.param.debug_info
         self.forward_hooks, self.backward_hooks = debug_info.hooks(wiring) if debugs else (NO_HOOKS, NO_HOOKS)
+        self._latest_forward: tuple[object, Run]
+        """The last forward pass with its key, which spares a net that repeats it the search."""
         self.forget_runs()
         wiring.after_extending(self.forget_runs)
         self._intact: frozenset[Version] = frozenset()
@@ -57,5 +59,5 @@ class Runner:
 
     def forget_runs(self) -> None:
         """Trace every pass anew, for a layer has changed."""
-        self._latest_forward: tuple[object, Run] = None, self.prepare([])
+        self._latest_forward = None, self.prepare([])
         self._runs: Recent[tuple[object, ...], Run] = Recent(4 * len(self.wiring.sites) + 8)
