@@ -1,4 +1,4 @@
-"""LMDB. py-lmdb writes it and keeps its lock, and `lmdb_file` reads it."""
+"""LMDB. py-lmdb writes it and keeps its lock, and `lmdb_file` and `lmdb_tree` read it."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from caffelite.db.lmdb_file import DamageError, DataFile, Snapshot
+from caffelite.db.lmdb_file import DamageError, DataFile
+from caffelite.db.lmdb_tree import Snapshot
 from caffelite.db.store import Record, Store, Tally, show_key
 from caffelite.errors import DataError, FileError, FormatError
 from caffelite.files import check_file
@@ -117,11 +118,18 @@ class LMDBStore(Store):
         meta = self._file.latest()
         if self._snapshot is None or self._snapshot.meta != meta:
             self._snapshot = Snapshot(self._file, meta)
-        try:
-            return read(self._snapshot, count)
-        finally:  # pages that were reused also look like damage
+
+        def check_not_overtaken() -> None:
             if self._file.latest().commit > meta.commit + 1 and not is_locked():
                 raise _OvertakenError
+
+        try:
+            found = read(self._snapshot, count)
+        except DamageError:  # which is also how reused pages look
+            check_not_overtaken()
+            raise
+        check_not_overtaken()
+        return found
 
     @contextmanager
     def _lock(self) -> Iterator[Callable[[], bool]]:

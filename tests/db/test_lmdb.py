@@ -9,7 +9,7 @@ from contextlib import suppress
 import lmdb
 import pytest
 
-from caffelite.db import lmdb_file, open_db
+from caffelite.db import lmdb_file, lmdb_tree, open_db
 from caffelite.errors import DataError, FormatError
 from tests.db.test_database import noise, read, write
 from tests.hostile.guards import ROUNDS
@@ -35,7 +35,7 @@ def page_size(folder):
 @pytest.mark.parametrize("limits", [{}, {"_MOST_INDEXED": 0}, {"_MOST_INDEXED": 0, "_CACHED_BRANCHES": 1}], ids=str)
 def test_a_tree_of_any_history_is_read_as_lmdb_reads_it(tmp_path, monkeypatch, version, limits):
     for name, limit in limits.items():
-        monkeypatch.setattr(lmdb_file, name, limit)
+        monkeypatch.setattr(lmdb_tree, name, limit)
     draw = random.Random(0)
     keys = [draw.randbytes(draw.choice([1, 2, 9, 300, 511])) for _ in range(1000)]
     with lmdb.open(str(tmp_path), 2**28, sync=False, lib_version=version) as env:

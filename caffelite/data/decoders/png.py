@@ -66,9 +66,8 @@ def _split(content: bytes, keeps_alpha: bool) -> _Parts:
             payload = metadata.setdefault(name, bytes(chunk[8:-4]))
             if name == b"tRNS" and keeps_alpha and (color_type == _PALETTE or (color_type, len(payload)) == (_RGB, 6)):
                 kept.append(chunk)
-    return _Parts(
-        b"".join(kept), depth == 16 and color_type in (_RGB, _RGBA), _gamma(metadata), metadata.get(b"eXIf", b"")
-    )
+    bare = content if sum(map(len, kept)) == len(content) else b"".join(kept)
+    return _Parts(bare, depth == 16 and color_type in (_RGB, _RGBA), _gamma(metadata), metadata.get(b"eXIf", b""))
 
 
 def _gamma(metadata: dict[bytes, bytes]) -> float:
