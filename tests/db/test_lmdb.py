@@ -190,3 +190,15 @@ class TestDamage:
                 with suppress(DataError):
                     db.lookup([key for key, _ in self.RECORDS[::10]])
                 assert len(list(db)) == len(db) == 200
+
+
+def test_a_writer_frees_the_slot_of_a_reader_that_died(tmp_path):
+    code = "import os, sys, lmdb; reader = lmdb.open(sys.argv[1], readonly=True).begin(); os._exit(0)"
+    records = noise(20, 3000)
+    with open_db(write(tmp_path, "lmdb", records), "write") as db:
+        subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+        for _ in range(30):
+            with db.new_transaction() as transaction:
+                for record in records:
+                    transaction.put(*record)
+    assert (tmp_path / "data.mdb").stat().st_size < 10 * 20 * page_size(tmp_path)
