@@ -1,15 +1,10 @@
 """The lines that Caffe logs as it trains. Users' scripts parse them."""
 
-from __future__ import annotations
-
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 from caffelite.log import logger
 from caffelite.net import Net, scores
-
-if TYPE_CHECKING:
-    from caffelite.solvers.solver import Solver
+from caffelite.solvers.state import TrainingState
 
 
 class Display:
@@ -18,11 +13,11 @@ class Display:
     def __init__(self, iteration: int) -> None:
         self._last = iteration, perf_counter()
 
-    def show(self, solver: Solver) -> None:
+    def show(self, solver: TrainingState, loss: float) -> None:
         (then, start), now = self._last, perf_counter()
         self._last = solver.iter, now
         speed = f"{(solver.iter - then) / (now - start):g} iter/s, {now - start:g}s/{solver.param.display} iters"
-        logger.info(f"Iteration {solver.iter} ({speed}), loss = {solver.loss:g}")
+        logger.info(f"Iteration {solver.iter} ({speed}), loss = {loss:g}")
         outputs("Train", solver.net, scores.outputs(solver.net))
 
 
@@ -31,7 +26,7 @@ def outputs(phase: str, net: Net, values: scores.Scores) -> None:
         logger.info(f"    {phase} net output #{index}: {line}")
 
 
-def update(solver: Solver, steps_down: int, norm: float, *, displayed: bool) -> None:
+def update(solver: TrainingState, steps_down: int, norm: float, *, displayed: bool) -> None:
     """The lines of an update that is made, but not yet counted."""
     if displayed:
         logger.info(f"Iteration {solver.iter}, lr = {solver.lr:g}")

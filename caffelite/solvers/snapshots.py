@@ -1,11 +1,8 @@
 """Snapshots: a caffemodel, and a solverstate with all else that training needs to go on. BVLC Caffe reads both."""
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from caffelite.engine import Shape
 from caffelite.errors import FileError, WeightsError, blaming
@@ -14,12 +11,10 @@ from caffelite.log import logger
 from caffelite.net import weights
 from caffelite.proto import decode_blob, hdf5, read_state, read_weights, write_binary
 from caffelite.proto.caffe_pb2 import LayerState, SolverParameter, SolverState
-
-if TYPE_CHECKING:
-    from caffelite.solvers.solver import Solver
+from caffelite.solvers.state import TrainingState
 
 
-def check_writable(solver: Solver) -> None:
+def check_writable(solver: TrainingState) -> None:
     """Fail now, rather than after the training that the snapshot was to keep."""
     param = solver.param
     if solver.ranks.rank:
@@ -32,7 +27,7 @@ def check_writable(solver: Solver) -> None:
         raise FileError(f'Cannot write to snapshot_prefix "{param.snapshot_prefix}": folder {describe(folder)} {cause}')
 
 
-def layer_states(solver: Solver) -> list[LayerState]:
+def layer_states(solver: TrainingState) -> list[LayerState]:
     return [
         LayerState(net=number, name=layer.name, value=values, rank=solver.ranks.rank or None)
         for number, net in enumerate([solver.net, *solver.test_nets])
@@ -41,7 +36,7 @@ def layer_states(solver: Solver) -> list[LayerState]:
     ]
 
 
-def save(solver: Solver, other_ranks: list[LayerState]) -> str:
+def save(solver: TrainingState, other_ranks: list[LayerState]) -> str:
     """Write both files if this is the first rank, and return the caffemodel's path."""
     param = solver.param
     as_hdf5 = param.snapshot_format == SolverParameter.HDF5
@@ -67,7 +62,7 @@ def save(solver: Solver, other_ranks: list[LayerState]) -> str:
     return model
 
 
-def restore(solver: Solver, path: StrPath) -> None:
+def restore(solver: TrainingState, path: StrPath) -> None:
     """Only the first rank reads the files."""
     state = solver.ranks.from_first(lambda: read_state(path))
     with blaming(os.fspath(path)):
@@ -91,7 +86,7 @@ def restore(solver: Solver, path: StrPath) -> None:
         _restore_layers(solver, state)
 
 
-def _shapes_with(model: Path, solver: Solver) -> list[list[Shape]]:
+def _shapes_with(model: Path, solver: TrainingState) -> list[list[Shape]]:
     return weights.shapes_after(solver.net.wiring.layers, [(os.fspath(model), read_weights(model))])
 
 
@@ -101,7 +96,7 @@ def _locate(model: Path, beside: Path) -> Path:
     return moved if moved.exists() and not model.exists() else model
 
 
-def _restore_layers(solver: Solver, state: SolverState) -> None:
+def _restore_layers(solver: TrainingState, state: SolverState) -> None:
     """A layer without a saved state, as in all of BVLC's files, goes to where training would have taken it."""
     saved = defaultdict(list)
     rank = solver.ranks.rank if any(entry.rank == solver.ranks.rank for entry in state.layer_state) else 0

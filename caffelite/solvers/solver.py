@@ -16,13 +16,14 @@ from caffelite.engine import Array, Traced
 from caffelite.errors import DefinitionError, DivergenceError, did_you_mean
 from caffelite.files import StrPath
 from caffelite.log import logger
-from caffelite.net import Net, scores, weights
+from caffelite.net import Net, scores
 from caffelite.net.precision import TRAINABLE
 from caffelite.proto.caffe_pb2 import LayerState, SolverParameter
 from caffelite.solvers import rates, report, snapshots, soundness
 from caffelite.solvers.definition import Source, build_nets, load_definition
 from caffelite.solvers.passes import Passes
 from caffelite.solvers.ranks import current_ranks
+from caffelite.solvers.state import TrainingState
 from caffelite.solvers.stopping import Stopping
 from caffelite.solvers.update import Rule, Update
 
@@ -35,7 +36,7 @@ class Callback(Protocol):
     def on_gradients_ready(self) -> object: ...
 
 
-class Solver:
+class Solver(TrainingState):
     """Trains a net as a solver definition says, which is a prototxt's path, its text or a SolverParameter.
 
     A subclass gives the `rule`. It is traced into one engine pass with the net's forward and backward passes.
@@ -60,23 +61,20 @@ class Solver:
                 device.set_device(param.device_id)
             device.set_mode_gpu()
         self.check()
-        self.ranks = ranks = current_ranks()
+        ranks = current_ranks()
         if param.random_seed >= 0:
             rng.set_random_seed(param.random_seed)
         elif ranks.count > 1:  # they must shuffle alike
             rng.set_random_seed(ranks.from_first(rng.new_key))
-        self.net, self.test_nets = build_nets(param, ranks, precision)
+        net, test_nets = build_nets(param, ranks, precision)
+        me = weakref.proxy(self)  # for the parts that call back, so that a dropped solver frees its memory at once
+        self._update = Update(param, lambda *tensors: me.rule(*tensors), self.histories)
+        super().__init__(param, ranks, net, test_nets, self._update.history)
         self.broadcast_weights()
         if param.snapshot:
             snapshots.check_writable(self)
-        self.iter = 0
-        self.current_step = 0
-        """How often the rate has dropped under the step and multistep policies."""
         self.after_iteration: list[Callable[[], None]] = []
         """Functions to call after each iteration."""
-        me = weakref.proxy(self)  # for the parts that call back, so that a dropped solver frees its memory at once
-        self._update = Update(param, lambda *tensors: me.rule(*tensors), self.histories)
-        self.history = self._update.history
         self._follow_parameters()
         self.net.wiring.after_extending(self._follow_parameters)
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
@@ -91,11 +89,6 @@ class Solver:
 
     def __repr__(self) -> str:
         return f"<{self.type} solver of {self.net.name!r} at iteration {self.iter} of {self.param.max_iter}>"
-
-    @property
-    def lr(self) -> float:
-        """The learning rate of the next iteration."""
-        return rates.rate(self.param, self.iter, rates.steps_down(self.param, self.iter, self.current_step))
 
     @property
     def loss(self) -> float:
@@ -141,13 +134,6 @@ class Solver:
     def share_weights(self, net: Net) -> None:
         """Make another net use the train net's very weights."""
         net.share_with(self.net)
-
-    def broadcast_weights(self) -> None:
-        """Give every rank the first one's weights."""
-        if self.ranks.count > 1:
-            weights.conform(self.net.wiring, self.ranks.from_first(lambda: weights.blob_shapes(self.net.wiring.layers)))
-            for parameter in self.net.wiring.parameters:
-                parameter.blob.assign(self.ranks.from_first(parameter.blob.peek))
 
     def request_stop(self) -> None:
         """End `step` or `solve` after this iteration. This is safe in a callback, a signal handler or a thread."""
@@ -279,7 +265,7 @@ class Solver:
             self._passes.batch(first=first, last=last, fused=fused, debug=displays and param.debug_info)
         self._losses.append(self._loss / param.iter_size)
         if displays:
-            self._display.show(self)
+            self._display.show(self, self.loss)
         if fused:
             return self._advance()
         for _, on_gradients_ready in self._callbacks:

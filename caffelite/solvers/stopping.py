@@ -1,14 +1,11 @@
 """Giving up a test or a slow iteration for an interrupt, and undoing an iteration that does not finish."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from time import perf_counter
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Literal, TypeVar
 
-if TYPE_CHECKING:
-    from caffelite.solvers.solver import Solver
+from caffelite.solvers.state import TrainingState
 
 T = TypeVar("T")
 
@@ -43,7 +40,7 @@ class Stopping:
                 raise
             return False
 
-    def iterate(self, solver: Solver, iteration: Callable[[], object], abandon: Callable[[], None]) -> bool:
+    def iterate(self, solver: TrainingState, iteration: Callable[[], object], abandon: Callable[[], None]) -> bool:
         """False if any rank gave the iteration up, and called `abandon`. All have then undone it.
 
         If it raises, the weights are as they were too. After an error, the data stays ahead of the batch that failed.
@@ -70,7 +67,7 @@ class Stopping:
 class _Checkpoint:
     """What a snapshot would hold, in memory. It copies no weights, because a pass never overwrites what it reads."""
 
-    def __init__(self, solver: Solver, *, with_layers: bool) -> None:
+    def __init__(self, solver: TrainingState, *, with_layers: bool) -> None:
         wiring = solver.net.wiring
         blobs = [parameter.blob for parameter in wiring.parameters] + solver.history
         blobs += [blob for layer in wiring.layers for blob in layer.carried]

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from caffelite.cli import main
-from caffelite.datasets.work import in_parallel
+from caffelite.tools.work import in_parallel
 
 
 def test_a_ctrl_c_that_meets_a_finalizer_still_ends_the_command(heeding_ctrl_c, monkeypatch, capsys):

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from caffelite.data.datum import Pixels
 from caffelite.data.label_map import class_names
-from caffelite.datasets.encoding import encode_image, image_format, to_pillow
-from caffelite.datasets.inspection import decode, records_of
-from caffelite.datasets.work import in_parallel
 from caffelite.db import Record, open_db
 from caffelite.errors import DataError, blaming
 from caffelite.files import StrPath, explaining_write, new_folder, replacing
 from caffelite.text import inert, printable
+from caffelite.tools.encoding import encode_image, image_format, to_pillow
+from caffelite.tools.inspection import decode, records_of
 from caffelite.tools.predict import IMAGE_TYPES
+from caffelite.tools.work import in_parallel
 
 _TILE, _GAP, _CAPTION = 112, 8, 18  # pixels
 

@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 from caffelite import rng
 from caffelite.data import writing
 from caffelite.data.label_map import LABEL_MAP, class_names
-from caffelite.datasets.work import tracked
 from caffelite.db import Record, open_db
 from caffelite.errors import DataError, DefinitionError
 from caffelite.files import StrPath, describe, explaining_write, together
+from caffelite.tools.work import tracked
 
 Target = tuple[StrPath, Iterable[Record]]
 

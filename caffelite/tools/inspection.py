@@ -14,13 +14,13 @@ from caffelite.data.datum import Pixels
 from caffelite.data.decoders import jpeg
 from caffelite.data.images import CUT_SHORT
 from caffelite.data.label_map import class_names
-from caffelite.datasets.work import in_parallel, tracked
 from caffelite.db import DB, Record, open_db, show_key
 from caffelite.errors import CaffeError, DataError, ShapeError, blaming
 from caffelite.files import StrPath
 from caffelite.log import logger
 from caffelite.proto import write_binary
 from caffelite.proto.caffe_pb2 import BlobProto, Datum
+from caffelite.tools.work import in_parallel, tracked
 
 
 class Entry(NamedTuple):

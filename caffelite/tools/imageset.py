@@ -8,17 +8,17 @@ from unicodedata import normalize
 
 from caffelite.data import array_to_datum, resize
 from caffelite.data.images import decode_file
-from caffelite.datasets import sources
-from caffelite.datasets.encoding import encode_image, image_format
-from caffelite.datasets.output import Split, deal, store
-from caffelite.datasets.sources import Sample
-from caffelite.datasets.work import in_parallel, tracked
 from caffelite.db import Record
 from caffelite.errors import CaffeError, DataError, DefinitionError, ShapeError, blaming, warn
 from caffelite.files import StrPath, read_bytes
 from caffelite.log import logger
 from caffelite.proto.caffe_pb2 import Datum
 from caffelite.text import printable
+from caffelite.tools import sources
+from caffelite.tools.encoding import encode_image, image_format
+from caffelite.tools.output import Split, deal, store
+from caffelite.tools.sources import Sample
+from caffelite.tools.work import in_parallel, tracked
 
 Shape = tuple[int, ...]
 

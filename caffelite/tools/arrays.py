@@ -12,12 +12,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from caffelite.data import array_to_datum
 from caffelite.data.label_map import read_labels
-from caffelite.datasets.output import Split, deal, store
-from caffelite.datasets.sources import number_classes
-from caffelite.datasets.work import tracked
 from caffelite.db import Record
 from caffelite.errors import DataError, FormatError, ShapeError, blaming
 from caffelite.files import StrPath, describe, read_bytes
+from caffelite.tools.output import Split, deal, store
+from caffelite.tools.sources import number_classes
+from caffelite.tools.work import tracked
 
 _CIFAR_RECORD = np.dtype([("label", np.uint8), ("image", np.uint8, (3, 32, 32))])
 _CIFAR_FILES = {"train": [f"data_batch_{number}.bin" for number in range(1, 6)], "test": ["test_batch.bin"]}

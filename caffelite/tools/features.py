@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from caffelite.data import writing
-from caffelite.datasets.output import check_distinct
-from caffelite.datasets.work import tracked
 from caffelite.errors import ShapeError
 from caffelite.files import StrPath, together
+from caffelite.tools.output import check_distinct
+from caffelite.tools.work import tracked
 
 if TYPE_CHECKING:
     from caffelite.net import Net
