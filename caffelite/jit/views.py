@@ -80,7 +80,7 @@ class View(Bundle):
     def transposed(self, *axes: int) -> View:
         return View(self.start, tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.element)
 
-    def fixing(self, *, sizes: Mapping[int, int] = {}, strides: Mapping[int, int] = {}) -> View:
+    def fixing(self, sizes: Mapping[int, int] = {}, strides: Mapping[int, int] = {}) -> View:
         """An argument with some sizes or strides, by axis, compiled into the kernel."""
         shape, steps = list(self.shape), list(self.strides)
         for numbers, fixed in (shape, sizes), (steps, strides):

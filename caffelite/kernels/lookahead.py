@@ -18,12 +18,12 @@ def prefetch(row: View, length: Index, *, nearest: bool = False) -> None:
         row[start].prefetch(nearest=nearest)
 
 
-def streaming(start: View, floats: Index, lines: int) -> Lookahead:
-    """Goes through memory by that many `floats` in each step, with that many prefetches."""
+def streaming(start: View, floats: Index, lines: int, every: int = 1) -> Lookahead:
+    """Goes through memory by that many `floats`, with that many prefetches, in `every` so many steps."""
     cursor, pace = Var(start.pointer), floats // max(lines, 1)
 
     def advance(steps: int) -> None:
-        for _ in range(steps * lines):
+        for _ in range(steps // every * lines):
             View(cursor.value, (), ()).prefetch()
             cursor.value = cursor.value.advanced(pace, Vec.element())
 

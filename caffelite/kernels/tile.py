@@ -41,14 +41,14 @@ class Tile(NamedTuple):
 
 
 @lru_cache(maxsize=8192)
-def choose_tile(rows: int, depth: int, columns: int, target: Target) -> Tile:
+def choose_tile(rows: int, depth: int, columns: int, target: Target, vectors: int | None = None) -> Tile:
     """The tile that wastes least. Its width does not depend on the rows, so packed weights serve any input size."""
 
     def tallest(vectors: int) -> Tile:
         """Besides the sums, registers hold a row of the panel and a broadcast element."""
         return Tile(min((target.registers - vectors - 1) // vectors, _MOST_ROWS), vectors, target.lanes)
 
-    widths = map(tallest, range(1, 5 if target.registers > 16 else 4))
+    widths = map(tallest, [vectors] if vectors else range(1, 5 if target.registers > 16 else 4))
     best = min(widths, key=lambda tile: ceil_div(columns, tile.width) * tile.cycles(depth) / tile.rows)
     if target.any_size:
         return best
@@ -90,9 +90,13 @@ def multiply(
     unroll: int,
     lookaheads: Sequence[Lookahead] = (),
     packed: Element | None = None,
+    partial: Sequence[Sequence[Vec]] | None = None,
 ) -> list[list[Vec]]:
-    """result[r][v] = the sum over d of rows[r][d] * (vector v of panel[d]), where d may span several axes."""
-    sums = [[Var(Vec.of(0.0)) for _ in range(vectors)] for _ in rows]
+    """result[r][v] = the sum over d of rows[r][d] * (vector v of panel[d]), where d may span several axes.
+
+    The sums go on from the `partial` ones, if those are given.
+    """
+    sums = [list(map(Var, row)) for row in partial or [[Vec.of(0.0)] * vectors] * len(rows)]
     *outer, length = rows[0].shape
     for at in grid(outer):
         runs, weights = [row[at] for row in rows], panel[at]

@@ -35,7 +35,8 @@ class Filtering(NamedTuple):
             [Filtering(size - taps + 1, taps) for size in _PAIRS if size > taps] if taps > 1 else [Filtering(1, 1)]
             for taps in (height, width)
         )
-        return [(a, b) for a, b in itertools.product(down, across) if a.error_gain * b.error_gain <= _MOST_GAIN]
+        pairs = ((a, b) for a, b in itertools.product(down, across) if a == b or height != width)
+        return [(a, b) for a, b in pairs if a.error_gain * b.error_gain <= _MOST_GAIN]
 
     @property
     def size(self) -> int:
@@ -60,8 +61,16 @@ class Filtering(NamedTuple):
         return np.array([*rows, np.eye(self.taps)[-1]])
 
     def transform_filter(self, taps: Sequence[Vec]) -> list[Vec]:
-        """G taps."""
-        return [_combination(list(zip(row.tolist(), taps, strict=True))) for row in self.filter_matrix()]
+        """G taps. The rows of opposite points differ only in the signs of their odd terms."""
+        if self.size == 1:
+            return list(taps)
+        matrix = self.filter_matrix().tolist()
+        results = [taps[0] * matrix[0][0]]
+        for row in matrix[1:-1:2]:
+            terms = list(zip(row, taps, strict=True))
+            even, (lead, odd) = _combination(terms[::2]), _factored(terms[1::2])
+            results += [_combination([(1.0, even), (sign * lead, odd)]) for sign in (1, -1)]
+        return [*results, taps[-1]]
 
     def transform_sums(self, sums: Sequence[Vec]) -> list[Vec]:
         """Gt sums: from the gradient of a transformed filter to that of its taps."""

@@ -4,12 +4,15 @@ The output is cut into patches. A task takes a block of patches all the way, so 
 between: it transforms their inputs, and then for each panel of output channels does one matrix product for each point
 of the transform, transforms the products back and applies the epilogue. Outputs that the rounding of their patch would
 swamp (see `magnitudes.py`) are then computed again as direct sums.
+
+With few patches, fetching the transformed weights would take longer than multiplying by them. The task then transforms
+the plain ones as it goes. So one algorithm suits a layer at every size, and a pixel's bits do not depend on the batch.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from math import prod
+from dataclasses import dataclass, replace
+from math import gcd, prod
 from typing import NamedTuple
 
 from caffelite.jit import (
@@ -17,6 +20,7 @@ from caffelite.jit import (
     Index,
     Int,
     Launch,
+    Mask,
     Runtime,
     Target,
     Task,
@@ -35,6 +39,7 @@ from caffelite.jit import (
 )
 from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
+from caffelite.kernels.filters import transform_row
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.lookahead import CACHE_LINE, streaming
 from caffelite.kernels.magnitudes import PatchMagnitudes
@@ -53,12 +58,17 @@ from caffelite.kernels.tile import (
     accumulate,
     choose_tile,
     multiply,
+    row_stride,
     store_vectors,
     unrolling,
     vectors_of,
 )
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Image, Window
+
+_CHUNK_FLOATS = 512  # of one point's weights: so a row of points stays in the first cache, beside its taps
+_FILTER_CYCLES = 2.2  # to transform a vector of weights to one point
+_UNROLL = 4
 
 
 class Problem(NamedTuple):
@@ -72,6 +82,8 @@ class Problem(NamedTuple):
     channels: int
     columns: int
     """Input and output channels in a group."""
+    in_task: bool = False
+    """Whether each task transforms the weights that it needs."""
 
     @property
     def points(self) -> int:
@@ -87,16 +99,26 @@ class Problem(NamedTuple):
         return images, ceil_div(height, self.down.outputs), ceil_div(width, self.across.outputs)
 
     def tile(self, target: Target) -> Tile:
-        return choose_tile(prod(self.patches), self.channels, self.columns, target)
+        return choose_tile(prod(self.patches), self.channels, self.columns, target, 2 if self.in_task else None)
+
+    def chunk(self, target: Target) -> int:
+        """How many channels' weights a task would transform at once, or 0 if no number suits."""
+        chunk = gcd(self.channels, _CHUNK_FLOATS // (2 * target.lanes))
+        return chunk if chunk >= 2 * _UNROLL else 0
 
     def work(self, target: Target) -> Work:
         tile, points, channels = self.tile(target), self.points, self.channels
         width, transform = tile.width, transform_cycles((self.down, self.across)) * tile.rows
-        preparation = transform * ceil_div(channels, target.lanes)
-        product = tile.cycles(channels) + transform * tile.vectors
+        preparation = points * transform * ceil_div(channels, target.lanes)
+        product, weights, warming = tile.cycles(channels), points * channels * width, 0.0
+        if self.in_task:
+            chunk = self.chunk(target)
+            product, weights = channels // chunk * tile.cycles(chunk), self.taps * channels * width
+            warming = _FILTER_CYCLES * points * channels * tile.vectors
+        product = points * (product + transform * tile.vectors)
         tiles, panels = ceil_div(prod(self.patches), tile.rows), ceil_div(self.columns, width)
-        held, weights = tile.rows * (channels + width), channels * width
-        return Work(self.groups, tiles, panels, points * preparation, points * product, points * held, points * weights)
+        held = points * tile.rows * (channels + width)
+        return Work(self.groups, tiles, panels, preparation, product, held, weights, warming)
 
 
 @dataclass(frozen=True)
@@ -107,7 +129,10 @@ class _Schedule(Bundle):
     channels: int
     tile: Tile
     cut: Cut
+    chunk: int
+    """How many channels' weights are transformed at once, or 0 if they come transformed."""
     lines: int
+    """Prefetches of weights in each step."""
     ragged: bool
     large: bool
     """Whether the images are beyond the core's own caches, so that the coming patches' pixels are prefetched."""
@@ -118,40 +143,46 @@ def winograd(
     problem: Problem,
     x: Region,
     zeros: Region,
-    weights: Region,
-    plain: Region,
+    taps: Region,
+    transform: Region,
     pads: tuple[int, int],
     out: Fusion[Region],
     target: Target,
 ) -> Launch:
-    """x and `out` are (image, y, x, channel); `weights` are (group, panel, point, channel, width).
+    """x and `out` are (image, y, x, channel), and `taps` are (group, panel, channel, y, x, width).
 
-    `plain` are the weights before their transform, as (group, panel, tap and channel, width).
+    `transform` is theirs, as (group, panel, point, channel, width), or for a problem `in_task` the first filtering's G.
     """
     (_, cut), tile = best_cut(problem.work(target), team().size), problem.tile(target)
     lines, ragged = ceil_div(tile.width, CACHE_LINE * cut.height), problem.columns % tile.width != 0
     large, patches = x.size + out.results[0].size > 4 * L2_FLOATS, tuple(map(Runtime, problem.patches))
     if target.any_size:
         lines, large = ceil_div(tile.vectors, 2), False
+    chunk = problem.chunk(target) if problem.in_task else 0
+    if chunk:
+        lines = ceil_div(_UNROLL * problem.taps * tile.width, problem.points * CACHE_LINE)
     filterings = problem.down, problem.across
-    schedule = _Schedule(filterings, problem.windows, pads, problem.channels, tile, cut, lines, ragged, large, patches)
+    schedule = _Schedule(
+        filterings, problem.windows, pads, problem.channels, tile, cut, chunk, lines, ragged, large, patches
+    )
     grouped = out.each(lambda y: y.split(3, (problem.groups, problem.columns)).transposed((3, 0, 1, 2, 4)).view())
-    panels = weights.view().fixing(strides={axis: weights.strides[axis] for axis in (1, 2, 3)})
+    weights = (w.view().fixing({-1: w.shape[-1]}, dict(enumerate(w.strides[1:], 1))) for w in (taps, transform))
     per_patch = sum(patch_strides(problem.points, n)[0] for n in (problem.channels, tile.width))
     per_patch += 2 * problem.down.outputs * problem.across.outputs  # a word for each output that may be swamped
-    taps = plain.split(2, (problem.down.taps, problem.across.taps, problem.channels)).view()
-    arguments = schedule, Image(x.view(), zeros.view()), panels, taps, grouped
-    return Launch(_winograd, cut.tasks, arguments, scratch=cut.height * tile.rows * per_patch)
+    scratch = cut.height * tile.rows * per_patch + problem.across.size * row_stride(chunk * tile.width)
+    return Launch(_winograd, cut.tasks, (schedule, Image(x.view(), zeros.view()), *weights, grouped), scratch)
 
 
-def _winograd(task: Task, s: _Schedule, image: Image, weights: View, plain: View, out: Fusion[View]) -> None:
+def _winograd(task: Task, s: _Schedule, image: Image, taps: View, transform: View, out: Fusion[View]) -> None:
     (down, across), tile = s.filterings, s.tile
     group, panels, (first_tile, end_tile) = s.cut.share(task)
     points, tiles, last_patch = down.size * across.size, end_tile - first_tile, prod(s.patches) - 1
-    first, count = first_tile * tile.rows, tiles * tile.rows
+    first, count, out = first_tile * tile.rows, tiles * tile.rows, out[group]
     inputs = View(task.scratch, (count, points, s.channels), patch_strides(points, s.channels))
     products = View(inputs[count].pointer, (count, points, tile.width), patch_strides(points, tile.width))
-    swamped = _Outputs(Words(products[count].pointer), out.results[0].shape[1:4])
+    strides = row_stride(s.chunk * tile.width), tile.width, 1
+    filters = View(products[count].pointer, (across.size, s.chunk, tile.width), strides)
+    swamped = _Outputs(Words(filters[across.size].pointer), out.results[0].shape[:3])
 
     def corners(patch: Index, pads: tuple[int, int]) -> tuple[list[Index], list[Index] | None]:
         coming = corner_of(s.filterings, patch + LEAD, s.patches, pads) if s.large else None
@@ -168,24 +199,58 @@ def _winograd(task: Task, s: _Schedule, image: Image, weights: View, plain: View
             swamped.add(n, top + y, left + x)
 
     for panel in loop(*panels):
-        for point in loop(points):
-            ahead = [streaming(weights[group, panel, point + 1], tile.width // tiles, s.lines)]
-            for top in loop(0, count, tile.rows):
-                rows = [inputs.shifted(top, point)[r, 0] for r in range(tile.rows)]
-                sums = multiply(rows, weights[group, panel, point], tile.vectors, unrolling(s.channels), ahead)
-                for r, totals in enumerate(sums):
-                    store_vectors(products.shifted(top, point)[r, 0], totals)
+        column = panel * tile.width
+        if s.chunk:
+            _multiply_by_taps(s, inputs, taps[group, panel], transform, filters, products, tiles)
+        else:
+            _multiply_by_points(s, inputs, transform[group, panel], products, tiles)
         for patch in loop(least(count, last_patch + 1 - first)):
             corner, coming = corners(first + patch, (0, 0))
-            finish_patch(s.filterings, products[patch], corner, panel * tile.width, out[group], s.ragged, coming)
+            finish_patch(s.filterings, products[patch], corner, column, out, s.ragged, coming)
         for start in loop(0, swamped.count.value, tile.rows):
             places = [swamped[start + r] for r in range(tile.rows)]
-            for r, totals in enumerate(_direct_sums(s, image, group, places, plain[group, panel])):
+            for r, totals in enumerate(_direct_sums(s, image, group, places, taps[group, panel])):
                 store_vectors(products[r, 0], totals)
             for row in loop(tile.rows):
-                destination, column = out[group, *swamped[start + row]].shifted(panel * tile.width), panel * tile.width
-                for lanes in vectors(0, least(tile.width, destination.results[0].shape[0] - column)):
-                    destination.finish(lanes, products[row, 0].load(lanes))
+                for lanes in vectors(0, least(tile.width, out.results[0].shape[3] - column)):
+                    out[swamped[start + row]].shifted(column).finish(lanes, products[row, 0].load(lanes))
+
+
+def _multiply_by_points(s: _Schedule, inputs: View, weights: View, products: View, tiles: Index) -> None:
+    """For each point, the inputs (patch, point, channel) times the weights (point, channel, width)."""
+    for point in loop(inputs.shape[1]):
+        ahead = [streaming(weights[point + 1], s.tile.width // tiles, s.lines)]
+        for top in loop(0, inputs.shape[0], s.tile.rows):
+            rows, places = (_tile_rows(s, view, top, point) for view in (inputs, products))
+            sums = multiply(rows, weights[point], s.tile.vectors, unrolling(s.channels), ahead)
+            for place, totals in zip(places, sums, strict=True):
+                store_vectors(place, totals)
+
+
+def _multiply_by_taps(
+    s: _Schedule, inputs: View, taps: View, matrix: View, filters: View, products: View, tiles: Index
+) -> None:
+    """The same sums in the same order, from weights that pass through `filters` a chunk and a row at a time."""
+    (down, across), inputs = s.filterings, replace(inputs, shape=(*inputs.shape[:2], s.chunk))
+    pace = ceil_div(_UNROLL * down.taps * across.taps * s.tile.width, down.size * across.size)
+    for channel in loop(0, s.channels, s.chunk):
+        started = Mask.of(Int.of(channel) > 0)
+        ahead = [streaming(taps[channel + s.chunk], pace // tiles, s.lines, every=_UNROLL)]
+        for y in loop(down.size):
+            transform_row(s.filterings, taps.shifted(channel), matrix[y], filters, s.chunk)
+            for x, number in grid((across.size, tiles)):
+                top, point = number * s.tile.rows, y * across.size + x
+                rows, places = (_tile_rows(s, view, top, point) for view in (inputs.shifted(0, 0, channel), products))
+                for row in rows:
+                    row.shifted(2 * inputs.strides[1]).prefetch(nearest=True)
+                partial = [[started.select(total, 0.0) for total in vectors_of(p, s.tile.vectors)] for p in places]
+                sums = multiply(rows, filters[x], s.tile.vectors, _UNROLL, ahead, partial=partial)
+                for place, totals in zip(places, sums, strict=True):
+                    store_vectors(place, totals)
+
+
+def _tile_rows(s: _Schedule, patches: View, top: Index, point: Index) -> list[View]:
+    return [patches.shifted(top, point)[r, 0] for r in range(s.tile.rows)]
 
 
 class _Outputs:
@@ -219,6 +284,6 @@ def _direct_sums(
         first = (column % across.stride * down.stride + row % down.stride) * run
         pixels = [image.pixel(n, y + i - s.pads[0], x + j - s.pads[1]) for n, y, x in places]
         for channel in loop(first, first + run):
-            factors = vectors_of(weights[i, j, channel], s.tile.vectors)
+            factors = vectors_of(weights[channel, i, j], s.tile.vectors)
             accumulate(sums, [pixel[group * s.channels + channel] for pixel in pixels], factors)
     return [[total.value for total in totals] for totals in sums]

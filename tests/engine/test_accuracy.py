@@ -1,7 +1,5 @@
 """Every algorithm rounds in proportion to the values in each output's own window, on inputs that are far from even."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -65,7 +63,7 @@ EVERY_WINOGRAD = [pytest.param(k, p, id=f"{k}{p.down[:]}{p.across[:]}") for k in
 
 
 def force(monkeypatch, problem):
-    monkeypatch.setattr(convolution, "_winograd_ways", lambda *_: [(0, partial(convolution._winograd, problem))])
+    monkeypatch.setattr(convolution, "_winograd_problem", lambda *_: problem)
     monkeypatch.setattr(weight_gradient, "_winograd_problem", lambda *_: problem)
 
 

@@ -1,7 +1,6 @@
 """Convolution and pooling, forward and backward, against loops over the taps."""
 
 import itertools
-from functools import partial
 
 import numpy as np
 import pytest
@@ -102,7 +101,7 @@ def test_winograd_with_partial_patches_ragged_channels_groups_and_an_epilogue(do
     random = np.random.default_rng(0)
     op = Convolution((Window(down[1], pad=down[1] // 2), Window(across[1])), (13, 11), groups=2)
     problem = Problem(Filtering(*down), Filtering(*across), op.windows, (3, 13, 11), 2, 21, 70)
-    monkeypatch.setattr(convolution, "_winograd_ways", lambda *_: [(0, partial(convolution._winograd, problem))])
+    monkeypatch.setattr(convolution, "_winograd_problem", lambda *_: problem)
     x = random.standard_normal((3, 42, 13, 10 + across[1]))
     w, residual = random.standard_normal((140, 21, down[1], across[1])), random.standard_normal((3, 140, 13, 11))
     y = evaluate(lambda x, w, r: maximum(affine(op(x, w), 2, 1) + r, 0), x, w, residual, channels_last=True)

@@ -14,12 +14,12 @@ from caffelite.engine.cpu.packing import (
     contract,
     contract_groups,
     dense,
+    filter_matrix,
     outside,
     pixelwise,
-    transformed,
     windows_of,
 )
-from caffelite.engine.cpu.primitives import FewRowProduct, SkippingProduct, Stencil, Winograd
+from caffelite.engine.cpu.primitives import FewRowProduct, Filters, SkippingProduct, Stencil, Winograd
 from caffelite.engine.ops.convolution import Convolution
 from caffelite.engine.ops.leaves import full
 from caffelite.engine.ops.narrowing import in_type_of_input, widened
@@ -42,6 +42,8 @@ from caffelite.kernels.winograd import Problem
 _NOMINAL_THREADS = 2
 """Algorithms round differently, so their choice must not depend on the real number of threads."""
 _SHALLOW = 24  # channels, below which a product is too short for skipping or padding to pay
+_TYPICAL_SIDE = 20
+_DIRECT_PENALTY = 1.1
 _PACKING_CYCLES = 0.1  # for each float of the packed weights
 
 Way = tuple[float, Callable[[Convolution, Tensor, Tensor], Tensor]]
@@ -67,11 +69,10 @@ def _convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
         panels = as_panels(weights.transpose(1, 0), 0, width)
         return FewRowProduct(outputs)(x, panels.reshape(*panels.shape[1:]))
 
-    # Only with bf16 may another way of rounding stand in: the other types are there to show what a device would get.
-    free = x.element in (None, BF16) and not current_target().double and not op.direct
+    if problem := _winograd_problem(op, x, weights):
+        return _winograd(problem, op, x, weights)
+    # These all add the same terms in the same order, so the choice among them may go by the size at hand.
     ways = [*_direct_ways(op, x, weights), *_skipping_ways(op, x, weights), *_exchanged_ways(op, x, weights)]
-    if free:
-        ways += _winograd_ways(op, x, weights)
     return min(ways, key=itemgetter(0))[1](op, x, weights)
 
 
@@ -102,11 +103,31 @@ def _exchanged_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way
         yield _cycles(product_work(1, outputs, depth, depth, batch, tile)), _exchanged
 
 
-def _winograd_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
-    outputs, channels, *_ = weights.shape
-    for problem in winograd_problems(op.windows, _assumed_shape(op, x), op.groups, channels, outputs // op.groups):
-        cycles = _cycles(problem.work(current_target())) + folding_cycles(op.windows, problem)
-        yield cycles, partial(_winograd, problem._replace(shape=(x.shape[0], *op.space)))
+def _winograd_problem(op: Convolution, x: Tensor, weights: Tensor) -> Problem | None:
+    """Winograd's algorithm rounds in a way of its own, so it is chosen for the layer, whatever the input's size."""
+    (outputs, channels, *taps), target = weights.shape, current_target()
+    # Only with bf16 may another way of rounding stand in: the other types are there to show what a device would get.
+    if op.direct or x.element not in (None, BF16) or target.double or prod(op.space) == 1:
+        return None
+    depth, columns, group = channels * prod(taps), outputs // op.groups, _dot_group(op, x, weights)
+    tile = choose_tile(_TYPICAL_SIDE**2, depth // group, columns, target)
+    direct = op.groups * ceil_div(columns, tile.width) * tile.cycles(depth // group) / tile.rows * _DIRECT_PENALTY
+    problems = winograd_problems(op.windows, (x.shape[0], *op.space), op.groups, channels, columns)
+    costs = {problem: _cycles_per_pixel(problem) for problem in problems}
+    best = min((problem for problem in costs if costs[problem] < direct), key=costs.__getitem__, default=None)
+    if best is None:
+        return None
+    schedules = [best, best._replace(in_task=True)] if best.chunk(target) and not target.any_size else [best]
+    return min(schedules, key=lambda problem: _cycles(problem.work(target)))
+
+
+def _cycles_per_pixel(problem: Problem) -> float:
+    """In a large batch of maps of a typical size. On average, half of a map's last patch hangs over its edge."""
+    typical = problem._replace(shape=(1024, 1, 1))
+    work = typical.work(current_target())
+    per_patch = problem.groups * (work.preparation + work.panels * work.product) * work.tiles / 1024
+    patches = prod((_TYPICAL_SIDE + (f.outputs - 1) / 2) / f.outputs for f in (problem.down, problem.across))
+    return per_patch * patches / _TYPICAL_SIDE**2 + folding_cycles(problem.windows, typical) / 1024
 
 
 def _direct(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
@@ -181,6 +202,10 @@ def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> 
     filterings = down, across = problem.down, problem.across
     x, pads = unstrided(x, op.windows, problem)
     weights = folded(weights, op.windows, (0, 0), (down.taps, across.taps))
-    taps = weights.reshape(problem.groups, problem.columns, problem.channels, down.taps * across.taps)
-    panels = as_panels(taps.transpose(0, 3, 2, 1), 1, problem.tile(current_target()).width)
-    return Winograd(problem, pads)(x, outside(x, 0), transformed(panels, filterings), panels)
+    taps = weights.reshape(problem.groups, problem.columns, problem.channels, down.taps, across.taps)
+    panels = as_panels(taps.transpose(0, 2, 3, 4, 1), 1, problem.tile(current_target()).width)
+    panels = panels.reshape(*panels.shape[:2], *taps.shape[2:], panels.shape[-1])
+    transform = filter_matrix(down)
+    if not problem.in_task:
+        transform = Filters(filterings)(panels, transform)
+    return Winograd(problem, pads)(x, outside(x, 0), panels, transform)

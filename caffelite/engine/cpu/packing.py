@@ -9,14 +9,13 @@ from math import prod
 
 import numpy as np
 
-from caffelite.engine.cpu.primitives import Copy, Filters, Product
+from caffelite.engine.cpu.primitives import Copy, Product
 from caffelite.engine.ops.leaves import constant
 from caffelite.engine.ops.narrowing import narrowed
 from caffelite.engine.ops.views import Slice, ViewOp, pad, slide
 from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
 from caffelite.jit import current_target
 from caffelite.kernels.blocks import ceil_div
-from caffelite.kernels.patches import Filterings
 from caffelite.kernels.tile import choose_tile
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.window import Window
@@ -53,15 +52,8 @@ def as_panels(b: Tensor, batch_rank: int, width: int) -> Tensor:
     return packed.reshape(prod(outer[:batch_rank]), count, prod(outer[batch_rank:]), width)
 
 
-def transformed(panels: Tensor, filterings: Filterings) -> Tensor:
-    """Panels whose depth is (y, x, channel), as (batch, panel, point, channel, width)."""
-    (down, across), (batches, count, depth, width) = filterings, panels.shape
-    taps = panels.reshape(batches, count, down.taps * across.taps, depth // (down.taps * across.taps), width)
-    return Filters(filterings)(taps, _filter_matrix(down))
-
-
 @cache
-def _filter_matrix(filtering: Filtering) -> Tensor:
+def filter_matrix(filtering: Filtering) -> Tensor:
     return constant(filtering.filter_matrix())
 
 

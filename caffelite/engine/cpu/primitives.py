@@ -97,7 +97,7 @@ class SkippingProduct(Product):
 
 @dataclass(frozen=True)
 class Winograd(Kernel):
-    """Inputs: x, a pixel of zeros, the transformed weights, and the plain panels that they were made from."""
+    """Inputs: x, a pixel of zeros, the packed weights, and either their transform or the G to make it with."""
 
     problem: Problem
     pads: tuple[int, int]
@@ -107,8 +107,8 @@ class Winograd(Kernel):
         return images, self.problem.groups * self.problem.columns, *space
 
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
-        x, zeros, weights, plain = inputs
-        return winograd(self.problem, _by_pixel(x), zeros, weights, plain, self.pads, out, target)
+        x, zeros, taps, transform = inputs
+        return winograd(self.problem, _by_pixel(x), zeros, taps, transform, self.pads, out, target)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return _described(self.problem, "winograd", y)
@@ -190,12 +190,15 @@ class MaxUnpool(WholeKernel):
 
 @dataclass(frozen=True)
 class Filters(WholeKernel):
-    """Panels (batch, panel, tap, depth, width) with points for their taps. The second input is the first G."""
+    """From taps (batch, panel, channel, y, x, width) to points (batch, panel, point, channel, width).
+
+    The second input is the first filtering's G.
+    """
 
     filterings: Filterings
 
     def result_shape(self, *inputs: Tensor) -> Shape:
-        (down, across), (batches, panels, _, depth, width) = self.filterings, inputs[0].shape
+        (down, across), (batches, panels, depth, *_, width) = self.filterings, inputs[0].shape
         return batches, panels, down.size * across.size, depth, width
 
     def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
@@ -203,8 +206,7 @@ class Filters(WholeKernel):
 
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
         (down, across), (taps, matrix) = self.filterings, inputs
-        taps, points = taps.split(2, (down.taps, across.taps)), out.results[0].split(2, (down.size, across.size))
-        return transform_filters(self.filterings, taps, matrix, points)
+        return transform_filters(self.filterings, taps, matrix, out.results[0].split(2, (down.size, across.size)))
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return "packing", 0
