@@ -9,23 +9,21 @@ B-trees: one of the records, and one of the pages that are free.
 
 import os
 import struct
-from bisect import bisect_right
-from collections.abc import Sequence
 from functools import partial
 from io import FileIO
-from itertools import starmap
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
 
 _MAGIC = struct.pack("=I", 0xBEEFC0DE)
 BRANCH, LEAF, _OVERFLOW, _META = 1, 2, 4, 8  # the kinds of page
-_BIG_DATA = 1  # the flag of a node whose value has overflow pages
 _PAGE_SIZES = [2**bits for bits in range(8, 17)]
-
-_META_FIELDS = struct.Struct("=4s20x I36xQ 4xH26xQQ QQ")  # the magic number, and `Meta`
-# A node starts with its value's size, its flags and its key's size. In a branch, the first two hold a page number.
-_NODE = struct.Struct("=IHH")
-PAGE_NUMBER = struct.Struct("=Q")
+_MOST_PAGES = 2**46  # so that no place in the file is too large for an int64
+_META_FIELDS = struct.Struct("=4s20x I2xH32xQ 4xHH8xQ8xQQ QQ")  # the magic number, and `Meta`
 
 
 class DamageError(Exception):
@@ -35,37 +33,31 @@ class DamageError(Exception):
 class Format(NamedTuple):
     """What differs between the files of LMDB 0.9 and 1.0."""
 
-    header: struct.Struct  # of a page: its number, its kind, and where its offsets of nodes end
+    header: np.dtype[np.void]  # of a page: its number, its kind, and where its offsets of nodes end
     origin: int  # where in a page those offsets count from
     odd_key_padding: int
 
 
-_FORMATS = {1: Format(struct.Struct("=Q2xHH2x"), 0, 0), 3: Format(struct.Struct("=Q10xHH2x"), 24, 1)}  # by version
+def _header(size: int) -> np.dtype[np.void]:
+    return np.dtype([("number", "i8"), ("", f"V{size - 14}"), ("kind", "u2"), ("end", "u2"), ("", "V2")])
+
+
+_FORMATS = {1: Format(_header(16), 0, 0), 3: Format(_header(24), 24, 1)}  # by version
 
 
 class Meta(NamedTuple):
     """The state of the database after a commit."""
 
     page_size: int
+    free_depth: int
     free_root: int
     flags: int
+    depth: int  # the levels of the tree, its leaves included
+    leaves: int
     records: int
     root: int
     last_page: int
     commit: int  # its number
-
-
-Extent = tuple[int, int]  # of a value in the file: its size and its start, as `os.pread` takes them
-
-
-class Leaf(NamedTuple):
-    keys: list[bytes]
-    extents: list[Extent]
-
-
-class Branch(NamedTuple):
-    separators: list[bytes]  # the least key of each child but the first
-    children: list[int]
 
 
 class DataFile:
@@ -77,7 +69,7 @@ class DataFile:
         if not self.size():
             raise DamageError("data.mdb is empty")
         for version, known in _FORMATS.items():
-            if self.read(known.header.size, 8) == _MAGIC + struct.pack("=I", version):
+            if self.read(known.header.itemsize, 8) == _MAGIC + struct.pack("=I", version):
                 self.format = known
                 break
         else:
@@ -94,17 +86,29 @@ class DataFile:
             raise self._too_short(start + size)
         return content
 
-    def values(self, extents: Sequence[Extent]) -> list[bytes]:
-        header, page_size = self.format.header, self.page_size
-        for _, start in extents:
-            if start % page_size == header.size:  # a value with overflow pages follows the header of the first
-                page = start // page_size
-                if header.unpack(self.read(start - header.size, header.size))[:2] != (page, _OVERFLOW):
-                    raise DamageError(f"page {page} does not hold the value that belongs there")
-        values = list(starmap(self._pread, extents))
-        if sum(map(len, values)) < sum(map(itemgetter(0), extents)):
-            raise self._too_short(max(map(sum, extents)))
-        return values
+    def pages(self, numbers: Integers) -> bytes:
+        """These pages, end to end. Neighbours are read in one call."""
+        is_edge = np.ones(len(numbers) + 1, bool)
+        is_edge[1:-1] = numbers[1:] != numbers[:-1] + 1
+        (edges,) = is_edge.nonzero()
+        firsts, counts = numbers[edges[:-1]], edges[1:] - edges[:-1]
+        return b"".join(self._read_each(firsts * self.page_size, counts * self.page_size))
+
+    def values(self, starts: Integers, sizes: Integers) -> list[bytes]:
+        """The values at these places. One that has overflow pages follows the header of the first, which is checked."""
+        header = self.format.header.itemsize
+        pages, offsets = np.divmod(starts, self.page_size)
+        overflows = offsets == header
+        if not overflows.any():
+            return self._read_each(starts, sizes)
+        if overflows.all() and header + sizes.max() <= self.page_size:  # a copy costs less than a second read
+            content = self.pages(pages)
+            self._check_overflow(pages, content, self.page_size)
+            starts = np.arange(header, len(content), self.page_size)
+            return cut(content, starts, starts + sizes)
+        headers = self._read_each(starts[overflows] - header, offsets[overflows])
+        self._check_overflow(pages[overflows], b"".join(headers), header)
+        return self._read_each(starts, sizes)
 
     def latest(self) -> Meta:
         """The state after the last commit."""
@@ -118,76 +122,44 @@ class DataFile:
             self._latest = newer
         return self._latest
 
+    def _read_each(self, starts: Integers, sizes: Integers) -> list[bytes]:
+        pieces = list(map(self._pread, sizes.tolist(), starts.tolist()))
+        if sum(map(len, pieces)) < sizes.sum():
+            raise self._too_short((starts + sizes).max())
+        return pieces
+
+    def _check_overflow(self, pages: Integers, headers: bytes, stride: int) -> None:
+        found = np.ndarray(len(pages), self.format.header, headers, strides=stride)
+        sound = (found["number"] == pages) & (found["kind"] == _OVERFLOW)
+        require(sound, pages, "does not hold the value that belongs there")
+
     def _too_short(self, needed: int) -> DamageError:
         return DamageError(f"data.mdb has {self.size()} bytes, but needs {needed} or more")
 
     def _meta(self, head: bytes, start: int) -> Meta:
-        _, kind, _ = self.format.header.unpack_from(head, start)
-        magic, *fields = _META_FIELDS.unpack_from(head, start + self.format.header.size)
+        kind = np.frombuffer(head, self.format.header, 1, start)["kind"].item()
+        magic, *fields = _META_FIELDS.unpack_from(head, start + self.format.header.itemsize)
         meta = Meta(*fields)
         if not kind & _META or magic != _MAGIC or meta.page_size not in _PAGE_SIZES:
             raise DamageError(f"there is no meta page at byte {start}")
+        if meta.last_page >= _MOST_PAGES:
+            raise DamageError(f"its last page is said to be number {meta.last_page}")
         if meta.records > (self.size() if meta.commit else 0):
             raise DamageError(f"{self.size()} bytes and {meta.commit:,} commits cannot hold {meta.records:,} records")
         return meta
+
+
+def cut(content: bytes, starts: Integers, ends: Integers) -> list[bytes]:
+    return [content[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+
+
+def require(sound: NDArray[np.bool_], pages: Integers, complaint: str) -> None:
+    """Complain of the first page that is not sound."""
+    if not sound.all():
+        raise DamageError(f"page {pages[sound.argmin()]} {complaint}")
 
 
 def _seek_and_read(file: FileIO, size: int, start: int) -> bytes:
     """For Windows, which has no `os.pread`."""
     file.seek(start)
     return file.read(size)
-
-
-class Page:
-    """A branch or a leaf: a header, the offsets of its nodes in the order of their keys, a gap, and the nodes."""
-
-    def __init__(self, file: DataFile, meta: Meta, number: int) -> None:
-        if number > meta.last_page:
-            raise DamageError(f"it refers to page {number}, but the last is {meta.last_page}")
-        header, origin, _ = file.format
-        content = file.read(number * file.page_size, file.page_size)
-        stated, self.kind, end = header.unpack_from(content)
-        self.number, self._file = number, file
-        self._file_end = (meta.last_page + 1) * file.page_size
-        end += origin
-        if stated != number or self.kind not in (BRANCH, LEAF) or not header.size < end < len(content) or end % 2:
-            raise DamageError(f"page {number} is not the part of the tree that belongs there")
-        self._offsets = memoryview(content)[header.size : end].cast("H")
-        self._content = content[origin:]
-        if max(self._offsets) + _NODE.size > len(self._content):
-            raise DamageError(f"page {number} has a node beyond its end")
-
-    def search(self, key: bytes) -> slice:
-        """The last node whose key is not above this one, or else the first node."""
-        after = bisect_right(self._offsets, key, 1, key=self._key)
-        return slice(after - 1, after)
-
-    def children(self, nodes: slice = slice(None)) -> Branch:
-        offsets = self._offsets[nodes]
-        headers = [_NODE.unpack_from(self._content, offset) for offset in offsets]
-        return Branch(list(map(self._key, offsets[1:])), [low | high << 32 for low, high, _ in headers])
-
-    def records(self, nodes: slice = slice(None)) -> Leaf:
-        content, page_size = self._content, self._file.page_size
-        header, origin, padding = self._file.format
-        base = self.number * page_size + origin
-        keys, extents = leaf = Leaf([], [])
-        for offset in self._offsets[nodes]:
-            size, flags, key_size = _NODE.unpack_from(content, offset)
-            key_start = offset + _NODE.size
-            keys.append(content[key_start : key_start + key_size])
-            start = key_start + key_size + (key_size & padding)
-            if flags & _BIG_DATA and start + PAGE_NUMBER.size <= len(content):
-                start = PAGE_NUMBER.unpack_from(content, start)[0] * page_size + header.size
-                end = self._file_end
-            else:
-                start += base
-                end = base + len(content)
-            if start + size > end:
-                raise DamageError(f"page {self.number} has a value that lies out of bounds")
-            extents.append((size, start))
-        return leaf
-
-    def _key(self, offset: int) -> bytes:
-        start = offset + _NODE.size
-        return self._content[start : start + _NODE.unpack_from(self._content, offset)[2]]

@@ -1,4 +1,4 @@
-"""LMDB. py-lmdb writes it and keeps its lock, and `lmdb_file` and `lmdb_tree` read it."""
+"""LMDB. py-lmdb writes it and keeps its lock, and `lmdb_tree` reads it."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -64,12 +64,20 @@ class LMDBStore(Store):
         return Tally(meta.records, meta.commit)
 
     def keys(self, start: bytes, limit: int) -> list[bytes]:
-        return self._read(lambda snapshot, count: snapshot.scan(start, count).keys, limit)
+        def read(snapshot: Snapshot, count: int) -> list[bytes]:
+            if (found := snapshot.scan(start, count)) is None:
+                return []
+            leaves, nodes = found
+            return leaves.keys[nodes]
+
+        return self._read(read, limit)
 
     def records(self, start: bytes, limit: int) -> list[Record]:
         def read(snapshot: Snapshot, count: int) -> list[Record]:
-            keys, extents = snapshot.scan(start, count)
-            return list(zip(keys, self._file.values(extents), strict=True))
+            if (found := snapshot.scan(start, count)) is None:
+                return []
+            leaves, nodes = found
+            return list(zip(leaves.keys[nodes], leaves.values(nodes), strict=True))
 
         return self._read(read, limit)
 
@@ -85,7 +93,8 @@ class LMDBStore(Store):
             if not 0 < len(key) <= longest:
                 raise DataError(f"LMDB keys have 1 to {longest} bytes, but {show_key(key)} has {len(key)}")
         if not self._is_new:  # check the pages that py-lmdb is about to trust
-            self._read(lambda snapshot, count: [snapshot.scan(key, 1) for key, _ in records[:count]], len(records))
+            keys = sorted(key for key, _ in records)
+            self._read(lambda snapshot, count: [bool(snapshot.scan(key, 1)) for key in keys[:count]], len(keys))
         self._writer.reader_check()  # a reader that was killed would keep old pages from being reused
         while True:
             try:

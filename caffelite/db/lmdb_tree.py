@@ -1,16 +1,59 @@
 """Walking the B-trees of data.mdb, with a check that each page fits the place where it is found."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from operator import lt
+from typing import NamedTuple
 
-from caffelite.db.lmdb_file import BRANCH, LEAF, PAGE_NUMBER, Branch, DamageError, DataFile, Extent, Leaf, Meta, Page
+import numpy as np
+
+from caffelite.db.lmdb_file import DamageError, DataFile, Integers, Meta
+from caffelite.db.lmdb_nodes import Branch, Leaves
 
 _NO_PAGE = 2**64 - 1
 _MOST_LEVELS = 32
 _CACHED_BRANCHES = 2048  # about 30 MB, which lead to 300,000 leaves
-_MOST_INDEXED = 1 << 18  # records, at about 250 bytes each
+_MOST_AHEAD = 4096  # records that a cursor decodes at once
+_MOST_LEAVES = 128  # that hold those, so that they stay in the CPU's cache
+_INDEX_AFTER = 1 / 64  # of the records. To look so many up in the tree takes about as long as to index all
+_ABOVE_ALL = b"\xff" * (1 << 16)  # longer than any key
+
+
+class _Siblings(NamedTuple):
+    """Neighbours in the tree. The keys below `pages[n]` are from `bounds[n]` up to below `bounds[n + 1]`."""
+
+    pages: list[int]
+    bounds: list[bytes]
+
+    def starting_at(self, key: bytes, count: int) -> "_Siblings":
+        """So many of them, from the one that covers the key."""
+        first = bisect_right(self.bounds, key, hi=len(self.pages)) - 1
+        return _Siblings(self.pages[first : first + count], self.bounds[first : first + count + 1])
+
+
+class _Run(NamedTuple):
+    """All records whose keys are from `low` up to below `high`."""
+
+    low: bytes
+    high: bytes
+    leaves: Leaves
+
+
+class _Index(NamedTuple):
+    """Where each value is, by the hash of its key."""
+
+    hashes: Integers  # ascending
+    starts: Integers
+    sizes: Integers
+
+    def find(self, keys: Sequence[bytes]) -> tuple[Integers, Integers] | None:
+        """The starts and sizes of these keys' values, if it has them all."""
+        if not self.hashes.size:
+            return None
+        hashes = _hashes(keys)
+        places = self.hashes[:-1].searchsorted(hashes)
+        return (self.starts[places], self.sizes[places]) if (self.hashes[places] == hashes).all() else None
 
 
 class Snapshot:
@@ -19,27 +62,39 @@ class Snapshot:
     def __init__(self, file: DataFile, meta: Meta) -> None:
         if meta.flags:
             raise DamageError(f"it has flags {meta.flags:#x}, for duplicate keys or another order of keys than Caffe's")
+        if (levels := max(meta.depth, meta.free_depth)) > _MOST_LEVELS:
+            raise DamageError(f"a tree is said to have {levels} levels")
         self.meta = meta
         self._file = file
-        self._branches: dict[int, Branch] = {}
-        self._last_leaf = _NO_PAGE, Leaf([], [])  # a cursor comes back to it
-        self._served = 0  # records
-        self._all = Leaf([], [])  # with `_index`, all records of a small database
-        self._index: dict[bytes, Extent] = {}
+        self._branches: dict[int, _Siblings] = {}
+        self._run: _Run | None = None  # a cursor comes back to it
+        self._lookups = 0
+        self._index: _Index | None = None
 
-    def scan(self, start: bytes, limit: int) -> Leaf:
-        """The first `limit` records whose keys are not below `start`."""
-        leaves = [self._all] if self._is_indexed() else self._leaves(self.meta.root, start)
-        found = _join(leaves, start, limit)
-        self._served += len(found.keys)
-        return found
+    def scan(self, start: bytes, limit: int) -> tuple[Leaves, slice] | None:
+        """The first records whose keys are not below `start`: at most `limit`, and None only if there is none."""
+        if self.meta.root == _NO_PAGE or start >= _ABOVE_ALL:
+            return None
+        run = self._run
+        if run is None or not run.low <= start < run.high:
+            run = self._read_run(start, limit)
+        first = bisect_left(run.leaves.keys, start)
+        if first == len(run.leaves.keys):
+            if run.high == _ABOVE_ALL:
+                return None
+            run = self._read_run(run.high, limit + 2 * first)  # the longer a cursor goes on, the more is read ahead
+            first = 0
+        return run.leaves, slice(first, first + limit)
 
     def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        """The values of these keys."""
-        extents = list(map(self._index.get if self._is_indexed() else self._find, keys))
-        self._served += len(keys)
-        values = iter(self._file.values(list(filter(None, extents))))
-        return [extent and next(values) for extent in extents]
+        """The values of these keys, or of the first few of them."""
+        if self.meta.root == _NO_PAGE:
+            return [None] * len(keys)
+        if self._index is None and self._lookups > _INDEX_AFTER * self.meta.records:
+            self._index = self._index_all()
+        self._lookups += len(keys)
+        extents = None if self._index is None else self._index.find(keys)
+        return self._get_from_tree(keys[:_MOST_LEAVES]) if extents is None else [*self._file.values(*extents)]
 
     def check_length(self) -> None:
         """A sound file may end before its last page, since LMDB does not write a page that is free again at once."""
@@ -54,104 +109,86 @@ class Snapshot:
 
     def free_pages(self) -> list[int]:
         """The pages that hold nothing. Each record of their tree has a count, and so many page numbers."""
+        if self.meta.free_root == _NO_PAGE:
+            return []
+        pages = [self.meta.free_root]
+        for _ in range(self.meta.free_depth - 1):
+            pages = Branch(self._file, self.meta, pages).children()
+            if len(set(pages)) < len(pages):
+                raise DamageError("a page is in the tree of free pages twice")
+        leaves = Leaves(self._file, self.meta, pages)
         free: list[int] = []
-        pending, seen = [self.meta.free_root] * (self.meta.free_root != _NO_PAGE), set()
-        while pending:
-            page = Page(self._file, self.meta, pending.pop())
-            if page.number in seen:
-                raise DamageError(f"page {page.number} is in the tree of free pages twice")
-            seen.add(page.number)
-            if page.kind == BRANCH:
-                pending += page.children().children
-                continue
-            for value in self._file.values(page.records().extents):
-                if not value or len(value) % PAGE_NUMBER.size:
-                    raise DamageError(f"page {page.number} does not list free pages")
-                count, *numbers = memoryview(value).cast("Q")
-                free += numbers[:count]
+        for page, value in zip(leaves.pages, leaves.values(slice(None)), strict=True):
+            if not value or len(value) % 8:
+                raise DamageError(f"page {page} does not list free pages")
+            count, *numbers = memoryview(value).cast("Q")
+            free += numbers[:count]
         return free
 
-    def _is_indexed(self) -> bool:
-        """From its second epoch on, a small database is served from memory's copy of its keys, not from its tree."""
-        if not self._index and self.meta.records < min(self._served, _MOST_INDEXED):
-            self._all = _join(self._leaves(self.meta.root, b""), b"", _MOST_INDEXED)
-            if len(self._all.keys) != self.meta.records:
-                raise DamageError(f"it counts {self.meta.records:,} records, but holds {len(self._all.keys):,}")
-            self._index = dict(zip(*self._all, strict=True))
-        return bool(self._index)
+    def _get_from_tree(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        pages = {self._leaves_from(key, 1).pages[0] for key in keys}
+        leaves = Leaves(self._file, self.meta, list(pages))
+        nodes = dict(zip(leaves.keys, range(len(leaves.keys)), strict=True))
+        values = iter(leaves.values(np.array([nodes[key] for key in keys if key in nodes], np.int64)))
+        return [next(values) if key in nodes else None for key in keys]
 
-    def _find(self, key: bytes) -> Extent | None:
-        """Where a key's value is. Of a page that is not cached, only the nodes that the search meets are parsed."""
-        number = self.meta.root
-        if number == _NO_PAGE:
-            return None
-        for _ in range(_MOST_LEVELS):
-            if branch := self._branches.get(number):
-                number = branch.children[bisect_right(branch.separators, key)]
-                continue
-            page = Page(self._file, self.meta, number)
-            if page.kind == LEAF:
-                (nearest,), (extent,) = page.records(page.search(key))
-                return extent if nearest == key else None
-            self._remember(page)
-            (number,) = page.children(page.search(key)).children
-        raise DamageError(f"page {number} is among its own descendants")
+    def _index_all(self) -> _Index:
+        """It is empty if two keys have the same hash."""
+        parts = [np.stack([_hashes(leaves.keys), leaves.starts, leaves.sizes]) for leaves in self._all_leaves()]
+        columns = np.concatenate(parts, axis=1)
+        if columns.shape[1] != self.meta.records:
+            raise DamageError(f"it counts {self.meta.records:,} records, but holds {columns.shape[1]:,}")
+        order = columns[0].argsort()
+        is_distinct = np.diff(columns[0, order]).all()
+        return _Index(*columns.take(order if is_distinct else order[:0], axis=1))
 
-    def _leaves(
-        self, number: int, start: bytes, low: bytes = b"", high: bytes | None = None, levels: int = _MOST_LEVELS
-    ) -> Iterator[Leaf]:
-        """The leaves below a page, from that of `start` on. Their keys must be from `low` up to below `high`."""
-        if number == _NO_PAGE:  # the root of an empty tree
-            return
-        if not levels:
-            raise DamageError(f"page {number} is among its own descendants")
-        node = self._parsed(number)
-        if isinstance(node, Leaf):
-            if node.keys[0] < low or (high is not None and node.keys[-1] >= high):
-                raise DamageError(f"the keys of page {number} are out of order")
-            yield node
-            return
-        separators, children = node
-        for at in range(bisect_right(separators, start), len(children)):
-            least = separators[at - 1] if at else low
-            beyond = separators[at] if at < len(separators) else high
-            yield from self._leaves(children[at], start, least, beyond, levels - 1)
+    def _all_leaves(self) -> Iterator[Leaves]:
+        start = b""
+        while start != _ABOVE_ALL:
+            _, start, leaves = self._read_run(start, _MOST_AHEAD)
+            yield leaves
 
-    def _parsed(self, number: int) -> Branch | Leaf:
-        if number == self._last_leaf[0]:
-            return self._last_leaf[1]
-        if number not in self._branches:
-            page = Page(self._file, self.meta, number)
-            if page.kind == LEAF:
-                leaf = page.records()
-                _check_order(leaf.keys, number)
-                self._last_leaf = number, leaf
-                return leaf
-            if len(self._branches) == _CACHED_BRANCHES:
-                self._branches.popitem()
-            self._remember(page)
-        return self._branches[number]
+    def _read_run(self, start: bytes, records: int) -> _Run:
+        """The leaf that covers `start`, and enough of the next to hold about so many records."""
+        count = min(records, _MOST_AHEAD) * self.meta.leaves // max(self.meta.records, 1) + 1
+        pages, bounds = self._leaves_from(start, min(count, _MOST_LEAVES))
+        leaves = Leaves(self._file, self.meta, pages)
+        _check_order([*leaves.keys, bounds[-1]], leaves.pages)
+        for page, low, first in zip(pages, bounds, leaves.firsts, strict=False):
+            if leaves.keys[first] < low or (first and leaves.keys[first - 1] >= low):
+                raise _disorder(page)
+        self._run = _Run(bounds[0], bounds[-1], leaves)
+        return self._run
 
-    def _remember(self, page: Page) -> None:
-        if len(self._branches) < _CACHED_BRANCHES:
-            branch = page.children()
-            _check_order(branch.separators, page.number)
-            self._branches[page.number] = branch
+    def _leaves_from(self, key: bytes, count: int) -> _Siblings:
+        """The leaf that covers a key, and the next ones below the same branch, up to `count` in all."""
+        level = _Siblings([self.meta.root], [b"", _ABOVE_ALL])
+        for _ in range(self.meta.depth - 1):
+            (page,), (low, high) = level.starting_at(key, 1)
+            level = self._branches.get(page) or self._read_branch(page, low, high)
+            if level.bounds[0] != low or level.bounds[-1] != high:
+                raise DamageError(f"page {page} is in the tree twice")
+        return level.starting_at(key, count)
+
+    def _read_branch(self, page: int, low: bytes, high: bytes) -> _Siblings:
+        branch = Branch(self._file, self.meta, [page])
+        children = _Siblings(branch.children(), [low, *branch.keys[1:], high])  # the first node has no key
+        _check_order(children.bounds, branch.pages)
+        if len(self._branches) == _CACHED_BRANCHES:
+            self._branches.popitem()
+        self._branches[page] = children
+        return children
 
 
-def _join(leaves: Iterable[Leaf], start: bytes, limit: int) -> Leaf:
-    """The first `limit` records of these leaves whose keys are not below `start`."""
-    keys, extents = found = Leaf([], [])
-    for leaf in leaves:
-        first = 0 if keys else bisect_left(leaf.keys, start)
-        end = first + limit - len(keys)
-        keys += leaf.keys[first:end]
-        extents += leaf.extents[first:end]
-        if len(keys) == limit:
-            break
-    return found
+def _hashes(keys: Sequence[bytes]) -> Integers:
+    return np.fromiter(map(hash, keys), np.int64, len(keys))
 
 
-def _check_order(keys: list[bytes], page: int) -> None:
+def _check_order(keys: list[bytes], pages: Integers) -> None:
+    """Each key but the last, which is a bound, has its page's number in `pages`."""
     if not all(map(lt, keys, keys[1:])):
-        raise DamageError(f"the keys of page {page} are out of order")
+        raise _disorder(pages[list(map(lt, keys, keys[1:])).index(False)])
+
+
+def _disorder(page: int) -> DamageError:
+    return DamageError(f"the keys of page {page} are out of order")

@@ -7,9 +7,10 @@ import sys
 from contextlib import suppress
 
 import lmdb
+import numpy as np
 import pytest
 
-from caffelite.db import lmdb_file, lmdb_tree, open_db
+from caffelite.db import lmdb_nodes, lmdb_tree, open_db
 from caffelite.errors import DataError, FormatError
 from tests.db.test_database import noise, read, write
 from tests.hostile.guards import ROUNDS
@@ -24,6 +25,12 @@ with lmdb.open(sys.argv[1], 2**20, sync=False, lock=sys.argv[2] == "True") as en
                 transaction.put(b"%08d" % number, b"%08d" % number * 50 + bytes([generation]))
         print(len(env.readers().splitlines()) - 1, flush=True)
 """
+LIMITS = {
+    "usual": {},
+    "no index": {"_INDEX_AFTER": 99},
+    "no cache": {"_INDEX_AFTER": 99, "_CACHED_BRANCHES": 1, "_MOST_LEAVES": 2},
+    "equal hashes": {"_hashes": lambda keys: np.array([len(key) for key in keys])},
+}
 
 
 def page_size(folder):
@@ -32,7 +39,7 @@ def page_size(folder):
 
 
 @pytest.mark.parametrize("version", [0, 1])
-@pytest.mark.parametrize("limits", [{}, {"_MOST_INDEXED": 0}, {"_MOST_INDEXED": 0, "_CACHED_BRANCHES": 1}], ids=str)
+@pytest.mark.parametrize("limits", LIMITS.values(), ids=LIMITS)
 def test_a_tree_of_any_history_is_read_as_lmdb_reads_it(tmp_path, monkeypatch, version, limits):
     for name, limit in limits.items():
         monkeypatch.setattr(lmdb_tree, name, limit)
@@ -93,15 +100,15 @@ class TestBesideAWriter:
             yield commit
 
     def test_a_read_that_is_overtaken_gives_no_reused_page(self, tmp_path, monkeypatch, commit):
-        values, readers = lmdb_file.DataFile.values, []
+        decode, readers = lmdb_nodes.Leaves.__init__, []
 
-        def slowly(file, extents):
-            """Long reads are always overtaken between finding the values and fetching them."""
-            if len(extents) > 20:
+        def slowly(leaves, file, meta, pages):
+            """Long reads are always overtaken between finding the leaves and fetching them."""
+            if len(pages) > 3:
                 readers.append(max(commit() for _ in range(4)))
-            return values(file, extents)
+            decode(leaves, file, meta, pages)
 
-        monkeypatch.setattr(lmdb_file.DataFile, "values", slowly)
+        monkeypatch.setattr(lmdb_nodes.Leaves, "__init__", slowly)
         expected = [(b"%08d" % number, b"%08d" % number * 50) for number in range(60)]
         with open_db(tmp_path) as db:
             for found in db.new_cursor().take(60), db.lookup([key for key, _ in expected]):
@@ -152,6 +159,16 @@ class TestDamage:
             read(file.parent)
         with pytest.raises(FormatError, match=r"corrupt: page \d+"):
             write(file.parent, "lmdb", self.RECORDS[50:51], "write")
+
+    @pytest.mark.parametrize("size", [0.8, 2.5])
+    def test_a_lost_overflow_page(self, tmp_path, size):
+        page = page_size(write(tmp_path, "lmdb", []))
+        records = noise(20, int(size * page))
+        file = write(tmp_path, "lmdb", records, "write") / "data.mdb"
+        assert read(tmp_path) == records
+        self.overwrite(file, file.read_bytes().index(records[9][1]) // page * page, bytes(page))
+        with pytest.raises(FormatError, match="does not hold the value that belongs there"):
+            read(tmp_path)
 
     def step_through(db):
         cursor = db.new_cursor()
