@@ -295,6 +295,27 @@ class TestBadInput:
         with pytest.raises((FormatError, FileError), match=f"LevelDB .*{tmp_path.name}"):
             read(tmp_path)
 
+    @pytest.mark.parametrize("mode", ["read", "write"])
+    def test_a_leveldb_whose_manifest_has_lost_its_end(self, tmp_path, mode):
+        records = noise(100, 3000)
+        write(tmp_path, "leveldb", records[:60])
+        write(tmp_path, "leveldb", records[60:], "write")
+        (manifest,) = tmp_path.glob("MANIFEST-*")
+        manifest.write_bytes(manifest.read_bytes()[:-1])
+        before = files(tmp_path)
+        with pytest.raises(FormatError, match=r"MANIFEST does not name \d+\.ldb, which has 40 records"):
+            open_db(tmp_path, mode)
+        assert files(tmp_path) == before
+
+    @pytest.mark.parametrize("end", [None, 100_000, 0])
+    def test_a_table_that_a_compaction_left_behind_is_no_damage(self, tmp_path, end):
+        records = noise(100, 3000)
+        (table,) = write(tmp_path, "leveldb", records).glob("*.ldb")
+        (tmp_path / "000099.ldb").write_bytes(table.read_bytes()[:end])
+        before = files(tmp_path)
+        assert read(tmp_path) == records
+        assert files(tmp_path) == before
+
     def test_the_users_own_lmdb_handle(self, tmp_path):
         with lmdb.open(str(write(tmp_path, "lmdb", RECORDS))):
             assert read(tmp_path) == RECORDS
