@@ -37,6 +37,8 @@ class Net:
     layers and supply weights.
     """
 
+    _winograd = True
+
     def __init__(self, definition: NetDefinition, stored: Sequence[StoredLayer], origin: str) -> None:
         """`stored` are weights from the file `origin`. The definition is used up."""
         self._origin = origin
@@ -50,7 +52,6 @@ class Net:
         """Each layer's number in the built net."""
         self._gpu: str | None = None
         self._precision = "f32"
-        self._winograd = True
         self._last_run = 0, self._layers["_input"]
         self.declared_shapes: list[Shape] = []
         """Those that the definition gives its inputs."""

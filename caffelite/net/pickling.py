@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from caffelite.engine import Array, Shape
+from caffelite.layers import Layer
+from caffelite.layers.extensible import Extensible
 from caffelite.net.weights import blob_shapes
 from caffelite.net.wiring import Wiring
 from caffelite.proto import NetDefinition
@@ -28,7 +30,7 @@ class Pickled(NamedTuple):
         return cls(wiring.definition, wiring.state, shapes, weights, states, blob_shapes(wiring.layers))
 
     def restore(self, wiring: Wiring) -> None:
-        wiring.extend(dict(zip(wiring.layers, self.blob_shapes, strict=False)))
+        wiring.extend(dict(zip(wiring.layers, self.blob_shapes or map(_assumed_shapes, wiring.layers), strict=True)))
         for name, shape in zip(wiring.inputs, self.input_shapes, strict=True):
             wiring.blobs[name].shape = shape
         for parameter, values in zip(wiring.parameters, self.weights, strict=True):
@@ -38,3 +40,8 @@ class Pickled(NamedTuple):
             if state:
                 site.layer.load_state(state)
             site.reshape()
+
+
+def _assumed_shapes(layer: Layer) -> list[Shape]:
+    """A pickle of version 0.1.0 lists no shapes. It has SSD's scalar for each Normalize that is bare."""
+    return layer.shapes_for([()]) if isinstance(layer, Extensible) else []

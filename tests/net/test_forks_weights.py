@@ -200,6 +200,12 @@ class TestNormalize:
         (opencv := dnn.readNetFromCaffe(deploy("Normalize").encode(), caffemodel([scale]))).setInput(X)
         assert_close(opencv.forward(), expected, NORMALIZATION)
 
+    def test_a_pickle_that_lists_no_shapes_has_ssds(self):
+        net = Net(deploy("Normalize"), weights=caffemodel([np.float32(3)]))
+        pickled, added = net.__getstate__()
+        (restored := Net.__new__(Net)).__setstate__((pickled._replace(blob_shapes=()), added))
+        assert_array_equal(restored.forward(x=X)["y"], net.forward(x=X)["y"])
+
     @pytest.mark.parametrize(("settings", "scale"), [("", np.ones(5)), ("normalize_param {}", np.ones(1))])
     def test_a_scale_that_it_cannot_take_is_an_error(self, settings, scale):
         with pytest.raises(WeightsError, match="has 0 blobs, but 1 are stored"):
