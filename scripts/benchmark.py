@@ -16,8 +16,8 @@ from statistics import geometric_mean
 
 import numpy as np
 from harness.engines import ENGINES, LINEUPS
-from harness.models import Model, add_arguments, relative_error
-from harness.processes import EngineError, Worker, exit_with, python_of
+from harness.models import Model, add_arguments, check
+from harness.processes import Worker, exit_with, python_of
 from harness.tables import OURS, Figures, cells, heading, row, speedup
 
 from caffelite import CaffeError
@@ -27,16 +27,6 @@ from caffelite.jit.target import thread_count
 TOLERANCES = {"f32": 1e-3, "bf16": 0.05, "int8": 0.25}
 """Of an output's largest value. In f32, Winograd's rounding passes and 16-bit arithmetic does not. The others allow for
 the noise that a deep net of random weights gathers and its Softmax magnifies. An unrelated output is off by about 1."""
-
-
-def check(results: Path, expected: list[np.ndarray], tolerance: float) -> float:
-    """Engines differ in the order of the outputs and in their axes of length 1, so neither counts."""
-    with np.load(results) as saved:
-        actual = [value.squeeze() for value in saved.values()]
-    error = max(min(relative_error(value, wanted.squeeze()) for value in actual) for wanted in expected)
-    if error > tolerance:
-        raise EngineError(f"its output differs from caffelite's by {error:.1e} of the largest value")
-    return error
 
 
 def measure(prototxt: Path, options: argparse.Namespace) -> Figures:

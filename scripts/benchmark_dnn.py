@@ -8,13 +8,14 @@ Weights are the file of the same name beside each net. A Caffe net without one g
 
 import argparse
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from timeit import repeat, timeit
 
 import cv2
 import numpy as np
+from harness.jobs import levels
 from harness.processes import exit_with
 from harness.tables import heading, row
 from harness.weights import randomize
@@ -57,16 +58,8 @@ def best_times(runs: list[Callable[[], object]], rounds: int) -> np.ndarray:
     return 1e3 * np.min([[min(repeat(run, repeat=5, number=1)) for run in runs] for _ in range(rounds)], axis=0)
 
 
-def levels(image: np.ndarray) -> Iterator[tuple[int, int]]:
-    """MTCNN's sizes, for faces of 20 pixels and more."""
-    size = np.array(image.shape[1::-1]) * 12 / 20
-    while size.min() >= 12:
-        yield tuple(np.ceil(size).astype(int).tolist())
-        size *= 0.709
-
-
 def scan(module, net, image: np.ndarray) -> None:
-    for size in levels(image):
+    for size in levels(image.shape[1::-1]):
         detect(module, net, image, size, yolo=False)
 
 
@@ -77,7 +70,7 @@ def pyramid(nets: list, photo: np.ndarray, rounds: int) -> None:
         runs = [partial(scan, module, net, image) for module, net in nets]
         before, first = loaded_functions(), 1e3 * timeit(runs[0], "gc.enable()", number=1)
         loaded, (ours, theirs) = loaded_functions() - before, best_times(runs, rounds)
-        size, count = "{1} x {0}".format(*image.shape), len(list(levels(image)))
+        size, count = "{1} x {0}".format(*image.shape), len(levels(image.shape[:2]))
         row(size, str(count), str(loaded), f"{first:.1f}", f"{ours:.2f}", f"{theirs:.2f}")
 
 

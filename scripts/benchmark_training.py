@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from harness import processes, training_nets
+from harness import processes, training_nets, weights
 from harness.tables import OURS, Figures, cells, heading, row, speedup
 from harness.trainer import SOLVER
 
@@ -68,8 +68,7 @@ def laid_out(param: SolverParameter, data: Data) -> Iterator[Path]:
             convert_arrays(images, labels, f"{part}_lmdb")
             np.savez(part, images=images, labels=labels)
         write_binary(SOLVER, param)
-        params = get_solver(param).net.params
-        np.savez("weights", **{f"{name}#{n}": blob.data for name in params for n, blob in enumerate(params[name])})
+        weights.save_for_pytorch(get_solver(param).net)
         yield Path(folder)
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 PROTOTXT, WEIGHTS, INPUTS = "net.prototxt", "net.caffemodel", "inputs.npz"
 ONNX, NCNN, MNN = "net.onnx", "net.ncnn.param", "net.mnn"
+ONNX_DYNAMIC = "net.dynamic.onnx"
 SCALES, ONNX_INT8 = "net.scales.toml", "net.int8.onnx"
 PYCAFFE = {"caffelite": "caffelite", "bvlc": "caffe"}
 """The engines that have pycaffe's interface, and the module of each."""

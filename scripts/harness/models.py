@@ -20,7 +20,7 @@ from caffelite.net.scales_file import write_scales
 from caffelite.proto import read_net, write_text
 from caffelite.proto.caffe_pb2 import NetParameter
 from harness import processes, weights
-from harness.engines import INPUTS, MNN, NCNN, ONNX, ONNX_INT8, PROTOTXT, SCALES, WEIGHTS
+from harness.engines import INPUTS, MNN, NCNN, ONNX, ONNX_DYNAMIC, ONNX_INT8, PROTOTXT, SCALES, WEIGHTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +38,16 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
         return np.inf
     error = float(np.abs(actual - expected).max(initial=0)) / (float(np.abs(expected).max(initial=0)) or 1)
     return np.inf if np.isnan(error) else error
+
+
+def check(results: Path, expected: list[np.ndarray], tolerance: float) -> float:
+    """Engines differ in the order of the outputs and in their axes of length 1, so neither counts."""
+    with np.load(results) as saved:
+        actual = [value.squeeze() for value in saved.values()]
+    error = max(min(relative_error(value, wanted.squeeze()) for value in actual) for wanted in expected)
+    if error > tolerance:
+        raise processes.EngineError(f"its output differs from caffelite's by {error:.1e} of the largest value")
+    return error
 
 
 class Model:
@@ -67,7 +77,7 @@ class Model:
     def file(self, name: str) -> Path:
         path = self.folder / name
         makers = {WEIGHTS: self._link_weights, ONNX: self._export, NCNN: self._to_ncnn, MNN: self._to_mnn}
-        makers |= {SCALES: self._calibrate, ONNX_INT8: self._quantize_onnx}
+        makers |= {ONNX_DYNAMIC: self._export, SCALES: self._calibrate, ONNX_INT8: self._quantize_onnx}
         if name == SCALES or not path.exists():  # scales take no longer than a pass
             makers[name](path)
         return path
@@ -92,7 +102,8 @@ class Model:
         path.hardlink_to(self._weights)
 
     def _export(self, path: Path) -> None:
-        formats.export_onnx(self.net, path, dynamic=False, check=False)  # the benchmark checks each engine
+        dynamic = path.name == ONNX_DYNAMIC
+        formats.export_onnx(self.net, path, dynamic=dynamic, check=False)  # the benchmark checks each engine
 
     def _calibrate(self, path: Path) -> None:
         write_scales(path, calibrate(self.folder / PROTOTXT, self.file(WEIGHTS), [self.inputs]))

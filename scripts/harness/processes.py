@@ -28,24 +28,29 @@ def exit_with(main: Callable[[], int | None]) -> None:
 def python_of(engine: str) -> Path | None:
     """The interpreter that has this engine, if any does."""
     if engine != "bvlc":
-        return Path(sys.executable) if all(map(find_spec, ENGINES[engine].modules)) else None
+        modules = ["torch"] if engine == "pytorch" else ENGINES[engine].modules
+        return Path(sys.executable) if all(map(find_spec, modules)) else None
     prefix = os.environ.get("CAFFELITE_BVLC")
     python = Path(prefix, "bin", "python").absolute() if prefix else None
     return python if python and python.exists() else None
 
 
-def environment(threads: int | None = None) -> dict[str, str]:
-    """Without the settings that hold OpenBLAS to an older CPU's kernels."""
+def environment(program: object, threads: int | None = None) -> dict[str, str]:
+    """Without the settings that hold OpenBLAS to an older CPU's kernels.
+
+    This interpreter gets this process's modules, so that it times the same caffelite. Any other gets only the harness.
+    """
     variables = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     if threads:
         variables |= dict.fromkeys(["CAFFELITE_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(threads))
     scripts = Path(__file__).resolve().parents[1]
-    return variables | {"GLOG_minloglevel": "2", "PYTHONPATH": str(scripts)}
+    path = os.pathsep.join(sys.path) if str(program) == sys.executable else str(scripts)
+    return variables | {"GLOG_minloglevel": "2", "PYTHONPATH": path}
 
 
 def run(*command: object, folder: Path | None = None, **variables: str) -> str:
     """Returns the command's log."""
-    variables = environment() | variables
+    variables = environment(command[0]) | variables
     done = subprocess.run(list(map(str, command)), cwd=folder, env=variables, capture_output=True, text=True)
     if done.returncode:
         raise _failure(done.returncode, done.stdout + done.stderr)
@@ -60,7 +65,8 @@ class Child:
         with self._log.open("w") as log:
             # Python looks for modules in its folder first, and in the repository's root `caffe` is caffelite's alias.
             options = {"cwd": scratch, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            self._process = subprocess.Popen(list(map(str, command)), env=environment(threads), text=True, **options)
+            variables = environment(command[0], threads)
+            self._process = subprocess.Popen(list(map(str, command)), env=variables, text=True, **options)
 
     def __enter__(self) -> "Child":
         return self

@@ -1,6 +1,7 @@
 """A Caffe solver and its net, written as a PyTorch user would for speed: channels-last, fused, all data in memory."""
 
 from collections.abc import Iterator
+from itertools import cycle
 from operator import add
 
 import numpy as np
@@ -33,10 +34,13 @@ class Translation(nn.Module):
         self.learned = nn.ModuleList(function for function, _, _ in self.steps if isinstance(function, nn.Module))
 
     def forward(self, images: Tensor) -> Tensor:
+        return self.maps(images).flatten(1)
+
+    def maps(self, images: Tensor) -> Tensor:
         blobs = {self.source: images}
         for function, bottoms, top in self.steps:
             blobs[top] = function(*[blobs[name] for name in bottoms])
-        return blobs[top].flatten(1)
+        return blobs[top]
 
 
 def _translate(layer: LayerParameter, blobs: list[Tensor], previous: object):
@@ -46,6 +50,14 @@ def _translate(layer: LayerParameter, blobs: list[Tensor], previous: object):
             stride, pad = (param.stride or [1])[0], (param.pad or [(param.pad_h, param.pad_w)])[0]
             options = {"groups": param.group, "bias": param.bias_term}
             return _holding(nn.Conv2d(inputs * param.group, outputs, size, stride, pad, **options), blobs)
+        case "Deconvolution":
+            param, (inputs, outputs, *size) = layer.convolution_param, blobs[0].shape
+            stride, pad = (param.stride or [1])[0], (param.pad or [0])[0]
+            options = {"groups": param.group, "bias": param.bias_term}
+            return _holding(nn.ConvTranspose2d(inputs, outputs * param.group, size, stride, pad, **options), blobs)
+        case "Crop" if layer.crop_param.axis == 2 and len(layer.crop_param.offset) < 2:
+            start = (layer.crop_param.offset or [0])[0]
+            return lambda x, like: x.narrow(2, start, like.shape[2]).narrow(3, start, like.shape[3])
         case "InnerProduct":
             return _holding(nn.Sequential(nn.Flatten(), nn.Linear(*blobs[0].shape[::-1], bias=len(blobs) > 1)), blobs)
         case "LSTM":
@@ -138,10 +150,13 @@ class Trainer:
         return nn.functional.cross_entropy(self._model(images), labels)
 
     def _load(self, part: str) -> tuple[Tensor, Tensor]:
-        transform, arrays = self._data.transform_param, np.load(f"{part}.npz")
-        images = (torch.from_numpy(arrays["images"]).float() - (transform.mean_value or [0])[0]) * transform.scale
-        labels = torch.from_numpy(arrays["labels"]).long()
-        return images.to(self._device, memory_format=torch.channels_last), labels.to(self._device)
+        arrays = np.load(f"{part}.npz")
+        return self._transform(arrays["images"]), torch.from_numpy(arrays["labels"]).long().to(self._device)
+
+    def _transform(self, pixels: np.ndarray) -> Tensor:
+        transform = self._data.transform_param
+        images = (torch.from_numpy(pixels).float() - (transform.mean_value or [0])[0]) * transform.scale
+        return images.to(self._device, memory_format=torch.channels_last)
 
     def _epochs(self, images: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         param = self._data.data_param
@@ -151,3 +166,17 @@ class Trainer:
             for start in range(0, len(images) - param.batch_size + 1, param.batch_size):
                 rows = slice(start, start + param.batch_size)
                 yield (images[order[rows]], labels[order[rows]]) if param.shuffle else (images[rows], labels[rows])
+
+
+class RaggedTrainer(Trainer):
+    """It takes one image at a time, each of its own size and with a label for every pixel."""
+
+    def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(self._model.maps(images), labels)
+
+    def _load(self, part: str) -> tuple[list[Tensor], list[Tensor]]:
+        images = [self._transform(image[None]) for image in np.load(f"{part}_images.npz").values()]
+        return images, [torch.from_numpy(labels).long() for labels in np.load(f"{part}_labels.npz").values()]
+
+    def _epochs(self, images: list[Tensor], labels: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        return cycle(zip(images, labels, strict=True))

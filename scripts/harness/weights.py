@@ -36,3 +36,8 @@ def randomize(net: Net) -> None:
             deviation = site.top[0].peek().std() or 1
             for blob in *blobs, *site.top:
                 blob.data[...] /= deviation
+
+
+def save_for_pytorch(net: Net) -> None:
+    """Into the present folder, where `harness.pytorch` looks for them."""
+    np.savez("weights", **{f"{name}#{n}": blob.data for name in net.params for n, blob in enumerate(net.params[name])})

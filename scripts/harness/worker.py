@@ -29,11 +29,15 @@ def median_ms(run, inputs, seconds):
     return 1000 * statistics.median(times)
 
 
-def peak_mb():
+def memory_mb(field):
     """From /proc, because getrusage would count the parent's memory too. None where there is no /proc."""
     status = Path("/proc/self/status")
-    peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
-    return peak and int(peak[1]) / 1024
+    kilobytes = re.search(rf"{field}:\s*(\d+)", status.read_text()) if status.exists() else None
+    return kilobytes and int(kilobytes[1]) / 1024
+
+
+def peak_mb():
+    return memory_mb("VmHWM")
 
 
 def settle():

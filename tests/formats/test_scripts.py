@@ -21,28 +21,48 @@ def script(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
     (tmp_path / "small.prototxt").write_text(NET)
 
-    def run(name, flags):
-        arguments = [name, str(tmp_path / "small.prototxt"), "--cache", str(tmp_path), *flags.split()]
+    def run(name, flags, operands=None):
+        operands = operands or [str(tmp_path / "small.prototxt")]
+        arguments = [name, *operands, "--cache", str(tmp_path), *flags.split()]
         monkeypatch.setattr(sys, "argv", arguments)
         return importlib.import_module(name).main()
 
     return run
 
 
+def spoil_onnx(folder):
+    onnx = pytest.importorskip("onnx")
+    (path,) = folder.rglob("*.onnx")
+    model = onnx.load(path)
+    weights = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
+    weights.raw_data = bytes(len(weights.raw_data))
+    onnx.save(model, path)
+
+
 def test_the_benchmark_times_a_rival_only_while_its_output_is_right(script, tmp_path, capsys):
-    onnx, _ = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
     flags = "--engines onnxruntime --rounds 1 --seconds 0 --batch 2 --size 6 5"
     assert script("benchmark", flags) == 0
     assert "Geometric mean" in capsys.readouterr().out
 
-    (path,) = tmp_path.rglob("*.onnx")
-    model = onnx.load(path)
-    model.graph.initializer[0].raw_data = bytes(len(model.graph.initializer[0].raw_data))
-    onnx.save(model, path)
+    spoil_onnx(tmp_path)
     script("benchmark", flags)
     table, errors = capsys.readouterr()
     assert "| failed | - |" in table
     assert "ONNX Runtime failed: its output differs" in errors
+
+
+def test_a_stream_of_sizes_times_a_rival_only_while_its_output_is_right(script, tmp_path, capsys):
+    pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    operands = ["stream", f"{tmp_path / 'small.prototxt'}:1-3x8x8"]
+    assert script("benchmark_sizes", "--quick", operands) == 0
+    assert "| small, 1-3x8x8 |" in capsys.readouterr().out
+
+    spoil_onnx(tmp_path)
+    assert script("benchmark_sizes", "--quick", operands) == 1
+    assert "ONNX Runtime failed: its output differs" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not os.environ.get("CAFFELITE_BVLC"), reason="CAFFELITE_BVLC does not name a BVLC Caffe")
