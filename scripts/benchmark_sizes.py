@@ -34,7 +34,7 @@ from harness.tables import OURS, Figures, cells, heading, row, speedup
 
 from caffelite import init_log
 from caffelite.cli.flags import positive
-from caffelite.errors import DefinitionError
+from caffelite.errors import DefinitionError, did_you_mean
 from caffelite.jit.target import thread_count
 from caffelite.proto import write_text
 
@@ -71,6 +71,8 @@ def lay_out(model: Model, sizes: str | None, options: argparse.Namespace) -> Tas
     shapes = draw(sizes or f"1x{height}x{width}", channels, options.steps)
     names = list(net.layer_dict)
     layer = options.layer or names[len(names) // 2]
+    if layer not in names:
+        raise DefinitionError(f"--layer: the net has no layer '{layer}'.{did_you_mean(layer, names)}")
     task = Task(job, str(model.folder), net.inputs[0], list(net.outputs), layer, shapes, options.threads)
     Path(TASK).write_text(json.dumps(task._asdict()))
     if any(engine in ENGINES and ENGINES[engine].model == ONNX for engine in options.engines):
