@@ -86,13 +86,19 @@ class DataFile:
             raise self._too_short(start + size)
         return content
 
+    def read_each(self, starts: Integers, sizes: Integers) -> list[bytes]:
+        pieces = list(map(self._pread, sizes.tolist(), starts.tolist()))
+        if sum(map(len, pieces)) < sizes.sum():
+            raise self._too_short((starts + sizes).max())
+        return pieces
+
     def pages(self, numbers: Integers) -> bytes:
         """These pages, end to end. Neighbours are read in one call."""
         is_edge = np.ones(len(numbers) + 1, bool)
         is_edge[1:-1] = numbers[1:] != numbers[:-1] + 1
         (edges,) = is_edge.nonzero()
         firsts, counts = numbers[edges[:-1]], edges[1:] - edges[:-1]
-        return b"".join(self._read_each(firsts * self.page_size, counts * self.page_size))
+        return b"".join(self.read_each(firsts * self.page_size, counts * self.page_size))
 
     def values(self, starts: Integers, sizes: Integers) -> list[bytes]:
         """The values at these places. One that has overflow pages follows the header of the first, which is checked."""
@@ -100,15 +106,15 @@ class DataFile:
         pages, offsets = np.divmod(starts, self.page_size)
         overflows = offsets == header
         if not overflows.any():
-            return self._read_each(starts, sizes)
+            return self.read_each(starts, sizes)
         if overflows.all() and header + sizes.max() <= self.page_size:  # a copy costs less than a second read
             content = self.pages(pages)
             self._check_overflow(pages, content, self.page_size)
             starts = np.arange(header, len(content), self.page_size)
             return cut(content, starts, starts + sizes)
-        headers = self._read_each(starts[overflows] - header, offsets[overflows])
+        headers = self.read_each(starts[overflows] - header, offsets[overflows])
         self._check_overflow(pages[overflows], b"".join(headers), header)
-        return self._read_each(starts, sizes)
+        return self.read_each(starts, sizes)
 
     def latest(self) -> Meta:
         """The state after the last commit."""
@@ -121,12 +127,6 @@ class DataFile:
                 raise DamageError(f"its last two commits are said to be numbers {older.commit} and {newer.commit}")
             self._latest = newer
         return self._latest
-
-    def _read_each(self, starts: Integers, sizes: Integers) -> list[bytes]:
-        pieces = list(map(self._pread, sizes.tolist(), starts.tolist()))
-        if sum(map(len, pieces)) < sizes.sum():
-            raise self._too_short((starts + sizes).max())
-        return pieces
 
     def _check_overflow(self, pages: Integers, headers: bytes, stride: int) -> None:
         found = np.ndarray(len(pages), self.format.header, headers, strides=stride)

@@ -93,8 +93,8 @@ class LMDBStore(Store):
             if not 0 < len(key) <= longest:
                 raise DataError(f"LMDB keys have 1 to {longest} bytes, but {show_key(key)} has {len(key)}")
         if not self._is_new:  # check the pages that py-lmdb is about to trust
-            keys = sorted(key for key, _ in records)
-            self._read(lambda snapshot, count: [bool(snapshot.scan(key, 1)) for key in keys[:count]], len(keys))
+            keys = [key for key, _ in records]
+            self._read(lambda snapshot, count: snapshot.check_paths(keys[:count]), len(keys))
         self._writer.reader_check()  # a reader that was killed would keep old pages from being reused
         while True:
             try:

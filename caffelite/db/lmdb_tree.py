@@ -40,20 +40,26 @@ class _Run(NamedTuple):
     leaves: Leaves
 
 
-class _Index(NamedTuple):
+class _Index:
     """Where each value is, by the hash of its key."""
 
-    hashes: Integers  # ascending
-    starts: Integers
-    sizes: Integers
+    def __init__(self, file: DataFile, hashes: Integers, starts: Integers, sizes: Integers) -> None:
+        order = hashes.argsort()
+        self._file = file
+        self._hashes, self._starts, self._sizes = hashes[order], starts[order], sizes[order]
+        self._is_distinct = np.diff(self._hashes).all()
+        self._checked = np.zeros(len(hashes), bool)  # whether a value has been read before, with its page's header
 
-    def find(self, keys: Sequence[bytes]) -> tuple[Integers, Integers] | None:
-        """The starts and sizes of these keys' values, if it has them all."""
-        if not self.hashes.size:
-            return None
+    def get(self, keys: Sequence[bytes]) -> list[bytes] | None:
+        """The values of these keys, if it can tell them all."""
         hashes = _hashes(keys)
-        places = self.hashes[:-1].searchsorted(hashes)
-        return (self.starts[places], self.sizes[places]) if (self.hashes[places] == hashes).all() else None
+        places = self._hashes[:-1].searchsorted(hashes)
+        if not self._is_distinct or (self._hashes[places] != hashes).any():
+            return None
+        read = self._file.read_each if self._checked[places].all() else self._file.values
+        values = read(self._starts[places], self._sizes[places])
+        self._checked[places] = True
+        return values
 
 
 class Snapshot:
@@ -93,8 +99,15 @@ class Snapshot:
         if self._index is None and self._lookups > _INDEX_AFTER * self.meta.records:
             self._index = self._index_all()
         self._lookups += len(keys)
-        extents = None if self._index is None else self._index.find(keys)
-        return self._get_from_tree(keys[:_MOST_LEAVES]) if extents is None else [*self._file.values(*extents)]
+        if self._index and (values := self._index.get(keys)):
+            return [*values]
+        return self._get_from_tree(keys[:_MOST_LEAVES])
+
+    def check_paths(self, keys: Sequence[bytes]) -> None:
+        """Check the pages that lead to the places of these keys."""
+        pages = [] if self.meta.root == _NO_PAGE else self._pages_of(keys)
+        for first in range(0, len(pages), _MOST_LEAVES):
+            Leaves(self._file, self.meta, pages[first : first + _MOST_LEAVES])
 
     def check_length(self) -> None:
         """A sound file may end before its last page, since LMDB does not write a page that is free again at once."""
@@ -126,21 +139,26 @@ class Snapshot:
         return free
 
     def _get_from_tree(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        pages = {self._leaves_from(key, 1).pages[0] for key in keys}
-        leaves = Leaves(self._file, self.meta, list(pages))
+        leaves = Leaves(self._file, self.meta, self._pages_of(keys))
         nodes = dict(zip(leaves.keys, range(len(leaves.keys)), strict=True))
         values = iter(leaves.values(np.array([nodes[key] for key in keys if key in nodes], np.int64)))
         return [next(values) if key in nodes else None for key in keys]
 
+    def _pages_of(self, keys: Sequence[bytes]) -> list[int]:
+        """The leaves that cover these keys, each once."""
+        pages, beyond = [], b""
+        for key in sorted(keys):
+            if key >= beyond:
+                (page,), (_, beyond) = self._leaves_from(key, 1)
+                pages.append(page)
+        return pages
+
     def _index_all(self) -> _Index:
-        """It is empty if two keys have the same hash."""
         parts = [np.stack([_hashes(leaves.keys), leaves.starts, leaves.sizes]) for leaves in self._all_leaves()]
         columns = np.concatenate(parts, axis=1)
         if columns.shape[1] != self.meta.records:
             raise DamageError(f"it counts {self.meta.records:,} records, but holds {columns.shape[1]:,}")
-        order = columns[0].argsort()
-        is_distinct = np.diff(columns[0, order]).all()
-        return _Index(*columns.take(order if is_distinct else order[:0], axis=1))
+        return _Index(self._file, *columns)
 
     def _all_leaves(self) -> Iterator[Leaves]:
         start = b""

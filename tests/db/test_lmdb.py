@@ -66,8 +66,9 @@ def test_a_tree_of_any_history_is_read_as_lmdb_reads_it(tmp_path, monkeypatch, v
             for key in keys[:20]:
                 cursor.seek(key)
                 assert cursor.take(3) == [record for record in expected if record[0] >= key][:3]
-            with pytest.raises(DataError, match="has no key"):
-                db.lookup([b"absent"])
+            for absent in b"absent", b"", b"\xff" * 2**17:
+                with pytest.raises(DataError, match="has no key"):
+                    db.lookup([absent])
 
 
 def test_a_sound_file_may_end_before_its_last_page(tmp_path):
