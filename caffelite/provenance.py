@@ -13,8 +13,8 @@ from operator import attrgetter
 from types import CodeType, ModuleType
 from typing import Any
 
-_PACKAGES = "caffelite.jit", "caffelite.kernels", "caffelite.layers.detection"
-"""Those that define the tracer or a kernel."""
+_PACKAGES = "caffelite.ir", "caffelite.jit", "caffelite.kernels", "caffelite.layers.detection"
+"""Those that define the tracer or a kernel, or what these build on."""
 _ESSENTIALS = attrgetter(
     "co_code", "co_exceptiontable", "co_flags", "co_argcount", "co_posonlyargcount", "co_kwonlyargcount",
     "co_name", "co_names", "co_varnames", "co_freevars", "co_cellvars",

@@ -28,7 +28,7 @@ from {home} import tell
 {after_import}
 out = np.zeros(1, np.float32)
 routine = Routine([Launch(tell, 1, (View(Address(0, 0), (1,), (1,)),))], lambda _: (0, 0), current_target())
-routine.run([out.ctypes.data])
+routine.at().run([out.ctypes.data])
 print(int(out[0]))
 """
 WARM = "compiler.object_code = Launch.assembly = None"

@@ -21,7 +21,7 @@ from caffelite.cli.flags import (
     precision_options,
     start_as_caffe,
 )
-from caffelite.jit.elements import ELEMENTS
+from caffelite.ir.elements import ELEMENTS
 from caffelite.log import logger
 from caffelite.net import Net
 from caffelite.net.precision import TRAINABLE

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TypeVar
 
+from caffelite.ir.sizes import ceil_div
 from caffelite.jit.target import thread_count
-from caffelite.kernels.blocks import ceil_div
 from caffelite.pool import Pool
 
 T = TypeVar("T")

@@ -1,16 +1,17 @@
 """Blobs, the ops that layers are written in, and what turns a graph of them into a fast pass."""
 
-from caffelite.engine.tensor import Operand, Shape, Tensor, canonical_axis  # isort: skip  (the ops build on it)
-from caffelite.engine.autodiff import gradients, with_gradient
 from caffelite.engine.backend import StepTime
 from caffelite.engine.blob import Blob
 from caffelite.engine.cpu import Workspace
-from caffelite.engine.graph import Graph, Role, current_graph
+from caffelite.engine.graph import Graph, Role, current_graph, with_gradient
 from caffelite.engine.memory import Array
-from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, linear
-from caffelite.engine.ops.leaves import constant, full, positions, uniform
-from caffelite.engine.ops.normalization import ChannelNorm, Softmax
-from caffelite.engine.ops.pointwise import (
+from caffelite.engine.passes import Action, Pass, Traced, schedule
+from caffelite.ir.autodiff import gradients
+from caffelite.ir.ops.assembly import concatenate, pad, slide
+from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, linear
+from caffelite.ir.ops.leaves import constant, full, positions, uniform
+from caffelite.ir.ops.normalization import ChannelNorm, Softmax
+from caffelite.ir.ops.pointwise import (
     affine,
     equal,
     exp,
@@ -25,11 +26,10 @@ from caffelite.engine.ops.pointwise import (
     truncate,
     where,
 )  # fmt: skip
-from caffelite.engine.ops.pooling import Pool
-from caffelite.engine.ops.rows import gather
-from caffelite.engine.ops.views import concatenate, pad, slide
-from caffelite.engine.passes import Action, Pass, Traced, schedule
-from caffelite.kernels.window import Window
+from caffelite.ir.ops.pooling import Pool
+from caffelite.ir.ops.rows import gather
+from caffelite.ir.tensor import Operand, Shape, Tensor, canonical_axis
+from caffelite.ir.window import Window
 
 __all__ = [
     "Action", "Array", "Blob", "ChannelNorm", "Convolution", "Graph", "Operand", "Pass", "Pool", "Role", "Shape",

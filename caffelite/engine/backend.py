@@ -1,14 +1,16 @@
 """What a back end is: `cpu.Program` and `gpu.Program` both make one of these from the results of a traced pass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from contextvars import copy_context
 from typing import NamedTuple, Protocol
 
-from caffelite.engine.memory import Array, Layout, Value
-from caffelite.engine.ops.leaves import Source
+from caffelite.engine.memory import Array, Value
 from caffelite.engine.recent import Recent
-from caffelite.engine.tensor import Order, Tensor, channels_last, plain, topological
+from caffelite.ir.ops.leaves import Source
+from caffelite.ir.sizes import identity, is_recording
+from caffelite.ir.tensor import Op, Order, Tensor, channels_last, plain, topological
+from caffelite.jit import Variables
 
 _PLANS_REMEMBERED = 8
 
@@ -16,15 +18,17 @@ Parts = Sequence[tuple[str, Sequence[Tensor]]]
 """The name of each layer or other part of a pass, with what it wrote."""
 Receivers = Sequence[tuple[int, Callable[[Array], None]]]
 """Numbers of results, each with a function that wants it as early as can be."""
+Inputs = tuple[list[Value], object, Variables]
+"""What a run takes: the sources' values, a token that changes whenever a steady one does, and the variables' values."""
 
 
 class Request(NamedTuple):
     tensor: Tensor
-    layout: Layout
+    channels_last: bool
 
     @property
     def order(self) -> Order:
-        return (channels_last if self.layout else plain)(self.tensor.ndim)
+        return (channels_last if self.channels_last else plain)(self.tensor.ndim)
 
 
 class StepTime(NamedTuple):
@@ -36,34 +40,34 @@ class StepTime(NamedTuple):
 
 
 class Executable(Protocol):
-    def run(self, sources: Sequence[Value], version: object, receivers: Receivers = ()) -> list[Value]:
-        """A value for each request. `version` is a token that the caller changes whenever a steady source does.
+    def run(self, inputs: Inputs, receivers: Receivers = ()) -> list[Value]:
+        """A value for each request.
 
         It may be called while another thread, or the code that a signal handler interrupted, is inside it.
         """
 
-    def profile(self, sources: Sequence[Value], repeats: int) -> list[StepTime]: ...
+    def profile(self, inputs: Inputs, repeats: int) -> list[StepTime]: ...
 
 
 class Program(ABC):
     """A traced pass in a back end's own ops, with a plan for each choice of the results to store."""
 
-    def __init__(self, results: Sequence[Tensor], changed: Collection[Tensor]) -> None:
-        """`changed` are the sources that the pass replaces, so that nothing derived from them is worth keeping."""
+    def __init__(self, results: Sequence[Tensor], changed: Collection[int]) -> None:
+        """`changed` are the serials of the storages that the pass writes. What is made from those is not kept."""
         nodes = topological(results)
         self.sources = [node for node in nodes if isinstance(node.op, Source)]
         """What it reads, in the order in which a run takes their values."""
         self.steady: set[Tensor] = set()
         """What stays the same from run to run, unless somebody changes a parameter."""
         for node in nodes:
-            if node.learned and node not in changed and self.steady.issuperset(node.inputs):
+            if node.learned and self.steady.issuperset(node.inputs) and not varies(node.op, changed):
                 self.steady.add(node)
         self._results = results
         self._plans: Recent[tuple[Request, ...], Executable] = Recent(_PLANS_REMEMBERED)
 
-    def request(self, result: int, layout: Layout) -> Request:
+    def request(self, result: int, channels_last: bool) -> Request:
         tensor = self._results[result]
-        return Request(tensor, layout if layout == tensor.shape else None)
+        return Request(tensor, channels_last and tensor.ndim > 3)
 
     def plan(self, requests: tuple[Request, ...]) -> Executable:
         # In a copy of the context, so that no exception leaves a context variable set.
@@ -72,6 +76,11 @@ class Program(ABC):
     @abstractmethod
     def _executable(self, requests: Sequence[Request]) -> Executable:
         """A way to compute just these. How a result is rounded must not depend on which others are asked for."""
+
+
+def varies(op: Op, changed: Container[int]) -> bool:
+    """Whether the op reads one of the `changed` storages, or holds a Size."""
+    return (isinstance(op, Source) and op.storage in changed) or (is_recording() and identity(op) is not op)
 
 
 def owners_of(parts: Parts) -> dict[Tensor, str]:

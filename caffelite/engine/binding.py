@@ -4,12 +4,13 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from caffelite.engine.backend import Program, StepTime
+from caffelite.engine.backend import Inputs, Program, StepTime
 from caffelite.engine.demand import Demand
+from caffelite.engine.extents import Extents
 from caffelite.engine.footprint import Footprint, Input
 from caffelite.engine.graph import Role
 from caffelite.engine.memory import Layout, Value
-from caffelite.engine.replay import Inputs, Replay, prepare_together
+from caffelite.engine.replay import Replay, prepare_together
 from caffelite.engine.storage import Storage, clock
 from caffelite.errors import CaffeError, blaming
 
@@ -26,18 +27,18 @@ class _Selection:
         outputs = footprint.outputs
         carried = {read.storage for read in footprint.inputs}  # the next run reads these
         layouts = {
-            storage: for_readers.get(storage, output.layout)
+            storage: bool(for_readers.get(storage, output.channels_last))
             for storage, output in outputs.items()
             if output.role is Role.RESULT or storage in carried or storage in for_readers
         }
-        self.stored = [(storage, n, outputs[storage].elements) for n, storage in enumerate(layouts, footprint.shown)]
-        """Each with its place among the plan's results, and its count."""
-        self.pending = [(storage, output.elements) for storage, output in outputs.items() if storage not in layouts]
-        large = [storage for storage, _, count in self.stored if count >= _LARGE and storage not in carried]
+        self.stored = [(storage, n, outputs[storage].shape) for n, storage in enumerate(layouts, footprint.shown)]
+        """Each with its place among the plan's results, and its shape."""
+        self.pending = [(storage, output.shape) for storage, output in outputs.items() if storage not in layouts]
+        large = [storage for storage in layouts if outputs[storage].usual_count >= _LARGE and storage not in carried]
         self.evicted = [] if footprint.shown else large
         self.replayable = {s.serial: (outputs[s].number, outputs[s].role) for s, _ in self.pending}
         self.replayable_evicted = {s.serial: (outputs[s].number, Role.HIDDEN) for s in self.evicted}
-        requests = [program.request(number, None) for number in range(footprint.shown)]
+        requests = [program.request(number, False) for number in range(footprint.shown)]
         requests += [program.request(outputs[storage].number, layout) for storage, layout in layouts.items()]
         self.plan = program.plan(tuple(requests))
         for storage, _ in self.pending:
@@ -66,7 +67,7 @@ class Binding:
         self._selection = _Selection(program, footprint, {})
         self._last: _LastRun | None = None
 
-    def run(self) -> None:
+    def run(self, extents: Extents) -> None:
         footprint, selection, demand = self._footprint, self._selection, self._demand
         if demand.requests or not demand.idle or selection.for_readers:
             wanted = demand.review()
@@ -78,42 +79,41 @@ class Binding:
         if last is not None and last.selection is selection:
             replay, quiet = last.replay(), last.time == time
         if replay is not None and quiet:
-            values, version = replay.inputs
-            values = _read(footprint.varying, values.copy())
+            values, version, _ = replay.inputs
+            values = _read(footprint.varying, values.copy(), extents)
         else:
-            values, version, quiet = self._read_all(), object(), False
-        inputs = values, version
+            values, version, quiet = self._read_all(extents), object(), False
+        inputs = values, version, extents.variables
 
         if selection.evicted:
-            self._evict(selection, inputs)
-        outputs = (
-            selection.plan.run(values, version, footprint.receivers) if selection.stored or footprint.shown else []
-        )
+            self._evict(selection, inputs, extents)
+        outputs = selection.plan.run(inputs, footprint.receivers) if selection.stored or footprint.shown else []
         if footprint.inspections:
-            self._inspect(outputs)
+            self._inspect(outputs, extents)
         try:
-            self._commit(selection, inputs, outputs, replay, time, quiet)
+            self._commit(selection, inputs, outputs, extents, replay, time, quiet)
         except BaseException:  # such as a timeout, which must not leave some blobs new and others old
-            self._commit(selection, inputs, outputs, None, time, quiet=False)
+            self._commit(selection, inputs, outputs, extents, None, time, quiet=False)
             raise
 
-    def profile(self, repeats: int) -> list[StepTime]:
-        return self._selection.plan.profile(self._read_all(), repeats)
+    def profile(self, extents: Extents, repeats: int) -> list[StepTime]:
+        return self._selection.plan.profile((self._read_all(extents), object(), extents.variables), repeats)
 
-    def _read_all(self) -> list[Value]:
-        return _read(self._footprint.inputs, [None] * len(self._footprint.inputs))
+    def _read_all(self, extents: Extents) -> list[Value]:
+        return _read(self._footprint.inputs, [None] * len(self._footprint.inputs), extents)
 
-    def _evict(self, selection: _Selection, inputs: Inputs) -> None:
+    def _evict(self, selection: _Selection, inputs: Inputs, extents: Extents) -> None:
         """Whoever reads these blobs before the run has ended computes their new values."""
-        if all(blob.shape == shape for blob, shape in self._footprint.shapes):  # or else the memory would not fit
+        shapes = extents.shapes
+        if all(blob.shape == shapes[shape] for blob, shape in self._footprint.shapes):  # or the memory would not fit
             substitute = Replay(self._program, selection.replayable_evicted, {}, inputs)
             for storage in selection.evicted:
                 storage.evict(substitute)
 
-    def _inspect(self, outputs: Sequence[Value]) -> None:
-        for (shape, inspect, place), value in zip(self._footprint.inspections, outputs, strict=False):
+    def _inspect(self, outputs: Sequence[Value], extents: Extents) -> None:
+        for (shape, inspect, sizes, place), value in zip(self._footprint.inspections, outputs, strict=False):
             try:
-                inspect(value.memory.shaped(shape, self._double))
+                inspect(*extents.shapes[sizes], value.memory.shaped(extents.shapes[shape], self._double))
             except CaffeError:
                 with blaming(place):
                     raise
@@ -123,23 +123,25 @@ class Binding:
         selection: _Selection,
         inputs: Inputs,
         outputs: Sequence[Value],
+        extents: Extents,
         replay: Replay | None,
         time: int,
         quiet: bool,
     ) -> None:
         """If `quiet`, the last run's `replay` still stands in all pending storages. Doing this twice does no harm."""
+        _, shapes, counts = extents
         for blob, shape in self._footprint.shapes:
-            blob.shape = shape
+            blob.shape = shapes[shape]
         stale = []
-        for storage, number, count in selection.stored:
-            if storage.replace(outputs[number], count):
+        for storage, number, shape in selection.stored:
+            if storage.replace(outputs[number], counts[shape]):
                 stale.append(storage)
         if selection.pending:
             if replay is None or not replay.amend(inputs):
                 replay, quiet = Replay(self._program, selection.replayable, self._demand.requests, inputs), False
             if not quiet:
-                for storage, count in selection.pending:
-                    if storage.replace(replay, count):
+                for storage, shape in selection.pending:
+                    if storage.replace(replay, counts[shape]):
                         stale.append(storage)
                 self._last = _LastRun(selection, time, weakref.ref(replay))
         if stale:
@@ -148,10 +150,11 @@ class Binding:
                 storage.refresh()
 
 
-def _read(reads: Sequence[Input], values: list[Any]) -> list[Value]:
+def _read(reads: Sequence[Input], values: list[Any], extents: Extents) -> list[Value]:
     """Fill in these inputs' values."""
+    _, shapes, counts = extents
     if len(reads) > 1:
-        prepare_together([(storage, layout) for _, storage, _, layout in reads if storage.pending])
-    for number, storage, count, layout in reads:
-        values[number] = storage.value(count, layout)
+        prepare_together([(storage, shapes[n] if last else None) for _, storage, n, last in reads if storage.pending])
+    for number, storage, shape, channels_last in reads:
+        values[number] = storage.value(counts[shape], shapes[shape] if channels_last else None)
     return values

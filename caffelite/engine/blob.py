@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike
 
 from caffelite.engine.memory import Array, Layout, Memory, Value
 from caffelite.engine.storage import Storage
-from caffelite.engine.tensor import Shape
 from caffelite.errors import ShapeError
+from caffelite.ir.sizes import Size
+from caffelite.ir.tensor import Shape
 from caffelite.proto import decode_blob, encode_blob
 
 if TYPE_CHECKING:
@@ -36,10 +37,10 @@ class _Deferred(NamedTuple):
 
 
 def checked_shape(dims: Iterable[SupportsIndex]) -> Shape:
-    shape = tuple(map(operator.index, dims))
+    shape = tuple([size if type(size) is Size else operator.index(size) for size in dims])
     if len(shape) > MOST_AXES:
         raise ShapeError(f"a blob has at most {MOST_AXES} axes, not {len(shape)}")
-    if shape and min(shape) < 0:
+    if [size for size in shape if size < 0]:
         raise ShapeError(f"shape {shape} has a negative size")
     if prod(filter(None, shape)) > MOST_ELEMENTS:
         raise ShapeError(f"shape {shape} is too large: a blob holds at most {MOST_ELEMENTS:,} elements")

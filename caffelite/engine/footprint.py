@@ -1,4 +1,4 @@
-"""What a traced program reads from blobs and writes to them, at the sizes that it was traced for."""
+"""What a traced program reads from blobs and writes to them."""
 
 from __future__ import annotations
 
@@ -6,32 +6,36 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from caffelite.engine.backend import Program, Receivers
-from caffelite.engine.blob import Blob
+from caffelite.engine.extents import ShapeTable
 from caffelite.engine.graph import Graph, Role
-from caffelite.engine.memory import Array, Layout
 from caffelite.engine.storage import Storage
-from caffelite.engine.tensor import Shape, Tensor
+from caffelite.ir.ops.leaves import Source
+from caffelite.ir.sizes import hint
+from caffelite.ir.tensor import Tensor, plain
 
 
 class Input(NamedTuple):
     number: int
     """Its place among the program's sources."""
     storage: Storage
-    elements: int
-    layout: Layout
+    shape: int
+    channels_last: bool
 
 
 class Output(NamedTuple):
     number: int
     """Its place among the program's results."""
-    elements: int
-    layout: Layout
+    shape: int
+    channels_last: bool
     role: Role
+    usual_count: int
 
 
 class Inspection(NamedTuple):
-    shape: Shape
-    inspect: Callable[[Array], None]
+    shape: int
+    inspect: Callable[..., None]
+    sizes: int
+    """The number of a shape that holds the sizes for `inspect`."""
     place: str
 
 
@@ -42,22 +46,26 @@ def results_of(graph: Graph) -> list[Tensor]:
 
 
 class Footprint:
-    """It holds every count, layout and shape that a run needs, and no tensor."""
+    """It holds no tensor. Each of its shapes is a number in the `table`."""
 
-    def __init__(self, graph: Graph, program: Program) -> None:
+    def __init__(self, graph: Graph, program: Program, table: ShapeTable) -> None:
         self.inputs = []
         for number, source in enumerate(program.sources):
-            storage, layout = graph.sources[source]
-            self.inputs.append(Input(number, storage, source.count, layout))
+            assert isinstance(source.op, Source)
+            storage, channels_last = graph.sources[source.op.storage], source.order != plain(source.ndim)
+            self.inputs.append(Input(number, storage, table.number(source.shape), channels_last))
         self.varying = [read for read in self.inputs if program.sources[read.number] not in program.steady]
         """The inputs other than the parameters that the program leaves as they are."""
-        self.inspections = [Inspection(tensor.shape, inspect, place) for tensor, inspect, place in graph.checks]
+        self.inspections = [
+            Inspection(table.number(tensor.shape), inspect, table.number(sizes), place)
+            for tensor, inspect, sizes, place in graph.checks
+        ]
         self.receivers: Receivers = list(enumerate((receive for _, receive in graph.deliveries), len(graph.checks)))
         self.shown = len(self.inspections) + len(self.receivers)
         """How many results go to Python."""
         self.outputs = {
-            storage: Output(number, tensor.count, layout, role)
-            for number, (storage, (tensor, role, layout)) in enumerate(graph.writes.items(), self.shown)
+            storage: Output(number, table.number(tensor.shape), channels_last, role, hint(tensor.count))
+            for number, (storage, (tensor, role, channels_last)) in enumerate(graph.writes.items(), self.shown)
         }
-        self.shapes: list[tuple[Blob, Shape]] = list(graph.shapes.items())
+        self.shapes = [(blob, table.number(shape)) for blob, shape in graph.shapes.items()]
         """The shapes that a run gives to blobs."""

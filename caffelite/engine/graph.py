@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -10,11 +10,12 @@ from math import prod
 from typing import NamedTuple
 
 from caffelite.engine.blob import Blob, checked_shape
-from caffelite.engine.memory import Array, Layout
-from caffelite.engine.ops.leaves import Source
+from caffelite.engine.memory import Array
 from caffelite.engine.storage import Storage
-from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
 from caffelite.errors import ShapeError, blaming
+from caffelite.ir.autodiff import StatedGradient
+from caffelite.ir.ops.leaves import Source
+from caffelite.ir.tensor import Shape, Tensor, channels_last, plain
 
 
 class Role(Enum):
@@ -32,26 +33,30 @@ class Role(Enum):
 class Write(NamedTuple):
     tensor: Tensor
     role: Role
-    layout: Layout
+    channels_last: bool
 
 
 class Check(NamedTuple):
     tensor: Tensor
-    inspect: Callable[[Array], None]
+    inspect: Callable[..., None]
+    sizes: Shape
     place: str
 
 
-def layout_for(blob: Blob, shape: Shape) -> Layout:
-    """Channels last, where the blob allows it and it is not the plain order anyway."""
+def _lies_channels_last(blob: Blob, shape: Shape) -> bool:
+    """It does where the blob allows it, and that is not the plain order anyway."""
     differs = len(shape) > 3 and shape[1] > 1 and prod(shape[2:]) > 1
-    return shape if differs and blob.channels_last and not blob.data_storage.double else None
+    return differs and blob.channels_last and not blob.data_storage.double
 
 
 class Graph:
     """Blobs are variables here, and tensors their values: a read gives what was last written, as in Caffe."""
 
-    def __init__(self) -> None:
-        self.sources: dict[Tensor, tuple[Storage, Layout]] = {}
+    def __init__(self, present_shape: Callable[[Blob], Shape] = lambda blob: blob.shape) -> None:
+        """`present_shape` may put Sizes into a blob's shape."""
+        self._present_shape = present_shape
+        self.sources: dict[int, Storage] = {}
+        """The storages that it reads, by their serials."""
         self.writes: dict[Storage, Write] = {}
         self.shapes: dict[Blob, Shape] = {}
         """The shapes that the pass gives to blobs."""
@@ -89,7 +94,7 @@ class Graph:
     def shape(self, blob: Blob) -> Shape:
         if blob in self.shapes:
             return self.shapes[blob]
-        return self.assumed.setdefault(blob, blob.shape)
+        return self.assumed.setdefault(blob, self._present_shape(blob))
 
     def reshape(self, blob: Blob, shape: Shape) -> None:
         self.shapes[blob] = checked_shape(shape)
@@ -109,10 +114,13 @@ class Graph:
     def write_diff(self, blob: Blob, tensor: Tensor, role: Role = Role.DIFF) -> None:
         self._write(blob, blob.diff_storage, tensor, role)
 
-    def check(self, tensor: Tensor, inspect: Callable[[Array], None]) -> None:
-        """Have `inspect` look at the tensor's value after the pass. If it raises, no blob changes."""
+    def check(self, tensor: Tensor, inspect: Callable[..., None], *sizes: int) -> None:
+        """After the pass, call `inspect` with these sizes as plain ints and then the tensor's value.
+
+        If it raises, no blob changes.
+        """
         if not self.differentiating:
-            self.checks.append(Check(tensor, inspect, self._place))
+            self.checks.append(Check(tensor, inspect, sizes, self._place))
 
     def deliver(self, tensor: Tensor, receive: Callable[[Array], None]) -> None:
         """Hand `receive` the tensor's flat value to read, as soon as it is computed and after earlier deliveries."""
@@ -125,14 +133,13 @@ class Graph:
             if written.count != prod(shape):
                 raise ShapeError(f"a blob of shape {shape} shares its elements with one of shape {written.shape}")
             return written.reshape(*shape)
-        layout = layout_for(blob, shape)
-        source = Source(shape, storage.serial, (channels_last if layout else plain)(len(shape)), learned)()
-        self.sources[source] = storage, layout
-        return source
+        self.sources[storage.serial] = storage
+        order = channels_last(len(shape)) if _lies_channels_last(blob, shape) else plain(len(shape))
+        return Source(shape, storage.serial, order, learned)()
 
     def _write(self, blob: Blob, storage: Storage, tensor: Tensor, role: Role) -> None:
         self.touched[blob] = blob.wiring
-        self.writes[storage] = Write(tensor, role, layout_for(blob, tensor.shape))
+        self.writes[storage] = Write(tensor, role, _lies_channels_last(blob, tensor.shape))
         self.parts[-1][1].append(tensor)
 
 
@@ -141,3 +148,8 @@ _current: ContextVar[Graph] = ContextVar("graph")
 
 def current_graph() -> Graph:
     return _current.get()
+
+
+def with_gradient(y: Tensor, xs: Sequence[Tensor], rule: Callable[[Tensor, Tensor], Sequence[Tensor | None]]) -> Tensor:
+    """y, with `rule(y, dy)` giving the gradients of the xs: for where the chain rule is slower, or loses digits."""
+    return StatedGradient(rule)(y, *xs) if current_graph().differentiating else y

@@ -20,10 +20,11 @@ Layout = tuple[int, ...] | None
 _ALIGNMENT = 64
 _MOST_SPARE = 16 << 20  # floats, beyond as many as are in use
 _LEAST_SPARE = 4096  # what a small block is counted as
+_SIZE_BITS = 3  # that a block's size is rounded up to, so that few blocks serve all sizes; unused pages cost nothing
 
 
 class _Spares:
-    """Freed blocks by size. A pass needs the sizes that the one before it dropped, and fresh pages are slow."""
+    """Freed blocks by size. A pass needs about the sizes that earlier ones dropped, and fresh pages are slow."""
 
     def __init__(self) -> None:
         self._blocks: defaultdict[int, list[tuple[Array, int]]] = defaultdict(list)
@@ -31,43 +32,45 @@ class _Spares:
         self.in_use = 0
 
     def take(self, size: int) -> Memory:
-        self.in_use += size
+        step = 1 << max(size.bit_length() - _SIZE_BITS, 0)
+        room = size + -size % step
+        self.in_use += room
         try:
-            array, address = self._blocks[size].pop()
+            block, address = self._blocks[room].pop()
         except IndexError:
-            array, address = allocate(size)
+            block, address = allocate(room)
         else:
-            self._total -= size + _LEAST_SPARE
-        return Memory(array, address, self)
+            self._total -= room + _LEAST_SPARE
+        return Memory(block if room == size else block[:size], address, (self, block))
 
-    def give(self, memory: Memory) -> None:
-        size = memory.size
-        self._total += size + _LEAST_SPARE
-        self.in_use -= size
+    def give(self, block: Array, address: int) -> None:
+        room = block.size
+        self._total += room + _LEAST_SPARE
+        self.in_use -= room
         if self._total > _MOST_SPARE + self.in_use:
             self._blocks, self._total = defaultdict(list), 0
         else:
-            self._blocks[size].append((memory.array, memory.address))
+            self._blocks[room].append((block, address))
 
 
 class Memory:
     """A flat array and its address. Whoever uses the array must hold this object, or the array may be reused."""
 
-    __slots__ = ("_spares", "address", "array", "size")
+    __slots__ = ("_origin", "address", "array", "size")
     empty = _Spares().take
     """Memory of this size with any content. It is reused once it is dropped."""
 
-    def __init__(self, array: Array, address: int, spares: _Spares | None = None) -> None:
+    def __init__(self, array: Array, address: int, origin: tuple[_Spares, Array] | None = None) -> None:
         self.array, self.address, self.size = array, address, array.size
-        self._spares = spares
+        self._origin = origin
 
     def __del__(self) -> None:
         try:
-            spares = self._spares
+            origin = self._origin
         except AttributeError:  # a signal handler raised before `__init__` began
             return
-        if spares is not None:
-            spares.give(self)
+        if origin is not None:
+            origin[0].give(origin[1], self.address)
 
     @property
     def __array_interface__(self) -> dict[str, object]:

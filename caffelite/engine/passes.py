@@ -36,7 +36,8 @@ class Pass:
         if (gpu := device.current_gpu()) != self._traces.gpu:
             self._traces = Traces(self._workspace, gpu)
         try:
-            self._traces.fitting(self._trace).run()
+            binding, extents = self._traces.fitting(self._trace)
+            binding.run(extents)
         except MemoryError:
             self._traces = Traces(self._workspace, gpu)
             with blaming(self._hungriest()):
@@ -45,18 +46,18 @@ class Pass:
     def profile(self, repeats: int) -> list[StepTime]:
         """Run the pass, and then time each of its steps without changing any blob."""
         self()
-        return self._traces.fitting(self._trace).profile(repeats)
+        binding, extents = self._traces.fitting(self._trace)
+        return binding.profile(extents, repeats)
 
-    def _trace(self) -> Graph:
-        graph = Graph()
+    def _trace(self, graph: Graph) -> None:
         for name, place, trace, _ in self._parts:
             with graph.part(name, place):
                 trace(graph)
-        return graph
 
     def _hungriest(self) -> str:
         """The place to blame for a lack of memory: that of the first part with the largest tensor."""
-        written = zip(self._parts, self._trace().parts, strict=True)
+        self._trace(graph := Graph())
+        written = zip(self._parts, graph.parts, strict=True)
         owners = owners_of([(part.place, tensors) for part, (_, tensors) in written])
         return owners[max(owners, key=lambda tensor: tensor.count)] if owners else ""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from caffelite.engine.memory import Value
-from caffelite.engine.tensor import Tensor, topological
+from caffelite.ir.tensor import Tensor, topological
 
 V = TypeVar("V")
 

@@ -2,13 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from caffelite.engine.backend import Program
+from caffelite.engine.backend import Inputs, Program
 from caffelite.engine.graph import Role
 from caffelite.engine.memory import Layout, Value
 from caffelite.engine.storage import Storage
-
-Inputs = tuple[list[Value], object]
-"""The values that a run read, with a token that stays the same for as long as the steady ones among them do."""
 
 
 class Replay:
@@ -62,8 +59,8 @@ class Replay:
 
     def _compute(self, wanted: Mapping[int, Layout]) -> dict[int, Value]:
         self._used = True
-        requests = [self._program.request(self._outputs[storage][0], layout) for storage, layout in wanted.items()]
-        values = self._program.plan(tuple(requests)).run(*self.inputs)
+        requests = [self._program.request(self._outputs[serial][0], bool(layout)) for serial, layout in wanted.items()]
+        values = self._program.plan(tuple(requests)).run(self.inputs)
         self._computed.update(wanted)
         return dict(zip(wanted, values, strict=True))
 

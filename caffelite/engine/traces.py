@@ -1,92 +1,164 @@
-"""Which of a pass's traced programs fits the blobs as they are now."""
+"""Which of a pass's traced programs fits the blobs as they are now.
+
+The first trace is for the shapes at hand alone. Once others come, the axes that have changed become variables, and one
+trace serves every shape that passes its guards. Shapes that then stay for long get a trace of their own again, whose
+kernels are tuned to them. All of these give the same bits.
+"""
 
 from collections.abc import Callable
 from contextvars import copy_context
-from dataclasses import dataclass, replace
 
 from caffelite.engine import cpu
 from caffelite.engine.backend import Program
 from caffelite.engine.binding import Binding
 from caffelite.engine.blob import Blob
 from caffelite.engine.cpu import Workspace
+from caffelite.engine.extents import Extents, ShapeTable
 from caffelite.engine.footprint import Footprint, results_of
 from caffelite.engine.graph import Graph
-from caffelite.engine.recent import Recent
-from caffelite.engine.tensor import Shape
+from caffelite.engine.variation import Symbols, Variation
 from caffelite.errors import CaffeError
 from caffelite.garbage import uncollected
-from caffelite.jit import current_target, using
+from caffelite.ir.sizes import hint
+from caffelite.ir.tensor import Shape
 
-_SHAPES_REMEMBERED = 64
-_SIZES_TUNED = 2
-"""A pass that meets more image sizes than this, as over a pyramid, goes on with kernels that serve every size."""
+_TRACES_REMEMBERED = 64
+_RUNS_BEFORE_TUNING = 32
+_FAULTS_OF_A_LAYER = TypeError, ValueError, AttributeError, AssertionError, IndexError, KeyError
+"""What code raises that cannot work with a Size in place of an int."""
+
+Tracer = Callable[[Graph], None]
 
 
-@dataclass(slots=True)
 class _Trace:
     """A binding, with all that its trace took for granted."""
 
-    binding: Binding
-    shapes: dict[Blob, Shape]
-    wirings: dict[Blob, int]
-    """How often each blob that it touches had been rewired."""
-    checked: int
-    """How often any blob had been rewired when the `wirings` were last found to hold."""
+    def __init__(self, graph: Graph, program: Program, symbols: Symbols, rewirings: int, double: bool) -> None:
+        self._table, self._variables = ShapeTable(), symbols.places
+        self._blobs = list(graph.assumed)
+        self._assumed = list(map(self._table.number, graph.assumed.values()))
+        self._wirings = graph.touched
+        """How often each blob that it touches had been rewired."""
+        self._checked = rewirings
+        """How often any blob had been rewired when the `_wirings` were last found to hold."""
+        self.binding = Binding(program, Footprint(graph, program, self._table), double)
+        self._table.close(symbols.scope.guards)
+        extents = self._table.at(tuple(map(hint, symbols.scope.variables)))
+        if extents is None:
+            raise MemoryError
+        self.latest: tuple[list[Shape], Extents] = [extents.shapes[number] for number in self._assumed], extents
+        """The blobs' shapes when it last fitted, and what follows from them."""
 
-    def fits(self) -> bool:
-        for blob, shape in self.shapes.items():
-            if blob.shape != shape:
-                return False
-        if (rewirings := Blob.rewirings) != self.checked:
-            if any(blob.wiring != wiring for blob, wiring in self.wirings.items()):
-                return False
-            self.checked = rewirings
+    @property
+    def is_symbolic(self) -> bool:
+        return bool(self._variables)
+
+    def fit(self) -> Extents | None:
+        """Its shapes for the blobs as they are now, or None if it does not serve those."""
+        expected, extents = self.latest
+        if not self._variables and expected and self._blobs[0].shape != expected[0]:
+            return None
+        shapes = [blob.shape for blob in self._blobs]
+        if shapes != expected and not self._resize(shapes):
+            return None
+        if (rewirings := Blob.rewirings) != self._checked:
+            if any(blob.wiring != wiring for blob, wiring in self._wirings.items()):
+                return None
+            self._checked = rewirings
+        return extents if shapes == expected else self.latest[1]
+
+    def _resize(self, shapes: list[Shape]) -> bool:
+        try:
+            variables = tuple([blob.shape[axis] for blob, axis in self._variables])
+        except IndexError:
+            return False
+        extents = self._table.at(variables) if variables and min(variables) > 1 else None
+        if extents is None or shapes != [*map(extents.shapes.__getitem__, self._assumed)]:
+            return False
+        self.latest = shapes, extents
         return True
 
 
 class Traces:
-    """A pass is traced once for each set of shapes that it meets on one device."""
+    """All traces of one pass on one device."""
 
     def __init__(self, workspace: Workspace, gpu: str | None) -> None:
         self._workspace, self.gpu = workspace, gpu
-        self._latest: _Trace | None = None
-        self._by_shapes: Recent[tuple[Shape, ...], _Trace] = Recent(_SHAPES_REMEMBERED)
-        self._sizes: set[tuple[Shape, ...]] = set()
+        self._variation = Variation()
+        self._tuned: list[_Trace] = []
+        self._symbolic: list[_Trace] = []
+        """Both with the latest first."""
+        self._current: _Trace | None = None
+        self._extents: Extents | None = None
+        self._repeats = 0
 
-    def fitting(self, trace: Callable[[], Graph]) -> Binding:
-        """The binding for the blobs' present shapes and storages. If there is none yet, `trace` gives its graph."""
-        if (found := self._latest) is not None:
-            if found.fits():
-                return found.binding
-            found = self._by_shapes.find(tuple([blob.shape for blob in found.shapes]))
-            found = found if found is not None and found.fits() else None
-        if found is None:
-            found = copy_context().run(self._new, trace)  # so that no exception leaves a context variable set
-            self._by_shapes.keep(tuple(found.shapes.values()), found)
-        self._latest = found
-        return found.binding
+    def fitting(self, tracer: Tracer) -> tuple[Binding, Extents]:
+        """The binding for the blobs' present shapes and storages, traced now if there is none yet."""
+        trace = self._current
+        extents = trace and trace.fit()
+        if trace and extents and extents is self._extents:
+            if not trace.is_symbolic:
+                return trace.binding, extents
+            self._repeats += 1
+            if self._repeats < _RUNS_BEFORE_TUNING:
+                return trace.binding, extents
+            trace, extents = self._new(tracer, tuned=True)
+        else:
+            found = _first_fit(self._tuned) or (trace and extents and (trace, extents)) or _first_fit(self._symbolic)
+            trace, extents = found or self._new(tracer, tuned=self.gpu is not None)
+        self._current, self._extents, self._repeats = trace, extents, 0
+        return trace.binding, extents
 
     @uncollected()
-    def _new(self, trace: Callable[[], Graph]) -> _Trace:
-        rewirings, graph, double = Blob.rewirings, trace(), self._workspace.double
-        for storage in (*graph.writes, *(storage for storage, _ in graph.sources.values())):
+    def _new(self, tracer: Tracer, *, tuned: bool) -> tuple[_Trace, Extents]:
+        variation, rewirings = self._variation.after(), Blob.rewirings
+        while True:
+            symbols = Symbols() if tuned else variation.symbols()
+            # In a copy of the context, so that no exception leaves a context variable set.
+            traced = copy_context().run(self._attempt, tracer, symbols)
+            if traced:
+                break
+            variation = variation.pinning(symbols, everything=not symbols.scope.pinned)
+        graph, program = traced
+        trace = _Trace(graph, program, symbols, rewirings, self._workspace.double)
+        self._variation = variation.after(graph.assumed)
+        alike = self._symbolic if trace.is_symbolic else self._tuned
+        alike[:] = trace, *alike[: _TRACES_REMEMBERED - 1]
+        return trace, trace.latest[1]
+
+    def _attempt(self, tracer: Tracer, symbols: Symbols) -> tuple[Graph, Program] | None:
+        """None if it must be tried again with fewer variables. So an error is always raised with the real sizes."""
+        graph, scope = Graph(symbols.shape), symbols.scope
+        with scope.recording():
+            try:
+                tracer(graph)
+            except Exception as error:
+                if scope.variables and (isinstance(error, CaffeError) or type(error) in _FAULTS_OF_A_LAYER):
+                    return None
+                raise
+            program = None if scope.pinned else self._program(graph)
+        return None if program is None or scope.pinned else (graph, program)
+
+    def _program(self, graph: Graph) -> Program:
+        double = self._workspace.double
+        for storage in (*graph.writes, *graph.sources.values()):
             if double:
                 storage.make_double()
             elif storage.double:
                 raise CaffeError("a net in f64 shares blobs with this one, which must therefore be in f64 too")
-        if len(self._sizes) <= _SIZES_TUNED:
-            self._sizes.add(tuple(shape[2:] for shape in graph.assumed.values()))
-        target = current_target().doubled() if double else current_target()
-        with using(replace(target, any_size=len(self._sizes) > _SIZES_TUNED)):
-            program = self._program(graph)
-            binding = Binding(program, Footprint(graph, program), double)
-        return _Trace(binding, graph.assumed, graph.touched, rewirings)
-
-    def _program(self, graph: Graph) -> Program:
         results = results_of(graph)
-        changed = {source for source, (storage, _) in graph.sources.items() if storage in graph.writes}
+        changed = {storage.serial for storage in graph.writes}
         if self.gpu is None:
             return cpu.Program(results, changed, graph.parts, self._workspace)
         from caffelite.engine import gpu  # which imports PyTorch
 
-        return gpu.Program(results, changed, graph.parts, self.gpu, self._workspace.double)
+        return gpu.Program(results, changed, graph.parts, self.gpu, double)
+
+
+def _first_fit(traces: list[_Trace]) -> tuple[_Trace, Extents] | None:
+    """The one that fits moves to the front."""
+    for trace in traces:
+        if extents := trace.fit():
+            traces[:] = trace, *(other for other in traces if other is not trace)
+            return trace, extents
+    return None

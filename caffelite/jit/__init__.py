@@ -1,7 +1,8 @@
 """Python functions traced to vector code, compiled by LLVM and run on all cores. Nothing here knows of neural nets."""
 
 from caffelite.jit.control import Span, Var, grid, loop, set_bits, sweep, when
-from caffelite.jit.launch import Launch, Runtime, Task
+from caffelite.jit.evaluator import Evaluator, Variables
+from caffelite.jit.launch import Launch, Task, either, runtime
 from caffelite.jit.routine import Routine
 from caffelite.jit.scalars import Bool, Index, Int, Pointer, least, unravel
 from caffelite.jit.simd import (
@@ -22,8 +23,8 @@ from caffelite.jit.views import Address, Bundle, Lanes, View, vectors
 from caffelite.jit.words import Words
 
 __all__ = [
-    "Address", "Bits", "Bool", "Bundle", "Index", "Int", "Lanes", "Launch", "Mask", "Pointer", "Real", "Routine",
-    "Runtime", "Span", "Target", "Task", "Var", "Vec", "View", "Words", "across_lanes", "available_targets",
-    "current_target", "fma", "grid", "lane_count", "least", "loop", "maximum", "minimum", "set_bits", "sweep", "team",
-    "transposed", "unravel", "using", "vectors", "when",
+    "Address", "Bits", "Bool", "Bundle", "Evaluator", "Index", "Int", "Lanes", "Launch", "Mask", "Pointer", "Real",
+    "Routine", "Span", "Target", "Task", "Var", "Variables", "Vec", "View", "Words", "across_lanes",
+    "available_targets", "current_target", "either", "fma", "grid", "lane_count", "least", "loop", "maximum", "minimum",
+    "runtime", "set_bits", "sweep", "team", "transposed", "unravel", "using", "vectors", "when",
 ]  # fmt: skip

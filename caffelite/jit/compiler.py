@@ -4,7 +4,6 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -23,7 +22,6 @@ def function_address(signature: str, module: str, assembly: Callable[[str, Targe
 
     `module` is where the function is defined.
     """
-    target = _instruction_set(target)
     with _lock:
         if (signature, target) not in _addresses:
             # Where we cannot tell which Python code would be traced, only tracing tells what the function is.
@@ -56,11 +54,6 @@ def object_code(assembly: str, target: Target) -> bytes:
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
     return bytes(machine.emit_object(module))
-
-
-@cache
-def _instruction_set(target: Target) -> Target:
-    return replace(target, any_size=False)  # which only decides what code is asked for
 
 
 @cache

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from caffelite.jit.compiler import function_address
 from caffelite.jit.ir import trace
 from caffelite.jit.launch import Launch
-from caffelite.jit.routine import Routine
+from caffelite.jit.routine import Routine, SizedRoutine
 from caffelite.jit.scalars import Int
 from caffelite.jit.target import Target, current_target
 from caffelite.jit.views import Address
@@ -25,8 +25,8 @@ def call_together(kernel: Callable[..., None], fixed: tuple[Hashable, ...], task
 
 
 @lru_cache(256)
-def _routine(kernel: Callable[..., None], fixed: tuple[Hashable, ...], tasks: int, target: Target) -> Routine:
-    return Routine([Launch(kernel, tasks, (*fixed, Address(None, 0)))], lambda buffer: (0, 0), target)
+def _routine(kernel: Callable[..., None], fixed: tuple[Hashable, ...], tasks: int, target: Target) -> SizedRoutine:
+    return Routine([Launch(kernel, tasks, (*fixed, Address(None, 0)))], lambda buffer: (0, 0), target).at()
 
 
 @cache

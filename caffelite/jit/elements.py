@@ -1,62 +1,45 @@
-"""The narrow types that numbers can be stored in. Arithmetic is always on Vec: a load widens and a store narrows."""
+"""Converting vectors to and from narrow types. Arithmetic is always on Vec: a load widens and a store narrows."""
 
-from __future__ import annotations
-
-from typing import NamedTuple
-
+from caffelite.ir.elements import BF16, Element
 from caffelite.jit.ir import code
 from caffelite.jit.simd import Bits, Vec, copysign, lane_count, maximum, minimum
 
 _ROUNDER = 1.5 * 2**23  # adding this rounds a small float to a whole number, left in the low bits
-
-
-class Element(NamedTuple):
-    name: str
-    size: int
-    """In bytes."""
-    limits: tuple[int, int] | None = None
-    """The least and the greatest value, if it is an integer."""
-    bias: int = 0
-    """What is added to an integer in memory."""
-
-    @property
-    def type(self) -> str:
-        return f"i{8 * self.size}"
-
-    def nearest(self, x: Vec) -> Vec:
-        """The nearest value of this type, with ties to even. Integers saturate."""
-        if self.limits:
-            return minimum(maximum(float(self.limits[0]), x), float(self.limits[1])) + _ROUNDER - _ROUNDER
-        return self.widen(self.narrow(x))
-
-    def narrow(self, x: Vec) -> str:
-        """The name of a vector of `type`. An integer must be within its limits."""
-        if self.name in code().target.converts:
-            return _cast("bitcast", _cast("fptrunc", x.name, "float", _LLVM[self.name]), _LLVM[self.name], self.type)
-        bits = (x + (_ROUNDER + self.bias)).bits() if self.limits else _to_bf16(x) if self == BF16 else _to_f16(x)
-        return _cast("trunc", bits.name, "i32", self.type)
-
-    def widen(self, raw: str) -> Vec:
-        if self.name in code().target.converts:
-            return Vec(_cast("fpext", _cast("bitcast", raw, self.type, _LLVM[self.name]), _LLVM[self.name], "float"))
-        signed = self.limits is not None and self.limits[0] + self.bias < 0
-        bits = Bits(_cast("sext" if signed else "zext", raw, self.type, "i32"))
-        if self.limits:
-            return (bits - self.bias).to_float()
-        return (bits << 16).reinterpret() if self == BF16 else _from_f16(bits)
-
-
-BF16, F16 = Element("bf16", 2), Element("f16", 2)
-UINT8, INT8, INT16 = (
-    Element("uint8", 1, (0, 255)),
-    Element("int8", 1, (-128, 127)),
-    Element("int16", 2, (-32768, 32767)),
-)
-BIASED8 = Element("biased8", 1, (-128, 127), bias=128)
-"""A signed byte that is unsigned in memory, as the instructions for 8-bit products want one of their sides."""
-ELEMENTS = BF16, F16, UINT8, INT8, INT16, BIASED8
-
 _LLVM = {"bf16": "bfloat", "f16": "half"}
+
+
+def stored_as(element: Element) -> str:
+    """The LLVM type in memory."""
+    return f"i{8 * element.size}"
+
+
+def nearest(element: Element, x: Vec) -> Vec:
+    """The nearest value of this type, with ties to even. Integers saturate."""
+    if element.limits:
+        return minimum(maximum(float(element.limits[0]), x), float(element.limits[1])) + _ROUNDER - _ROUNDER
+    return widen(element, narrow(element, x))
+
+
+def narrow(element: Element, x: Vec) -> str:
+    """The name of a vector of the type in memory. An integer must be within its limits."""
+    if element.name in code().target.converts:
+        half = _LLVM[element.name]
+        return _cast("bitcast", _cast("fptrunc", x.name, "float", half), half, stored_as(element))
+    if element.limits:
+        return _cast("trunc", (x + (_ROUNDER + element.bias)).bits().name, "i32", stored_as(element))
+    bits = _to_bf16(x) if element == BF16 else _to_f16(x)
+    return _cast("trunc", bits.name, "i32", stored_as(element))
+
+
+def widen(element: Element, raw: str) -> Vec:
+    if element.name in code().target.converts:
+        half = _LLVM[element.name]
+        return Vec(_cast("fpext", _cast("bitcast", raw, stored_as(element), half), half, "float"))
+    signed = element.limits is not None and element.limits[0] + element.bias < 0
+    bits = Bits(_cast("sext" if signed else "zext", raw, stored_as(element), "i32"))
+    if element.limits:
+        return (bits - element.bias).to_float()
+    return (bits << 16).reinterpret() if element == BF16 else _from_f16(bits)
 
 
 def _cast(instruction: str, name: str, old: str, new: str) -> str:

@@ -1,8 +1,8 @@
 """A kernel together with its arguments.
 
 A kernel is a Python function `kernel(task, *arguments)` that does one of a launch's independent tasks. Its arguments
-are any nesting of tuples and Bundles. An Address or a Runtime in them is passed when the kernel runs; everything else
-is fixed in its code, and with the kernel's name makes the signature by which that code is cached.
+are any nesting of tuples and Bundles. An Address, a Size or a `runtime` int in them is passed when the kernel runs.
+All else is fixed in its code, and with the kernel's name makes the signature by which that code is cached.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
+from caffelite.ir.sizes import Size, is_symbolic, settled
 from caffelite.jit.ir import trace
 from caffelite.jit.scalars import Int, Pointer
 from caffelite.jit.target import Target
@@ -22,8 +23,17 @@ Locator = Callable[[Hashable], tuple[int, int]]
 """Gives a buffer's place: which of a run's base addresses it is relative to, and how many floats beyond that."""
 
 
-class Runtime(int):
-    """An integer argument that the kernel is not specialised on. It receives an Int."""
+class _Runtime(int):
+    pass
+
+
+def runtime(number: int) -> int:
+    """An argument that the kernel is not specialised on. It receives an Int."""
+    number = settled(number)
+    return number if type(number) is Size else _Runtime(number)
+
+
+_PASSED = _Runtime, Size, Address
 
 
 class Task(NamedTuple):
@@ -39,12 +49,16 @@ class Launch:
     arguments: tuple[Any, ...]
     scratch: int = 0
     """Floats that each thread needs."""
-    standby: Launch | None = None
-    """What other sizes would launch in its place. It is compiled now, so that they need not wait."""
+    otherwise: Launch | None = None
+    """What has the tasks at the sizes at which this has none. It uses the same buffers."""
 
     def __post_init__(self) -> None:
-        self._passed: list[Runtime | Address] = []
+        self._passed: list[int | Address] = []
         self.signature = f"{self.kernel.__module__}.{self.kernel.__name__}({_describe(self.arguments, self._passed)})"
+
+    @property
+    def variants(self) -> list[Launch]:
+        return [self, *self.otherwise.variants] if self.otherwise else [self]
 
     @property
     def buffers(self) -> list[Hashable]:
@@ -64,9 +78,9 @@ class Launch:
     def assembly(self, name: str, target: Target) -> str:
         words, bases, position = Words(Pointer("%words")), Words(Pointer("%bases")), count()
 
-        def receive(leaf: Runtime | Address) -> object:
+        def receive(leaf: int | Address) -> object:
             word = words.constant(next(position))
-            if isinstance(leaf, Runtime):
+            if not isinstance(leaf, Address):
                 return word
             return pointer_to(bases.constant(word)).advanced(words.constant(next(position)), "i8")
 
@@ -76,14 +90,26 @@ class Launch:
         return trace(name, ["ptr %words", "ptr %bases", "i64 %task", "ptr %scratch"], body, target)
 
 
-def _describe(arguments: Iterable[Any], passed: list[Runtime | Address]) -> str:
+def either(condition: int, yes: Callable[[], Launch], no: Callable[[], Launch]) -> Launch:
+    """One of two launches, by a condition that is 1 or 0. If that is a Size, both are compiled and each run picks."""
+    if not is_symbolic(condition):
+        return yes() if condition else no()
+    first, second = yes(), no()
+    for launch, chosen in (first, condition), (second, 1 - condition):
+        for variant in launch.variants:
+            variant.tasks *= chosen
+    first.variants[-1].otherwise = second
+    return first
+
+
+def _describe(arguments: Iterable[Any], passed: list[int | Address]) -> str:
     """What is fixed in the arguments, as text. The rest is added to `passed`, in the order of `_replace`."""
     texts = []
     for argument in arguments:
         kind = type(argument)
-        if kind is Runtime or kind is Address:
+        if kind in _PASSED:
             passed.append(argument)
-            texts.append("?" if kind is Runtime else "@")
+            texts.append("@" if kind is Address else "?")
         elif kind is tuple:
             texts.append(f"({_describe(argument, passed)})")
         elif isinstance(argument, Bundle):
@@ -93,10 +119,10 @@ def _describe(arguments: Iterable[Any], passed: list[Runtime | Address]) -> str:
     return ",".join(texts)
 
 
-def _replace(argument: Any, leaf: Callable[[Runtime | Address], object]) -> Any:
+def _replace(argument: Any, leaf: Callable[[int | Address], object]) -> Any:
     """The argument with `leaf` applied to each of its run-time parts, in a fixed order."""
     kind = type(argument)
-    if kind is Runtime or kind is Address:
+    if kind in _PASSED:
         return leaf(argument)
     if kind is tuple:
         return tuple([_replace(item, leaf) for item in argument])

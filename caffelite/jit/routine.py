@@ -2,13 +2,13 @@
 
 from array import array
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from functools import reduce
 
-import numpy as np
-
+from caffelite.ir.sizes import ceil_div, larger
 from caffelite.jit.compiler import function_address
+from caffelite.jit.evaluator import Evaluator, Variables
 from caffelite.jit.launch import Launch, Locator
-from caffelite.jit.scheduler import Job
+from caffelite.jit.scheduler import Job, Step
 from caffelite.jit.target import Target
 from caffelite.jit.threads import interruptibly, team
 
@@ -21,22 +21,44 @@ class Routine:
 
     def __init__(self, launches: Sequence[Launch], locate: Locator, target: Target, cycles: Sequence[int] = ()) -> None:
         """`cycles` are a rough count for each launch. Ctrl-C can stop a run that takes many, between two tasks."""
-        steps = [[_address(launch, target), launch.tasks, *launch.words(locate, target)] for launch in launches]
-        self._words = np.fromiter(chain.from_iterable(steps), np.int64)
-        self._steps = np.cumsum([self._words.ctypes.data, *(8 * len(step) for step in steps)], dtype=np.int64)
-        self._first_step, self._count = self._steps.ctypes.data, len(steps)
-        self._cycles = list(accumulate(cycles or [0] * len(steps), initial=0))
-        self._parallel = any(launch.tasks > 1 for launch in launches)
-        pages = -(-max((launch.scratch for launch in launches), default=0) // _PAGE)
-        self.scratch = pages * _PAGE * target.float_size // 4
+        words: list[int] = []
+        self._starts = [0]
+        """Where each launch begins in the words, and where the last one ends."""
+        for launch in launches:
+            for variant in launch.variants:
+                arguments = variant.words(locate, target)
+                address = function_address(variant.signature, variant.kernel.__module__, variant.assembly, target)
+                words += address, variant.tasks, Step.ARGUMENTS + len(arguments), *arguments
+            self._starts.append(len(words))
+        variants = [variant for launch in launches for variant in launch.variants]
+        pages = ceil_div(reduce(larger, [variant.scratch for variant in variants], 0), _PAGE)
+        most_tasks = reduce(larger, [variant.tasks for variant in variants], 0)
+        self._evaluate = Evaluator([*words, pages * _PAGE * target.float_size // 4, most_tasks, sum(cycles)])
+
+    def at(self, variables: Variables = ()) -> "SizedRoutine":
+        """With these values for the variables of its Sizes, which must have passed their guards."""
+        words = self._evaluate(variables)
+        if words is None:
+            raise MemoryError
+        return SizedRoutine(words, self._starts)
+
+
+class SizedRoutine:
+    __slots__ = ("_address", "_cycles", "_parallel", "_starts", "_words", "scratch")
+
+    def __init__(self, words: "array[int]", starts: Sequence[int]) -> None:
+        self._words, self._address, self._starts = words, words.buffer_info()[0], starts
+        scratch, most_tasks, self._cycles = words[starts[-1] : starts[-1] + 3]
+        self._parallel = most_tasks > 1
+        self.scratch = scratch
         """Floats of scratch memory that each of the team's threads needs."""
 
-    def run(self, bases: list[int], scratch: int = 0, first: int = 0, stop: int | None = None) -> None:
+    def run(self, bases: list[int], scratch: int = 0, first: int = 0, stop: int = -1) -> None:
         """Run the launches from `first` up to `stop`, on the buffers and the scratch memory at these addresses."""
-        stop = self._count if stop is None else stop
-        job = array("q", [self._first_step + 8 * first, stop - first, scratch, self.scratch, 0, *bases])  # see Job
+        begin, end = self._address + 8 * self._starts[first], self._address + 8 * self._starts[stop]
+        job = array("q", [begin, end, scratch, self.scratch, 0, *bases])  # see Job
         threads = team()
-        if self._cycles[stop] - self._cycles[first] <= _LENGTHY * threads.size:
+        if self._cycles <= _LENGTHY * threads.size:
             threads.run(job.buffer_info()[0], self._parallel)
         else:
             self._run_lengthy(job)
@@ -46,9 +68,3 @@ class Routine:
             job[Job.CANCELLED] = 1
 
         interruptibly(lambda: team().run(job.buffer_info()[0], self._parallel), cancel)
-
-
-def _address(launch: Launch, target: Target) -> int:
-    if launch.standby:
-        _address(launch.standby, target)
-    return function_address(launch.signature, launch.kernel.__module__, launch.assembly, target)

@@ -39,8 +39,8 @@ class Board(IntEnum):
 
 
 class Job(IntEnum):
-    STEPS = 0  # the address of an array of steps' addresses
-    COUNT = 1
+    BEGIN = 0  # the address of the first step; the others follow it
+    END = 1
     SCRATCH = 2
     SCRATCH_STRIDE = 3  # in floats, from one thread to the next
     CANCELLED = 4  # while set, tasks are skipped
@@ -50,15 +50,19 @@ class Job(IntEnum):
 class Step(IntEnum):
     KERNEL = 0
     TASKS = 1
-    ARGUMENTS = 2
+    LENGTH = 2  # in words
+    ARGUMENTS = 3
 
 
 def _lead(board: Words, job_address: Int) -> None:
     job, threads = Words(pointer_to(job_address)), board.read(Board.THREADS)
     board.write(Board.JOB, job_address)
-    for number in loop(job.read(Job.COUNT)):
-        step_address = Words(pointer_to(job.read(Job.STEPS))).read(number)
+    coming = Var(job.read(Job.BEGIN))
+    with repeating() as another_step_if:
+        step_address = coming.value
+        another_step_if(step_address < job.read(Job.END))
         step = Words(pointer_to(step_address))
+        coming.value = step_address + 8 * step.read(Step.LENGTH)
         tasks = step.read(Step.TASKS)
         with when(tasks.equals(1)):
             _run(job, step, 0, thread=0)

@@ -30,8 +30,6 @@ class Target:
     """The narrow types that it has dot-product instructions for."""
     double: bool = False
     """Whether floats have 64 bits. See `doubled`."""
-    any_size: bool = False
-    """Whether kernels should suit every image size fairly, instead of the one at hand best."""
 
     @property
     def bits(self) -> int:

@@ -6,8 +6,10 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from caffelite.ir.elements import Element
+from caffelite.ir.sizes import is_symbolic
 from caffelite.jit.control import loop, when
-from caffelite.jit.elements import Element
+from caffelite.jit.elements import narrow, stored_as, widen
 from caffelite.jit.ir import code
 from caffelite.jit.scalars import Bool, Index, Int, Pointer
 from caffelite.jit.simd import Bits, Mask, Vec, lane_count
@@ -31,10 +33,13 @@ class Lanes:
 
     start: Index
     count: Index | None = None
+    skipped: Index | None = None
+    """How many of those lie before the axis begins."""
 
     @property
     def mask(self) -> Mask:
-        return Mask.first(lane_count() if self.count is None else self.count)
+        mask = Mask.first(lane_count() if self.count is None else self.count)
+        return mask if self.skipped is None else mask & ~Mask.first(self.skipped)
 
 
 def vectors(start: Index, stop: Index, *, whole: bool = False) -> Iterator[Lanes]:
@@ -81,11 +86,12 @@ class View(Bundle):
         return View(self.start, tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.element)
 
     def fixing(self, sizes: Mapping[int, int] = {}, strides: Mapping[int, int] = {}) -> View:
-        """An argument with some sizes or strides, by axis, compiled into the kernel."""
+        """An argument with some sizes or strides, by axis, compiled into the kernel, unless they vary."""
         shape, steps = list(self.shape), list(self.strides)
         for numbers, fixed in (shape, sizes), (steps, strides):
             for axis, number in fixed.items():
-                numbers[axis] = int(number)
+                if not is_symbolic(number):
+                    numbers[axis] = int(number)
         return View(self.start, tuple(shape), tuple(steps), self.element)
 
     def only_if(self, condition: Bool, otherwise: View) -> View:
@@ -104,7 +110,7 @@ class View(Bundle):
         spread = (
             f"shufflevector <1 x {self._stored}> {single}, <1 x {self._stored}> poison, <{n} x i32> zeroinitializer"
         )
-        return self.element.widen(code().compute(spread))
+        return widen(self.element, code().compute(spread))
 
     def word(self) -> Vec:
         """A float's worth of the first bytes, as they are, in every lane."""
@@ -120,11 +126,11 @@ class View(Bundle):
         else:
             name, where = self._masked("load", "gather", lanes)
             raw = code().fetch(code().intrinsic(name, vector, where, "i32 1", lanes.mask, f"{vector} zeroinitializer"))
-        return self.element.widen(raw) if self.element else Vec(raw)
+        return widen(self.element, raw) if self.element else Vec(raw)
 
     def store(self, lanes: Lanes, value: Vec) -> None:
         (stride,) = self.strides
-        raw = f"<{lane_count()} x {self._stored}> {self.element.narrow(value) if self.element else value.name}"
+        raw = f"<{lane_count()} x {self._stored}> {narrow(self.element, value) if self.element else value.name}"
         if _is(stride, 1) and lanes.count is None:
             code().do(f"store {raw}, {self[lanes.start].pointer}, align 1")
         else:
@@ -137,12 +143,12 @@ class View(Bundle):
 
     @property
     def _stored(self) -> str:
-        return self.element.type if self.element else Vec.element()
+        return stored_as(self.element) if self.element else Vec.element()
 
     def _masked(self, contiguous: str, strided: str, lanes: Lanes) -> tuple[str, str]:
         """The intrinsic that reaches these lanes, and its address argument."""
         n, first = lane_count(), self[lanes.start].pointer
-        kind = f"v{n}{self.element.type if self.element else f'f{8 * code().target.float_size}'}"
+        kind = f"v{n}{stored_as(self.element) if self.element else f'f{8 * code().target.float_size}'}"
         if _is(self.strides[0], 1):
             return f"masked.{contiguous}.{kind}.p0", str(first)
         pointers = code().compute(f"getelementptr {self._stored}, {first}, {Bits.lane_numbers() * self.strides[0]}")

@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from caffelite.jit import Bundle, Runtime, Span, Task, least, team, unravel
+from caffelite.ir.sizes import ceil_div, larger, smaller
+from caffelite.jit import Bundle, Span, Task, least, runtime, unravel
+from caffelite.kernels.machine import Machine
 
 SMALLEST_TASK = 12_000
 """In elements of a simple map. About half a microsecond: less than that is not worth sending to another core."""
 TASKS_PER_THREAD = 8
 """Enough for stealing to even out a thread that falls behind."""
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 @dataclass(frozen=True)
@@ -25,20 +23,24 @@ class Blocks(Bundle):
     counts: tuple[int, ...]
 
     @staticmethod
-    def of(shape: Sequence[int], *, effort: float = 1, granules: Sequence[int] = ()) -> Blocks:
-        """Blocks that keep inner axes whole where they can. The last axes are cut only at multiples of `granules`."""
-        room = max(SMALLEST_TASK / max(effort, 1), prod(shape) / (TASKS_PER_THREAD * team().size))
+    def of(shape: Sequence[int], machine: Machine, *, effort: int = 1, granules: Sequence[int] = ()) -> Blocks:
+        """Blocks that keep inner axes whole where they can. The last axes are cut only at multiples of `granules`.
+
+        `effort` is the work for an element, as a multiple of that in a simple map.
+        """
+        room = larger(SMALLEST_TASK // larger(effort, 1), prod(shape) // (TASKS_PER_THREAD * machine.threads))
         block: list[int] = []
         for size, granule in zip(reversed(shape), [*reversed(granules), *[1] * len(shape)], strict=False):
-            pieces = max(1, round(size / max(room, 1)))
-            block.insert(0, ceil_div(ceil_div(size, pieces), granule) * granule)
-            room /= min(block[0], size)
+            size = larger(size, 1)
+            length = ceil_div(ceil_div(size, _nearest_quotient(size, larger(room, 1))), granule) * granule
+            block.insert(0, length)
+            room = _nearest_quotient(room, smaller(length, size))
         return Blocks.sized(shape, block)
 
     @staticmethod
     def sized(shape: Sequence[int], block: Sequence[int]) -> Blocks:
         counts = map(ceil_div, shape, block)
-        return Blocks(*(tuple(map(Runtime, numbers)) for numbers in (shape, block, counts)))
+        return Blocks(*(tuple(map(runtime, numbers)) for numbers in (shape, block, counts)))
 
     @property
     def tasks(self) -> int:
@@ -48,3 +50,8 @@ class Blocks(Bundle):
         """Where the task starts and stops on each axis."""
         starts = [place * block for place, block in zip(unravel(task.number, self.counts), self.block, strict=True)]
         return [(at, least(at + block, size)) for at, block, size in zip(starts, self.block, self.shape, strict=True)]
+
+
+def _nearest_quotient(a: int, b: int) -> int:
+    """But at least 1."""
+    return larger((a + b // 2) // b, 1)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from caffelite.jit import Bundle, Index, Runtime, Span, Task, unravel
-from caffelite.kernels.blocks import ceil_div
+from caffelite.ir.sizes import below, ceil_div, hint, is_symbolic, select, settled, smaller
+from caffelite.jit import Bundle, Index, Span, Task, runtime, unravel
+from caffelite.kernels.machine import Machine
 
 L2_FLOATS = 200 * 1024
 """What a task may count on keeping in its core's cache."""
@@ -17,6 +18,7 @@ _TASK_CYCLES = 150
 _LONGEST_TASK = 10**8  # cycles, roughly. Ctrl-C waits for the task under way
 _SHARING_CYCLES = 1500  # to get another core started and to hear back from it
 _STRAGGLING = 0.02  # the part of a task by which the last thread is late
+_SAMPLES = 2, 8, 32, 128, 512, 2048  # numbers of tiles, each of which stands for all within a factor of two
 
 
 class Work(NamedTuple):
@@ -63,16 +65,44 @@ class Cut(Bundle):
         return batch, panels, (self.tiles * block // self.blocks, self.tiles * (block + 1) // self.blocks)
 
 
+def cut_for(work: Work, machine: Machine) -> Cut:
+    """Where the number of tiles varies, the cut follows the best one for the nearest of a few numbers."""
+    tiles, threads, usual = settled(work.tiles), machine.threads, _at_hand(work)
+    if not is_symbolic(tiles):
+        _, parts, blocks = _best_cut(usual, threads)
+    else:
+        parts = blocks = 0
+        for sample in reversed(_SAMPLES):
+            _, its_parts, its_blocks = _best_cut(usual._replace(tiles=sample), threads)
+            if its_blocks > threads or sample == _SAMPLES[-1]:
+                its_blocks = ceil_div(tiles * its_blocks, sample * threads) * threads
+            near = 1 if sample == _SAMPLES[-1] else below(tiles, 2 * sample)
+            parts, blocks = select(near, its_parts, parts), select(near, its_blocks, blocks)
+    return Cut(*map(runtime, (work.batches, parts, smaller(blocks, tiles), work.panels, tiles)))
+
+
+def cycles_for(work: Work, machine: Machine) -> float:
+    """From start to end, at the size at hand."""
+    return _best_cut(_at_hand(work), machine.threads)[0]
+
+
+def _at_hand(work: Work) -> Work:
+    numbers: list[Any] = list(work)
+    return Work(*map(hint, numbers))
+
+
 @lru_cache(maxsize=8192)
-def best_cut(work: Work, threads: int) -> tuple[float, Cut]:
-    """Large blocks use each fetched weight more often; small ones stay in the cache and spread over more threads."""
+def _best_cut(work: Work, threads: int) -> tuple[float, int, int]:
+    """The cycles, parts and blocks.
+
+    Large blocks use each fetched weight more often; small ones stay in the cache and spread over more threads.
+    """
     fitting = ceil_div(work.tiles, threads * max(1, L2_FLOATS // (8 * work.held)))
     counts = {1, 2, 3, 4, 8, *(ceil_div(fitting * n, 8) for n in (1, 2, 3, 4, 6, 8, 16))}
     fewest = threads * int(work.tiles * work.panels * work.product / (threads * _LONGEST_TASK))
     all_blocks = {min(work.tiles, max(n, fewest)) for n in (1, *(threads * count for count in counts))}
     all_parts = {min(work.panels, n) for n in (1, 2, threads, 2 * threads, 4 * threads)}
-    cycles, parts, blocks = min((_cycles(work, p, b, threads), p, b) for p in all_parts for b in all_blocks)
-    return cycles, Cut(*map(Runtime, (work.batches, parts, blocks, work.panels, work.tiles)))
+    return min((_cycles(work, parts, blocks, threads), parts, blocks) for parts in all_parts for blocks in all_blocks)
 
 
 def _cycles(work: Work, parts: int, blocks: int, threads: int) -> float:

@@ -4,10 +4,11 @@ Such a product does nothing but stream its weights from memory. After a ReLU hal
 weights that those elements would meet need not be read. For finite weights the result is the same.
 """
 
-from caffelite.jit import Index, Int, Launch, Runtime, Target, Task, Var, Vec, View, Words, fma, least, loop, vectors
-from caffelite.kernels.blocks import ceil_div
+from caffelite.ir.sizes import ceil_div
+from caffelite.jit import Index, Int, Launch, Task, Var, Vec, View, Words, fma, least, loop, runtime, vectors
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.lookahead import CACHE_LINE
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region
 
 MOST_ROWS = 4
@@ -19,16 +20,16 @@ def panel_width(columns: int, size: int) -> int:
     return ceil_div(columns, max(2, ceil_div(columns * size, _WIDEST)) * CACHE_LINE) * CACHE_LINE
 
 
-def few_row_product(a: Region, panels: Region, out: Fusion[Region], target: Target) -> Launch:
+def few_row_product(rows: int, a: Region, panels: Region, out: Fusion[Region], machine: Machine) -> Launch:
     """out[row, column] = the sum over depth of a[row, depth] * b[depth, column], with b as (panel, depth, width)."""
-    (rows, depth), (count, _, width) = a.shape, panels.shape
-    abreast = min(8, (target.registers - 4) // rows)
-    arguments = rows, abreast, a.view(), panels.view(), out.each(Region.view), Runtime(width)
+    count, depth, width = panels.shape
+    unroll = min(8, (machine.registers - 4) // rows)
+    arguments = rows, unroll, a.view(), panels.view(), out.each(Region.view), runtime(width)
     return Launch(_few_row_product, count, arguments, scratch=rows * width + 2 * (depth + 1))
 
 
-def _few_row_product(task: Task, rows: int, abreast: int, a: View, b: View, out: Fusion[View], width: Int) -> None:
-    """The sums stay in the first cache, while several rows of weights stream in `abreast`."""
+def _few_row_product(task: Task, rows: int, unroll: int, a: View, b: View, out: Fusion[View], width: Int) -> None:
+    """The sums stay in the first cache, while `unroll` rows of weights stream in at once."""
     sums, panel = View(task.scratch, (rows, width), (width, 1)), b[task.number]
     steps, count = Words(sums[rows].pointer), Var(Int.of(0))
     for d in loop(a.shape[1]):
@@ -51,8 +52,8 @@ def _few_row_product(task: Task, rows: int, abreast: int, a: View, b: View, out:
                         total = fma(x, w, total)
                     sums[r].store(lanes, total)
 
-    whole = count.value - count.value % abreast
-    take(0, whole, abreast)
+    whole = count.value - count.value % unroll
+    take(0, whole, unroll)
     take(whole, count.value, 1)
     column = task.number * width
     for row in loop(rows):

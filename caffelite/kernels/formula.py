@@ -5,11 +5,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from caffelite.ir.elements import ELEMENTS
 from caffelite.jit import Bundle, Index, Lanes, Vec, View, elementary, lane_count, simd
-from caffelite.jit.elements import ELEMENTS
+from caffelite.jit.elements import nearest
 from caffelite.kernels.region import Region
 
 FUNCTIONS: dict[str, Callable[..., Vec]] = {
@@ -29,9 +31,9 @@ FUNCTIONS: dict[str, Callable[..., Vec]] = {
     "sigmoid": elementary.sigmoid,
     "power": elementary.power,
     "truncate": elementary.truncate,
-    "binade": lambda x: (x.bits() & Vec.of(float("inf")).bits()).reinterpret(),  # the power of two at or below |x|
+    "binade": lambda x: (x.bits() & Vec.of(float("inf")).bits()).reinterpret(),
     "copy": lambda x: x,
-    **{f"to {element.name}": element.nearest for element in ELEMENTS},
+    **{f"to {element.name}": partial(nearest, element) for element in ELEMENTS},
     "less": lambda a, b: (a < b).select(1.0, 0.0),
     "at_most": lambda a, b: (a <= b).select(1.0, 0.0),
     "equal": lambda a, b: a.equals(b).select(1.0, 0.0),

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from caffelite.ir.sizes import ceil_div
 from caffelite.jit import Index, Int, Var, Vec, View, least, loop
-from caffelite.kernels.blocks import ceil_div
 
 CACHE_LINE = 16
 """In floats."""

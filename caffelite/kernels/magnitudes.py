@@ -9,10 +9,10 @@ from functools import reduce
 from itertools import product
 from typing import NamedTuple
 
+from caffelite.ir.window import Window
 from caffelite.jit import Bits, Bool, Int, Var, Vec, across_lanes
 from caffelite.kernels.patches import Filterings
 from caffelite.kernels.toom_cook import Filtering
-from caffelite.kernels.window import Window
 
 _HUGE = 1e30  # the transforms of larger numbers may overflow where a direct sum would not
 _MOST_ERROR = 64

@@ -1,10 +1,10 @@
 """A formula applied to every element, and copies from one layout to another."""
 
+from caffelite.ir.sizes import same
 from caffelite.jit import (
     Index,
     Lanes,
     Launch,
-    Target,
     Task,
     Vec,
     View,
@@ -17,21 +17,23 @@ from caffelite.jit import (
 )
 from caffelite.kernels.blocks import Blocks
 from caffelite.kernels.formula import Formula, Fusion
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region, coalesced
 
 
-def apply(fusion: Fusion[Region], target: Target) -> Launch:
+def apply(fusion: Fusion[Region], machine: Machine) -> Launch:
     """Walk the elements in the order of the first result."""
     order = fusion.results[0].order
     fusion = fusion.holding(coalesced([region.transposed(order) for region in fusion.arrays], 0, len(order)))
-    effort = len(fusion.arrays) / 2 + len(fusion.formula.instructions) / 4
+    effort = (2 * len(fusion.arrays) + len(fusion.formula.instructions) + 2) // 4
     views = fusion.each(lambda region: region.loose_view(3))
-    blocks = Blocks.of(_sizes(views.results[0]), effort=effort, granules=[target.lanes])
+    blocks = Blocks.of(_three_axes(fusion.results[0]), machine, effort=effort, granules=[machine.lanes])
     return Launch(_apply, blocks.tasks, (blocks, views))
 
 
-def _sizes(view: View) -> list[int]:
-    return [size for size in view.shape if isinstance(size, int)]
+def _three_axes(region: Region) -> tuple[int, ...]:
+    """The shape of `loose_view(3)`."""
+    return (1,) * (3 - len(region.shape)) + region.shape
 
 
 def _apply(task: Task, blocks: Blocks, fusion: Fusion[View]) -> None:
@@ -42,15 +44,17 @@ def _apply(task: Task, blocks: Blocks, fusion: Fusion[View]) -> None:
             row.finish(lanes)
 
 
-def copy(source: Region, destination: Region, target: Target) -> Launch:
+def copy(source: Region, destination: Region, machine: Machine) -> Launch:
     order = destination.order
     x, y = coalesced([source.transposed(order), destination.transposed(order)], 0, len(order))
-    if 1 not in x.strides[:-1] or x.strides[-1] in (0, 1) or y.strides[-1] != 1:
-        return apply(Fusion(Formula(), (x,), (y,)), target)
-    across, along = x.strides.index(1), len(x.shape) - 1  # the axes on which x and y are contiguous
+    contiguous = [axis for axis, stride in enumerate(x.strides) if same(stride, 1)]
+    along = len(x.shape) - 1  # the axis on which y may be contiguous
+    if not contiguous or along in contiguous or same(x.strides[along], 0) or not same(y.strides[along], 1):
+        return apply(Fusion(Formula(), (x,), (y,)), machine)
+    across = contiguous[0]
     others = [axis for axis in range(along) if axis != across]
     x, y = x.transposed([*others, along, across]), y.transposed([*others, across, along])
-    blocks = Blocks.of(_sizes(y.loose_view(3)), effort=3, granules=[target.lanes] * 2)
+    blocks = Blocks.of(_three_axes(y), machine, effort=3, granules=[machine.lanes] * 2)
     return Launch(_transpose, blocks.tasks, (blocks, x.loose_view(3), y.loose_view(3)))
 
 

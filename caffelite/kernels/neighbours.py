@@ -1,16 +1,18 @@
 """Sums over neighbouring channels, for local response normalisation."""
 
-from caffelite.jit import Index, Lanes, Launch, Target, Task, Vec, View, lane_count, loop, sweep
+from caffelite.jit import Index, Lanes, Launch, Task, Vec, View, lane_count, loop, sweep
 from caffelite.kernels.blocks import Blocks
 from caffelite.kernels.formula import Fusion
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region, coalesced
 
 
-def neighbour_sums(x: Region, reach: int, squared: bool, out: Fusion[Region], target: Target) -> Launch:
+def neighbour_sums(
+    x: Region, channels: int, reach: int, squared: bool, out: Fusion[Region], machine: Machine
+) -> Launch:
     """For each element, the sum of those at most `reach` away on the last axis, which is less than a vector."""
     x, *arrays = coalesced([x, *out.arrays], 0, len(x.shape) - 1)
-    *pixels, channels = x.shape
-    blocks = Blocks.of(pixels, effort=8 * channels)
+    blocks = Blocks.of(x.shape[:-1], machine, effort=8 * channels)
     views = x.view().fixing(sizes={-1: channels}), out.holding(arrays).each(Region.view)
     return Launch(_neighbour_sums, blocks.tasks, (blocks, reach, squared, *views))
 

@@ -1,15 +1,16 @@
 """Counter-based random numbers: each is a hash of its position and a seed, so any thread can make it, and again."""
 
-from caffelite.jit import Bits, Launch, Target, Task, View, vectors
+from caffelite.jit import Bits, Launch, Task, View, vectors
 from caffelite.kernels.blocks import Blocks
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region
 
 _WORD = 0xFFFFFFFF  # so that wider lanes give the same numbers
 
 
-def uniform(seed: Region, y: Region, target: Target) -> Launch:
+def uniform(seed: Region, y: Region, machine: Machine) -> Launch:
     """Fill the one axis of y from [0, 1). The seed is two whole numbers."""
-    blocks = Blocks.of(y.shape, effort=4, granules=[target.lanes])
+    blocks = Blocks.of(y.shape, machine, effort=4, granules=[machine.lanes])
     return Launch(_uniform, blocks.tasks, (blocks, seed.view(), y.view()))
 
 

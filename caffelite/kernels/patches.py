@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from caffelite.jit import Index, Lanes, Vec, View, lane_count, least, loop, unravel, vectors
 from caffelite.kernels.formula import Fusion
+from caffelite.kernels.image import Image
 from caffelite.kernels.lookahead import CACHE_LINE
 from caffelite.kernels.tile import row_stride
 from caffelite.kernels.toom_cook import Filtering
-from caffelite.kernels.window import Image
 
 LEAD = 2
 """Patches by which prefetching is ahead."""

@@ -8,31 +8,45 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
+from typing import NamedTuple
 
+from caffelite.ir.elements import Element
+from caffelite.ir.sizes import below, ceil_div, hint, is_symbolic, same
 from caffelite.jit import (
     Bundle,
     Index,
     Int,
     Launch,
-    Target,
     Task,
     View,
+    either,
     least,
     loop,
-    team,
     unravel,
 )
-from caffelite.jit.elements import Element
-from caffelite.kernels.blocks import ceil_div
-from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
+from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, cut_for
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.lookahead import CACHE_LINE, covering, streaming
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region, coalesced
-from caffelite.kernels.tile import Tile, choose_tile, multiply, unrolling
+from caffelite.kernels.tile import Tile, fitted, multiply, tallest_tile, unrolling
 
 _CYCLES_TO_FIND_A_ROW = 4
-_MOST_LEEWAY = 128  # enough for one prefetch in each step, so deeper products can share a kernel
+_SCATTERED_ROWS = 1.05  # how much slower a tile is if each of its rows needs an address of its own
+_LONGEST_PREFETCH = 128  # steps: enough for one prefetch in each, so deeper products can share a kernel
+
+
+class _Prefetching(NamedTuple):
+    """What is fetched while tiles multiply."""
+
+    ahead: str
+    """The next panel's "weights", or the next task's "rows"."""
+    lines: int
+    """How many cache lines of that in each step in depth."""
+    epilogue_steps: int
+    """Over how many steps the next tile of the epilogue's arrays is fetched, or 0 if they are in the core's caches."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +57,7 @@ class _Schedule(Bundle):
     in_line: bool
     """Whether each tile lies along the last row axis, so that one address serves all of its rows."""
     unroll: int
-    ahead: str
-    """What is prefetched while tiles multiply: the next panel's "weights", or the next task's "rows"."""
-    lines: int
-    """Prefetches in each step."""
-    leeway: int
-    """The steps in which to prefetch the next tile of the epilogue's arrays, or 0 if they are in the core's caches."""
+    prefetching: _Prefetching
     ragged: bool
     """Whether the last panel has columns that do not exist."""
     packed: Element | None
@@ -57,41 +66,37 @@ class _Schedule(Bundle):
 
 def product_work(batches: int, rows: int, depth: int, run: int, columns: int, tile: Tile) -> Work:
     """`run` is the length of the innermost depth axis."""
+    depth, run = hint(depth), hint(run)
     held = tile.rows * min(depth, max(2 * run, depth // 4))
     tiles, panels = ceil_div(rows, tile.rows), ceil_div(columns, tile.width)
     return Work(batches, tiles, panels, 0.0, tile.cycles(depth), max(held, 1), depth * tile.width)
 
 
-def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, target: Target) -> Launch:
+def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, machine: Machine) -> Launch:
     """out[batch, rows, column] = the sum over depth of a[batch, rows, depth] * b[batch, depth, column].
 
     Each of batch, rows and depth is any number of axes. `panels` is b, packed as (batch, panel, depth, width). If it
     is narrow, a last axis holds a float's worth of neighbours in depth, and `a` has only the first of each such group.
     """
     depth_axis = len(out.results[0].shape) - 1
-    # The axes of windows merge only by accidents of size, which a kernel for any size must not depend on.
-    windowed = target.any_size and a.shape[depth_axis] > 1 and prod(a.shape[depth_axis + 1 :]) > 1
-    (a,) = coalesced([a], depth_axis + windowed, len(a.shape))
-    depth_shape, regions = a.shape[depth_axis:], [a, *out.arrays]
-    merged = coalesced(regions, batch_rank, depth_axis)
-    a, *arrays = regions if target.any_size and (windowed or len(merged[1].shape) > batch_rank + 2) else merged
-    *lines, length, columns = arrays[0].shape[batch_rank:]
-    depth, rows = prod(depth_shape), prod(lines) * length
-    operands = a, panels.split(2, depth_shape), out.holding(arrays), batch_rank, target
+    (a,) = coalesced([a], depth_axis, len(a.shape))
+    depth_shape = a.shape[depth_axis:]
+    a, *arrays = coalesced([a, *out.arrays], batch_rank, depth_axis)
+    *lines, length, _ = arrays[0].shape[batch_rank:]
+    depth, tallest = prod(depth_shape), tallest_tile(panels.shape[3] // machine.lanes, machine)
+    launch = partial(_launch, a, panels.split(2, depth_shape), out.holding(arrays), batch_rank, machine)
 
     # Tiles either take the rows as they come or stay in line, which is quicker but repeats some rows.
-    flat, lined = (choose_tile(n, depth, columns, target) for n in (rows, length))
-    tiles = ceil_div(rows, flat.rows), prod(lines) * ceil_div(length, lined.rows)
-    flat_cycles = flat.cycles(depth) * 1.05 + _CYCLES_TO_FIND_A_ROW * flat.rows * (len(lines) + 1)
-    in_line = length >= lined.rows and tiles[1] * lined.cycles(depth) <= tiles[0] * flat_cycles
-    launch = _launch((flat, lined)[in_line], tiles[in_line], in_line, *operands)
-    if target.any_size and length > 1:
-        return replace(launch, standby=_launch(flat, tiles[not in_line], not in_line, *operands))
-    return launch
+    flat, lined = fitted(tallest, prod(lines) * length, depth), fitted(tallest, length, depth)
+    flat_tiles, lined_tiles = ceil_div(prod(lines) * length, flat.rows), prod(lines) * ceil_div(length, lined.rows)
+    flat_cycles = round(flat.cycles(depth) * _SCATTERED_ROWS + _CYCLES_TO_FIND_A_ROW * flat.rows * (len(lines) + 1))
+    pays = below(lined_tiles * round(lined.cycles(depth)), flat_tiles * flat_cycles + 1) if lines else 1
+    in_line = below(lined.rows, length + 1) * pays
+    return either(in_line, partial(launch, lined, lined_tiles, True), partial(launch, flat, flat_tiles, False))
 
 
 def _launch(
-    tile: Tile, tiles: int, in_line: bool, a: Region, b: Region, out: Fusion[Region], batch_rank: int, target: Target
+    a: Region, b: Region, out: Fusion[Region], batch_rank: int, machine: Machine, tile: Tile, tiles: int, in_line: bool
 ) -> Launch:
     *_, columns = shape = out.results[0].shape
     line_axis, depth_shape = len(shape) - 2, a.shape[len(shape) - 1 :]
@@ -99,41 +104,53 @@ def _launch(
     if packed:
         group = b.shape[-1]
         b = Region(b.buffer, b.offset // group, b.shape[:-1], tuple(stride // group for stride in b.strides[:-1]))
-    _, cut = best_cut(product_work(b.shape[0], tiles * tile.rows, depth, run, columns, tile), team().size)
-    large = a.size * run // max(depth, 1) + prod(shape) > 4 * L2_FLOATS and not target.any_size
-    ahead, lines = "weights", int(b.size > L2_FLOATS // 4)
-    if large and in_line and run == depth and cut.blocks > 4 * team().size:
-        ahead, lines = "rows", 1
-    elif not target.any_size:
-        lines *= ceil_div(tile.width, CACHE_LINE * cut.height) * (cut.height > 1)
-    leeway, ragged = large * min(depth, _MOST_LEEWAY), columns % tile.width != 0
-    schedule = _Schedule(tile, cut, batch_rank, in_line, unrolling(run), ahead, lines, leeway, ragged, packed)
+    cut = cut_for(product_work(b.shape[0], tiles * tile.rows, depth, run, columns, tile), machine)
+    traffic = hint(a.size) * hint(run) // hint(depth) + hint(prod(shape))
+    prefetching = _prefetching(tile, cut, hint(depth), hint(b.size), traffic, in_line and same(run, depth), machine)
+    ragged = not same(columns % tile.width, 0)
+    schedule = _Schedule(tile, cut, batch_rank, in_line, unrolling(run), prefetching, ragged, packed)
 
     strides = {axis: a.strides[axis] for axis, fixed in ((line_axis, in_line), (-1, packed)) if fixed}
-    left = a.view().fixing(sizes={-1: run} if run == schedule.unroll else {}, strides=strides)
+    left = a.view().fixing(sizes={-1: run} if same(run, schedule.unroll) else {}, strides=strides)
     arguments = schedule, left, b.view().fixing(strides={-2: tile.width}), out.each(Region.view)
     return Launch(_product, cut.tasks, arguments)
 
 
+def _prefetching(
+    tile: Tile, cut: Cut, depth: int, weights: int, traffic: int, rows_stream: bool, machine: Machine
+) -> _Prefetching:
+    """`weights` and the `traffic` of rows and results are in floats. If `rows_stream`, each row follows the last."""
+    from_afar = traffic > 4 * L2_FLOATS
+    epilogue_steps = min(depth, _LONGEST_PREFETCH) if from_afar else 0
+    if from_afar and rows_stream and hint(cut.blocks) > 4 * machine.threads:  # the next task is likely this thread's
+        return _Prefetching("rows", 1, epilogue_steps)
+    if weights <= L2_FLOATS // 4:  # they stay in the cache
+        return _Prefetching("weights", 0, epilogue_steps)
+    if is_symbolic(cut.height):
+        return _Prefetching("weights", ceil_div(tile.vectors, 2), epilogue_steps)
+    height = hint(cut.height)  # a single tile streams its panel, which the hardware sees coming
+    return _Prefetching("weights", ceil_div(tile.width, CACHE_LINE * height) if height > 1 else 0, epilogue_steps)
+
+
 def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> None:
-    tile, width = s.tile, s.tile.width
+    tile, width, (ahead, lines, epilogue_steps) = s.tile, s.tile.width, s.prefetching
     batch, (first_panel, end_panel), (first_tile, end_tile) = s.cut.share(task)
     at = unravel(batch, a.shape[: s.batch_rank])
     a, b, out = a[at], b[batch], out[at]
     *row_shape, columns = out.results[0].shape
     streams = [view for view in out.arrays if view.varies_along(len(row_shape) - 1)]
 
-    if s.ahead == "rows":
+    if ahead == "rows":
         next_rows, panels = _rows(s, a, end_tile, row_shape)[0], end_panel - first_panel
-        lookahead = streaming(next_rows, (panels + (tile.rows - 1)) // panels, s.lines)
+        lookahead = streaming(next_rows, (panels + (tile.rows - 1)) // panels, lines)
     for panel in loop(first_panel, end_panel):
-        if s.ahead == "weights":
-            lookahead = streaming(b[(Int.of(panel) + 1) % s.cut.panels], width // (end_tile - first_tile), s.lines)
+        if ahead == "weights":
+            lookahead = streaming(b[(Int.of(panel) + 1) % s.cut.panels], width // (end_tile - first_tile), lines)
         for number in loop(first_tile, end_tile):
             lookaheads = [lookahead]
-            if s.leeway:
+            if epilogue_steps:
                 coming = [_block(s, view, number + 1, row_shape).shifted(0, panel * width) for view in streams]
-                lookaheads.append(covering(coming, tile.rows, width, s.leeway))
+                lookaheads.append(covering(coming, tile.rows, width, epilogue_steps))
             sums = multiply(_rows(s, a, number, row_shape), b[panel], tile.vectors, s.unroll, lookaheads, s.packed)
             destinations = zip(*(_rows(s, view, number, row_shape) for view in out.arrays), strict=True)
             for views, totals in zip(destinations, sums, strict=True):

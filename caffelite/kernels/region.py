@@ -6,14 +6,17 @@ from collections.abc import Hashable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from caffelite.jit import Address, Runtime, View
-from caffelite.jit.elements import Element
+from caffelite.ir.elements import Element
+from caffelite.ir.ops.assembly import Ranges
+from caffelite.ir.sizes import hint, larger, same, same_shape, settled
+from caffelite.ir.window import Window
+from caffelite.jit import Address, View, runtime
 
 Shape = tuple[int, ...]
 
 
 class Region(NamedTuple):
-    """A strided part of a buffer, measured in its elements."""
+    """A strided part of a buffer, measured in its elements. Its numbers may be Sizes, which it never guards."""
 
     buffer: Hashable
     offset: int
@@ -26,9 +29,9 @@ class Region(NamedTuple):
         buffer: Hashable, shape: Shape, order: Sequence[int] | None = None, element: Element | None = None
     ) -> Region:
         """A whole buffer, with the axes nested in `order` from the outermost in."""
-        strides, stride = [0] * len(shape), 1
+        shape, strides, stride = tuple(map(settled, shape)), [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
-            strides[axis], stride = stride, stride * max(shape[axis], 1)
+            strides[axis], stride = stride, stride * larger(shape[axis], 1)
         return Region(buffer, 0, shape, tuple(strides), element)
 
     @property
@@ -38,14 +41,16 @@ class Region(NamedTuple):
     @property
     def order(self) -> Shape:
         """The axes from the outermost in memory to the innermost."""
-        return tuple(sorted(range(len(self.shape)), key=lambda axis: (-abs(self.strides[axis]), self.shape[axis] == 1)))
+        depths = [(-abs(hint(stride)), same(size, 1)) for size, stride in zip(self.shape, self.strides, strict=True)]
+        return tuple(sorted(range(len(depths)), key=depths.__getitem__))
 
     def coincides(self, other: Region) -> bool:
         """Whether each element is in the same place in both."""
-        steps = zip(self.shape, self.strides, other.strides, strict=True)
-        return (
-            self[:3] == other[:3] and self.element == other.element and all(size == 1 or a == b for size, a, b in steps)
-        )
+        if (self.buffer, self.element) != (other.buffer, other.element):
+            return False
+        if not same(self.offset, other.offset) or not same_shape(self.shape, other.shape):
+            return False
+        return all(same(n, 1) or same(a, b) for n, a, b in zip(self.shape, self.strides, other.strides, strict=True))
 
     def transposed(self, axes: Sequence[int]) -> Region:
         """These axes in this order. An axis that is left out is fixed at 0."""
@@ -54,32 +59,41 @@ class Region(NamedTuple):
             self.buffer, self.offset, tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]), self.element
         )
 
-    def sliced(self, ranges: Sequence[range]) -> Region:
+    def sliced(self, ranges: Ranges) -> Region:
         offset = self.offset + sum(part.start * stride for part, stride in zip(ranges, self.strides, strict=True))
         strides = tuple(part.step * stride for part, stride in zip(ranges, self.strides, strict=True))
-        return Region(self.buffer, offset, tuple(map(len, ranges)), strides, self.element)
+        return Region(self.buffer, offset, tuple([settled(part.length) for part in ranges]), strides, self.element)
 
     def broadcast(self, shape: Shape) -> Region:
         if not self.shape:
             return Region(self.buffer, self.offset, shape, (0,) * len(shape), self.element)
-        strides = tuple([0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)])
+        strides = tuple([0 if same(size, 1) else stride for size, stride in zip(self.shape, self.strides, strict=True)])
         return Region(self.buffer, self.offset, shape, strides, self.element)
 
     def reshaped(self, shape: Shape) -> Region | None:
         """The same elements in the same row-major order, or None if strides cannot express that."""
-        if not self.size:
+        if same(self.size, 0):
             return Region.dense(self.buffer, shape, element=self.element)
         (merged,) = coalesced([self], 0, len(self.shape))
-        runs, strides = list(zip(merged.shape, merged.strides, strict=True)), []
-        left, stride = 1, 1
+        runs, strides, taken = list(zip(merged.shape, merged.strides, strict=True)), [], 1
         for size in reversed(shape):
-            if left == 1 and size > 1:
-                left, stride = runs.pop()
-            if left % size:
-                return None
-            strides.append(stride)
-            left, stride = left // size, stride * size
-        return Region(self.buffer, self.offset, shape, tuple(reversed(strides)), self.element)
+            if len(runs) > 1 and same(taken, runs[-1][0]):
+                runs.pop()
+                taken = 1
+            strides.append(runs[-1][1] * taken)
+            taken *= size
+        if len(runs) > 1:
+            return None
+        return Region(self.buffer, self.offset, tuple(map(settled, shape)), tuple(reversed(strides)), self.element)
+
+    def slid(self, axis: int, windows: Sequence[Window], outputs: Shape) -> Region:
+        """The axes from `axis` on count the windows' outputs, and one axis of taps is added for each."""
+        shape, strides = list(self.shape), list(self.strides)
+        for number, (window, count) in enumerate(zip(windows, outputs, strict=True), axis):
+            shape[number], strides[number] = settled(count), self.strides[number] * window.stride
+            shape.append(settled(window.size))
+            strides.append(self.strides[number] * window.dilation)
+        return self._replace(shape=tuple(shape), strides=tuple(strides))
 
     def split(self, axis: int, sizes: Shape) -> Region:
         """One axis as several."""
@@ -94,17 +108,17 @@ class Region(NamedTuple):
         extra = max(rank - len(self.shape), 0)
         view = self._replace(shape=(1,) * extra + self.shape, strides=(0,) * extra + self.strides).view()
         return View(
-            view.start, view.shape, (*map(Runtime, (0,) * extra + self.strides[:-1]), view.strides[-1]), self.element
+            view.start, view.shape, (*map(runtime, (0,) * extra + self.strides[:-1]), view.strides[-1]), self.element
         )
 
     def view(self) -> View:
         """This region as a kernel's argument, which fixes only what is broadcast and whether vectors are contiguous."""
-        strides: list[int] = [Runtime(stride) if stride else 0 for stride in self.strides]
-        if strides and (strides[-1] == 1 or (strides[-1] and self.shape[-1] == 1)):
+        strides: list[int] = [0 if same(stride, 0) else runtime(stride) for stride in self.strides]
+        if strides and not same(strides[-1], 0) and (same(strides[-1], 1) or same(self.shape[-1], 1)):
             strides[-1] = 1
         return View(
             Address(self.buffer, self.offset, self.element),
-            tuple(map(Runtime, self.shape)),
+            tuple(map(runtime, self.shape)),
             tuple(strides),
             self.element,
         )
@@ -116,9 +130,9 @@ def coalesced(regions: Sequence[Region], start: int, stop: int) -> list[Region]:
     steps: list[list[int]] = []  # for each merged axis, every region's stride
     for axis in range(start, stop):
         size, strides = regions[0].shape[axis], [region.strides[axis] for region in regions]
-        if size == 1:
+        if same(size, 1):
             continue
-        if steps and steps[-1] == [stride * size for stride in strides]:
+        if steps and same_shape(steps[-1], [stride * size for stride in strides]):
             size *= sizes.pop()
             steps.pop()
         sizes.append(size)

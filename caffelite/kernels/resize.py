@@ -6,11 +6,11 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from caffelite.ir.sizes import ceil_div
 from caffelite.jit import Bits, Index, Int, Lanes, Pointer, Task, Var, View, Words, least, loop, team, vectors, when
 from caffelite.jit.direct import call_alone, call_together
 from caffelite.jit.octets import Octets
 from caffelite.jit.words import pointer_to
-from caffelite.kernels.blocks import ceil_div
 
 _ONE = 2048
 WORD = 4

@@ -1,8 +1,10 @@
 """Gathering rows by index, and adding rows up by index. No index, however wrong, reaches outside the table."""
 
-from caffelite.jit import Index, Int, Lanes, Launch, Target, Task, Vec, View, least, loop, vectors, when
-from caffelite.kernels.blocks import Blocks, ceil_div
+from caffelite.ir.sizes import ceil_div, smaller
+from caffelite.jit import Index, Int, Lanes, Launch, Task, Vec, View, least, loop, vectors, when
+from caffelite.kernels.blocks import Blocks
 from caffelite.kernels.formula import Fusion
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region
 
 _STRIP = 512
@@ -11,8 +13,8 @@ _SUMS = 64 * 1024
 """How many sums a thread holds at a time. They stay in its cache."""
 
 
-def gather(table: Region, indices: Region, out: Fusion[Region], target: Target) -> Launch:
-    blocks = Blocks.of(out.results[0].shape, granules=[target.lanes])
+def gather(table: Region, indices: Region, out: Fusion[Region], machine: Machine) -> Launch:
+    blocks = Blocks.of(out.results[0].shape, machine, granules=[machine.lanes])
     return Launch(_gather, blocks.tasks, (blocks, table.view(), indices.view(), out.each(Region.view)))
 
 
@@ -24,11 +26,11 @@ def _gather(task: Task, blocks: Blocks, table: View, indices: View, out: Fusion[
             out[row].finish(lanes, source.load(lanes))
 
 
-def scatter_add(x: Region, indices: Region, out: Fusion[Region], target: Target) -> Launch:
+def scatter_add(x: Region, indices: Region, out: Fusion[Region], machine: Machine) -> Launch:
     """Each task owns a block of the result and looks through all the indices, so every sum has one order."""
     shape = out.results[0].shape
-    width = min(_STRIP, ceil_div(shape[1], target.lanes) * target.lanes)
-    blocks = Blocks.sized(shape, (min(_SUMS // width, Blocks.of(shape).block[0]), width))
+    width = smaller(_STRIP, ceil_div(shape[1], machine.lanes) * machine.lanes)
+    blocks = Blocks.sized(shape, (smaller(_SUMS // width, Blocks.of(shape, machine).block[0]), width))
     return Launch(_scatter_add, blocks.tasks, (blocks, x.view(), indices.view(), out.each(Region.view)), _SUMS)
 
 

@@ -14,13 +14,13 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
+from caffelite.ir.sizes import ceil_div
 from caffelite.jit import (
     Bundle,
     Int,
     Lanes,
     Launch,
     Mask,
-    Target,
     Task,
     Var,
     Vec,
@@ -31,14 +31,13 @@ from caffelite.jit import (
     loop,
     set_bits,
     sweep,
-    team,
     unravel,
     when,
 )
-from caffelite.kernels.blocks import ceil_div
-from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
+from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, cut_for
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.lookahead import prefetch
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region, coalesced
 from caffelite.kernels.tile import accumulate, store_vectors, vectors_of
 
@@ -64,19 +63,21 @@ class Chunk(NamedTuple):
 
 
 @cache
-def choose_chunk(run: int, columns: int, target: Target) -> Chunk:
+def choose_chunk(run: int, columns: int, machine: Machine) -> Chunk:
     def deepest(vectors: int) -> Chunk:
-        fitting = _L1_FLOATS // (vectors * target.lanes) // target.lanes * target.lanes
-        return Chunk(vectors, target.lanes, min(fitting, _WORD))
+        fitting = _L1_FLOATS // (vectors * machine.lanes) // machine.lanes * machine.lanes
+        return Chunk(vectors, machine.lanes, min(fitting, _WORD))
 
-    chunks = map(deepest, range(1, min(target.registers - 2, 16) + 1))
+    chunks = map(deepest, range(1, min(machine.registers - 2, 16) + 1))
     return min(chunks, key=lambda chunk: ceil_div(columns, chunk.width) * chunk.cycles(run, 0.5))
 
 
-def skipping_work(batches: int, rows: int, depth: int, run: int, columns: int, density: float, target: Target) -> Work:
+def skipping_work(
+    batches: int, rows: int, depth: int, run: int, columns: int, density: float, machine: Machine
+) -> Work:
     """`run` is the length of the innermost depth axis, and `density` the share of elements that are not zero."""
-    chunk = choose_chunk(run, columns, target)
-    marking, product = _MARKING_CYCLES * depth / target.lanes, depth // run * chunk.cycles(run, density)
+    chunk = choose_chunk(run, columns, machine)
+    marking, product = _MARKING_CYCLES * depth / machine.lanes, depth // run * chunk.cycles(run, density)
     weights = depth * chunk.width
     panels, warming = ceil_div(columns, chunk.width), weights / _FLOATS_PER_CYCLE_FROM_L2
     return Work(batches, rows, panels, marking, product, depth + chunk.width, weights, warming)
@@ -91,14 +92,12 @@ class _Schedule(Bundle):
     """Whether the weights are beyond the core's own caches."""
 
 
-def skipping_product(a: Region, panels: Region, out: Fusion[Region], density: float, target: Target) -> Launch:
+def skipping_product(a: Region, panels: Region, out: Fusion[Region], density: float, machine: Machine) -> Launch:
     """As `product` with one batch axis. The last axis of `a` is contiguous."""
-    a, *arrays = regions = [a, *out.arrays]
-    if not target.any_size:  # which axes merge is an accident of size
-        a, *arrays = coalesced(regions, 1, len(arrays[0].shape) - 1)
-    (batches, *rows, columns), depth, run = arrays[0].shape, panels.shape[2], a.shape[-1]
-    chunk = choose_chunk(run, columns, target)
-    _, cut = best_cut(skipping_work(batches, prod(rows), depth, run, columns, density, target), team().size)
+    a, *arrays = coalesced([a, *out.arrays], 1, len(out.results[0].shape) - 1)
+    (batches, *rows, columns), depth, run = arrays[0].shape, panels.shape[2], int(a.shape[-1])
+    chunk = choose_chunk(run, columns, machine)
+    cut = cut_for(skipping_work(batches, prod(rows), depth, run, columns, density, machine), machine)
     schedule = _Schedule(chunk, cut, columns % chunk.width != 0, heavy=panels.size > L2_FLOATS // 4)
     sizes = dict(enumerate(a.shape[len(rows) + 1 :], len(rows) + 1))
     b = panels.split(2, tuple(sizes.values())).view().fixing(strides={-2: chunk.width})

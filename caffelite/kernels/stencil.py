@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import numpy as np
 
-from caffelite.jit import Bundle, Index, Launch, Target, Task, Vec, View, fma, least, loop, sweep, vectors
-from caffelite.kernels.blocks import Blocks, ceil_div
+from caffelite.ir.ops.reductions import IDENTITIES
+from caffelite.ir.sizes import below, ceil_div, hint, is_symbolic, same
+from caffelite.ir.window import Window
+from caffelite.jit import Bundle, Index, Launch, Task, Vec, View, either, fma, least, loop, sweep, vectors
+from caffelite.kernels.blocks import Blocks
 from caffelite.kernels.formula import Fusion
-from caffelite.kernels.reductions import FOLDS
+from caffelite.kernels.image import Image
+from caffelite.kernels.machine import Machine
+from caffelite.kernels.reductions import COMBINE
 from caffelite.kernels.region import Region
-from caffelite.kernels.window import Image, Window
 
 MOST_TAPS = 49
 """The kernel unrolls its window."""
 _MOST_TERMS = 200  # in the unrolled code of a patch
+_ROOMY = 24  # a side that most patches divide
 
 
 Place = tuple[int, ...]
@@ -41,7 +46,7 @@ def stencil(
     weights: Region | None,
     windows: tuple[Window, Window],
     out: Fusion[Region],
-    target: Target,
+    machine: Machine,
 ) -> Launch:
     """Fold each window of x, or sum it with `weights` (y, x, channel). Axes are (image, y, x, channel)."""
     images, height, width, channels = out.results[0].shape
@@ -50,33 +55,42 @@ def stencil(
 
     def launch(rows: int, columns: int) -> Launch:
         shape = images, ceil_div(height, rows), ceil_div(width, columns), channels
-        blocks = Blocks.of(shape, effort=rows * columns * taps / 2, granules=[target.lanes])
-        schedule = _Schedule(fold, windows, (rows, columns), channels % target.lanes == 0, blocks)
+        blocks = Blocks.of(shape, machine, effort=rows * columns * taps // 2, granules=[machine.lanes])
+        schedule = _Schedule(fold, windows, (rows, columns), same(channels % machine.lanes, 0), blocks)
         return Launch(_stencil, blocks.tasks, (schedule, image, kernel, out.each(Region.view)))
 
-    if not target.any_size:
-        return launch(*_patch(windows, height, width, target.registers * 2 // 3))
-    usual = _patch(windows, 2, 4, target.registers * 2 // 3)
-    patches = [usual, (1, 1)] if height >= usual[0] and width >= usual[1] else [(1, 1), usual]
-    return replace(launch(*patches[0]), standby=launch(*patches[1]))
+    def best(side: int) -> tuple[int, int]:
+        """The best patch, if each side that varies were this long."""
+        sides = (side if is_symbolic(size) else hint(size) for size in (height, width))
+        return _patch(windows, *sides, machine.registers * 2 // 3)
+
+    def cost(patch: tuple[int, int]) -> int:
+        return ceil_div(height, patch[0]) * ceil_div(width, patch[1]) * _patch_cost(windows, patch)
+
+    large, small = best(_ROOMY), best(2)  # a side that varies is at least 2
+    fits = below(large[0], height + 1) * below(large[1], width + 1)
+    return either(fits * below(cost(large), cost(small)), partial(launch, *large), partial(launch, *small))
 
 
 def _cells(window: Window, outputs: int) -> list[int]:
     return sorted({o * window.stride + t * window.dilation for o in range(outputs) for t in range(window.size)})
 
 
+def _patch_cost(windows: tuple[Window, Window], patch: tuple[int, int]) -> int:
+    """Its loads, which come from L2, and its arithmetic, in quarters of a cycle."""
+    (down, across), (rows, columns), taps = windows, patch, windows[0].size * windows[1].size
+    return 4 * len(_cells(down, rows)) * len(_cells(across, columns)) + 2 * taps + rows * columns * (taps + 4) + 16
+
+
 @lru_cache(maxsize=1024)
 def _patch(windows: tuple[Window, Window], height: int, width: int, sums: int) -> tuple[int, int]:
-    """The patch that takes the fewest loads, which come from L2, and the least arithmetic."""
-    (down, across), taps = windows, windows[0].size * windows[1].size
-
-    def cost(patch: tuple[int, int]) -> float:
-        rows, columns = patch
-        each = len(_cells(down, rows)) * len(_cells(across, columns)) + taps / 2 + rows * columns * (taps / 4 + 1) + 4
-        return ceil_div(height, rows) * ceil_div(width, columns) * each
-
+    """The patch of at most so many `sums` that covers an image most cheaply."""
+    most = min(sums, _MOST_TERMS // (windows[0].size * windows[1].size))
     patches = itertools.product(range(1, min(height, 4) + 1), range(1, min(width, 8) + 1))
-    return min((patch for patch in patches if patch[0] * patch[1] <= min(sums, _MOST_TERMS // taps)), key=cost)
+    return min(
+        (patch for patch in patches if patch[0] * patch[1] <= most),
+        key=lambda patch: ceil_div(height, patch[0]) * ceil_div(width, patch[1]) * _patch_cost(windows, patch),
+    )
 
 
 def _readers(s: _Schedule) -> dict[Place, list[tuple[Place, Place]]]:
@@ -97,7 +111,8 @@ def _pixels(s: _Schedule, image: Image, n: Index, top: Index, left: Index) -> di
 
 
 def _stencil(task: Task, s: _Schedule, image: Image, weights: View | None, out: Fusion[View]) -> None:
-    (rows, columns), (start, combine), (_, height, width, _) = s.patch, FOLDS[s.fold], out.results[0].shape
+    (rows, columns), (_, height, width, _) = s.patch, out.results[0].shape
+    start, combine = IDENTITIES[s.fold], COMBINE[s.fold]
     *outer, channels = s.blocks.spans(task)
     for n, row, column in sweep(outer):
         top, left = least(row * rows, height - rows), least(column * columns, width - columns)  # the last overlaps
@@ -118,14 +133,14 @@ def _stencil(task: Task, s: _Schedule, image: Image, weights: View | None, out: 
 
 
 def stencil_gradient(
-    x: Region, dy: Region, zeros: Region, windows: tuple[Window, Window], sums: Region, target: Target
+    x: Region, dy: Region, zeros: Region, windows: tuple[Window, Window], sums: Region, machine: Machine
 ) -> Launch:
     """The gradient of a weighted stencil's weights, for each image by itself. All are (image, y, x, channel)."""
     images, height, width, channels = dy.shape
     taps = windows[0].size * windows[1].size
-    patch = _patch(windows, height, width, target.registers // 2)
-    blocks = Blocks.of((images, channels), effort=height * width * taps / 2, granules=[4 * target.lanes])
-    schedule = _Schedule("sum", windows, patch, channels % target.lanes == 0, blocks)
+    patch = _patch(windows, 8, 8, machine.registers // 2)  # it decides the order of the sums, so it ignores the size
+    blocks = Blocks.of((images, channels), machine, effort=height * width * taps // 2, granules=[4 * machine.lanes])
+    schedule = _Schedule("sum", windows, patch, same(channels % machine.lanes, 0), blocks)
     views = Image(x.view(), zeros.view()), Image(dy.view(), zeros.view()), sums.view()
     return Launch(_stencil_gradient, blocks.tasks, (schedule, *views))
 

@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from caffelite.jit import Lanes, Target, Var, Vec, View, fma, grid, lane_count, loop
-from caffelite.jit.elements import Element, dot
-from caffelite.kernels.blocks import ceil_div
+from caffelite.ir.elements import Element
+from caffelite.ir.sizes import ceil_div, hint, is_symbolic
+from caffelite.jit import Lanes, Var, Vec, View, fma, grid, lane_count, loop
+from caffelite.jit.elements import dot
 from caffelite.kernels.lookahead import CACHE_LINE, Lookahead
+from caffelite.kernels.machine import Machine
 
 _MOST_ROWS = 10  # each row may need a general register for its address
 _FMA_LATENCY = 4
@@ -34,25 +36,40 @@ class Tile(NamedTuple):
 
     def cycles(self, depth: int) -> float:
         """For a product and its results, on a core that starts two FMAs and two loads a cycle."""
+        depth = hint(depth)
         sums, loads = self.rows * self.vectors, self.rows + self.vectors
         fetching = self.width / _FLOATS_PER_CYCLE_FROM_L2 if depth * self.width > _L1_FLOATS else 0
         step = max(sums / 2, _FMA_LATENCY, loads / 2, fetching) + loads / 40
         return depth * step + sums + 15
 
 
+def best_tile(depth: int, columns: int, machine: Machine) -> Tile:
+    """The best tile for many rows. Its width serves any number of rows, so weights are packed only once."""
+    return _best_tile(hint(depth), columns, machine)
+
+
+@lru_cache(maxsize=4096)
+def _best_tile(depth: int, columns: int, machine: Machine) -> Tile:
+    tiles = [tallest_tile(vectors, machine) for vectors in range(1, 5 if machine.registers > 16 else 4)]
+    return min(tiles, key=lambda tile: ceil_div(columns, tile.width) * tile.cycles(depth) / tile.rows)
+
+
+def tallest_tile(vectors: int, machine: Machine) -> Tile:
+    """Besides the sums, registers hold a row of the panel and a broadcast element."""
+    return Tile(min((machine.registers - vectors - 1) // vectors, _MOST_ROWS), vectors, machine.lanes)
+
+
+def fitted(tile: Tile, rows: int, depth: int) -> Tile:
+    """The tile, as much shorter as wastes least. Rows that vary get it whole or halved, which keeps kernels few."""
+    return _fitted(tile, hint(rows), hint(depth), is_symbolic(rows))
+
+
 @lru_cache(maxsize=8192)
-def choose_tile(rows: int, depth: int, columns: int, target: Target, vectors: int | None = None) -> Tile:
-    """The tile that wastes least. Its width does not depend on the rows, so packed weights serve any input size."""
-
-    def tallest(vectors: int) -> Tile:
-        """Besides the sums, registers hold a row of the panel and a broadcast element."""
-        return Tile(min((target.registers - vectors - 1) // vectors, _MOST_ROWS), vectors, target.lanes)
-
-    widths = map(tallest, [vectors] if vectors else range(1, 5 if target.registers > 16 else 4))
-    best = min(widths, key=lambda tile: ceil_div(columns, tile.width) * tile.cycles(depth) / tile.rows)
-    if target.any_size:
-        return best
-    heights = [best._replace(rows=height) for height in range(1, best.rows + 1)]
+def _fitted(tile: Tile, rows: int, depth: int, varies: bool) -> Tile:
+    if varies:  # on average, half of the last tile is wasted
+        halves = tile, tile._replace(rows=ceil_div(tile.rows, 2))
+        return min(halves, key=lambda tile: (rows + (tile.rows - 1) / 2) / tile.rows * tile.cycles(depth))
+    heights = [tile._replace(rows=height) for height in range(1, tile.rows + 1)]
     return min(heights, key=lambda tile: ceil_div(rows, tile.rows) * tile.cycles(depth))
 
 
@@ -63,6 +80,9 @@ def row_stride(floats: int) -> int:
 
 def unrolling(length: int) -> int:
     """How many steps in depth to take in one trip of the innermost loop."""
+    if is_symbolic(length):
+        return 1
+    length = int(length)
     return length if 0 < length <= 12 else next(steps for steps in (4, 3, 2, 1) if length % steps == 0)
 
 

@@ -1,24 +1,34 @@
 """The gradient of 2-D max pooling: each window's goes to the first cell that has the window's maximum."""
 
+from functools import partial
+from math import prod
+
 import numpy as np
 
-from caffelite.jit import Launch, Target, Task, Vec, View, grid, loop, vectors
+from caffelite.ir.ops.reductions import LARGEST
+from caffelite.ir.sizes import below, same
+from caffelite.ir.window import Window
+from caffelite.jit import Launch, Task, Vec, View, either, grid, loop, vectors
 from caffelite.kernels.blocks import Blocks
-from caffelite.kernels.reductions import LARGEST
+from caffelite.kernels.image import Image
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region
-from caffelite.kernels.window import Image, Window
 
 
-def unpool(x: Region, lowest: Region, dy: Region, windows: tuple[Window, Window], dx: Region, target: Target) -> Launch:
+def unpool(
+    x: Region, lowest: Region, dy: Region, windows: tuple[Window, Window], dx: Region, machine: Machine
+) -> Launch:
     """All are (image, y, x, channel). Windows may overlap, so a task has some channels of an image to itself."""
     images, *space, channels = x.shape
-    tiled = all(
-        w.size == w.stride and n * w.size >= size + w.pad
-        for w, n, size in zip(windows, dy.shape[1:3], space, strict=True)
-    )
-    blocks = Blocks.of((images, channels), effort=3 * space[0] * space[1], granules=[2 * target.lanes])
-    whole, views = channels % target.lanes == 0, (Image(x.view(), lowest.view()), dy.view(), dx.view())
-    return Launch(_unpool, blocks.tasks, (blocks, windows, tiled, whole, *views), scratch=channels)
+    blocks = Blocks.of((images, channels), machine, effort=3 * prod(space), granules=[2 * machine.lanes])
+    whole, views = same(channels % machine.lanes, 0), (Image(x.view(), lowest.view()), dy.view(), dx.view())
+
+    def launch(tiled: bool) -> Launch:
+        return Launch(_unpool, blocks.tasks, (blocks, windows, tiled, whole, *views), scratch=channels)
+
+    axes = zip(windows, dy.shape[1:3], space, strict=True)
+    tiled = prod((w.size == w.stride) * below(size + w.pad, count * w.size + 1) for w, count, size in axes)
+    return either(tiled, partial(launch, tiled=True), partial(launch, tiled=False))
 
 
 def _unpool(

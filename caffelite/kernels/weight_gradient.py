@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from caffelite.ir.sizes import below, ceil_div, hint, is_symbolic, larger, smaller
 from caffelite.jit import (
     Bool,
     Bundle,
@@ -26,9 +27,7 @@ from caffelite.jit import (
     Lanes,
     Launch,
     Mask,
-    Runtime,
     Span,
-    Target,
     Task,
     Var,
     Vec,
@@ -37,14 +36,16 @@ from caffelite.jit import (
     lane_count,
     least,
     loop,
+    runtime,
     sweep,
     unravel,
     vectors,
     when,
 )
-from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.cutting import L2_FLOATS
+from caffelite.kernels.image import Image
 from caffelite.kernels.lookahead import Lookahead, covering, prefetch
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.magnitudes import Peak, bar_below, largest
 from caffelite.kernels.patches import (
     LEAD,
@@ -56,9 +57,8 @@ from caffelite.kernels.patches import (
     transform_patch,
 )
 from caffelite.kernels.region import Region
-from caffelite.kernels.tile import Tile, accumulate, choose_tile, multiply, store_vectors, vectors_of
+from caffelite.kernels.tile import Tile, accumulate, best_tile, fitted, multiply, store_vectors, vectors_of
 from caffelite.kernels.toom_cook import Filtering
-from caffelite.kernels.window import Image
 from caffelite.kernels.winograd import Problem
 
 _BLOCKS = 32, 128
@@ -79,34 +79,40 @@ class Division(NamedTuple):
     parts: int
     """Of the output channels."""
     block: int
-    cycles: float
 
     @staticmethod
-    def of(problem: Problem, target: Target) -> Division:
+    def of(problem: Problem, machine: Machine) -> Division:
         points, patches = problem.points, prod(problem.patches)
-        slices = gcd(problem.channels, _power_of_two(problem.channels / _SLICE)) if points == 1 else 1
+        slices = gcd(problem.channels, _power_of_two(problem.channels // _SLICE)) if points == 1 else 1
         channels = problem.channels // slices
-        tile = choose_tile(channels, _BLOCKS[0], problem.columns, target)
+        tile = fitted(best_tile(_BLOCKS[0], problem.columns, machine), channels, _BLOCKS[0])
         panels = ceil_div(problem.columns, tile.width)
         sums = points * channels * panels * tile.width
-        room = _SLICE**2 if points == 1 else L2_FLOATS / 2
-        parts = _power_of_two(min(panels, max(problem.columns // 128, 2), sums / room, _MOST_TASKS))
-        affordable = patches * points * (channels + problem.columns) / (4 * sums)  # chunks' sums, beside the operands
-        chunks = _power_of_two(
-            min(max(affordable, 2 / (parts * slices)), patches / _BLOCKS[0], _MOST_TASKS / (parts * slices))
-        )
+        room = _SLICE**2 if points == 1 else L2_FLOATS // 2
+        parts = _power_of_two(min(panels, max(problem.columns // 128, 2), sums // room))
+        affordable = patches * points * (channels + problem.columns) // (4 * sums)  # chunks' sums, beside the operands
+        wanted = smaller(larger(affordable, 2 // (parts * slices)), _MOST_TASKS // (parts * slices))
+        chunks = _power_of_two(smaller(wanted, patches // _BLOCKS[0]))
         fitting = L2_FLOATS // 2 // (points * (channels + ceil_div(panels, parts) * tile.width))
         share = ceil_div(patches, chunks)
         block = ceil_div(share, ceil_div(share, min(max(fitting, _BLOCKS[0]), _BLOCKS[1])))
-        products = patches / block * ceil_div(channels, tile.rows) * panels * (tile.cycles(block) + 2 * prod(tile[:2]))
-        vectors = parts * ceil_div(channels, target.lanes) + panels * tile.vectors
-        moving = transform_cycles((problem.down, problem.across))
-        cycles = points * (products + moving * patches * vectors) + sums * (0.2 * chunks + 0.3)
-        return Division(tile, chunks, slices, parts, block, problem.groups * slices * cycles)
+        return Division(tile, chunks, slices, parts, block)
+
+    def cycles(self, problem: Problem) -> float:
+        tile, patches, channels = self.tile, prod(problem.patches), problem.channels // self.slices
+        panels = ceil_div(problem.columns, tile.width)
+        visit = tile.cycles(self.block) + 2 * tile.rows * tile.vectors
+        products = patches / self.block * ceil_div(channels, tile.rows) * panels * visit
+        vectors = self.parts * ceil_div(channels, tile.lanes) + panels * tile.vectors
+        transforms = transform_cycles((problem.down, problem.across)) * patches * vectors
+        adding = channels * panels * tile.width * (0.2 * self.chunks + 0.3)
+        return problem.groups * self.slices * problem.points * (products + transforms + adding)
 
 
-def _power_of_two(limit: float) -> int:
-    return 1 << max(int(limit), 1).bit_length() - 1
+def _power_of_two(limit: int) -> int:
+    """The greatest from 1 to `_MOST_TASKS` that is within the limit."""
+    powers = [1 << n for n in range(1, _MOST_TASKS.bit_length())]
+    return 1 + sum(power // 2 * below(power - 1, limit) for power in powers)
 
 
 @dataclass(frozen=True)
@@ -140,18 +146,19 @@ class _Side(NamedTuple):
 
 
 def weight_gradient(
-    problem: Problem, x: Region, dy: Region, zeros: Region, pads: tuple[int, int], sums: Region, target: Target
+    problem: Problem, x: Region, dy: Region, zeros: Region, pads: tuple[int, int], sums: Region, machine: Machine
 ) -> Launch:
     """x and dy are (image, y, x, channel), and `sums` is (chunk, group, input channel, panel, point, width).
 
     The taps are left in place of the first points.
     """
-    (tile, chunks, slices, parts, block, _), filterings = Division.of(problem, target), (problem.down, problem.across)
+    (tile, chunks, slices, parts, block), filterings = Division.of(problem, machine), (problem.down, problem.across)
     channels, panels = problem.channels // slices, ceil_div(sums.shape[3], parts)
     tiles = problem.points * panels * ceil_div(channels, tile.rows)
-    pace = ceil_div(block * problem.down.outputs * problem.across.outputs, tiles)
-    patches, tasks = (tuple(map(Runtime, ns)) for ns in (problem.patches, (chunks, problem.groups, slices, parts)))
-    numbers = patches, tasks, Runtime(block), Runtime(problem.columns)
+    usual_block = _BLOCKS[1] // 2 if is_symbolic(block) else hint(block)
+    pace = ceil_div(usual_block * problem.down.outputs * problem.across.outputs, tiles)
+    patches, tasks = (tuple(map(runtime, ns)) for ns in (problem.patches, (chunks, problem.groups, slices, parts)))
+    numbers = patches, tasks, runtime(block), runtime(problem.columns)
     schedule = _Schedule(filterings, pads, channels, panels * tile.width, tile, pace, *numbers)
     images = (Image(region.view(), zeros.view()) for region in (x, dy))
     scratch = block * sum(patch_strides(problem.points, n)[0] for n in (channels, schedule.room))

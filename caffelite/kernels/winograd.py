@@ -15,14 +15,14 @@ from dataclasses import dataclass, replace
 from math import gcd, prod
 from typing import NamedTuple
 
+from caffelite.ir.sizes import ceil_div, hint, is_symbolic
+from caffelite.ir.window import Window
 from caffelite.jit import (
     Bundle,
     Index,
     Int,
     Launch,
     Mask,
-    Runtime,
-    Target,
     Task,
     Var,
     Vec,
@@ -31,17 +31,18 @@ from caffelite.jit import (
     grid,
     least,
     loop,
+    runtime,
     set_bits,
-    team,
     unravel,
     vectors,
     when,
 )
-from caffelite.kernels.blocks import ceil_div
-from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, best_cut
+from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, cut_for
 from caffelite.kernels.filters import transform_row
 from caffelite.kernels.formula import Fusion
+from caffelite.kernels.image import Image
 from caffelite.kernels.lookahead import CACHE_LINE, streaming
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.magnitudes import PatchMagnitudes
 from caffelite.kernels.patches import (
     LEAD,
@@ -56,15 +57,16 @@ from caffelite.kernels.region import Region
 from caffelite.kernels.tile import (
     Tile,
     accumulate,
-    choose_tile,
+    best_tile,
+    fitted,
     multiply,
     row_stride,
     store_vectors,
+    tallest_tile,
     unrolling,
     vectors_of,
 )
 from caffelite.kernels.toom_cook import Filtering
-from caffelite.kernels.window import Image, Window
 
 _CHUNK_FLOATS = 512  # of one point's weights: so a row of points stays in the first cache, beside its taps
 _FILTER_CYCLES = 2.2  # to transform a vector of weights to one point
@@ -86,6 +88,10 @@ class Problem(NamedTuple):
     """Whether each task transforms the weights that it needs."""
 
     @property
+    def name(self) -> str:
+        return f"F({self.down.outputs}x{self.across.outputs}, {self.down.taps}x{self.across.taps})"
+
+    @property
     def points(self) -> int:
         return self.down.size * self.across.size
 
@@ -98,21 +104,22 @@ class Problem(NamedTuple):
         images, height, width = self.shape
         return images, ceil_div(height, self.down.outputs), ceil_div(width, self.across.outputs)
 
-    def tile(self, target: Target) -> Tile:
-        return choose_tile(prod(self.patches), self.channels, self.columns, target, 2 if self.in_task else None)
+    def tile(self, machine: Machine) -> Tile:
+        tallest = tallest_tile(2, machine) if self.in_task else best_tile(self.channels, self.columns, machine)
+        return fitted(tallest, prod(self.patches), self.channels)
 
-    def chunk(self, target: Target) -> int:
+    def chunk(self, machine: Machine) -> int:
         """How many channels' weights a task would transform at once, or 0 if no number suits."""
-        chunk = gcd(self.channels, _CHUNK_FLOATS // (2 * target.lanes))
+        chunk = gcd(self.channels, _CHUNK_FLOATS // (2 * machine.lanes))
         return chunk if chunk >= 2 * _UNROLL else 0
 
-    def work(self, target: Target) -> Work:
-        tile, points, channels = self.tile(target), self.points, self.channels
+    def work(self, machine: Machine) -> Work:
+        tile, points, channels = self.tile(machine), self.points, self.channels
         width, transform = tile.width, transform_cycles((self.down, self.across)) * tile.rows
-        preparation = points * transform * ceil_div(channels, target.lanes)
+        preparation = points * transform * ceil_div(channels, machine.lanes)
         product, weights, warming = tile.cycles(channels), points * channels * width, 0.0
         if self.in_task:
-            chunk = self.chunk(target)
+            chunk = self.chunk(machine)
             product, weights = channels // chunk * tile.cycles(chunk), self.taps * channels * width
             warming = _FILTER_CYCLES * points * channels * tile.vectors
         product = points * (product + transform * tile.vectors)
@@ -147,18 +154,17 @@ def winograd(
     transform: Region,
     pads: tuple[int, int],
     out: Fusion[Region],
-    target: Target,
+    machine: Machine,
 ) -> Launch:
     """x and `out` are (image, y, x, channel), and `taps` are (group, panel, channel, y, x, width).
 
     `transform` is theirs, as (group, panel, point, channel, width), or for a problem `in_task` the first filtering's G.
     """
-    (_, cut), tile = best_cut(problem.work(target), team().size), problem.tile(target)
-    lines, ragged = ceil_div(tile.width, CACHE_LINE * cut.height), problem.columns % tile.width != 0
-    large, patches = x.size + out.results[0].size > 4 * L2_FLOATS, tuple(map(Runtime, problem.patches))
-    if target.any_size:
-        lines, large = ceil_div(tile.vectors, 2), False
-    chunk = problem.chunk(target) if problem.in_task else 0
+    cut, tile = cut_for(problem.work(machine), machine), problem.tile(machine)
+    lines = ceil_div(tile.width, CACHE_LINE * (2 if is_symbolic(cut.height) else hint(cut.height)))
+    ragged, large = problem.columns % tile.width != 0, hint(x.size + out.results[0].size) > 4 * L2_FLOATS
+    patches = tuple(map(runtime, problem.patches))
+    chunk = problem.chunk(machine) if problem.in_task else 0
     if chunk:
         lines = ceil_div(_UNROLL * problem.taps * tile.width, problem.points * CACHE_LINE)
     filterings = problem.down, problem.across

@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 
 from caffelite import rng
 from caffelite.engine import Blob, Graph, Pass, Role, Shape, Tensor, Traced, Workspace, full, gradients, with_gradient
-from caffelite.engine.ops.leaves import Placeholder, Source
-from caffelite.engine.ops.views import ViewOp
 from caffelite.engine.recent import Recent
-from caffelite.engine.tensor import rewrite, topological
 from caffelite.errors import DefinitionError, ShapeError
+from caffelite.ir.ops.leaves import Placeholder, Source
+from caffelite.ir.ops.views import ViewOp
+from caffelite.ir.tensor import rewrite, topological
 from caffelite.layers import fillers
 from caffelite.layers.base import Layer
 from caffelite.layers.keeping import Keeps, Kept

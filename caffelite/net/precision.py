@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from caffelite.engine import Tensor
-from caffelite.engine.ops.narrowing import Steps, kept_quantized, narrowed, quantized, widened
 from caffelite.errors import DefinitionError, WeightsError, blaming, did_you_mean
-from caffelite.jit.elements import BF16, BIASED8, F16, INT16, UINT8, Element
+from caffelite.ir.elements import BF16, BIASED8, F16, INT16, UINT8, Element
+from caffelite.ir.ops.narrowing import Steps, kept_quantized, narrowed, quantized, widened
 from caffelite.layers import OpLayer
 from caffelite.layers.op_layer import Rounding
 from caffelite.net.site import Site, Version

@@ -3,10 +3,12 @@
 import numpy as np
 
 from caffelite.engine import Blob, Pass, Traced, Workspace, gradients
+from caffelite.engine.cpu import Planning
+from caffelite.kernels.machine import Machine
 from caffelite.testing import Tolerance, assert_close
 
 
-def as_pass(function, arrays, *, learned=(), channels_last=False):
+def as_pass(function, arrays, *, learned=(), channels_last=False, preferred=()):
     inputs, outputs = [Blob() for _ in arrays], []
     for blob, array in zip(inputs, arrays, strict=True):
         blob.adopt(np.array(array, np.float32))
@@ -19,7 +21,7 @@ def as_pass(function, arrays, *, learned=(), channels_last=False):
         for blob, tensor in zip(outputs, results, strict=True):
             graph.write(blob, tensor)
 
-    return Pass([Traced("test", "", trace)], Workspace()), outputs
+    return Pass([Traced("test", "", trace)], Workspace(planning=Planning(Machine.here(), preferred))), outputs
 
 
 def evaluate(function, *arrays, **options):

@@ -7,9 +7,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 import caffelite
 from caffelite import Net, dnn
 from caffelite.engine import Convolution, TransposedConvolution, Window, maximum
-from caffelite.engine.cpu import convolution, weight_gradient
 from caffelite.engine.cpu.folding import winograd_problems
-from caffelite.engine.ops.convolution import WeightGradient
+from caffelite.ir.ops.convolution import WeightGradient
 from tests.engine.running import evaluate, steps
 from tests.engine.test_windows import naive_convolution
 
@@ -62,41 +61,38 @@ def problems(kernel):
 EVERY_WINOGRAD = [pytest.param(k, p, id=f"{k}{p.down[:]}{p.across[:]}") for k in KERNELS for p in problems(k)]
 
 
-def force(monkeypatch, problem):
-    monkeypatch.setattr(convolution, "_winograd_problem", lambda *_: problem)
-    monkeypatch.setattr(weight_gradient, "_winograd_problem", lambda *_: problem)
+def by(problem):
+    """The options that choose this algorithm, forward and for the weights' gradient."""
+    return {"preferred": (f"winograd {problem.name}", f"gradient {problem.name}")}
 
 
 @pytest.mark.parametrize(("kernel", "problem"), EVERY_WINOGRAD)
-def test_winograd(kernel, problem, monkeypatch):
-    force(monkeypatch, problem)
+def test_winograd(kernel, problem):
     op, x_shape, w_shape = geometry(*kernel)
     for seed in range(4):
         random = np.random.default_rng(seed)
         x, w = uneven(random, x_shape), random.standard_normal(w_shape, np.float32)
         w *= np.float32(10) ** random.integers(-3, 3, (len(w), 1, 1, 1))
-        assert_local(op, evaluate(op, x, w), x, w)
+        assert_local(op, evaluate(op, x, w, **by(problem)), x, w)
 
 
 @pytest.mark.parametrize("algorithm", ["product", "skipping product", "depthwise"])
 @pytest.mark.parametrize("seed", range(3))
-def test_the_direct_algorithms(algorithm, seed, monkeypatch):
+def test_the_direct_algorithms(algorithm, seed):
     random, groups = np.random.default_rng(seed), 32 if algorithm == "depthwise" else 1
     op = Convolution((Window(3, pad=1),) * 2, (14, 15), groups, direct=True)
     x, w = abs(uneven(random, (2, 32, 14, 15))), random.standard_normal((32, 32 // groups, 3, 3), np.float32)
-    monkeypatch.setattr(convolution, "_skipping_ways" if algorithm == "product" else "_direct_ways", lambda *_: [])
-    assert algorithm in steps(lambda x, w: op(maximum(x, 0), w), x, w)
-    assert_local(op, evaluate(lambda x, w: op(maximum(x, 0), w), x, w), x, w)
+    assert algorithm in steps(lambda x, w: op(maximum(x, 0), w), x, w, preferred=(algorithm,))
+    assert_local(op, evaluate(lambda x, w: op(maximum(x, 0), w), x, w, preferred=(algorithm,)), x, w)
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf, -3.4e38])
 @pytest.mark.parametrize("kernel", [(3, 3, 1), (7, 7, 2)], ids=str)
-def test_what_is_huge_or_not_finite_stays_in_its_windows(kernel, special, monkeypatch, cpu_target):
-    force(monkeypatch, problems(kernel)[-1])
+def test_what_is_huge_or_not_finite_stays_in_its_windows(kernel, special, cpu_target):
     (op, x_shape, w_shape), random = geometry(*kernel), np.random.default_rng(0)
     x, w = random.standard_normal(x_shape, np.float32), random.uniform(-0.1, 0.1, w_shape).astype("f4")
     x[0, 1, 8, 8] = x[1, -1, -1, 3] = special
-    y = evaluate(op, x, w)
+    y = evaluate(op, x, w, **by(problems(kernel)[-1]))
     with np.errstate(invalid="ignore"):
         exact = naive_convolution(op, np.zeros(y.shape), x.astype(float), w)[0]
     np.testing.assert_allclose(y, exact, rtol=1e-5, atol=1e-4)
@@ -112,8 +108,7 @@ def test_a_nan_stays_in_its_window_of_a_deconvolution(size):
 
 @pytest.mark.parametrize("case", ["uneven", "gradient on black", "outlier without gradient", "nan at an edge"])
 @pytest.mark.parametrize("kernel", [(3, 3, 1), (5, 5, 1), (7, 7, 2)], ids=str)
-def test_the_weight_gradient(kernel, case, monkeypatch):
-    force(monkeypatch, problems(kernel)[-1])
+def test_the_weight_gradient(kernel, case):
     (op, x_shape, w_shape), random = geometry(*kernel), np.random.default_rng(0)
     x, dy = random.standard_normal(x_shape, np.float32), random.standard_normal((2, w_shape[0], *op.space), np.float32)
     row = 10 * kernel[2]
@@ -125,7 +120,7 @@ def test_the_weight_gradient(kernel, case, monkeypatch):
         x[:, :, row], dy[:, :, 8:13] = -1e7, 0
     else:
         x[0, 0, 0, 0] = np.nan
-    actual = evaluate(WeightGradient(op.windows, op.groups), x, dy)
+    actual = evaluate(WeightGradient(op.windows, op.groups), x, dy, **by(problems(kernel)[-1]))
     exact = naive_convolution(op, dy.astype(float), x.astype(float), np.zeros(w_shape))[2]
     np.testing.assert_array_equal(np.isnan(actual), np.isnan(exact))
     assert (np.nanmax(abs(actual - exact), (1, 2, 3)) <= 1e-4 * np.nanmax(abs(exact), (1, 2, 3))).all()

@@ -5,8 +5,8 @@ import pytest
 
 from caffelite.engine import Convolution, Window
 from caffelite.engine.cpu.primitives import Copy
-from caffelite.engine.ops.narrowing import narrowed, quantized
-from caffelite.jit.elements import BF16, BIASED8, ELEMENTS, F16, INT16, UINT8
+from caffelite.ir.elements import BF16, BIASED8, ELEMENTS, F16, INT16, UINT8
+from caffelite.ir.ops.narrowing import narrowed, quantized
 from tests.engine.running import assert_near, evaluate
 from tests.engine.test_windows import naive_convolution
 

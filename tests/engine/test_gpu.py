@@ -15,9 +15,9 @@ import caffelite
 from caffelite import CaffeError, device, dnn
 from caffelite.cli import main
 from caffelite.engine import Convolution, TransposedConvolution, Window, uniform
-from caffelite.engine.ops.narrowing import narrowed, quantized
 from caffelite.errors import CaffeWarning
-from caffelite.jit.elements import BF16, BIASED8, ELEMENTS, F16, INT16
+from caffelite.ir.elements import BF16, BIASED8, ELEMENTS, F16, INT16
+from caffelite.ir.ops.narrowing import narrowed, quantized
 from caffelite.kernels import formula
 from caffelite.testing.fixtures import TORCH_DEVICES, on_torch
 from tests.engine.running import assert_near, evaluate, with_gradients

@@ -1,19 +1,22 @@
 """The product that skips zeros gives what the plain one does, wherever the zeros are."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 
 from caffelite.engine import Convolution, Pool, Window, concatenate, linear, maximum, minimum, where
-from caffelite.engine.cpu import convolution
 from tests.engine.running import assert_near, evaluate, steps
 from tests.engine.test_windows import naive_convolution
 
+SKIPPING = {"preferred": ("skipping product",)}
 
-@pytest.fixture
-def always_skipping(monkeypatch):
-    monkeypatch.setattr(convolution, "_skipping_ways", lambda *_: [(0, partial(convolution._skipping, 1))])
+
+def masked(x):
+    """The same values, in a form in which the planner expects zeros."""
+    return where(x, x, 0)
+
+
+def sparse_linear(x, w):
+    return linear(masked(x), w)
 
 
 @pytest.fixture
@@ -22,32 +25,31 @@ def operands():
     return np.maximum(random.standard_normal((23, 200), np.float32), 0), random.standard_normal((70, 200), np.float32)
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(9, 1), (64, 128), (65, 300), (200, 70)])
-def test_it_rounds_as_the_plain_product_does(depth, columns, cpu_target, monkeypatch):
+@pytest.mark.parametrize(("depth", "columns"), [(25, 1), (64, 128), (65, 300), (200, 70)])
+def test_it_rounds_as_the_plain_product_does(depth, columns, cpu_target):
     random = np.random.default_rng(1)
     x, w = random.standard_normal((40, depth)), random.standard_normal((columns, depth))
     x *= random.random(x.shape) < np.linspace(0, 1, len(x))[:, None]  # from a row of zeros to one without any
-    plain = evaluate(linear, x, w)
-    monkeypatch.setattr(convolution, "_skipping_ways", lambda *_: [(0, partial(convolution._skipping, 1))])
-    assert "skipping product" in steps(linear, x, w)
-    np.testing.assert_array_equal(evaluate(linear, x, w), plain)
+    assert "skipping product" in steps(sparse_linear, x, w, **SKIPPING)
+    np.testing.assert_array_equal(evaluate(sparse_linear, x, w, **SKIPPING), evaluate(linear, x, w))
 
 
 @pytest.mark.parametrize("special", [np.inf, -np.inf, np.nan])
-def test_what_is_not_finite_stays_in_its_row(operands, special, always_skipping):
+def test_what_is_not_finite_stays_in_its_row(operands, special):
     x, w = operands
     x[7, 199] = special
-    y = evaluate(linear, x, w)
+    y = evaluate(sparse_linear, x, w, **SKIPPING)
     np.testing.assert_array_equal(y[7], special * w[:, 199])
     assert_near(np.delete(y, 7, 0), np.delete(x, 7, 0) @ w.T)
 
 
-def test_windows_and_groups_with_an_epilogue(cpu_target, always_skipping):
+def test_windows_and_groups_with_an_epilogue(cpu_target):
     random = np.random.default_rng(2)
     op = Convolution((Window(3, 2, pad=1), Window(2, dilation=2)), (5, 7), groups=2)
     x, w, z = (random.standard_normal(shape) for shape in [(2, 140, 9, 9), (40, 70, 3, 2), (2, 40, 5, 7)])
     expected = naive_convolution(op, z, np.maximum(x, 0), w)[0] + z
-    assert_near(evaluate(lambda x, w, z: op(maximum(x, 0), w) + z, x, w, z, channels_last=True), expected)
+    y = evaluate(lambda x, w, z: op(maximum(x, 0), w) + z, x, w, z, channels_last=True, **SKIPPING)
+    assert_near(y, expected)
 
 
 BEFORE = {

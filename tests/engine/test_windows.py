@@ -18,9 +18,8 @@ from caffelite.engine import (
     linear,
     maximum,
 )
-from caffelite.engine.cpu import convolution, rearranging, weight_gradient
+from caffelite.engine.cpu import rearranging
 from caffelite.kernels.toom_cook import Filtering
-from caffelite.kernels.winograd import Problem
 from tests.engine.running import as_pass, assert_near, evaluate, steps, with_gradients
 
 
@@ -85,27 +84,32 @@ def test_a_deep_weight_gradient_is_summed_in_parts(window, cpu_target):
 
 
 FILTERINGS = [
-    ((2, 3), (2, 3)),
-    ((4, 3), (4, 3)),
-    ((4, 3), (6, 3)),
-    ((4, 5), (2, 5)),
-    ((1, 1), (2, 7)),
-    ((6, 3), (1, 1)),
-    ((4, 7), (1, 1)),
-    ((3, 2), (5, 4)),
+    pair
+    for taps in [(3, 3), (5, 5), (1, 7), (3, 1), (2, 4)]
+    for pair in Filtering.choices(*taps)[:: 1 + (taps[0] != 3)]
 ]
 
 
 @pytest.mark.parametrize(("down", "across"), FILTERINGS, ids=str)
-def test_winograd_with_partial_patches_ragged_channels_groups_and_an_epilogue(down, across, cpu_target, monkeypatch):
+def test_winograd_with_partial_patches_ragged_channels_groups_and_an_epilogue(down, across, cpu_target):
     random = np.random.default_rng(0)
     op = Convolution((Window(down[1], pad=down[1] // 2), Window(across[1])), (13, 11), groups=2)
-    problem = Problem(Filtering(*down), Filtering(*across), op.windows, (3, 13, 11), 2, 21, 70)
-    monkeypatch.setattr(convolution, "_winograd_problem", lambda *_: problem)
+    name = f"winograd F({down.outputs}x{across.outputs}, {down.taps}x{across.taps})"
     x = random.standard_normal((3, 42, 13, 10 + across[1]))
     w, residual = random.standard_normal((140, 21, down[1], across[1])), random.standard_normal((3, 140, 13, 11))
-    y = evaluate(lambda x, w, r: maximum(affine(op(x, w), 2, 1) + r, 0), x, w, residual, channels_last=True)
+    arguments = lambda x, w, r: maximum(affine(op(x, w), 2, 1) + r, 0), x, w, residual
+    assert name in steps(*arguments, preferred=(name,))
+    y = evaluate(*arguments, channels_last=True, preferred=(name,))
     assert_near(y, np.maximum(2 * naive_convolution(op, residual, x, w)[0] + 1 + residual, 0), 3e-5)
+
+
+@pytest.mark.parametrize(("size", "channels"), [(3, 48), (5, 16)])
+def test_where_winograd_transforms_its_filters_changes_no_bit(size, channels, cpu_target):
+    random, op = np.random.default_rng(0), Convolution((Window(size, pad=size // 2),) * 2, (9, 14))
+    arrays = random.standard_normal((2, channels, 9, 14)), random.standard_normal((37, channels, size, size))
+    once, in_task = (("winograd", f"filters transformed {where}") for where in ("once", "in the task"))
+    assert "packing" in set(steps(op, *arrays, preferred=once)) - set(steps(op, *arrays, preferred=in_task))
+    np.testing.assert_array_equal(evaluate(op, *arrays, preferred=once), evaluate(op, *arrays, preferred=in_task))
 
 
 @pytest.mark.parametrize("average", [False, True], ids=["max", "average"])
@@ -136,16 +140,12 @@ def test_a_stride_is_folded_into_the_channels(size, stride, pad, groups):
     x, w = random.standard_normal((2, 3 * groups, 101, 98)), random.standard_normal((128, 3, size, size))
     space = tuple((n + 2 * pad - size) // stride + 1 for n in x.shape[2:])
     op = Convolution((Window(size, stride, pad=pad),) * 2, space, groups)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convolution, "_direct_ways", lambda *_: [])
-        assert any("winograd" in step for step in steps(op, x, w, learned=(1,)))
-        dy = random.standard_normal((2, 128, *space))
-        y, _, dw = naive_convolution(op, dy, x, w)
-        assert_near(evaluate(op, x, w), y, 3e-5)
-
-        patch.setattr(weight_gradient, "_DIRECT_CYCLES", np.inf)
-        assert any("gradient F" in step for step in steps(lambda *xs: with_gradients(op)(*xs)[2], dy, x, w))
-        assert_near(evaluate(with_gradients(op), dy, x, w)[2], dw, 3e-5)
+    dy, preferred = random.standard_normal((2, 128, *space)), ("winograd", "gradient F")
+    algorithms = {step.split()[0] for step in steps(with_gradients(op), dy, x, w, preferred=preferred)}
+    assert {"winograd", "gradient"} <= algorithms
+    actual, expected = evaluate(with_gradients(op), dy, x, w, preferred=preferred), naive_convolution(op, dy, x, w)
+    assert_near(actual[0], expected[0], 3e-5)
+    assert_near(actual[2], expected[2], 3e-5)
 
 
 @pytest.mark.parametrize("rows", [1, 3])

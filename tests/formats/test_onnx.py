@@ -7,11 +7,11 @@ import caffelite
 from caffelite import engine
 from caffelite.cli import main
 from caffelite.engine import Window
-from caffelite.engine.ops.pointwise import apply
-from caffelite.engine.ops.rows import ScatterAdd
-from caffelite.engine.ops.views import embed
 from caffelite.errors import CaffeError, DefinitionError, FileError
 from caffelite.formats import export_onnx
+from caffelite.ir.ops.assembly import Range, embed
+from caffelite.ir.ops.pointwise import apply
+from caffelite.ir.ops.rows import ScatterAdd
 from caffelite.layers import Layer, OpLayer
 from caffelite.testing.comparison import DOT_PRODUCT, assert_close
 
@@ -125,7 +125,7 @@ FORMULAS = {
     "reductions": lambda x: x.mean([0, 2]) + x.max([1]) * x.min(),
     "views": lambda x: x[:1, ::-1, 1::3].transpose(0, 3, 1, 2).broadcast((3, 8, 4, 3)),
     "slide": lambda x: engine.slide(x, [Window(2, 2, 2, 1), Window(3)], (4, 6), fill=7),
-    "interleaving": lambda x: embed(x, (2, 4, 9, 16), (range(2), range(4), range(9), range(1, 16, 2))),
+    "interleaving": lambda x: embed(x, (2, 4, 9, 16), (Range(0, 2), Range(0, 4), Range(0, 9), Range(1, 8, 2))),
     "decomposed": lambda x: engine.ChannelNorm(3, 0.5, -0.5, 1)(x),
     "deconvolution": deconvolution,
     "gather": lambda x: engine.gather(x.reshape(8, 72), x.reshape(x.count)[:9] + 2),

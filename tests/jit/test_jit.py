@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from caffelite.jit import Address, Lanes, Launch, Routine, Runtime, Target, View, cache, current_target, loop, vectors
+from caffelite.jit import Address, Lanes, Launch, Routine, Target, View, cache, current_target, loop, runtime, vectors
 from caffelite.jit.compiler import loaded_functions, object_code
 from caffelite.jit.threads import Team
 
@@ -24,11 +24,11 @@ def add_first_of_next_row(task, x, y):
 
 
 def view(buffer, array):
-    return View(Address(buffer, 0), tuple(map(Runtime, array.shape)), (Runtime(array.strides[0] // 4), 1))
+    return View(Address(buffer, 0), tuple(map(runtime, array.shape)), (runtime(array.strides[0] // 4), 1))
 
 
 def run(launches, *arrays):
-    Routine(launches, lambda buffer: (buffer, 0), current_target()).run([array.ctypes.data for array in arrays])
+    Routine(launches, lambda buffer: (buffer, 0), current_target()).at().run([array.ctypes.data for array in arrays])
 
 
 def relay(rows=37, steps=200):
@@ -90,7 +90,7 @@ def test_ctrl_c_stops_a_lengthy_routine_and_leaves_it_usable(size, heeding_ctrl_
     team, x = Team(size), np.zeros((10_000, 2), np.float32)
     monkeypatch.setattr("caffelite.jit.routine.team", lambda: team)
     launches = [Launch(count_up, len(x), (view(0, x),)), Launch(add_to_row, 3, (view(0, x), view(0, x), 1.0))]
-    routine = Routine(launches, lambda _: (0, 0), current_target(), [10**12, 0])
+    routine = Routine(launches, lambda _: (0, 0), current_target(), [10**12, 0]).at()
 
     def interrupt_once_begun():
         while not x.any():

@@ -11,7 +11,7 @@ import caffelite
 from caffelite import kernels
 from caffelite.engine import prepared
 from caffelite.engine.memory import Memory
-from caffelite.jit import Routine, Target, routine, team, using
+from caffelite.jit import Target, routine, team, using
 from caffelite.jit.compiler import object_code
 from caffelite.kernels.cutting import L2_FLOATS
 from caffelite.net.precision import PRECISIONS, Scales
@@ -27,6 +27,7 @@ LAYERS = [
     ("Pooling", "", "pooling_param { kernel_size: 2 stride: 2 }"),
     ("Dropout", "", ""),
     ("Softmax", "", ""),
+    ("Reduction", "", "reduction_param { operation: MEAN }"),
     ("InnerProduct", "row", "inner_product_param { num_output: 1024 }"),
     ("Softmax", "", ""),
     ("Embed", "words", "embed_param { num_output: 8 input_dim: 4 }"),
@@ -52,7 +53,7 @@ def compiled(monkeypatch):
 
     team()
     monkeypatch.setattr(routine, "function_address", compile_only)
-    monkeypatch.setattr(Routine, "run", lambda *arguments: None)
+    monkeypatch.setattr(routine.SizedRoutine, "run", lambda *arguments: None)
     monkeypatch.setattr(Memory, "empty", Memory.zeros)
     monkeypatch.setattr(prepared, "_entries", defaultdict(WeakKeyDictionary))  # what did not run must not be kept
     with using(ARM):
@@ -68,6 +69,8 @@ def test_a_net_of_every_kernel_compiles(precision, compiled):
     net.forward()
     if precision in ("f32", "f64"):
         net.backward()
+    net.blobs["image"].reshape(1, 3, 25, 27)
+    net.forward()
     assert compiled
     for signature, code in compiled.items():
         assert code[:4] == b"\x7fELF" and code[18] == 183, signature  # EM_AARCH64

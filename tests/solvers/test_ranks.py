@@ -14,7 +14,7 @@ import caffelite
 from caffelite.cli import main
 from caffelite.db import open_db
 from caffelite.engine import Blob, Pass, Traced, Workspace
-from caffelite.jit import Routine
+from caffelite.jit.routine import SizedRoutine
 
 pytest.importorskip("mpi4py")
 
@@ -261,9 +261,9 @@ def test_workers_inside_a_job_is_an_error(monkeypatch, capsys):
 
 
 def test_a_delivery_comes_before_the_rest_of_its_pass(monkeypatch):
-    x, y, events, run = Blob(2), Blob(), [], Routine.run
+    x, y, events, run = Blob(2), Blob(), [], SizedRoutine.run
     x.assign(1)
-    monkeypatch.setattr(Routine, "run", lambda *arguments: (events.append("run"), run(*arguments)))
+    monkeypatch.setattr(SizedRoutine, "run", lambda *arguments: (events.append("run"), run(*arguments)))
 
     def trace(graph):
         graph.deliver(graph.read(x) * 2, lambda value: events.append(value.tolist()))

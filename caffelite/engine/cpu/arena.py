@@ -3,10 +3,11 @@
 from bisect import bisect
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from caffelite.engine.cpu.placement import Buffer, Step
-from caffelite.kernels.blocks import ceil_div
+from caffelite.ir.sizes import ceil_div, hint, larger, same
 from caffelite.kernels.lookahead import CACHE_LINE
 
 _SLOTS_TRIED = 64  # of the largest and of the smallest, which keeps the time linear in the number of buffers
@@ -14,10 +15,9 @@ _SLOTS_TRIED = 64  # of the largest and of the smallest, which keeps the time li
 
 @dataclass
 class _Slot:
-    start: int
-    lines: int
-    edges: list[int] = field(default_factory=list)
+    edges: list[int]
     """The steps at which it is taken and given back, in turn."""
+    buffers: list[Buffer] = field(default_factory=list)
 
     def take(self, start: int, stop: int) -> bool:
         """Take it for these steps, if it is free in all of them."""
@@ -34,6 +34,8 @@ def pack(steps: Sequence[Step], outside: Container[Buffer]) -> tuple[dict[Buffer
     From the largest down, a buffer goes into the middle of the first slot that is free throughout its life. So a pass
     stays within a few slots, which are likely to be in the cache. And since a step gives the first half of its rows to
     the first half of the threads, a thread writes lines that it had before, not ones that another core must give up.
+
+    Where sizes vary, those at hand decide which buffers share a slot, and the slot is as large as the largest of them.
     """
     first: dict[Any, int] = {}
     last: dict[Any, int] = {}
@@ -44,14 +46,19 @@ def pack(steps: Sequence[Step], outside: Container[Buffer]) -> tuple[dict[Buffer
                 last[buffer] = number
     homes = _in_place(steps, first, last)
     slots: list[_Slot] = []
-    offsets, top = {}, 0
-    for buffer in sorted(last, key=lambda buffer: -buffer.size):
-        life, lines = (first[buffer], last[buffer] + 1), ceil_div(buffer.size, CACHE_LINE)
+    for buffer in sorted(last, key=lambda buffer: -hint(buffer.size)):
+        life = first[buffer], last[buffer] + 1
         slot = next((s for s in slots[:_SLOTS_TRIED] + slots[-_SLOTS_TRIED:] if s.take(*life)), None)
         if slot is None:
-            slots.append(slot := _Slot(top, lines, [*life]))
-            top += lines
-        offsets[buffer] = (slot.start + (slot.lines - lines) // 2) * CACHE_LINE
+            slots.append(slot := _Slot([*life]))
+        slot.buffers.append(buffer)
+    offsets: dict[Buffer, int] = {}
+    top = 0
+    for slot in slots:
+        lines = {buffer: ceil_div(buffer.size, CACHE_LINE) for buffer in slot.buffers}
+        room = reduce(larger, lines.values())
+        offsets |= {buffer: (top + (room - its) // 2) * CACHE_LINE for buffer, its in lines.items()}
+        top += room
     return offsets | {buffer: offsets[home] for buffer, home in homes.items()}, top * CACHE_LINE
 
 
@@ -61,6 +68,6 @@ def _in_place(steps: Sequence[Step], first: dict[Any, int], last: dict[Any, int]
     for number, step in enumerate(steps):
         for result, operand in step.may_overwrite:
             home = homes.get(operand, operand)
-            if result in last and first[result] == last.get(home) == number and result.size == home.size:
+            if result in last and first[result] == last.get(home) == number and same(result.size, home.size):
                 homes[result], last[home] = home, last.pop(result)
     return homes

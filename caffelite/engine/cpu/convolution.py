@@ -1,10 +1,13 @@
-"""Choosing an algorithm for each convolution."""
+"""Choosing an algorithm for each convolution.
+
+Winograd's algorithm rounds in a way of its own, so it is chosen for the layer, whatever the input's size. All other
+algorithms add the same terms in the same order, and so the choice among them may go by the size at hand.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from functools import partial
 from math import prod
-from operator import itemgetter
+from operator import index
 
 from caffelite.engine.cpu.density import density
 from caffelite.engine.cpu.folding import folded, folding_cycles, unstrided, winograd_problems
@@ -19,61 +22,50 @@ from caffelite.engine.cpu.packing import (
     pixelwise,
     windows_of,
 )
+from caffelite.engine.cpu.planning import Candidate, Planning
 from caffelite.engine.cpu.primitives import FewRowProduct, Filters, SkippingProduct, Stencil, Winograd
-from caffelite.engine.ops.convolution import Convolution
-from caffelite.engine.ops.leaves import full
-from caffelite.engine.ops.narrowing import in_type_of_input, widened
-from caffelite.engine.ops.pointwise import affine
-from caffelite.engine.ops.views import pad
-from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
-from caffelite.jit import current_target
-from caffelite.jit.elements import BF16, BIASED8, UINT8
+from caffelite.ir.elements import BF16, BIASED8, UINT8
+from caffelite.ir.lowering import Lowering
+from caffelite.ir.ops.assembly import pad
+from caffelite.ir.ops.convolution import Convolution
+from caffelite.ir.ops.narrowing import in_type_of_input, widened
+from caffelite.ir.ops.pointwise import affine
+from caffelite.ir.ops.reductions import IDENTITIES
+from caffelite.ir.sizes import ceil_div, fixed, hint, is_symbolic
+from caffelite.ir.tensor import Shape, Tensor, channels_last, plain
+from caffelite.ir.window import Window
 from caffelite.kernels import few_rows
-from caffelite.kernels.blocks import ceil_div
-from caffelite.kernels.cutting import L2_FLOATS, Work, best_cut
+from caffelite.kernels.cutting import L2_FLOATS, Work, cycles_for
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.product import product_work
-from caffelite.kernels.reductions import FOLDS
 from caffelite.kernels.skipping import choose_chunk, skipping_work
 from caffelite.kernels.stencil import MOST_TAPS
-from caffelite.kernels.tile import choose_tile
-from caffelite.kernels.window import Window
+from caffelite.kernels.tile import best_tile, fitted
 from caffelite.kernels.winograd import Problem
 
-_NOMINAL_THREADS = 2
-"""Algorithms round differently, so their choice must not depend on the real number of threads."""
 _SHALLOW = 24  # channels, below which a product is too short for skipping or padding to pay
 _TYPICAL_SIDE = 20
-_DIRECT_PENALTY = 1.1
+_TYPICAL_PATCHES = 1024
+_DIRECT_PENALTY = 1.1  # for padding the input and finding the rows
 _PACKING_CYCLES = 0.1  # for each float of the packed weights
 
-Way = tuple[float, Callable[[Convolution, Tensor, Tensor], Tensor]]
-"""An algorithm: the cycles that it is expected to take, and what lowers a convolution to it."""
-
-learning: ContextVar[bool] = ContextVar("learning", default=False)
-"""Whether the weights change from pass to pass, so that the cost of packing them counts."""
+Algorithm = Callable[[Machine, Convolution, Tensor, Tensor], Tensor]
 
 
-def convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
-    if not x.count or not weights.count:
-        return full(op.result_shape(x, weights), 0)
-    return in_type_of_input(partial(_convolve, op), x, weights)
+def convolve(lower: Lowering[Planning], op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    return in_type_of_input(partial(_convolve, lower.context, op), x, weights)
 
 
-def _convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
-    outputs, channels, *taps = weights.shape
+def _convolve(planning: Planning, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    (outputs, channels, *taps), machine = weights.shape, planning.machine
     if channels == 1 and outputs == op.groups and fits_stencil(x, op.windows):
         kernel = dense(widened(weights).reshape(outputs, *taps).transpose(1, 2, 0))
         return over_channels("sum", x, op.windows, op.space, kernel)
-    if _streams(op, weights) and not learning.get() and x.shape[0] <= few_rows.MOST_ROWS:
-        width = few_rows.panel_width(outputs, weights.element.size if weights.element else 4)
-        panels = as_panels(weights.transpose(1, 0), 0, width)
-        return FewRowProduct(outputs)(x, panels.reshape(*panels.shape[1:]))
-
-    if problem := _winograd_problem(op, x, weights):
-        return _winograd(problem, op, x, weights)
-    # These all add the same terms in the same order, so the choice among them may go by the size at hand.
-    ways = [*_direct_ways(op, x, weights), *_skipping_ways(op, x, weights), *_exchanged_ways(op, x, weights)]
-    return min(ways, key=itemgetter(0))[1](op, x, weights)
+    if _streams(op, weights) and not planning.learning and x.shape[0] <= few_rows.MOST_ROWS:
+        return _few_rows(x, weights)
+    if problem := _winograd_problem(planning, op, x, weights):
+        return _winograd(problem, machine, op, x, weights)
+    return planning.choose(_direct_candidates(planning, op, x, weights))(machine, op, x, weights)
 
 
 def _streams(op: Convolution, weights: Tensor) -> bool:
@@ -81,73 +73,87 @@ def _streams(op: Convolution, weights: Tensor) -> bool:
     return not op.windows and op.groups == 1 and weights.count > 8 * L2_FLOATS
 
 
-def _direct_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
-    (outputs, channels, *taps), group, target = weights.shape, _dot_group(op, x, weights), current_target()
-    rows, depth, columns = prod(_assumed_shape(op, x)), ceil_div(channels, group) * prod(taps), outputs // op.groups
+def _direct_candidates(
+    planning: Planning, op: Convolution, x: Tensor, weights: Tensor
+) -> Iterator[Candidate[Algorithm]]:
+    (outputs, channels, *taps), machine = weights.shape, planning.machine
+    rows, columns, group = x.shape[0] * prod(op.space), outputs // op.groups, _dot_group(machine, op, x, weights)
+    depth = ceil_div(channels, group) * prod(taps)
     run = ceil_div(channels, group) if x.shape[1] >= NARROW or not taps or group > 1 else taps[-1]
-    work = product_work(op.groups, rows, depth, run, columns, choose_tile(rows, depth, columns, target))
-    yield _cycles(work), partial(_dotted, group) if group > 1 else _direct
+    work = product_work(op.groups, rows, depth, run, columns, fitted(best_tile(depth, columns, machine), rows, depth))
+    yield Candidate("product", _cycles(planning, work), partial(_dotted, group) if group > 1 else _direct)
+
+    if not x.element and channels >= _SHALLOW and (share := density(x)) < 1:
+        work = skipping_work(op.groups, rows, depth, channels, columns, share, machine)
+        yield Candidate("skipping product", _cycles(planning, work), partial(_skipping, share))
+
+    exchangeable = not x.element and weights.order == plain(2) and not is_symbolic(rows)
+    if planning.learning and _streams(op, weights) and exchangeable:
+        tile = fitted(best_tile(depth, hint(rows), machine), outputs, depth)
+        work = product_work(1, outputs, depth, depth, hint(rows), tile)
+        yield Candidate("exchanged product", _cycles(planning, work), _exchanged)
 
 
-def _skipping_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
-    (outputs, run, *taps), rows = weights.shape, prod(_assumed_shape(op, x))
-    if not x.element and run >= _SHALLOW and (share := density(x)) < 1:
-        work = skipping_work(op.groups, rows, run * prod(taps), run, outputs // op.groups, share, current_target())
-        yield _cycles(work), partial(_skipping, share)
-
-
-def _exchanged_ways(op: Convolution, x: Tensor, weights: Tensor) -> Iterator[Way]:
-    if learning.get() and _streams(op, weights) and not x.element and weights.order == plain(2):
-        (outputs, depth), batch = weights.shape, x.shape[0]
-        tile = choose_tile(outputs, depth, batch, current_target())
-        yield _cycles(product_work(1, outputs, depth, depth, batch, tile)), _exchanged
-
-
-def _winograd_problem(op: Convolution, x: Tensor, weights: Tensor) -> Problem | None:
-    """Winograd's algorithm rounds in a way of its own, so it is chosen for the layer, whatever the input's size."""
-    (outputs, channels, *taps), target = weights.shape, current_target()
+def _winograd_problem(planning: Planning, op: Convolution, x: Tensor, weights: Tensor) -> Problem | None:
+    """How Winograd's algorithm would take the convolution, if it beats direct sums."""
+    (outputs, channels, *taps), machine = weights.shape, planning.machine
     # Only with bf16 may another way of rounding stand in: the other types are there to show what a device would get.
-    if op.direct or x.element not in (None, BF16) or target.double or prod(op.space) == 1:
+    if op.direct or x.element not in (None, BF16) or machine.target.double or prod(op.space) == 1:
         return None
-    depth, columns, group = channels * prod(taps), outputs // op.groups, _dot_group(op, x, weights)
-    tile = choose_tile(_TYPICAL_SIDE**2, depth // group, columns, target)
-    direct = op.groups * ceil_div(columns, tile.width) * tile.cycles(depth // group) / tile.rows * _DIRECT_PENALTY
+    depth, columns = channels * prod(taps) // _dot_group(machine, op, x, weights), outputs // op.groups
     problems = winograd_problems(op.windows, (x.shape[0], *op.space), op.groups, channels, columns)
-    costs = {problem: _cycles_per_pixel(problem) for problem in problems}
-    best = min((problem for problem in costs if costs[problem] < direct), key=costs.__getitem__, default=None)
-    if best is None:
+    if not problems:
         return None
-    schedules = [best, best._replace(in_task=True)] if best.chunk(target) and not target.any_size else [best]
-    return min(schedules, key=lambda problem: _cycles(problem.work(target)))
+    tile = best_tile(depth, columns, machine)
+    direct = op.groups * ceil_div(columns, tile.width) * tile.cycles(depth) / tile.rows * _DIRECT_PENALTY
+    candidates: list[Candidate[Problem | None]] = [Candidate("direct sums", direct, None)]
+    candidates += [Candidate(f"winograd {p.name}", _cycles_per_pixel(p, machine), p) for p in problems]
+    best = planning.choose(candidates)
+    if best is None or not best.chunk(machine):
+        return best
+    schedules = {"filters transformed once": best, "filters transformed in the task": best._replace(in_task=True)}
+    return planning.choose(Candidate(name, _cycles(planning, p.work(machine)), p) for name, p in schedules.items())
 
 
-def _cycles_per_pixel(problem: Problem) -> float:
+def _cycles_per_pixel(problem: Problem, machine: Machine) -> float:
     """In a large batch of maps of a typical size. On average, half of a map's last patch hangs over its edge."""
-    typical = problem._replace(shape=(1024, 1, 1))
-    work = typical.work(current_target())
-    per_patch = problem.groups * (work.preparation + work.panels * work.product) * work.tiles / 1024
+    typical = problem._replace(shape=(_TYPICAL_PATCHES, 1, 1))
+    work = typical.work(machine)
+    per_patch = problem.groups * (work.preparation + work.panels * work.product) * work.tiles / _TYPICAL_PATCHES
     patches = prod((_TYPICAL_SIDE + (f.outputs - 1) / 2) / f.outputs for f in (problem.down, problem.across))
-    return per_patch * patches / _TYPICAL_SIDE**2 + folding_cycles(problem.windows, typical) / 1024
+    return per_patch * patches / _TYPICAL_SIDE**2 + folding_cycles(typical) / _TYPICAL_PATCHES
 
 
-def _direct(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+def _cycles(planning: Planning, work: Work) -> float:
+    packing = work.batches * work.panels * work.weights * _PACKING_CYCLES if planning.learning else 0
+    return cycles_for(work, planning.machine) + packing
+
+
+def _few_rows(x: Tensor, weights: Tensor) -> Tensor:
+    outputs = weights.shape[0]
+    width = few_rows.panel_width(outputs, weights.element.size if weights.element else 4)
+    panels = as_panels(weights.transpose(1, 0), 0, width)
+    return FewRowProduct(fixed(x.shape[0]), outputs)(x, panels.reshape(*panels.shape[1:]))
+
+
+def _direct(machine: Machine, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     x = widened(x)
     if x.shape[1] >= NARROW and x.order != channels_last(x.ndim):
         x = pixelwise(x)
     patches, depth = windows_of(x, op.windows, op.space, op.groups)
-    return contract(*_operands(op, patches, widened(weights), depth), batch_rank=1)
+    return contract(machine, *_operands(op, patches, widened(weights), depth), batch_rank=1)
 
 
-def _skipping(share: float, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+def _skipping(share: float, machine: Machine, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     patches, depth = windows_of(pixelwise(x), op.windows, op.space, op.groups)
     a, b = _operands(op, patches, weights, depth)
-    panels = as_panels(b, 1, choose_chunk(*b.shape[-2:], current_target()).width)
+    panels = as_panels(b, 1, choose_chunk(*b.shape[-2:], machine).width)
     return SkippingProduct(1, len(depth), b.shape[-1], density=share)(a, panels)
 
 
-def _exchanged(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+def _exchanged(machine: Machine, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     """x Wᵀ as (W xᵀ)ᵀ, which packs a small batch and reads the weights where the update left them."""
-    return dense(contract(weights, x.transpose(1, 0), batch_rank=0).transpose(1, 0))
+    return dense(contract(machine, weights, x.transpose(1, 0), batch_rank=0).transpose(1, 0))
 
 
 def _operands(op: Convolution, patches: Tensor, weights: Tensor, depth: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -157,21 +163,21 @@ def _operands(op: Convolution, patches: Tensor, weights: Tensor, depth: Sequence
     return a, weights.reshape(op.groups, outputs // op.groups, *kernel).transpose(0, *(axis + 1 for axis in depth), 1)
 
 
-def _dot_group(op: Convolution, x: Tensor, weights: Tensor) -> int:
+def _dot_group(machine: Machine, op: Convolution, x: Tensor, weights: Tensor) -> int:
     """How many channels a dot-product instruction takes at once, or 1 if none will be used."""
-    if x.element is None or {BIASED8: UINT8}.get(x.element, x.element).name not in current_target().dots:
+    if x.element is None or {BIASED8: UINT8}.get(x.element, x.element).name not in machine.target.dots:
         return 1
     group = 4 // x.element.size
     worth_padding = op.groups == 1 and prod(weights.shape[1:]) >= 2 * _SHALLOW
     return group if weights.shape[1] % group == 0 or worth_padding else 1
 
 
-def _dotted(group: int, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+def _dotted(group: int, machine: Machine, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     channels = ceil_div(weights.shape[1], group) * group
     x, weights = pixelwise(pad(x, 1, [0], [channels * op.groups])), pad(weights, 1, [0], [channels])
     patches, _ = windows_of(x, op.windows, op.space, op.groups)
     a, b = _operands(op, patches, weights, [*range(2, x.ndim), 1])
-    y = contract_groups(a[..., ::group], b, group)
+    y = contract_groups(machine, a[..., ::group], b, group)
     if x.element and x.element.bias:
         return affine(y, shift=weights.sum(range(1, x.ndim)).reshape(y.shape[1]).aligned(1, y.ndim) * -x.element.bias)
     return y
@@ -181,29 +187,22 @@ def fits_stencil(x: Tensor, windows: Sequence[Window]) -> bool:
     return len(windows) == 2 and x.shape[1] >= 4 and prod(window.size for window in windows) <= MOST_TAPS
 
 
+def unrolled(windows: Sequence[Window]) -> tuple[Window, Window]:
+    """Two windows that a stencil can unroll: their numbers are plain ints."""
+    down, across = (Window(*map(index, window)) for window in windows)
+    return down, across
+
+
 def over_channels(fold: str, x: Tensor, windows: Sequence[Window], space: Shape, *weights: Tensor) -> Tensor:
-    down, across = windows
-    return Stencil(fold, (down, across), space)(pixelwise(x), outside(x, FOLDS[fold][0]), *weights)
+    return Stencil(fold, unrolled(windows), space)(pixelwise(x), outside(x, IDENTITIES[fold]), *weights)
 
 
-def _assumed_shape(op: Convolution, x: Tensor) -> Shape:
-    """The batch and space of the result, or if sizes keep changing, what is typical of a layer with these channels."""
-    if not current_target().any_size:
-        return x.shape[0], *op.space
-    return 1, *[min(max(8192 // x.shape[1], 12), 64)] * len(op.space)
-
-
-def _cycles(work: Work) -> float:
-    packing = work.batches * work.panels * work.weights * _PACKING_CYCLES
-    return best_cut(work, _NOMINAL_THREADS)[0] + packing * learning.get()
-
-
-def _winograd(problem: Problem, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+def _winograd(problem: Problem, machine: Machine, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     filterings = down, across = problem.down, problem.across
-    x, pads = unstrided(x, op.windows, problem)
+    x, pads = unstrided(x, problem)
     weights = folded(weights, op.windows, (0, 0), (down.taps, across.taps))
     taps = weights.reshape(problem.groups, problem.columns, problem.channels, down.taps, across.taps)
-    panels = as_panels(taps.transpose(0, 2, 3, 4, 1), 1, problem.tile(current_target()).width)
+    panels = as_panels(taps.transpose(0, 2, 3, 4, 1), 1, problem.tile(machine).width)
     panels = panels.reshape(*panels.shape[:2], *taps.shape[2:], panels.shape[-1])
     transform = filter_matrix(down)
     if not problem.in_task:

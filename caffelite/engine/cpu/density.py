@@ -1,13 +1,15 @@
 """Guessing from the graph what share of a tensor's elements are not zero.
 
-The guess only chooses an algorithm. It is never a measurement, which would make rounding depend on earlier inputs.
+The guess only chooses between algorithms that give the same bits.
 """
 
 from caffelite.engine.cpu.primitives import Copy, Stencil
-from caffelite.engine.ops.leaves import full
-from caffelite.engine.ops.pointwise import Pointwise
-from caffelite.engine.ops.views import Assemble, ViewOp
-from caffelite.engine.tensor import Tensor
+from caffelite.ir.ops.assembly import Assemble
+from caffelite.ir.ops.leaves import Literal, full
+from caffelite.ir.ops.pointwise import Pointwise
+from caffelite.ir.ops.views import ViewOp
+from caffelite.ir.sizes import hint
+from caffelite.ir.tensor import Tensor
 
 _RECTIFIED = 0.5
 _RECTIFIED_SUM = 0.7  # a residual branch is added to what has been rectified before
@@ -28,6 +30,8 @@ def density(x: Tensor, reach: int = _FARTHEST) -> float:
         case Stencil(fold="max"):
             return (1 + density(x.inputs[0], reach - 1)) / 2
         case Assemble():
-            return sum(part.count * density(part, reach - 1) for part in x.inputs) / x.count
+            return sum(hint(part.count) * density(part, reach - 1) for part in x.inputs) / hint(x.count)
+        case Literal(value=0):
+            return 0
         case _:
-            return 0 if x is full(x.shape, 0) else 1
+            return 1

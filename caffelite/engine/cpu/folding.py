@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from math import prod
 
 from caffelite.engine.cpu.packing import NARROW, dense, pixelwise
-from caffelite.engine.ops.views import pad
-from caffelite.engine.tensor import Shape, Tensor
-from caffelite.kernels.blocks import ceil_div
+from caffelite.ir.ops.assembly import pad
+from caffelite.ir.sizes import ceil_div
+from caffelite.ir.tensor import Shape, Tensor
+from caffelite.ir.window import Window
 from caffelite.kernels.toom_cook import Filtering
-from caffelite.kernels.window import Window
 from caffelite.kernels.winograd import Problem
 
 _FOLDING_CYCLES = 1.0  # for each float
@@ -26,13 +26,15 @@ def winograd_problems(
     return [Problem(*pair, kernel, shape, groups, channels, columns) for pair in Filtering.choices(*taps)]
 
 
-def folding_cycles(windows: Sequence[Window], problem: Problem) -> float:
-    return _FOLDING_CYCLES * prod(problem.shape) * problem.channels * problem.groups * (_phases(windows) > 1)
+def folding_cycles(problem: Problem) -> float:
+    floats = prod(problem.shape) * problem.channels * problem.groups
+    return _FOLDING_CYCLES * floats if _phases(problem.windows) > 1 else 0
 
 
-def unstrided(x: Tensor, windows: Sequence[Window], problem: Problem) -> tuple[Tensor, tuple[int, int]]:
+def unstrided(x: Tensor, problem: Problem) -> tuple[Tensor, tuple[int, int]]:
     """The problem's input, and the padding that is left for its kernel to add."""
-    pads, (_, height, width) = (windows[0].pad, windows[1].pad), problem.shape
+    windows, (_, height, width) = problem.windows, problem.shape
+    pads = windows[0].pad, windows[1].pad
     if _phases(windows) == 1:
         return pixelwise(x), pads
     sizes = height + problem.down.taps - 1, width + problem.across.taps - 1

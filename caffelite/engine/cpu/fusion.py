@@ -10,17 +10,16 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 
 from caffelite.engine.cpu.primitives import Kernel, WholeKernel
-from caffelite.engine.ops.leaves import Literal
-from caffelite.engine.ops.pointwise import Pointwise
-from caffelite.engine.ops.reductions import Reduce
-from caffelite.engine.ops.views import ViewOp
-from caffelite.engine.tensor import Tensor, topological
-from caffelite.jit.elements import ELEMENTS
+from caffelite.ir.ops.leaves import Literal
+from caffelite.ir.ops.pointwise import FUNCTIONS, Pointwise
+from caffelite.ir.ops.reductions import Reduce
+from caffelite.ir.ops.views import ViewOp
+from caffelite.ir.sizes import identity, same_shape, settled
+from caffelite.ir.tensor import Tensor, topological
 from caffelite.kernels.formula import Formula, Operand
 
 _LONGEST_FORMULA = 24
 _MOST_SUMS = 8  # two BatchNorms that share a gradient, as where a residual branch joins, take seven
-_COSTLY = {"divide", "sqrt", "exp", "log", "tanh", "sigmoid", "power", *(f"to {element.name}" for element in ELEMENTS)}
 
 
 @dataclass(eq=False)
@@ -102,7 +101,9 @@ def fuse(roots: Sequence[Tensor], given: Container[Tensor]) -> list[Group | Tens
             host.absorb(node, expression)
         elif isinstance(node.op, Reduce):
             terms = _expression(node.inputs, inlined)
-            keys = [(node.op, node.inputs[0].shape, x) for x in terms.operands if x.count == node.inputs[0].count]
+            (swept,) = node.inputs
+            kind = node.op, identity(tuple(map(settled, swept.shape))), swept.order
+            keys = [(kind, x) for x in terms.operands if same_shape(x.shape, swept.shape)]
             last = max((ready.get(x, -1) for x in terms.operands), default=-1)
             ready[node], sweep = max((sweeps.get(key, _NO_SWEEP) for key in keys), default=_NO_SWEEP, key=itemgetter(0))
             if ready[node] <= last or len(sweep.anchors) == _MOST_SUMS:
@@ -125,7 +126,7 @@ def fuse(roots: Sequence[Tensor], given: Container[Tensor]) -> list[Group | Tens
 
 def _can_absorb(group: Group, node: Tensor, latest: Collection[Tensor]) -> bool:
     first = next(iter(group.members))
-    alike = not isinstance(first.op, WholeKernel) and first.shape == node.shape and first.order == node.order
+    alike = not isinstance(first.op, WholeKernel) and same_shape(first.shape, node.shape) and first.order == node.order
     return alike and len(group.epilogue.nodes) < _LONGEST_FORMULA and all(x in group.members for x in latest)
 
 
@@ -143,8 +144,8 @@ def _inlined(nodes: Sequence[Tensor], roots: Container[Tensor]) -> set[Tensor]:
             continue
         mine = set().union(*(owners.get(user, {user}) for user in users[node]))
         # Storing a cheap function of one array instead of that array would save nothing.
-        arrays = {x for x in node.inputs if x.count == node.count and not x.learned}
-        cheap = node.op.function not in _COSTLY and len(arrays) < 2
+        arrays = {x for x in node.inputs if same_shape(x.shape, node.shape) and not x.learned}
+        cheap = not FUNCTIONS[node.op.function].costly and len(arrays) < 2
         if (len(mine) == 1 or cheap) and all(lengths[owner] < _LONGEST_FORMULA for owner in mine):
             owners[node] = mine
             for owner in mine:
@@ -153,7 +154,7 @@ def _inlined(nodes: Sequence[Tensor], roots: Container[Tensor]) -> set[Tensor]:
 
 
 def _can_inline(node: Tensor, user: Tensor) -> bool:
-    return isinstance(user.op, Reduce) or (isinstance(user.op, Pointwise) and user.shape == node.shape)
+    return isinstance(user.op, Reduce) or (isinstance(user.op, Pointwise) and same_shape(user.shape, node.shape))
 
 
 def _expression(tensors: Sequence[Tensor], inlined: Container[Tensor]) -> Expression:

@@ -1,108 +1,104 @@
 """From the ops that layers use to those that this back end has kernels for."""
 
-from functools import singledispatch
+from operator import index
 
 import numpy as np
 
-from caffelite.engine.cpu import convolution
+from caffelite.engine.cpu.convolution import convolve, fits_stencil, over_channels, unrolled
 from caffelite.engine.cpu.packing import pixelwise
-from caffelite.engine.cpu.primitives import Copy, MaxUnpool, Neighbours
-from caffelite.engine.cpu.rows import indexed
+from caffelite.engine.cpu.planning import Planning
+from caffelite.engine.cpu.primitives import Copy, Counting, Indexed, MaxUnpool, Neighbours
 from caffelite.engine.cpu.transposed import convolve_transposed
 from caffelite.engine.cpu.weight_gradient import weight_gradient
-from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
-from caffelite.engine.ops.leaves import Literal, constant
-from caffelite.engine.ops.narrowing import Steps
-from caffelite.engine.ops.normalization import NearbySum, Softmax
-from caffelite.engine.ops.pointwise import Pointwise
-from caffelite.engine.ops.pooling import MaxPoolGradient, Pool, Unpool
-from caffelite.engine.ops.reductions import Reduce
-from caffelite.engine.ops.rows import Gather, ScatterAdd
-from caffelite.engine.ops.views import Broadcast
-from caffelite.engine.tensor import Op, Tensor, rewrite
-from caffelite.jit import current_target
-from caffelite.kernels.reductions import LARGEST
+from caffelite.ir.lowering import Lowering, Rules
+from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
+from caffelite.ir.ops.leaves import Literal, Ramp, constant
+from caffelite.ir.ops.narrowing import Steps
+from caffelite.ir.ops.normalization import NearbySum, Softmax
+from caffelite.ir.ops.pointwise import Pointwise
+from caffelite.ir.ops.pooling import MaxPoolGradient, Pool, Unpool
+from caffelite.ir.ops.reductions import LARGEST, Reduce
+from caffelite.ir.ops.rows import Gather, ScatterAdd
+from caffelite.ir.ops.views import Broadcast
+from caffelite.ir.sizes import hint, same
+from caffelite.ir.tensor import Op, Tensor, long_axes
 
 _LONG_REDUCTION = 1024
 _WORTH_A_STEP = 4096
 
-
-@singledispatch
-def lower(op: Op, *inputs: Tensor) -> Tensor:
-    """The op's result, from inputs that are lowered already."""
-    return _decomposed(op, *inputs)
+Lower = Lowering[Planning]
 
 
-def _decomposed(op: Op, *inputs: Tensor) -> Tensor:
-    simpler = op.decompose(*inputs)
-    return op(*inputs) if simpler is None else rewrite([simpler], {x: x for x in inputs}, lower)[0]
-
-
-lower.register(Convolution, convolution.convolve)
-lower.register(TransposedConvolution, convolve_transposed)
-lower.register(WeightGradient, weight_gradient)
-lower.register(Gather, indexed)
-lower.register(ScatterAdd, indexed)
-
-
-@lower.register(Pool)
-def _pool(op: Pool, x: Tensor) -> Tensor:
+def _pool(lower: Lower, op: Pool, x: Tensor) -> Tensor:
     if isinstance(x.op, Steps):
-        return _pool(op, x.inputs[0]) * x.inputs[1]
-    if not convolution.fits_stencil(x, op.windows) or (op.space == (1, 1) and not current_target().any_size):
-        return _decomposed(op, x)
-    y = convolution.over_channels(op.fold, x, op.windows, op.space)
-    return y * op.shares(x.shape[2:]) if op.average else y
+        return lower(op, x.inputs[0]) * x.inputs[1]
+    if op.is_single or not fits_stencil(x, op.windows):
+        return lower.decomposed(op, x)
+    y = over_channels(op.fold, x, op.windows, op.space)
+    return y * lower.behind(op.shares(x.shape[2:]), []) if op.average else y
 
 
-@lower.register(MaxPoolGradient)
-def _max_pool_gradient(op: MaxPoolGradient, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
-    if not convolution.fits_stencil(x, op.pool.windows):
-        return _in_pixels(op, x, y, dy)
-    down, across = op.pool.windows
-    return MaxUnpool((down, across))(pixelwise(x), constant(np.full(x.shape[1], -LARGEST)), pixelwise(dy))
+def _max_pool_gradient(lower: Lower, op: MaxPoolGradient, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
+    if op.pool.is_single or not fits_stencil(x, op.pool.windows):
+        return _in_pixels(lower, op, x, y, dy)
+    return MaxUnpool(unrolled(op.pool.windows))(pixelwise(x), constant(np.full(x.shape[1], -LARGEST)), pixelwise(dy))
 
 
-@lower.register(Unpool)
-def _in_pixels(op: Op, *inputs: Tensor) -> Tensor:
+def _in_pixels(lower: Lower, op: Op, *inputs: Tensor) -> Tensor:
     """Decomposed with vectors along the channels, since windows would otherwise be gathered."""
-    return _decomposed(op, *map(pixelwise, inputs))
+    return lower.decomposed(op, *map(pixelwise, inputs))
 
 
-@lower.register(Pointwise)
-def _pointwise(op: Pointwise, *inputs: Tensor) -> Tensor:
+def _pointwise(lower: Lower, op: Pointwise, *inputs: Tensor) -> Tensor:
     """Transposing an operand that lies the other way is several times quicker than gathering from it."""
     y = op(*inputs)
-    crossed = {x for x in inputs if x.count == y.count >= _WORTH_A_STEP and x.order != y.order}
+    crossed = {x for x in inputs if x.order != y.order and same(x.count, y.count) and hint(x.count) >= _WORTH_A_STEP}
     crossed = {x for x in crossed if not isinstance(x.op, Literal | Broadcast) and _innermost(x) != _innermost(y)}
     return op(*[Copy(y.order)(x) if x in crossed else x for x in inputs]) if crossed else y
 
 
 def _innermost(x: Tensor) -> list[int]:
-    return [axis for axis in x.order if x.shape[axis] > 1][-1:]
+    return long_axes(x.order, x.shape)[-1:]
 
 
-@lower.register(Softmax)
-def _softmax(op: Softmax, x: Tensor) -> Tensor:
+def _softmax(lower: Lower, op: Softmax, x: Tensor) -> Tensor:
     """A few classes side by side would fill a fraction of a vector. Each is then given a plane of its own."""
-    target = current_target()
-    if x.ndim > 2 and _innermost(x) == [op.axis] and x.shape[op.axis] <= target.lanes // 4 and not target.any_size:
+    if x.ndim > 2 and _innermost(x) == [op.axis] and x.shape[op.axis] <= lower.context.machine.lanes // 4:
         x = Copy((op.axis, *(axis for axis in x.order if axis != op.axis)))(x)
-    return _decomposed(op, x)
+    return lower.decomposed(op, x)
 
 
-@lower.register(NearbySum)
-def _nearby_sum(op: NearbySum, x: Tensor) -> Tensor:
-    if op.size // 2 > current_target().lanes or not x.count:
-        return _decomposed(op, x)
-    return Neighbours(op.size // 2, op.squared)(pixelwise(x))
+def _nearby_sum(lower: Lower, op: NearbySum, x: Tensor) -> Tensor:
+    if op.size // 2 > lower.context.machine.lanes:
+        return lower.decomposed(op, x)
+    return Neighbours(index(x.shape[1]), op.size // 2, op.squared)(pixelwise(x))
 
 
-@lower.register(Reduce)
-def _reduce(op: Reduce, x: Tensor) -> Tensor:
-    """A long reduction leaves its outermost axis for last. That gives threads their tasks, and rounds less."""
+def _reduce(lower: Lower, op: Reduce, x: Tensor) -> Tensor:
+    """A long reduction leaves its outermost axis for last. That gives threads their tasks, and rounds less.
+
+    It changes the order of a sum's terms, so only for an extreme may the size at hand decide what is long.
+    """
     axes = [axis for axis in x.order if axis in op.axes]
-    if len(axes) > 1 and x.count >= _LONG_REDUCTION * op(x).count:
+    long = not op.short if op.fold == "sum" else hint(x.count) >= _LONG_REDUCTION * hint(op(x).count)
+    if len(axes) > 1 and long:
         x = Reduce(op.fold, tuple(sorted(axes[1:])))(x)
         return Reduce(op.fold, (axes[0],), op.order)(x)
     return op(x)
+
+
+RULES: Rules = {
+    Convolution: convolve,
+    TransposedConvolution: convolve_transposed,
+    WeightGradient: weight_gradient,
+    Gather: lambda lower, op, x, indices: Indexed(op)(x, indices),
+    ScatterAdd: lambda lower, op, x, indices: Indexed(op)(x, indices),
+    Ramp: lambda lower, op: Counting(op)(),
+    Pool: _pool,
+    MaxPoolGradient: _max_pool_gradient,
+    Unpool: _in_pixels,
+    Pointwise: _pointwise,
+    Softmax: _softmax,
+    NearbySum: _nearby_sum,
+    Reduce: _reduce,
+}

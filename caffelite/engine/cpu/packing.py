@@ -10,15 +10,16 @@ from math import prod
 import numpy as np
 
 from caffelite.engine.cpu.primitives import Copy, Product
-from caffelite.engine.ops.leaves import constant
-from caffelite.engine.ops.narrowing import narrowed
-from caffelite.engine.ops.views import Slice, ViewOp, pad, slide
-from caffelite.engine.tensor import Shape, Tensor, channels_last, plain
-from caffelite.jit import current_target
-from caffelite.kernels.blocks import ceil_div
-from caffelite.kernels.tile import choose_tile
+from caffelite.ir.ops.assembly import Slice, Slide, pad, slide
+from caffelite.ir.ops.leaves import constant
+from caffelite.ir.ops.narrowing import narrowed
+from caffelite.ir.ops.views import ViewOp
+from caffelite.ir.sizes import ceil_div
+from caffelite.ir.tensor import Shape, Tensor, channels_last, plain
+from caffelite.ir.window import Window
+from caffelite.kernels.machine import Machine
+from caffelite.kernels.tile import best_tile
 from caffelite.kernels.toom_cook import Filtering
-from caffelite.kernels.window import Window
 
 NARROW = 8
 """With fewer channels than this, as in a photo, a pixel is too short a run and the planes are read where they lie."""
@@ -37,7 +38,10 @@ def dense(x: Tensor) -> Tensor:
 
 def windows_of(x: Tensor, windows: Sequence[Window], space: Shape, groups: int) -> tuple[Tensor, list[int]]:
     """x as (image, group, channel, *space, *taps), and a kernel's axes (1 and up) in the order that they lie in x."""
-    taps = slide(x, windows, space)
+    # Windows with a stride and no pad end inside x. It takes a guard to know that of every size, and spares a copy.
+    axes = zip(windows, space, x.shape[2:], strict=True)
+    inside = all(w.stride > 1 and not w.pad and w.reach(count) <= size for w, count, size in axes)
+    taps = Slide(2, tuple(windows), space)(x) if inside else slide(x, windows, space)
     patches = taps.reshape(x.shape[0], groups, x.shape[1] // groups, *taps.shape[2:])
     spatial = list(range(2, x.ndim))
     return patches, [1, *spatial] if x.shape[1] < NARROW else [*spatial, 1]
@@ -57,17 +61,17 @@ def filter_matrix(filtering: Filtering) -> Tensor:
     return constant(filtering.filter_matrix())
 
 
-def contract(a: Tensor, b: Tensor, batch_rank: int) -> Tensor:
+def contract(machine: Machine, a: Tensor, b: Tensor, batch_rank: int) -> Tensor:
     """a (*batch, *rows, *depth) times b (*batch, *depth, columns), as in `Product`."""
-    target, columns = current_target(), b.shape[-1]
-    panels = as_panels(b, batch_rank, choose_tile(1, prod(b.shape[batch_rank:-1]), columns, target).width)
+    columns = b.shape[-1]
+    panels = as_panels(b, batch_rank, best_tile(prod(b.shape[batch_rank:-1]), columns, machine).width)
     return Product(batch_rank, b.ndim - batch_rank - 1, columns)(a, panels)
 
 
-def contract_groups(a: Tensor, b: Tensor, group: int) -> Tensor:
+def contract_groups(machine: Machine, a: Tensor, b: Tensor, group: int) -> Tensor:
     """As `contract` with one batch axis, for narrow numbers that an instruction takes a `group` of depth at a time."""
     batches, *depth, columns = b.shape
-    words, width = prod(depth) // group, choose_tile(1, prod(depth) // group, columns, current_target()).width
+    words, width = prod(depth) // group, best_tile(prod(depth) // group, columns, machine).width
     panels = as_panels(b, 1, width).reshape(batches, ceil_div(columns, width), words, group, width)
     return Product(1, len(depth), columns)(a, dense(panels.transpose(0, 1, 2, 4, 3)))
 

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 from caffelite.engine.cpu.fusion import Group, fuse
 from caffelite.engine.cpu.primitives import Copy, Kernel
-from caffelite.engine.ops.leaves import Literal, Noise
-from caffelite.engine.ops.reductions import Reduce
-from caffelite.engine.ops.views import Assemble, Ranges, ViewOp
-from caffelite.engine.tensor import Order, Tensor
-from caffelite.jit import Launch, Target
+from caffelite.ir.ops.assembly import Assemble, Ranges, Slice, Slide
+from caffelite.ir.ops.leaves import Literal, Noise
+from caffelite.ir.ops.reductions import Reduce
+from caffelite.ir.ops.views import Broadcast, Transpose, ViewOp
+from caffelite.ir.sizes import ceil_div, same
+from caffelite.ir.tensor import Order, Tensor, long_axes, plain
+from caffelite.jit import Launch
 from caffelite.kernels import maps, noise, reductions
-from caffelite.kernels.blocks import ceil_div
 from caffelite.kernels.formula import Formula, Fusion
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region
 
 
@@ -23,8 +25,9 @@ class Buffer:
     """In units of four bytes."""
 
     @staticmethod
-    def holding(tensor: Tensor, target: Target) -> "Buffer":
-        return Buffer(ceil_div(tensor.count * (tensor.element.size if tensor.element else target.float_size), 4))
+    def holding(tensor: Tensor, machine: Machine) -> "Buffer":
+        size = tensor.element.size if tensor.element else machine.target.float_size
+        return Buffer(ceil_div(tensor.count * size, 4))
 
 
 class Step(NamedTuple):
@@ -39,10 +42,12 @@ class Step(NamedTuple):
 class Placement:
     """The steps that compute each result into a buffer of its own, dense in the order that comes with it."""
 
-    def __init__(self, results: Sequence[tuple[Tensor, Order]], given: Mapping[Tensor, Buffer], target: Target) -> None:
+    def __init__(
+        self, results: Sequence[tuple[Tensor, Order]], given: Mapping[Tensor, Buffer], machine: Machine
+    ) -> None:
         self.steps: list[Step] = []
         self.outputs: list[Buffer] = []
-        self._target = target
+        self._machine = machine
         self._regions = {x: Region.dense(buffer, x.shape, x.order, x.element) for x, buffer in given.items()}
         self._taken = set(given.values())
 
@@ -68,7 +73,7 @@ class Placement:
                         self._regions[part] = whole.sliced(place)
 
     def _fresh(self, tensor: Tensor) -> Region:
-        return Region.dense(Buffer.holding(tensor, self._target), tensor.shape, tensor.order, tensor.element)
+        return Region.dense(Buffer.holding(tensor, self._machine), tensor.shape, tensor.order, tensor.element)
 
     def _region(self, tensor: Tensor) -> Region:
         views: list[Tensor] = []
@@ -80,14 +85,26 @@ class Placement:
             if isinstance(tensor.op, Literal):
                 self._copy(tensor, self._regions[tensor])
         for node in reversed(views):
-            assert isinstance(node.op, ViewOp)
-            (x,) = node.inputs
-            view = node.op.view(self._regions[x])
-            if view is None:  # a reshape that x's strides cannot express
-                view = self._fresh(node)
-                self._copy(x, view.reshaped(x.shape) or view, node)
-            self._regions[node] = view
+            self._regions[node] = self._view(node, self._regions[node.inputs[0]])
         return self._regions[views[0] if views else tensor]
+
+    def _view(self, node: Tensor, x: Region) -> Region:
+        match node.op:
+            case Transpose(axes):
+                return x.transposed(axes)
+            case Slice(ranges):
+                return x.sliced(ranges)
+            case Broadcast():
+                return x.broadcast(node.shape)
+            case Slide(axis, windows, outputs):
+                return x.slid(axis, windows, outputs)
+        if view := x.reshaped(node.shape):
+            return view
+        # A reshape that these strides cannot express. If its result is not plain, it keeps its input's own order.
+        (source,), view = node.inputs, self._fresh(node)
+        order = None if node.order == plain(node.ndim) else source.order
+        self._copy(source, Region.dense(view.buffer, source.shape, order, node.element), node)
+        return view
 
     def _run(self, group: Group) -> None:
         members = list(group.members)
@@ -95,19 +112,22 @@ class Placement:
         operands = tuple(self._region(x).broadcast(shape) for x in group.epilogue.operands)
         results = tuple(map(self._region, members))
         out = Fusion(group.epilogue.formula(members, group.anchors), operands, results)
-        if not members[0].count:
+        if same(members[0].count, 0):
             return
         inputs = [x for anchor in group.anchors for x in anchor.inputs]
         if op is None:
-            launch, description = maps.apply(out, self._target), ("map", 0)
+            launch, description = maps.apply(out, self._machine), ("map", 0)
         elif isinstance(op, Reduce):
             arrays = [self._region(x) for x in group.terms.operands] or results[:1]
             terms = Fusion(group.terms.formula(inputs), tuple(x.broadcast(inputs[0].shape) for x in arrays), ())
-            launch, description = reductions.reduce(op.fold, terms, op.axes, out, self._target), (op.fold, 0)
+            layout = long_axes(inputs[0].order, inputs[0].shape)
+            folded = [axis for axis in layout if axis in op.axes]
+            launch = reductions.reduce(op.fold, terms, folded, layout[-1:] == folded[-1:], out, self._machine)
+            description = op.fold, 0
         else:
             assert isinstance(op, Kernel)
             out = out.each(lambda region: region.transposed(op.result_order(shape)))
-            launch = op.launch(list(map(self._region, inputs)), out, self._target)
+            launch = op.launch(list(map(self._region, inputs)), out, self._machine)
             description = op.describe(*group.anchors)
         computes = [*group.terms.nodes, *group.anchors, *group.epilogue.nodes]
         self.steps.append(Step(launch, *description, computes, _alike(out) if op is None else ()))
@@ -126,26 +146,26 @@ class Placement:
                     self._copy(node.inputs[0], self._region(node), node)
             case Noise():
                 seed, y = self._region(*node.inputs), self._region(node)
-                if node.count:
-                    self.steps.append(Step(noise.uniform(seed, y, self._target), "noise", 0, [node]))
+                self.steps.append(Step(noise.uniform(seed, y, self._machine), "noise", 0, [node]))
             case _:
                 raise NotImplementedError(f"the CPU back end cannot run {node!r}")
 
     def _copy(self, x: Tensor, destination: Region, purpose: Tensor | None = None) -> None:
-        if not destination.size:
+        if same(destination.size, 0):
             return
         computes = [x if purpose is None else purpose]
         if isinstance(x.op, Literal):
             fill = Fusion(Formula(results=(x.op.value,)), (), (destination,))
-            self.steps.append(Step(maps.apply(fill, self._target), "fill", 0, computes))
+            self.steps.append(Step(maps.apply(fill, self._machine), "fill", 0, computes))
         elif not (source := self._region(x)).coincides(destination):
-            self.steps.append(Step(maps.copy(source, destination, self._target), "copy", 0, computes))
+            self.steps.append(Step(maps.copy(source, destination, self._machine), "copy", 0, computes))
 
     def _output(self, tensor: Tensor, order: Order) -> Buffer:
-        region, own = self._region(tensor), Buffer.holding(tensor, self._target)
+        region, own = self._region(tensor), Buffer.holding(tensor, self._machine)
         buffer, wanted = region.buffer, Region.dense(own, tensor.shape, order, tensor.element)
         assert isinstance(buffer, Buffer)
-        if buffer in self._taken or buffer.size != own.size or not region.coincides(wanted._replace(buffer=buffer)):
+        exact = same(buffer.size, own.size) and region.coincides(wanted._replace(buffer=buffer))
+        if buffer in self._taken or not exact:
             buffer = own
             self._copy(tensor, wanted)
         self._taken.add(buffer)
@@ -162,5 +182,4 @@ def _alike(out: Fusion[Region]) -> list[tuple[Any, Any]]:
 
 def _keeps_vectors(part: Tensor, whole: Region, place: Ranges) -> bool:
     """Whether the part's innermost axis would still be contiguous."""
-    innermost = [axis for axis in part.order if part.shape[axis] > 1][-1:]
-    return all(whole.sliced(place).strides[axis] == 1 for axis in innermost)
+    return all(same(whole.sliced(place).strides[axis], 1) for axis in long_axes(part.order, part.shape)[-1:])

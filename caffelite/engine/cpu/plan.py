@@ -4,15 +4,19 @@ from collections.abc import Hashable, Sequence
 from operator import attrgetter
 from statistics import median
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
 from caffelite.engine.backend import Receivers
 from caffelite.engine.cpu import arena
 from caffelite.engine.cpu.placement import Buffer, Placement
-from caffelite.engine.memory import Memory
-from caffelite.engine.tensor import Order, Tensor
-from caffelite.jit import Routine, Target, team
+from caffelite.engine.cpu.planning import Planning
+from caffelite.engine.memory import Layout, Memory, Value
+from caffelite.ir.tensor import Order, Tensor, channels_last
+from caffelite.jit import Evaluator, Routine, Variables, team
+from caffelite.jit.routine import SizedRoutine
+from caffelite.kernels.machine import Machine
 
 _address = attrgetter("address")
 
@@ -20,7 +24,9 @@ _address = attrgetter("address")
 class Workspace:
     """Memory that plans use while they run and that holds nothing in between. All of a net's plans share one."""
 
-    def __init__(self, double: bool = False) -> None:
+    def __init__(self, double: bool = False, planning: Planning | None = None) -> None:
+        self.planning = planning
+        """How they are planned, if not for this machine and by cost alone."""
         self.double = double
         """Whether they compute in 64-bit floats."""
         self._idle: Memory | None = None
@@ -28,64 +34,106 @@ class Workspace:
     def take(self, size: int) -> Memory:
         """Memory for one run alone. A run that begins during another gets new memory, and need not wait."""
         memory, self._idle = self._idle, None
-        return memory if memory is not None and memory.size >= size else Memory.zeros(size)
+        if memory is None:
+            return Memory.zeros(size)
+        return memory if memory.size >= size else Memory.zeros(size + size // 4)  # sizes that grow will do so again
 
     def give_back(self, memory: Memory) -> None:
         if self._idle is None or self._idle.size < memory.size:
             self._idle = memory
 
 
-class Plan:
-    """It never changes, so any number of threads may run it. `given` are addresses, which the caller keeps alive."""
+class _Sized(NamedTuple):
+    """A plan's numbers, for some values of its variables."""
 
-    def __init__(self, results: Sequence[tuple[Tensor, Order]], given: Sequence[Tensor], target: Target) -> None:
-        inputs = {tensor: Buffer.holding(tensor, target) for tensor in given}
-        placement = Placement(results, inputs, target)
+    variables: Variables
+    routine: SizedRoutine
+    arena: int
+    sizes: Sequence[int]
+    layouts: Sequence[Layout]
+    """Of the results."""
+
+
+class Plan:
+    """Any number of threads may run it at once. `given` are addresses, which the caller keeps alive."""
+
+    def __init__(self, results: Sequence[tuple[Tensor, Order]], given: Sequence[Tensor], machine: Machine) -> None:
+        inputs = {tensor: Buffer.holding(tensor, machine) for tensor in given}
+        placement = Placement(results, inputs, machine)
         bases = {buffer: number for number, buffer in enumerate([*placement.outputs, *inputs.values()], 1)}
         launches = [step.launch for step in placement.steps]
-        offsets, self._arena = arena.pack(placement.steps, outside=bases)
+        offsets, arena_size = arena.pack(placement.steps, outside=bases)
 
         def locate(buffer: Hashable) -> tuple[int, int]:
             assert isinstance(buffer, Buffer)
             return (bases[buffer], 0) if buffer in bases else (0, offsets[buffer])
 
         self.steps = [step[1:4] for step in placement.steps]
-        cycles = [work // target.lanes + 2 * max(x.count for x in made) for _, work, made in self.steps]
-        self._routine = Routine(launches, locate, target, cycles)
-        self._double = target.double
-        self._sizes = [buffer.size for buffer in placement.outputs]
+        cycles = [work // machine.lanes + 2 * made[0].count for _, work, made in self.steps]
+        self._routine = Routine(launches, locate, machine.target, cycles)
+        self._double = machine.target.double
         ends = {buffer: number for number, launch in enumerate(launches, 1) for buffer in launch.buffers}
         self._ends = [ends.get(buffer, 0) for buffer in placement.outputs]
 
+        numbers = [arena_size, *(buffer.size for buffer in placement.outputs)]
+        self._layouts: list[slice | None] = [None] * len(results)
+        """Where each is among the numbers."""
+        for result, (tensor, order) in enumerate(results):
+            if tensor.ndim > 3 and order == channels_last(tensor.ndim):
+                self._layouts[result] = slice(len(numbers), len(numbers) + tensor.ndim)
+                numbers += tensor.shape
+        self._evaluate = Evaluator(numbers)
+        self._latest: _Sized | None = None
+
     def run(
-        self, given: list[int], workspace: Workspace, receivers: Receivers = (), *, together: bool = False
-    ) -> list[Memory]:
-        outputs = Memory.together(self._sizes) if together else [*map(Memory.empty, self._sizes)]
-        memory, bases, scratch = self._lay_out(given, workspace, outputs)
+        self,
+        given: list[int],
+        variables: Variables,
+        workspace: Workspace,
+        receivers: Receivers = (),
+        *,
+        together: bool = False,
+    ) -> list[Value]:
+        sized = self._latest
+        if sized is None or sized.variables != variables:
+            sized = self._latest = self._at(variables)
+        outputs = Memory.together(sized.sizes) if together else [*map(Memory.empty, sized.sizes)]
+        memory, bases, scratch = _lay_out(sized, given, workspace, outputs)
         done = 0
         for result, receive in receivers:
             if done < (end := self._ends[result]):
-                self._routine.run(bases, scratch, done, end)
+                sized.routine.run(bases, scratch, done, end)
                 done = end
             receive(np.asarray(outputs[result]).view(np.float64 if self._double else np.float32))
-        self._routine.run(bases, scratch, done)
+        sized.routine.run(bases, scratch, done)
         workspace.give_back(memory)
-        return outputs
+        return [*map(Value, outputs, sized.layouts)]
 
-    def time_steps(self, given: list[int], workspace: Workspace, repeats: int) -> list[float]:
+    def time_steps(self, given: list[int], variables: Variables, workspace: Workspace, repeats: int) -> list[float]:
         """Each step's median time. The steps run in their usual order, so that each finds the caches as it would."""
-        outputs = [Memory.empty(size) for size in self._sizes]
-        memory, bases, scratch = self._lay_out(given, workspace, outputs)
+        sized = self._at(variables)
+        outputs = [Memory.empty(size) for size in sized.sizes]
+        memory, bases, scratch = _lay_out(sized, given, workspace, outputs)
         times = [[0.0] * repeats for _ in self.steps]
         for repeat in range(repeats):
             for number, samples in enumerate(times):
                 start = perf_counter()
-                self._routine.run(bases, scratch, number, number + 1)
+                sized.routine.run(bases, scratch, number, number + 1)
                 samples[repeat] = perf_counter() - start
         workspace.give_back(memory)
         return list(map(median, times))
 
-    def _lay_out(self, given: list[int], workspace: Workspace, outputs: list[Memory]) -> tuple[Memory, list[int], int]:
-        """A run's own memory, its buffers' addresses, and that of the threads' scratch, which follows the arena."""
-        memory = workspace.take(self._arena + self._routine.scratch * team().size)
-        return memory, [memory.address, *map(_address, outputs), *given], memory.address + 4 * self._arena
+    def _at(self, variables: Variables) -> _Sized:
+        numbers = self._evaluate(variables)
+        if numbers is None:
+            raise MemoryError
+        layouts = [place and tuple(numbers[place]) for place in self._layouts]
+        return _Sized(variables, self._routine.at(variables), numbers[0], numbers[1 : 1 + len(layouts)], layouts)
+
+
+def _lay_out(
+    sized: _Sized, given: list[int], workspace: Workspace, outputs: list[Memory]
+) -> tuple[Memory, list[int], int]:
+    """A run's own memory, its buffers' addresses, and that of the threads' scratch, which follows the arena."""
+    memory = workspace.take(sized.arena + sized.routine.scratch * team().size)
+    return memory, [memory.address, *map(_address, outputs), *given], memory.address + 4 * sized.arena

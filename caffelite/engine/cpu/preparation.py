@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 from caffelite.engine.cpu.plan import Plan, Workspace
 from caffelite.engine.cpu.primitives import Filters
 from caffelite.engine.memory import Memory, Value
-from caffelite.engine.ops.leaves import Constant, Source
 from caffelite.engine.prepared import Prepared
 from caffelite.engine.recent import Recent
-from caffelite.engine.tensor import Tensor, topological
 from caffelite.garbage import uncollected
-from caffelite.jit import Target
+from caffelite.ir.ops.leaves import Constant, Source
+from caffelite.ir.tensor import Tensor, topological
+from caffelite.kernels.machine import Machine
 
 _LARGE = 1 << 20  # floats
 
 
 class Preparation(Prepared[Value]):
-    def __init__(self, tensors: Sequence[Tensor], numbers: Mapping[Tensor, int], target: Target) -> None:
-        super().__init__(tensors, numbers, place=target.double)
-        self._numbers, self._target = numbers, target
+    def __init__(self, tensors: Sequence[Tensor], numbers: Mapping[Tensor, int], machine: Machine) -> None:
+        super().__init__(tensors, numbers, place=machine.target.double)
+        self._numbers, self._machine = numbers, machine
         self._plans: Recent[tuple[Tensor, ...], tuple[Plan, list[Tensor]]] = Recent(4)
 
     def _compute(self, tensors: Sequence[Tensor], sources: Sequence[Value], again: bool) -> dict[Tensor, Value]:
@@ -26,19 +26,19 @@ class Preparation(Prepared[Value]):
         for some in _rounds(tuple(x for x in tensors if x.inputs)):
             plan, leaves = self._plans.find(some) or self._plans.keep(some, self._plan(some))
             inputs = [self._leaf(x, sources) for x in leaves]
-            outputs = plan.run([memory.address for memory in inputs], Workspace(), together=not again)
-            values |= zip(some, map(Value, outputs), strict=True)
+            outputs = plan.run([memory.address for memory in inputs], (), Workspace(), together=not again)
+            values |= zip(some, outputs, strict=True)
         return values
 
     def _leaf(self, x: Tensor, sources: Sequence[Value]) -> Memory:
         if isinstance(x.op, Constant):
-            return Memory.of(x.op.doubles if self._target.double else x.op.array, self._target.double)
+            return Memory.of(x.op.doubles, self._machine.target.double)
         return sources[self._numbers[x]].memory
 
     @uncollected()
     def _plan(self, tensors: Sequence[Tensor]) -> tuple[Plan, list[Tensor]]:
         leaves = [x for x in topological(tensors) if isinstance(x.op, Source | Constant)]
-        return Plan([(x, x.order) for x in tensors], leaves, self._target), leaves
+        return Plan([(x, x.order) for x in tensors], leaves, self._machine), leaves
 
 
 def _rounds(tensors: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:

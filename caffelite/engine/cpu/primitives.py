@@ -4,21 +4,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last, plain
-from caffelite.jit import Launch, Target
-from caffelite.jit.elements import Element
+from caffelite.ir.elements import Element
+from caffelite.ir.ops.leaves import Ramp
+from caffelite.ir.ops.rows import Gather, ScatterAdd
+from caffelite.ir.tensor import Op, Order, Shape, Tensor, channels_last, plain
+from caffelite.ir.window import Window
+from caffelite.jit import Launch
+from caffelite.kernels.counting import count_from
 from caffelite.kernels.few_rows import few_row_product
 from caffelite.kernels.filters import transform_filters
 from caffelite.kernels.formula import Fusion
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.neighbours import neighbour_sums
 from caffelite.kernels.patches import Filterings
 from caffelite.kernels.product import product
 from caffelite.kernels.region import Region
+from caffelite.kernels.rows import gather, scatter_add
 from caffelite.kernels.skipping import skipping_product
 from caffelite.kernels.stencil import stencil, stencil_gradient
 from caffelite.kernels.unpool import unpool
 from caffelite.kernels.weight_gradient import weight_gradient
-from caffelite.kernels.window import Window
 from caffelite.kernels.winograd import Problem, winograd
 
 
@@ -41,7 +46,7 @@ class Kernel(Op):
     def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
         return channels_last(len(shape))
 
-    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
         """`out` has its axes in the order of `result_order`."""
         raise NotImplementedError
 
@@ -67,15 +72,15 @@ class Product(Kernel):
         first, *others = shape[self.batch_rank : len(shape) - self.depth_rank]
         return first, prod(shape[: self.batch_rank]) * self.columns, *others
 
-    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
         a, panels = inputs
         rows, batch = len(out.results[0].shape) - 1, a.shape[: self.batch_rank]
         axes = *range(rows, rows + len(batch)), *range(rows), rows + len(batch)
         out = out.each(lambda region: region.split(rows, (*batch, self.columns)).transposed(axes))
-        return self.multiply(a, panels, out, target)
+        return self.multiply(a, panels, out, machine)
 
-    def multiply(self, a: Region, panels: Region, out: Fusion[Region], target: Target) -> Launch:
-        return product(a, panels, out, self.batch_rank, target)
+    def multiply(self, a: Region, panels: Region, out: Fusion[Region], machine: Machine) -> Launch:
+        return product(a, panels, out, self.batch_rank, machine)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         if element := y.inputs[1].element:
@@ -88,8 +93,8 @@ class SkippingProduct(Product):
     density: float
     """The share of the rows' elements that are expected not to be zero."""
 
-    def multiply(self, a: Region, panels: Region, out: Fusion[Region], target: Target) -> Launch:
-        return skipping_product(a, panels, out, self.density, target)
+    def multiply(self, a: Region, panels: Region, out: Fusion[Region], machine: Machine) -> Launch:
+        return skipping_product(a, panels, out, self.density, machine)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return "skipping product", super().describe(y)[1]
@@ -106,17 +111,16 @@ class Winograd(Kernel):
         images, *space = self.problem.shape
         return images, self.problem.groups * self.problem.columns, *space
 
-    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
         x, zeros, taps, transform = inputs
-        return winograd(self.problem, _by_pixel(x), zeros, taps, transform, self.pads, out, target)
+        return winograd(self.problem, _by_pixel(x), zeros, taps, transform, self.pads, out, machine)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return _described(self.problem, "winograd", y)
 
 
 def _described(problem: Problem, name: str, y: Tensor) -> tuple[str, int]:
-    (m, r), (n, s) = problem.down, problem.across
-    return f"{name} F({m}x{n}, {r}x{s})", y.count * problem.channels * r * s
+    return f"{name} {problem.name}", y.count * problem.channels * problem.taps
 
 
 @dataclass(frozen=True)
@@ -130,10 +134,10 @@ class Stencil(Kernel):
     def result_shape(self, *inputs: Tensor) -> Shape:
         return *inputs[0].shape[:2], *self.space
 
-    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
         x, outside, *weights = inputs
         taps = weights[0] if weights else None
-        return stencil(self.fold, _by_pixel(x), outside, taps, self.windows, out, target)
+        return stencil(self.fold, _by_pixel(x), outside, taps, self.windows, out, machine)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         taps = self.windows[0].size * self.windows[1].size
@@ -142,12 +146,13 @@ class Stencil(Kernel):
 
 @dataclass(frozen=True)
 class Neighbours(Kernel):
+    channels: int
     reach: int
     squared: bool
 
-    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
         (x,) = inputs
-        return neighbour_sums(_by_pixel(x), self.reach, self.squared, out, target)
+        return neighbour_sums(_by_pixel(x), self.channels, self.reach, self.squared, out, machine)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return "channel sum", 0
@@ -157,17 +162,47 @@ class Neighbours(Kernel):
 class FewRowProduct(Kernel):
     """A few rows (row, depth) times panels (panel, depth, width)."""
 
+    rows: int
     columns: int
 
     def result_shape(self, *inputs: Tensor) -> Shape:
-        return inputs[0].shape[0], self.columns
+        return self.rows, self.columns
 
-    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
         a, panels = inputs
-        return few_row_product(a, panels, out, target)
+        return few_row_product(self.rows, a, panels, out, machine)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return "few-row product", y.count * y.inputs[0].shape[1]
+
+
+@dataclass(frozen=True)
+class Indexed(Kernel):
+    op: Gather | ScatterAdd
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        return self.op.result_shape(*inputs)
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
+        x, indices = inputs
+        return (gather if isinstance(self.op, Gather) else scatter_add)(x, indices, out, machine)
+
+    def describe(self, y: Tensor) -> tuple[str, int]:
+        return "gather" if isinstance(self.op, Gather) else "scatter", 0
+
+
+@dataclass(frozen=True)
+class Counting(Kernel):
+    ramp: Ramp
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        return self.ramp.shape
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
+        return count_from(self.ramp.start, out, machine)
+
+    def describe(self, y: Tensor) -> tuple[str, int]:
+        return "counting", 0
 
 
 class WholeKernel(Kernel):
@@ -180,9 +215,9 @@ class MaxUnpool(WholeKernel):
 
     windows: tuple[Window, Window]
 
-    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
         x, dy = map(_by_pixel, inputs[::2])
-        return unpool(x, inputs[1], dy, self.windows, out.results[0], target)
+        return unpool(x, inputs[1], dy, self.windows, out.results[0], machine)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return "max unpool", 0
@@ -204,7 +239,7 @@ class Filters(WholeKernel):
     def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
         return plain(len(shape))
 
-    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
         (down, across), (taps, matrix) = self.filterings, inputs
         return transform_filters(self.filterings, taps, matrix, out.results[0].split(2, (down.size, across.size)))
 
@@ -229,9 +264,9 @@ class GradientSums(WholeKernel):
 class StencilSums(GradientSums):
     windows: tuple[Window, Window]
 
-    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
         x, dy = map(_by_pixel, inputs[:2])
-        return stencil_gradient(x, dy, inputs[2], self.windows, out.results[0], target)
+        return stencil_gradient(x, dy, inputs[2], self.windows, out.results[0], machine)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return "depthwise gradient", y.inputs[1].count * prod(self.shape[1:3])
@@ -242,9 +277,9 @@ class WinogradSums(GradientSums):
     problem: Problem
     pads: tuple[int, int]
 
-    def launch(self, inputs: Sequence[Region], out: Fusion[Region], target: Target) -> Launch:
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
         x, dy = map(_by_pixel, inputs[:2])
-        return weight_gradient(self.problem, x, dy, inputs[2], self.pads, out.results[0], target)
+        return weight_gradient(self.problem, x, dy, inputs[2], self.pads, out.results[0], machine)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
         return _described(self.problem, "gradient", y.inputs[1])

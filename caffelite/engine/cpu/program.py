@@ -5,43 +5,46 @@ from collections.abc import Collection, Container, Sequence
 from operator import call
 
 from caffelite.engine import backend
-from caffelite.engine.backend import Parts, Receivers, Request, StepTime, owners_of
-from caffelite.engine.cpu.convolution import learning
-from caffelite.engine.cpu.lowering import lower
+from caffelite.engine.backend import Inputs, Parts, Receivers, Request, StepTime, owners_of
+from caffelite.engine.cpu.lowering import RULES
 from caffelite.engine.cpu.plan import Plan, Workspace
+from caffelite.engine.cpu.planning import Planning
 from caffelite.engine.cpu.preparation import Preparation
 from caffelite.engine.cpu.rearranging import rearranged
 from caffelite.engine.memory import Value
-from caffelite.engine.ops.leaves import Literal, Source
-from caffelite.engine.ops.narrowing import widened
-from caffelite.engine.ops.views import ViewOp
-from caffelite.engine.tensor import Tensor, rewrite
 from caffelite.garbage import uncollected
-from caffelite.jit import Target, current_target
+from caffelite.ir.lowering import Lowering
+from caffelite.ir.ops.leaves import Literal, Source
+from caffelite.ir.ops.narrowing import widened
+from caffelite.ir.ops.views import ViewOp
+from caffelite.ir.tensor import Tensor, rewrite
+from caffelite.jit import Evaluator
+from caffelite.kernels.machine import Machine
 
 
 class Program(backend.Program):
     def __init__(
         self,
         results: Sequence[Tensor],
-        changed: Collection[Tensor],
+        changed: Collection[int],
         parts: Parts,
         workspace: Workspace,
     ) -> None:
+        planning = workspace.planning or Planning(Machine.here())
+        target = planning.machine.target
+        machine = planning.machine._replace(target=target.doubled() if workspace.double else target)
         better, lowered = rearranged(results), dict[Tensor, Tensor]()
-        token = learning.set(any(source.learned for source in changed))
-        try:
-            results = [widened(x) for x in rewrite([better[x] for x in results], lowered, lower)]
-        finally:
-            learning.reset(token)
+        learning = any(isinstance(x.op, Source) and x.learned and x.op.storage in changed for x in better)
+        lower = Lowering(RULES, planning._replace(machine=machine, learning=learning))
+        results = [widened(x) for x in rewrite([better[x] for x in results], lowered, lower)]
         super().__init__(results, changed)
         self._parts = [
             (name, [lowered[better[x]] for x in written if better.get(x) in lowered]) for name, written in parts
         ]
-        self._workspace, self._target = workspace, current_target()
+        self._workspace, self._machine = workspace, machine
 
     def _executable(self, requests: Sequence[Request]) -> "Executable":
-        return Executable(requests, self.sources, self.steady, self._parts, self._workspace, self._target)
+        return Executable(requests, self.sources, self.steady, self._parts, self._workspace, self._machine)
 
 
 class Executable:
@@ -55,10 +58,9 @@ class Executable:
         steady: Container[Tensor],
         parts: Parts,
         workspace: Workspace,
-        target: Target,
+        machine: Machine,
     ) -> None:
         distinct = {request: number for number, request in enumerate(dict.fromkeys(requests))}
-        self._layouts = [request.layout for request in distinct]
         self._places = [distinct[request] for request in requests] if len(distinct) < len(requests) else None
         self._parts, self._workspace = parts, workspace
 
@@ -67,29 +69,31 @@ class Executable:
         varying = [x for x in given if x not in steady]
         weights, prepared = ([x for x in given if x in steady and (x in numbers) is direct] for direct in (True, False))
         self._varying, self._weights = ([numbers[x] for x in some] for some in (varying, weights))
-        self._preparation = Preparation(prepared, numbers, target)
+        self._preparation = Preparation(prepared, numbers, machine)
         self._steady: tuple[object, list[weakref.ref[Value]], list[int]] = None, [], []
         """The last version of the weights, the values prepared from it, and the addresses of both."""
-        self._plan = Plan([(r.tensor, r.order) for r in distinct], varying + weights + prepared, target)
+        self._plan = Plan([(r.tensor, r.order) for r in distinct], varying + weights + prepared, machine)
 
-    def run(self, sources: Sequence[Value], version: object, receivers: Receivers = ()) -> list[Value]:
+    def run(self, inputs: Inputs, receivers: Receivers = ()) -> list[Value]:
+        sources, version, variables = inputs
         given, held = self._locate(sources, version)
         if receivers and self._places:
             receivers = [(self._places[result], receive) for result, receive in receivers]
-        values = [*map(Value, self._plan.run(given, self._workspace, receivers), self._layouts)]
+        values = self._plan.run(given, variables, self._workspace, receivers)
         del held
         return values if self._places is None else [values[place] for place in self._places]
 
-    def profile(self, sources: Sequence[Value], repeats: int) -> list[StepTime]:
+    def profile(self, inputs: Inputs, repeats: int) -> list[StepTime]:
         owners = owners_of(self._parts)
-        given, held = self._locate(sources, version=object())
-        times = self._plan.time_steps(given, self._workspace, repeats)
+        sources, version, variables = inputs
+        given, held = self._locate(sources, version)
+        times = self._plan.time_steps(given, variables, self._workspace, repeats)
         del held
+        steps = self._plan.steps
+        counts = Evaluator([multiply_adds for _, multiply_adds, _ in steps])(variables) or ()
         return [
-            StepTime(
-                tuple(dict.fromkeys(owners[x] for x in computes if x in owners)), algorithm, multiply_adds, seconds
-            )
-            for (algorithm, multiply_adds, computes), seconds in zip(self._plan.steps, times, strict=True)
+            StepTime(tuple(dict.fromkeys(owners[x] for x in computes if x in owners)), algorithm, count, seconds)
+            for (algorithm, _, computes), count, seconds in zip(steps, counts, times, strict=False)
         ]
 
     def _locate(self, sources: Sequence[Value], version: object) -> tuple[list[int], Sequence[Value | None]]:

@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import is_
 
-from caffelite.engine.ops.convolution import Convolution
-from caffelite.engine.ops.normalization import ChannelNorm
-from caffelite.engine.ops.pointwise import Pointwise
-from caffelite.engine.ops.pooling import Pool
-from caffelite.engine.ops.views import Assemble, Slice, concatenate
-from caffelite.engine.tensor import Tensor, topological
-from caffelite.kernels.blocks import ceil_div
-from caffelite.kernels.window import Window
+from caffelite.ir.ops.assembly import Assemble, Range, Slice, concatenate, whole
+from caffelite.ir.ops.convolution import Convolution
+from caffelite.ir.ops.normalization import ChannelNorm
+from caffelite.ir.ops.pointwise import Pointwise
+from caffelite.ir.ops.pooling import Pool
+from caffelite.ir.sizes import ceil_div, is_recording
+from caffelite.ir.tensor import Tensor, topological
+from caffelite.ir.window import Window
 
 _FARTHEST = 8  # ops that are redone for a strided reader
 _PIECE = 1_500_000  # floats: a tensor of this size and its neighbours stay in the last cache
@@ -28,6 +28,8 @@ Steps = tuple[int, ...]
 def rearranged(results: Sequence[Tensor]) -> Mapping[Tensor, Tensor]:
     """For every node, one with the same value."""
     thin = _Thinning(results).rebuilt
+    if is_recording():  # the number of pieces would depend on the sizes
+        return thin
     pieces = _Piecemeal([thin[x] for x in results]).rebuilt
     return {x: pieces[y] for x, y in thin.items() if y in pieces}
 
@@ -74,8 +76,8 @@ class _Thinning(_Rewrite):
                 return self._convolution(x, steps, 0 if len(self.users[x.inputs[0]]) > 1 else reach - 1)
             if isinstance(x.op, Pointwise):
                 return x.op(*(self._every(steps, y, 0 if len(self.users[y]) > 1 else reach - 1) for y in x.inputs))
-        pixels = (range(0, size, step) for size, step in zip(x.shape[2:], steps, strict=False))
-        return Slice((*map(range, x.shape[:2]), *pixels))(self.rebuilt[x])
+        pixels = (Range(0, ceil_div(size, step), step) for size, step in zip(x.shape[2:], steps, strict=False))
+        return Slice((*whole(x.shape[:2]), *pixels))(self.rebuilt[x])
 
     def _convolution(self, y: Tensor, steps: Steps, reach: int) -> Tensor:
         op, (x, weights) = y.op, y.inputs

@@ -2,23 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial, singledispatch
+from functools import partial
 
-from caffelite.engine.autodiff import gradients
-from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
-from caffelite.engine.ops.leaves import Placeholder, full
-from caffelite.engine.ops.narrowing import Narrow, Steps, in_type_of_input, narrowed
-from caffelite.engine.ops.normalization import Softmax
-from caffelite.engine.ops.pointwise import Pointwise, apply
-from caffelite.engine.ops.pooling import MaxPoolGradient, Pool, Unpool
-from caffelite.engine.ops.reductions import Reduce
-from caffelite.engine.ops.rows import Gather, ScatterAdd
-from caffelite.engine.ops.views import Assemble, ViewOp, pad
-from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last, rewrite
-from caffelite.kernels.reductions import FOLDS
-from caffelite.kernels.window import Window
+from caffelite.ir.autodiff import gradients
+from caffelite.ir.lowering import Lowering, Rules
+from caffelite.ir.ops.assembly import Assemble, pad
+from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
+from caffelite.ir.ops.leaves import Placeholder, full
+from caffelite.ir.ops.narrowing import Narrow, Steps, in_type_of_input, narrowed
+from caffelite.ir.ops.normalization import Softmax
+from caffelite.ir.ops.pointwise import FUNCTIONS, Pointwise, apply
+from caffelite.ir.ops.pooling import MaxPoolGradient, Pool, Unpool
+from caffelite.ir.ops.reductions import Reduce
+from caffelite.ir.ops.views import ViewOp
+from caffelite.ir.tensor import Op, Order, Shape, Tensor, channels_last
+from caffelite.ir.window import Window
 
-_COMPARISONS = "less", "at_most", "equal"
+Lower = Lowering[None]
 
 
 @dataclass(frozen=True)
@@ -32,19 +32,9 @@ class ChannelsLast(ViewOp):
         return x.ndim > 3
 
 
-def lower(op: Op, *inputs: Tensor) -> Tensor:
-    """The op's result, from inputs that are lowered already."""
-    y = op(*inputs)
-    return _lower(op, *inputs) if y.count else full(y.shape, 0)
-
-
-def _lowered(y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    return rewrite([y], {x: x for x in inputs}, lower)[0]
-
-
 def _number(x: Tensor) -> Tensor:
     """A comparison gives booleans, which only `where` takes as they are."""
-    return apply("copy", x) if isinstance(x.op, Pointwise) and x.op.function in _COMPARISONS else x
+    return apply("copy", x) if isinstance(x.op, Pointwise) and FUNCTIONS[x.op.function].compares else x
 
 
 def _float(x: Tensor) -> Tensor:
@@ -52,44 +42,17 @@ def _float(x: Tensor) -> Tensor:
     return apply("copy", x) if x.element and not x.element.limits else _number(x)
 
 
-@singledispatch
-def _lower(op: Op, *inputs: Tensor) -> Tensor:
-    return _decomposed(op, *inputs)
+def _in_floats(lower: Lower, op: Op, *inputs: Tensor) -> Tensor:
+    return lower.decomposed(op, *map(_float, inputs))
 
 
-def _decomposed(op: Op, *inputs: Tensor) -> Tensor:
-    simpler = op.decompose(*inputs)
-    return op(*map(_float, inputs)) if simpler is None else _lowered(simpler, inputs)
-
-
-@_lower.register(ViewOp)
-@_lower.register(Assemble)
-def _rearrangement(op: Op, *inputs: Tensor) -> Tensor:
+def _rearrangement(lower: Lower, op: Op, *inputs: Tensor) -> Tensor:
     return op(*map(_number, inputs))
 
 
-@_lower.register(Pointwise)
-def _pointwise(op: Pointwise, first: Tensor, *others: Tensor) -> Tensor:
+def _pointwise(lower: Lower, op: Pointwise, first: Tensor, *others: Tensor) -> Tensor:
     as_it_is = op.function in ("where", "copy") or (isinstance(op, Narrow) and not op.element.limits)
     return op(first if as_it_is else _float(first), *map(_float, others))
-
-
-@_lower.register(Softmax)
-def _softmax(op: Softmax, x: Tensor) -> Tensor:
-    return op(_float(x))
-
-
-@_lower.register(Reduce)
-def _reduce(op: Reduce, x: Tensor) -> Tensor:
-    if not x.count:
-        return full(op.result_shape(x), FOLDS[op.fold][0])
-    return op(_float(x)) if op.axes else x
-
-
-@_lower.register(Gather)
-@_lower.register(ScatterAdd)
-def _indexed(op: Op, x: Tensor, indices: Tensor) -> Tensor:
-    return op(_float(x), _float(indices)) if x.count else full(op.result_shape(x, indices), 0)
 
 
 def _outputs(windows: Sequence[Window], sizes: Shape, *, ceil: bool = False) -> Shape:
@@ -108,25 +71,22 @@ def ceil_mode(windows: Sequence[Window], sizes: Shape, outputs: Shape) -> bool |
     return next((ceil for ceil in (False, True) if _outputs(windows, sizes, ceil=ceil) == outputs), None)
 
 
-@_lower.register(Pool)
-def _pool(op: Pool, x: Tensor) -> Tensor:
+def _pool(lower: Lower, op: Pool, x: Tensor) -> Tensor:
     """From here on, an average pooling stands for the sums of its windows."""
     if op.space == (1, 1) or ceil_mode(op.windows, x.shape[2:], op.space) is None:
-        return _decomposed(op, x)
+        return lower.decomposed(op, x)
     return op(_float(x)) * op.shares(x.shape[2:]) if op.average else op(_float(x))
 
 
-@_lower.register(MaxPoolGradient)
-def _max_pool_gradient(op: MaxPoolGradient, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
+def _max_pool_gradient(lower: Lower, op: MaxPoolGradient, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
     if ceil_mode(op.pool.windows, x.shape[2:], op.pool.space) is None:
-        return _decomposed(op, x, y, dy)
+        return lower.decomposed(op, x, y, dy)
     return op(_float(x), _float(dy))
 
 
-@_lower.register(Unpool)
-def _unpool(op: Unpool, values: Tensor, *winners: Tensor) -> Tensor:
+def _unpool(lower: Lower, op: Unpool, values: Tensor, *winners: Tensor) -> Tensor:
     if winners or ceil_mode(op.windows, op.space, values.shape[2:]) is None:
-        return _decomposed(op, values, *winners)
+        return lower.decomposed(op, values, *winners)
     return op(_float(values))
 
 
@@ -159,22 +119,19 @@ def _product(op: Op, x: Tensor, weights: Tensor) -> Tensor:
     return op(ChannelsLast()(_number(x)), ChannelsLast()(_number(weights) if x.element else _float(weights)))
 
 
-def _adjoint(y: Tensor, dy: Tensor, unknown: Tensor, known: Tensor) -> Tensor:
+def _adjoint(lower: Lower, y: Tensor, dy: Tensor, unknown: Tensor, known: Tensor) -> Tensor:
     """So the gradients of an awkward convolution need no cases of their own."""
     (gradient,) = gradients([y], [dy], [unknown])
-    return full(unknown.shape, 0) if gradient is None else _lowered(gradient, [dy, known])
+    return full(unknown.shape, 0) if gradient is None else lower.behind(gradient, [dy, known])
 
 
-@_lower.register(Convolution)
-def _convolution(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
-    if not x.count:
-        return full(op.result_shape(x, weights), 0)
-    return in_type_of_input(partial(_convolve, op), x, weights)
+def _convolution(lower: Lower, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    return in_type_of_input(partial(_convolve, lower, op), x, weights)
 
 
-def _convolve(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+def _convolve(lower: Lower, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     simpler = _simpler(op, x, weights)
-    return _product(op, x, weights) if simpler is None else _lowered(simpler, [x, weights])
+    return _product(op, x, weights) if simpler is None else lower.behind(simpler, [x, weights])
 
 
 def _swapped(weights: Tensor, groups: int) -> Tensor:
@@ -184,25 +141,35 @@ def _swapped(weights: Tensor, groups: int) -> Tensor:
     return by_group.reshape(groups * columns, rows // groups, *taps)
 
 
-@_lower.register(TransposedConvolution)
-def _transposed(op: TransposedConvolution, dy: Tensor, weights: Tensor) -> Tensor:
+def _transposed(lower: Lower, op: TransposedConvolution, dy: Tensor, weights: Tensor) -> Tensor:
     x = Placeholder(op.result_shape(dy, weights), 0)()
-    if not dy.count:
-        return full(x.shape, 0)
 
     def product(dy: Tensor, weights: Tensor) -> Tensor:
         simpler = _simpler(Convolution(op.windows, dy.shape[2:], op.groups), x, weights)
-        return _product(op, dy, weights) if simpler is None else _adjoint(simpler, dy, x, weights)
+        return _product(op, dy, weights) if simpler is None else _adjoint(lower, simpler, dy, x, weights)
 
     if isinstance(dy.op, Steps):  # the steps of the weights go by output channel
         return in_type_of_input(lambda dy, w: product(dy, _swapped(w, op.groups)), dy, _swapped(weights, op.groups))
     return product(dy, narrowed(weights, dy.element))
 
 
-@_lower.register(WeightGradient)
-def _weight_gradient(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
+def _weight_gradient(lower: Lower, op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
     weights = Placeholder(op.result_shape(x, dy), 0)()
-    if not x.count or not dy.count:
-        return full(weights.shape, 0)
     simpler = _simpler(Convolution(op.windows, dy.shape[2:], op.groups), x, weights)
-    return _product(op, _float(x), dy) if simpler is None else _adjoint(simpler, dy, weights, x)
+    return _product(op, _float(x), dy) if simpler is None else _adjoint(lower, simpler, dy, weights, x)
+
+
+RULES: Rules = {
+    Op: _in_floats,
+    ViewOp: _rearrangement,
+    Assemble: _rearrangement,
+    Pointwise: _pointwise,
+    Softmax: lambda lower, op, x: op(_float(x)),
+    Reduce: lambda lower, op, x: op(_float(x)) if op.axes else x,
+    Pool: _pool,
+    MaxPoolGradient: _max_pool_gradient,
+    Unpool: _unpool,
+    Convolution: _convolution,
+    TransposedConvolution: _transposed,
+    WeightGradient: _weight_gradient,
+}

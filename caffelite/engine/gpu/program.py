@@ -11,17 +11,18 @@ import torch
 
 from caffelite.device import synchronize
 from caffelite.engine import backend
-from caffelite.engine.backend import Parts, Receivers, Request, StepTime, owners_of
-from caffelite.engine.gpu.lowering import lower
+from caffelite.engine.backend import Inputs, Parts, Receivers, Request, StepTime, owners_of
+from caffelite.engine.gpu.lowering import RULES
 from caffelite.engine.gpu.rules import Function, rule
 from caffelite.engine.gpu.settings import exactly
 from caffelite.engine.gpu.values import Place, Resident, fetch
 from caffelite.engine.memory import Value
-from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
-from caffelite.engine.ops.pointwise import Pointwise
 from caffelite.engine.prepared import Prepared
-from caffelite.engine.tensor import Tensor, rewrite, topological
 from caffelite.errors import CaffeError
+from caffelite.ir.lowering import Lowering
+from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
+from caffelite.ir.ops.pointwise import Pointwise
+from caffelite.ir.tensor import Tensor, rewrite, topological
 
 Tensors = dict[Tensor, torch.Tensor]
 
@@ -36,10 +37,10 @@ class _Context(NamedTuple):
 
 class Program(backend.Program):
     def __init__(
-        self, results: Sequence[Tensor], changed: Collection[Tensor], parts: Parts, device: str, double: bool
+        self, results: Sequence[Tensor], changed: Collection[int], parts: Parts, device: str, double: bool
     ) -> None:
         lowered: dict[Tensor, Tensor] = {}
-        super().__init__(rewrite(results, lowered, lower), changed)
+        super().__init__(rewrite(results, lowered, Lowering(RULES, None)), changed)
         self._context = _Context(
             Place(torch.device(device), torch.float64 if double else torch.float32),
             {source: number for number, source in enumerate(self.sources)},
@@ -59,16 +60,17 @@ class Executable:
         read = dict.fromkeys([*(x for step in self._steps.steps for x in step.node.inputs), *results])
         self._preparation = _Preparation([x for x in read if x in context.steady], context)
 
-    def run(self, sources: Sequence[Value], version: object, receivers: Receivers = ()) -> list[Value]:
-        device, floats = self._context.place
+    def run(self, inputs: Inputs, receivers: Receivers = ()) -> list[Value]:
+        sources, (device, floats) = inputs[0], self._context.place
         with exactly(device):
             tensors = self._steps.run(sources, self._preparation.bring_up_to_date(sources))
-        values: list[Value] = [Resident(tensors[x], floats, layout) for x, layout in self._requests]
+        values: list[Value] = [Resident(tensors[x], floats, x.shape if last else None) for x, last in self._requests]
         for result, receive in receivers:
             receive(np.asarray(values[result].memory).view(f"f{floats.itemsize}"))
         return values
 
-    def profile(self, sources: Sequence[Value], repeats: int) -> list[StepTime]:
+    def profile(self, inputs: Inputs, repeats: int) -> list[StepTime]:
+        sources = inputs[0]
         device, owners, rounds = self._context.place.device, owners_of(self._context.parts), list[list[float]]()
 
         def note_time() -> None:

@@ -10,20 +10,20 @@ from torch.nn import functional
 from caffelite.engine.gpu.lowering import ChannelsLast, ceil_mode
 from caffelite.engine.gpu.settings import tensor_cores
 from caffelite.engine.gpu.values import Place, laid_out
-from caffelite.engine.ops.convolution import Convolution, TransposedConvolution, WeightGradient
-from caffelite.engine.ops.leaves import Constant, Literal, Noise
-from caffelite.engine.ops.narrowing import Narrow
-from caffelite.engine.ops.normalization import Softmax
-from caffelite.engine.ops.pointwise import Pointwise
-from caffelite.engine.ops.pooling import MaxPoolGradient, Pool, Unpool
-from caffelite.engine.ops.reductions import Reduce
-from caffelite.engine.ops.rows import Gather, ScatterAdd
-from caffelite.engine.ops.views import Assemble, Broadcast, Ranges, Reshape, Slice, Slide, Transpose
-from caffelite.engine.tensor import Op, Tensor
-from caffelite.jit.elements import BF16, F16, Element
+from caffelite.ir.elements import BF16, F16, Element
+from caffelite.ir.ops.assembly import Assemble, Ranges, Slice, Slide
+from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
+from caffelite.ir.ops.leaves import Constant, Literal, Noise
+from caffelite.ir.ops.narrowing import Narrow
+from caffelite.ir.ops.normalization import Softmax
+from caffelite.ir.ops.pointwise import Pointwise
+from caffelite.ir.ops.pooling import MaxPoolGradient, Pool, Unpool
+from caffelite.ir.ops.reductions import LARGEST, Reduce
+from caffelite.ir.ops.rows import Gather, ScatterAdd
+from caffelite.ir.ops.views import Broadcast, Reshape, Transpose
+from caffelite.ir.tensor import Op, Tensor
+from caffelite.ir.window import Window
 from caffelite.kernels import noise
-from caffelite.kernels.reductions import LARGEST
-from caffelite.kernels.window import Window
 
 Function = Callable[..., torch.Tensor]
 aten = torch.ops.aten
@@ -155,7 +155,7 @@ def _channels_last(op: ChannelsLast, y: Tensor, place: Place) -> Function:
 
 def _ascending(ranges: Ranges) -> tuple[tuple[slice, ...], list[int]]:
     """PyTorch has no negative strides: these are the slices that go forwards, and the axes to flip."""
-    slices = tuple(slice(min(r[0], r[-1]), max(r[0], r[-1]) + 1, abs(r.step)) for r in ranges)
+    slices = tuple(slice(min(r.start, r.last), max(r.start, r.last) + 1, abs(r.step)) for r in ranges)
     return slices, [axis for axis, r in enumerate(ranges) if r.step < 0]
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from caffelite.engine.memory import Layout, Memory, Value
-from caffelite.engine.tensor import Order, Tensor, channels_last
+from caffelite.ir.tensor import Order, Tensor, channels_last
 
 
 class Place(NamedTuple):

@@ -7,15 +7,16 @@ import numpy as np
 from onnx import TensorProto
 
 from caffelite.engine import ChannelNorm, Convolution, Pool, Softmax, TransposedConvolution, full, log, where
-from caffelite.engine.ops.leaves import Literal, Source
-from caffelite.engine.ops.pointwise import Pointwise
-from caffelite.engine.ops.reductions import Reduce
-from caffelite.engine.ops.rows import Gather, ScatterAdd
-from caffelite.engine.ops.views import Assemble, Broadcast, Reshape, Slice, Slide, Transpose
-from caffelite.engine.tensor import Op, Tensor, rewrite
 from caffelite.errors import DefinitionError
 from caffelite.formats.onnx.operator import END, Operator, integers, node, ops, whole
 from caffelite.formats.onnx.windows import convolution, pooling
+from caffelite.ir.ops.assembly import Assemble, Range, Slice, Slide
+from caffelite.ir.ops.leaves import Literal, Source
+from caffelite.ir.ops.pointwise import Pointwise
+from caffelite.ir.ops.reductions import Reduce
+from caffelite.ir.ops.rows import Gather, ScatterAdd
+from caffelite.ir.ops.views import Broadcast, Reshape, Transpose
+from caffelite.ir.tensor import Op, Tensor, rewrite
 
 _FUNCTIONS = {
     "add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "negate": "Neg", "absolute": "Abs",
@@ -61,6 +62,8 @@ def _pointwise(op: Pointwise, *inputs: Tensor) -> Tensor | None:
     match op.function, *inputs:
         case "fma", Tensor() as a, Tensor() as b, Tensor() as c:
             return a * b + c
+        case "copy", Tensor() as x:
+            return x
         case "truncate", Tensor() as x:
             return where(x < 0, node("Ceil", shape, x), node("Floor", shape, x))
         case "binade", Tensor() as x:  # the nearest power of two, or the one before it
@@ -122,12 +125,16 @@ def _broadcast(op: Broadcast, x: Tensor) -> Tensor:
     return node("Expand", op.shape, x, integers(op.shape))
 
 
+def _range(taken: Range) -> range:
+    return range(taken.start, taken.last + (1 if taken.step > 0 else -1), taken.step)
+
+
 @translate.register(Slice)
 def _slice(op: Slice, x: Tensor) -> Tensor:
     # A range that runs down to 0 stops at -1, which ONNX would count from the end.
     cuts = [
         (taken.start, END if taken.stop >= size else taken.stop if taken.stop >= 0 else -END, axis, taken.step)
-        for axis, (taken, size) in enumerate(zip(op.ranges, x.shape, strict=True))
+        for axis, (taken, size) in enumerate(zip(map(_range, op.ranges), x.shape, strict=True))
         if taken != range(size)
     ]
     return node("Slice", op.result_shape(x), x, *map(integers, zip(*cuts, strict=True)))
@@ -144,22 +151,23 @@ def _slide(op: Slide, x: Tensor) -> Tensor:
 
 @translate.register(Assemble)
 def _assemble(op: Assemble, *parts: Tensor) -> Tensor:
-    cut = {axis for place in op.places for axis, taken in enumerate(place) if taken != range(op.shape[axis])}
-    dense = all(taken.step == 1 for place in op.places for taken in place)
+    places = [tuple(map(_range, place)) for place in op.places]
+    cut = {axis for place in places for axis, taken in enumerate(place) if taken != range(op.shape[axis])}
+    dense = all(taken.step == 1 for place in places for taken in place)
     fills = {x.op.value for x in parts if isinstance(x.op, Literal)}
-    contents = [(place, x) for place, x in zip(op.places, parts, strict=True) if not isinstance(x.op, Literal)]
+    contents = [(place, x) for place, x in zip(places, parts, strict=True) if not isinstance(x.op, Literal)]
     if dense and len(fills) == len(contents) == 1:
         ((place, x),) = contents
         pads = [taken.start for taken in place] + [n - taken.stop for n, taken in zip(op.shape, place, strict=True)]
         return node("Pad", op.shape, x, integers(pads), full((), fills.pop()))
     if dense and len(cut) == 1:
         axis = cut.pop()
-        in_order = sorted(zip(op.places, parts, strict=True), key=lambda part: part[0][axis].start)
+        in_order = sorted(zip(places, parts, strict=True), key=lambda part: part[0][axis].start)
         return node("Concat", op.shape, *(x for _, x in in_order), axis=axis)
 
     # Any other arrangement: lay the parts end to end, and look each element up.
     indices, start = np.empty(op.shape, np.int64), 0
-    for place, x in zip(op.places, parts, strict=True):
+    for place, x in zip(places, parts, strict=True):
         indices[np.ix_(*place)] = np.arange(start, start + x.count).reshape(x.shape)
         start += x.count
     elements = node("Concat", (prod(op.shape),), *(x.reshape(x.count) for x in parts), axis=0)

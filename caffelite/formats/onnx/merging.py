@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffelite.engine import Tensor, full
-from caffelite.engine.ops.leaves import Constant, Leaf, Literal
 from caffelite.errors import ShapeError, blaming
 from caffelite.formats.onnx.lowering import simpler
 from caffelite.formats.onnx.operator import Integers, Operator, floats, indices, integers, length, node, ops
 from caffelite.formats.onnx.tracing import Trace
+from caffelite.ir.ops.leaves import Constant, Leaf, Literal
 
 Twins = tuple[Tensor, ...]
 """The same value in each trace."""

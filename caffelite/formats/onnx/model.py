@@ -8,11 +8,11 @@ from onnx import helper, numpy_helper
 
 from caffelite._version import __version__
 from caffelite.engine import Array, Blob, Graph, Pass, Tensor, Traced, Workspace
-from caffelite.engine.tensor import topological
 from caffelite.errors import DefinitionError
 from caffelite.formats.onnx.merging import Merged
 from caffelite.formats.onnx.operator import ABSENT, OPSET, Integers, Operator
 from caffelite.formats.onnx.sizes import Symbols, generalize
+from caffelite.ir.tensor import topological
 from caffelite.layers import OpLayer
 from caffelite.net import Net
 from caffelite.net.site import Site

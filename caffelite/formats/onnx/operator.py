@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto
 
-from caffelite.engine.ops.leaves import Leaf, full
-from caffelite.engine.tensor import Op, Order, Shape, Tensor, plain
+from caffelite.ir.ops.leaves import Leaf, full
+from caffelite.ir.tensor import Op, Order, Shape, Tensor, plain
 
 OPSET = 18
 END = 2**63 - 1

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from caffelite.engine import Convolution, Tensor, TransposedConvolution
-from caffelite.engine.ops.leaves import Literal
-from caffelite.engine.ops.pointwise import Affine, Pointwise
 from caffelite.formats.onnx.operator import node
 from caffelite.formats.onnx.windows import convolution
+from caffelite.ir.ops.leaves import Literal
+from caffelite.ir.ops.pointwise import Affine, Pointwise
 
 
 def recognise(y: Tensor, readers: Mapping[Tensor, int]) -> Tensor:

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from caffelite.engine import Shape
-from caffelite.engine.tensor import topological
 from caffelite.errors import CaffeWarning, ShapeError
 from caffelite.formats.onnx.merging import Merged
 from caffelite.formats.onnx.operator import Operator
 from caffelite.formats.onnx.rules import Setting
 from caffelite.formats.onnx.tracing import Trace
+from caffelite.ir.tensor import topological
 from caffelite.net import Net
 
 Symbols = dict[tuple[str, int], str]

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Mapping
 
 from caffelite.engine import Graph, Role, Shape, Tensor, Traced, full
-from caffelite.engine.ops.leaves import Noise
-from caffelite.engine.tensor import rewrite, topological
 from caffelite.errors import DefinitionError, blaming
 from caffelite.formats.onnx import detection  # noqa: F401  (it registers its rules)
 from caffelite.formats.onnx.lowering import lower
 from caffelite.formats.onnx.patterns import recognise
 from caffelite.formats.onnx.rules import Setting, express
+from caffelite.ir.ops.leaves import Noise, Source
+from caffelite.ir.tensor import rewrite, topological
 from caffelite.net import Net
 from caffelite.net.site import Site
 
@@ -53,7 +53,7 @@ class Trace:
         readers = Counter([*outputs, *(x for y in topological(outputs) for x in y.inputs)])
         # A model remembers nothing, so a recurrent layer's state is zeros in every run.
         seeds = {x for y in readers if isinstance(y.op, Noise) for x in y.inputs}
-        states = self.graph.sources.keys() - self.inputs.values() - seeds
+        states = {x for x in readers if isinstance(x.op, Source)} - {*self.inputs.values()} - seeds
         lowered = {x: full(x.shape, 0) for x in states if not x.learned}
         for site, tensors in self.tops.items():
             with blaming(site.place):

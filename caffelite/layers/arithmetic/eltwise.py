@@ -22,7 +22,7 @@ class Eltwise(OpLayer, type="Eltwise", bottoms=(2, None), tops=1):
 
     def value(self, *xs: Tensor) -> Tensor:
         operation, coefficients = self.param.operation, list(self.param.coeff)
-        if len({x.shape for x in xs}) > 1:
+        if any(x.shape != xs[0].shape for x in xs):
             raise ShapeError("all bottoms must have the same shape")
         if coefficients and (len(coefficients) != len(xs) or operation == EltwiseParameter.PROD):
             raise DefinitionError(f"coeff is for a SUM, and must be given once for each of the {len(xs)} bottoms")

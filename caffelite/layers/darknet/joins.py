@@ -16,7 +16,7 @@ class Shortcut(OpLayer, type="Shortcut", bottoms=(2, None), tops=1):
         coefficients = self.param.coeff or [1.0] * len(xs)
         if len(coefficients) != len(xs):
             raise DefinitionError(f"coeff must be given once for each of the {len(xs)} bottoms")
-        if len({(x.shape[:1], x.shape[2:]) for x in xs}) > 1 or min(x.ndim for x in xs) < 2:
+        if any(x.ndim < 2 or x.shape[:1] + x.shape[2:] != xs[0].shape[:1] + xs[0].shape[2:] for x in xs):
             raise ShapeError("the bottoms may differ only in their number of channels")
         first, *others = (pad(x, 1, [0], xs[0].shape[1:2]) * c for x, c in zip(xs, coefficients, strict=True))
         return sum(others, first)

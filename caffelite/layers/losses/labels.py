@@ -35,7 +35,7 @@ class Labels:
                 f"with {classes} classes on axis {axis} there must be {prod(shape)} labels, not {labels.count}"
             )
         ignored = param.ignore_label if param.HasField("ignore_label") else None
-        current_graph().check(labels, partial(_check_range, classes, ignored))
+        current_graph().check(labels, partial(_check_range, ignored), classes)
         labels = labels.reshape(*shape)
         self.counted = not_ignored(labels, param)
         self.one_hot = equal(positions(scores.shape, axis), truncate(labels)) * self.counted
@@ -58,7 +58,7 @@ def batch_size(x: Tensor) -> Tensor:
     return constant(max(x.shape[0], 1))
 
 
-def _check_range(classes: int, ignored: int | None, labels: Array) -> None:
+def _check_range(ignored: int | None, classes: int, labels: Array) -> None:
     # On a batch of labels, argmin and argmax are much quicker than min and max.
     if labels.size and not (labels.item(labels.argmin()) >= 0 and labels.item(labels.argmax()) < classes):
         whole = np.trunc(labels)

@@ -133,7 +133,7 @@ class BatchNorm(Extensible, type="BatchNorm", bottoms=1, tops=1):
             self._set_total((1 - fraction**passes) / (1 - fraction))
 
     def value(self, x: Tensor, means: Tensor, variances: Tensor, weight: Tensor, *scale_bias: Tensor) -> Tensor:
-        if not x.ndim or {means.shape, variances.shape} != {x.shape[1:2] or (1,)}:
+        if not x.ndim or not means.shape == variances.shape == (x.shape[1:2] or (1,)):
             raise ShapeError(f"the statistics are for {means.count} channels")
         share = where(equal(weight, 0), 1 if scale_bias else 0, 1 / weight)
         if self._uses_stored:
@@ -141,7 +141,7 @@ class BatchNorm(Extensible, type="BatchNorm", bottoms=1, tops=1):
         elif x.count:
             x, mean, variance = _by_batch(x, self.param.eps)
             samples = x.count // means.count
-            unbiased = variance * constant(samples / (samples - 1) if samples > 1 else 1)
+            unbiased = variance * (constant(samples) / constant(samples - 1)) if samples > 1 else variance
             batch = [mean.reshape(*means.shape), unbiased.reshape(*means.shape)]
             if scale_bias:
                 self._add_to_averages([means * share, variances * share], weight, batch)

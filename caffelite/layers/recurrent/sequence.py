@@ -18,8 +18,8 @@ from caffelite.engine import (
     pad,
     with_gradient,
 )
-from caffelite.engine.ops.convolution import WeightGradient
 from caffelite.errors import DefinitionError, FormatError, ShapeError
+from caffelite.ir.ops.convolution import WeightGradient
 from caffelite.layers.keeping import ALL, Keeps
 from caffelite.layers.op_layer import Learned, OpLayer
 from caffelite.proto.caffe_pb2 import RecurrentParameter

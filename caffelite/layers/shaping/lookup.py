@@ -1,7 +1,6 @@
 """Layers that pick rows by their numbers."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from caffelite.engine import Array, Shape, Tensor, affine, current_graph, gather
 from caffelite.errors import DataError, DefinitionError, ShapeError
@@ -39,7 +38,7 @@ class BatchReindex(OpLayer, type="BatchReindex", bottoms=2, tops=1):
 
 
 def _look_up(table: Tensor, indices: Tensor) -> Tensor:
-    current_graph().check(indices, partial(_check_range, table.shape[0]))
+    current_graph().check(indices, _check_range, table.shape[0])
     return gather(table, indices)
 
 

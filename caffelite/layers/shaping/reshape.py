@@ -4,6 +4,7 @@ from math import prod
 
 from caffelite.engine import Tensor, canonical_axis
 from caffelite.errors import DefinitionError, ShapeError
+from caffelite.ir.sizes import exact_quotient
 from caffelite.layers.op_layer import OpLayer
 from caffelite.proto.caffe_pb2 import FlattenParameter, ReshapeParameter
 
@@ -41,6 +42,6 @@ class Reshape(OpLayer, type="Reshape", bottoms=1, tops=1):
         if -1 in shape:
             # Leaving out empty axes that stay, such as an empty batch, keeps the size known.
             count = prod(filter(None, x.shape)) if 0 in shape else x.count
-            size, remainder = divmod(count, -prod(filter(None, shape)))
-            shape[shape.index(-1)] = -1 if remainder and x.count else size
+            size = exact_quotient(count, known := -prod(filter(None, shape)))
+            shape[shape.index(-1)] = size if size is not None else -1 if x.count else count // known
         return x.reshape(*shape)

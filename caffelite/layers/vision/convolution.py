@@ -5,8 +5,8 @@ from math import prod
 
 from caffelite import engine
 from caffelite.engine import Shape, Tensor, Window, affine, canonical_axis, full
-from caffelite.engine.ops.narrowing import kept_quantized
 from caffelite.errors import DefinitionError, ShapeError
+from caffelite.ir.ops.narrowing import kept_quantized
 from caffelite.layers.op_layer import Learned, OpLayer
 from caffelite.layers.vision.geometry import check_sweep, per_axis
 from caffelite.proto.caffe_pb2 import ConvolutionParameter
@@ -19,10 +19,10 @@ def convolution_windows(param: ConvolutionParameter, rank: int) -> tuple[Window,
 
 def convolved_space(windows: tuple[Window, ...], space: Shape) -> Shape:
     """Caffe divides towards zero, so a window that is less than a stride too large still gives one output."""
-    sizes = tuple(int((size + 2 * w.pad - w.extent) / w.stride) + 1 for w, size in zip(windows, space, strict=True))
-    if min(sizes, default=1) < 1:
+    slack = [(size + 2 * w.pad - w.extent, w.stride) for w, size in zip(windows, space, strict=True)]
+    if any(cells <= -stride for cells, stride in slack):
         raise ShapeError(f"a kernel that spans {tuple(w.extent for w in windows)} does not fit into {space}")
-    return sizes
+    return tuple(max(cells, 0) // stride + 1 for cells, stride in slack)
 
 
 class Convolution(OpLayer, type="Convolution", bottoms=(1, None), tops=(1, None)):
@@ -85,7 +85,7 @@ class Deconvolution(Convolution, type="Deconvolution"):
         check_sweep(self.windows, x.shape[2:], self.param.num_output)
         axes = zip(self.windows, x.shape[2:], per_axis(self.param, "output_pad", x.ndim - 2, 0), strict=True)
         space = tuple(w.reach(size) - 2 * w.pad + extra for w, size, extra in axes)
-        if min(space, default=1) < 1:
+        if any(size < 1 for size in space):
             raise ShapeError(f"pad {tuple(w.pad for w in self.windows)} leaves nothing of the result")
         return engine.TransposedConvolution(self.windows, space, self.param.group, self.direct)(x, weights)
 

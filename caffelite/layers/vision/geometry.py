@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 from caffelite.engine import Shape, Window
 from caffelite.engine.blob import MOST_ELEMENTS
 from caffelite.errors import DefinitionError, ShapeError
+from caffelite.ir.sizes import larger
 
 
 def per_axis(param: Message, field: str, rank: int, default: int | None = None) -> Sequence[int]:
@@ -38,7 +39,7 @@ def per_axis(param: Message, field: str, rank: int, default: int | None = None) 
 
 def check_sweep(windows: Sequence[Window], steps: Shape, depth: int) -> None:
     """Kernels may pad an image of this depth to all that the windows pass over, so that too must fit into a blob."""
-    swept = tuple(max(w.reach(count), count * w.stride) for w, count in zip(windows, steps, strict=True))
+    swept = tuple(larger(w.reach(count), count * w.stride) for w, count in zip(windows, steps, strict=True))
     if depth * prod(swept) > MOST_ELEMENTS:
         raise ShapeError(
             f"the window's size, stride or pad is too large: it passes over {swept} cells of {depth} values, "

@@ -3,11 +3,22 @@
 from collections.abc import Sequence
 from math import inf, prod
 
-import numpy as np
-
-from caffelite.engine import Blob, Pool, Shape, Tensor, Window, concatenate, constant, equal, log, slide, where
+from caffelite.engine import (
+    Blob,
+    Pool,
+    Shape,
+    Tensor,
+    Window,
+    concatenate,
+    constant,
+    equal,
+    log,
+    positions,
+    slide,
+    where,
+)
 from caffelite.errors import DefinitionError, ShapeError, warn
-from caffelite.kernels.blocks import ceil_div
+from caffelite.ir.sizes import ceil_div, smaller
 from caffelite.layers.base import TRAIN
 from caffelite.layers.keeping import ALL, Keeps
 from caffelite.layers.random_layer import RandomLayer
@@ -23,7 +34,7 @@ def _tap_axes(taps: Tensor) -> range:
 
 def _places(space: Shape, windows: Sequence[Window], outputs: Shape) -> Tensor:
     """Where in its channel each tap of each window is. A tap outside the image is at infinity."""
-    return slide(constant(np.arange(prod(space)).reshape(1, 1, *space)), windows, outputs, fill=inf)
+    return slide(positions((prod(space),), 0).reshape(1, 1, *space), windows, outputs, fill=inf)
 
 
 def _first(chosen: Tensor, places: Tensor) -> Tensor:
@@ -152,13 +163,12 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
         sizes = []
         for window, after, size in zip(windows, pads_after, space, strict=True):
             last = (window.pad + size + after - window.size + self.rounds_up * (window.stride - 1)) // window.stride
-            if last * window.stride >= size + window.pad:  # the last window would start beyond the input
-                if any(w.pad for w in windows) or any(pads_after):
-                    last -= 1
-                else:
-                    self._warn_of_empty_window()
+            if any(w.pad for w in windows) or any(pads_after):  # the last window must start within the input
+                last = smaller(last, (size + window.pad - 1) // window.stride)
+            elif last * window.stride >= size:
+                self._warn_of_empty_window()
             sizes.append(last + 1)
-        if min(sizes) < 1:
+        if any(size < 1 for size in sizes):
             raise ShapeError(f"a kernel of size {tuple(w.size for w in windows)} does not fit into {space}")
         return tuple(sizes)
 

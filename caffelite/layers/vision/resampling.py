@@ -7,7 +7,7 @@ import numpy as np
 from caffelite.engine import Array, Shape, Tensor, constant, current_graph, equal, full, gather, pad, truncate, where
 from caffelite.engine.blob import checked_shape
 from caffelite.errors import DataError, DefinitionError, ShapeError
-from caffelite.kernels.blocks import ceil_div
+from caffelite.ir.sizes import ceil_div
 from caffelite.layers.op_layer import OpLayer
 from caffelite.layers.vision.geometry import image_shape
 from caffelite.proto.caffe_pb2 import CropCenterParameter, InterpParameter, UpsampleParameter

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from caffelite.engine.graph import current_graph
-from caffelite.engine.ops.views import superpose
-from caffelite.engine.tensor import Op, Tensor, topological
+from caffelite.ir.ops.assembly import superpose
+from caffelite.ir.tensor import Op, Tensor, topological
 
 
 def gradients(ys: Sequence[Tensor], dys: Sequence[Tensor], xs: Sequence[Tensor]) -> list[Tensor | None]:
@@ -38,13 +37,12 @@ class StatedGradient(Op):
     rule: Callable[[Tensor, Tensor], Sequence[Tensor | None]]
     interned: ClassVar[bool] = False  # the table of tensors must not keep the rule's layer alive
 
+    @property
+    def value_if_empty(self) -> None:
+        return None
+
     def decompose(self, *inputs: Tensor) -> Tensor:
         return inputs[0]
 
     def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> Sequence[Tensor | None]:
         return None, *self.rule(y, dy)
-
-
-def with_gradient(y: Tensor, xs: Sequence[Tensor], rule: Callable[[Tensor, Tensor], Sequence[Tensor | None]]) -> Tensor:
-    """y, with `rule(y, dy)` giving the gradients of the xs: for where the chain rule is slower, or loses digits."""
-    return StatedGradient(rule)(y, *xs) if current_graph().differentiating else y

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from caffelite.engine import gradients, where
-from caffelite.engine.ops.pointwise import apply
 from caffelite.errors import DefinitionError, ShapeError
+from caffelite.ir.ops.pointwise import apply
 from caffelite.jit import Int
 from tests.engine.running import evaluate, with_gradients
 

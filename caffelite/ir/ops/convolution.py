@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from caffelite.engine.ops.narrowing import kept_quantized
-from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last, plain
-from caffelite.kernels.window import Window
+from caffelite.ir.ops.narrowing import kept_quantized
+from caffelite.ir.tensor import Op, Order, Shape, Tensor, channels_last, plain
+from caffelite.ir.window import Window
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from caffelite.engine.tensor import Op, Order, Shape, Tensor, plain
+from caffelite.ir.tensor import Op, Order, Shape, Tensor, plain
 
 
 @dataclass(frozen=True)

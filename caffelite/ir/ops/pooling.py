@@ -1,19 +1,23 @@
 """Pooling and its gradient. Tensors are (batch, channel, *space), with any number of spatial axes."""
 
 from dataclasses import dataclass
-from functools import reduce
 from math import prod
 
 import numpy as np
 
-from caffelite.engine.ops.leaves import constant
-from caffelite.engine.ops.pointwise import equal, where
-from caffelite.engine.ops.reductions import Reduce
-from caffelite.engine.ops.views import pad, slide
-from caffelite.engine.tensor import Op, Shape, Tensor
-from caffelite.kernels.blocks import ceil_div
-from caffelite.kernels.reductions import FOLDS, LARGEST
-from caffelite.kernels.window import Window
+from caffelite.ir.ops.assembly import pad, slide
+from caffelite.ir.ops.leaves import constant, full, positions
+from caffelite.ir.ops.pointwise import equal, maximum, minimum, where
+from caffelite.ir.ops.reductions import IDENTITIES, LARGEST, Reduce
+from caffelite.ir.sizes import ceil_div, larger, same
+from caffelite.ir.tensor import Op, Shape, Tensor
+from caffelite.ir.window import Window
+
+
+def _tap_numbers(windows: tuple[Window, ...]) -> Tensor:
+    """Each tap's number in row-major order."""
+    sizes = [window.size for window in windows]
+    return positions((prod(sizes),), 0).reshape(*sizes)
 
 
 @dataclass(frozen=True)
@@ -30,33 +34,39 @@ class Pool(Op):
     def fold(self) -> str:
         return "sum" if self.average else "max"
 
+    @property
+    def is_single(self) -> bool:
+        """Whether there is only one window, as in global pooling."""
+        return all(outputs == 1 for outputs in self.space)
+
     def result_shape(self, *inputs: Tensor) -> Shape:
         return *inputs[0].shape[:2], *self.space
 
     def taps(self, x: Tensor) -> Tensor:
         """x as (batch, channel, *result's space, *taps), padded with a number that changes no result."""
-        return slide(x, self.windows, self.space, fill=FOLDS[self.fold][0])
+        return slide(x, self.windows, self.space, fill=IDENTITIES[self.fold])
 
     def shares(self, space: Shape) -> Tensor:
         """The weight of a cell in each window's average, for an input of this size."""
-        lengths = []
-        for window, outputs, size, after in zip(self.windows, self.space, space, self.pads_after, strict=True):
-            starts = np.arange(outputs) * window.stride - window.pad
-            lengths.append(np.clip(size + after - starts, 1, window.size))
-        return constant(1 / reduce(np.multiply.outer, lengths))
+        cells = full((), 1)
+        for axis, (window, size, after) in enumerate(zip(self.windows, space, self.pads_after, strict=True)):
+            padded, length = window.pad + size + after, constant(window.size)
+            if not same(larger(padded, window.reach(self.space[axis])), padded):  # the last windows may hang over
+                length = minimum(maximum(constant(padded) - positions(self.space, axis) * window.stride, 1), length)
+            cells = cells * length
+        return 1 / cells
 
     def winners(self, x: Tensor, y: Tensor) -> Tensor:
         """For each maximum y, the number of the first tap that has it, in row-major order."""
         taps = self.taps(x)
-        sizes = taps.shape[x.ndim :]
-        numbers = constant(np.arange(prod(sizes)).reshape(sizes))
-        candidates = where(equal(taps, y.aligned(0, taps.ndim)), numbers, LARGEST)
+        candidates = where(equal(taps, y.aligned(0, taps.ndim)), _tap_numbers(self.windows), LARGEST)
         return candidates.min(range(x.ndim, taps.ndim)).reshape(*y.shape)
 
     def decompose(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
         taps = self.taps(x)
-        y = Reduce(self.fold, tuple(range(x.ndim, taps.ndim)))(taps).reshape(*self.result_shape(x))
+        y = Reduce(self.fold, tuple(range(x.ndim, taps.ndim)), short=not self.is_single)(taps)
+        y = y.reshape(*self.result_shape(x))
         return y * self.shares(x.shape[2:]) if self.average else y
 
     def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
@@ -88,8 +98,16 @@ class Unpool(Op):
         return *inputs[0].shape[:2], *self.space
 
     def decompose(self, *inputs: Tensor) -> Tensor:
-        """As a gather: padded cell q * stride + r is tap r + j * stride of window q - j, for the few j that exist."""
         values, *winners = inputs
+        if all(outputs == 1 for outputs in values.shape[2:]):
+            chosen = where(equal(winners[0], _tap_numbers(self.windows)), values, 0) if winners else values
+            padded = chosen.broadcast((*values.shape[:2], *(window.size for window in self.windows)))
+        else:
+            padded = self._gathered(values, *winners)
+        return pad(padded, 2, [-window.pad for window in self.windows], self.space)
+
+    def _gathered(self, values: Tensor, *winners: Tensor) -> Tensor:
+        """Padded cell q * stride + r is tap r + j * stride of window q - j, for the few j that exist."""
         rank = len(self.windows)
         strides = [
             w.stride if outputs > 1 else w.size for w, outputs in zip(self.windows, values.shape[2:], strict=True)
@@ -112,6 +130,5 @@ class Unpool(Op):
         terms = where(equal(by_cell(*winners), numbers) if winners else constant(exists), by_cell(values), 0)
 
         overlap_axes = tuple(range(2 + 2 * rank, terms.ndim))
-        cells = Reduce("sum", overlap_axes, order=(0, *range(2, terms.ndim), 1))(terms)
-        padded = cells.reshape(*values.shape[:2], *(q * stride for q, stride in zip(quotients, strides, strict=True)))
-        return pad(padded, 2, [-window.pad for window in self.windows], self.space)
+        cells = Reduce("sum", overlap_axes, order=(0, *range(2, terms.ndim), 1), short=True)(terms)
+        return cells.reshape(*values.shape[:2], *(q * stride for q, stride in zip(quotients, strides, strict=True)))

@@ -1,11 +1,15 @@
 """Ops without inputs, and noise."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from caffelite.engine.tensor import Op, Order, Shape, Tensor, channels_last, plain
+from caffelite.ir.sizes import is_symbolic
+from caffelite.ir.tensor import Op, Order, Shape, Tensor, channels_last, plain
+
+_RAMP_LIMIT = 2**31  # a vector's integers have 32 bits
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Placeholder(Leaf):
 
 @dataclass(frozen=True)
 class Literal(Leaf):
-    """One number everywhere. It is compiled into kernels, so a number that depends on sizes must be a Constant."""
+    """One number everywhere. It is compiled into kernels, so a size must come from `constant` instead."""
 
     value: float
 
@@ -59,6 +63,13 @@ class Constant(Leaf):
     @property
     def doubles(self) -> NDArray[np.float64]:
         return np.frombuffer(self.content).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Ramp(Leaf):
+    """The whole numbers from `start` on, along at most one axis. It stands for a Constant that depends on Sizes."""
+
+    start: int
 
 
 @dataclass(frozen=True)
@@ -79,13 +90,19 @@ def full(shape: Shape, value: float) -> Tensor:
 
 
 def constant(values: ArrayLike) -> Tensor:
+    """An array, a number or a size as a tensor."""
+    size: Any = values
+    if is_symbolic(size) and -_RAMP_LIMIT < size < _RAMP_LIMIT:
+        return Ramp((), size)()
     array = np.asarray(values, np.float64)
     return Constant(array.shape, array.tobytes())()
 
 
 def positions(shape: Shape, axis: int) -> Tensor:
     """0, 1, 2, ... along one axis of a shape, ready to broadcast."""
-    return constant(np.arange(shape[axis])).aligned(axis, len(shape))
+    size = shape[axis]
+    numbers = Ramp((size,), 0)() if is_symbolic(size) else constant(np.arange(size))
+    return numbers.aligned(axis, len(shape))
 
 
 def uniform(like: Tensor, seed: Tensor) -> Tensor:

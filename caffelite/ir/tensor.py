@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from math import prod
-from numbers import Real
-from typing import Any, ClassVar, NoReturn, TypeAlias
+from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
 from caffelite.errors import DefinitionError, ShapeError
-from caffelite.jit.elements import Element
+from caffelite.ir.elements import Element
+from caffelite.ir.sizes import Size, as_axis, identity, is_recording
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 Shape = tuple[int, ...]
 Order = tuple[int, ...]
@@ -27,11 +29,15 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1) if rank > 2 else plain(rank)
 
 
-@lru_cache(maxsize=4096)
+def long_axes(order: Iterable[int], shape: Shape) -> list[int]:
+    """The axes whose length is not 1."""
+    return [axis for axis in order if type(shape[axis]) is Size or shape[axis] != 1]
+
+
 def _simplest(order: Order, shape: Shape) -> Order:
     """The plain order, if this one differs from it only in axes of length 1."""
-    long_axes = [axis for axis in order if shape[axis] != 1]
-    return plain(len(shape)) if long_axes == sorted(long_axes) else order
+    default = plain(len(shape))
+    return default if order == default or (axes := long_axes(order, shape)) == sorted(axes) else order
 
 
 def canonical_axis(axis: int, shape: Shape) -> int:
@@ -46,12 +52,17 @@ class Op:
     interned: ClassVar[bool] = True
     """Whether equal ops on the same inputs give the very same Tensor, which removes all repeated work from a graph."""
 
+    @property
+    def value_if_empty(self) -> float | None:
+        """What fills the result if an input has no elements, or None if that depends on the other inputs."""
+        return 0.0
+
     def __call__(self, *inputs: Tensor) -> Tensor:
         if (simpler := self.simplify(*inputs)) is not None:
             return simpler
         if not self.interned:
             return Tensor(self, inputs)
-        key = self, *map(id, inputs)
+        key = identity(self) if is_recording() else self, *map(id, inputs)
         tensor = _tensors.get(key)
         if tensor is None:
             tensor = _tensors[key] = Tensor(self, inputs)
@@ -87,10 +98,6 @@ class Op:
 _tensors: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
 
 
-def _operator(function: str) -> tuple[Callable[[Tensor, Operand], Tensor], Callable[[Tensor, Operand], Tensor]]:
-    return lambda a, b: pointwise.apply(function, a, b), lambda a, b: pointwise.apply(function, b, a)
-
-
 class Tensor:
     """An array of floats that is not computed yet. Arithmetic broadcasts as in NumPy; comparisons give 0 or 1."""
 
@@ -99,7 +106,10 @@ class Tensor:
 
     def __init__(self, op: Op, inputs: tuple[Tensor, ...]) -> None:
         self.op, self.inputs = op, inputs
-        self.shape = shape = op.result_shape(*inputs)
+        shape = op.result_shape(*inputs)
+        if Size in map(type, shape):
+            shape = tuple(map(as_axis, shape))
+        self.shape: Shape = shape
         self.count: int = prod(shape)
         order = op.result_order(shape, *inputs)
         self.order: Order = _simplest(order, shape)
@@ -118,35 +128,6 @@ class Tensor:
     def ndim(self) -> int:
         return len(self.shape)
 
-    __add__, __radd__ = _operator("add")
-    __sub__, __rsub__ = _operator("subtract")
-    __mul__, __rmul__ = _operator("multiply")
-    __truediv__, __rtruediv__ = _operator("divide")
-    __lt__, __gt__ = _operator("less")
-    __le__, __ge__ = _operator("at_most")
-
-    def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
-        return pointwise.equal(self, other)
-
-    def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
-        return 1 - pointwise.equal(self, other)
-
-    __hash__ = object.__hash__  # sets and dicts go by identity, but `in` on a list of tensors would compare
-
-    def __neg__(self) -> Tensor:
-        return pointwise.apply("negate", self)
-
-    def __abs__(self) -> Tensor:
-        return pointwise.apply("absolute", self)
-
-    def __pow__(self, exponent: float) -> Tensor:
-        if not isinstance(exponent, Real):
-            raise TypeError("an exponent must be a number: write exp(y * log(x)) for x ** y")
-        return pointwise.apply("power", self, exponent)
-
-    def __getitem__(self, index: object) -> Tensor:
-        return views.indexed(self, index if isinstance(index, tuple) else (index,))
-
     def __len__(self) -> int:
         return self.shape[canonical_axis(0, self.shape)]
 
@@ -156,58 +137,57 @@ class Tensor:
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise TypeError("a tensor has no value while it is traced: use the functions of caffelite.engine, not NumPy's")
 
-    def along(self, axis: int, start: int, stop: int) -> Tensor:
-        """A slice of one axis."""
-        return self[(*[slice(None)] * canonical_axis(axis, self.shape), slice(start, stop))]
-
-    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
-        """One size may be -1, for what is left."""
-        sizes = _spread(shape)
-        if sizes.count(-1) == 1 and (known := -prod(sizes)) > 0 and self.count % known == 0:
-            sizes = tuple([self.count // known if size == -1 else size for size in sizes])
-        return views.Reshape(sizes)(self)
-
-    def transpose(self, *axes: int | Sequence[int]) -> Tensor:
-        """By default, the axes are reversed."""
-        order = tuple([canonical_axis(axis, self.shape) for axis in _spread(axes)]) or plain(self.ndim)[::-1]
-        if sorted(order) != list(range(self.ndim)):
-            raise ShapeError(f"axes {_spread(axes)} are not an order of all the axes of shape {self.shape}")
-        return views.Transpose(order)(self)
-
-    def broadcast(self, shape: Shape) -> Tensor:
-        return views.Broadcast(shape)(self.aligned(len(shape) - self.ndim, len(shape)))
-
-    def aligned(self, axis: int, rank: int) -> Tensor:
-        """With axes of length 1 around it, so that it broadcasts from `axis` on in a tensor of this rank."""
-        return self.reshape(*[1] * axis, *self.shape, *[1] * (rank - axis - self.ndim))
-
-    def sum(self, axis: Axes = None, keepdims: bool | None = None) -> Tensor:
-        """A single axis goes, as in NumPy. Several axes, or all, stay with length 1. So too in `max`, `min`, `mean`."""
-        return reductions.fold("sum", self, axis, keepdims)
-
-    def max(self, axis: Axes = None, keepdims: bool | None = None) -> Tensor:
-        return reductions.fold("max", self, axis, keepdims)
-
-    def min(self, axis: Axes = None, keepdims: bool | None = None) -> Tensor:
-        return reductions.fold("min", self, axis, keepdims)
-
-    def mean(self, axis: Axes = None, keepdims: bool | None = None) -> Tensor:
-        total = self.sum(axis, keepdims)
-        return total / leaves.constant(self.count // (total.count or 1))
-
-
-def _spread(numbers: Sequence[Any]) -> tuple[int, ...]:
-    """Numbers that are given one by one or as a single sequence."""
-    return tuple(numbers[0] if len(numbers) == 1 and isinstance(numbers[0], Sequence) else numbers)
+    # Each family of ops defines its methods with `method`, so that this module needs none of them.
+    __add__: ClassVar[_Operator]
+    __radd__: ClassVar[_Operator]
+    __sub__: ClassVar[_Operator]
+    __rsub__: ClassVar[_Operator]
+    __mul__: ClassVar[_Operator]
+    __rmul__: ClassVar[_Operator]
+    __truediv__: ClassVar[_Operator]
+    __rtruediv__: ClassVar[_Operator]
+    __pow__: ClassVar[_Operator]
+    __lt__: ClassVar[_Operator]
+    __gt__: ClassVar[_Operator]
+    __le__: ClassVar[_Operator]
+    __ge__: ClassVar[_Operator]
+    __eq__: ClassVar[_Operator]  # type: ignore[assignment]
+    __ne__: ClassVar[_Operator]  # type: ignore[assignment]
+    __neg__: ClassVar[_Method]
+    __abs__: ClassVar[_Method]
+    __getitem__: ClassVar[_Method]
+    along: ClassVar[_Method]
+    aligned: ClassVar[_Method]
+    broadcast: ClassVar[_Method]
+    reshape: ClassVar[_Method]
+    transpose: ClassVar[_Method]
+    sum: ClassVar[_Method]
+    mean: ClassVar[_Method]
+    max: ClassVar[_Method]
+    min: ClassVar[_Method]
 
 
 Operand: TypeAlias = Tensor | float
+_Operator: TypeAlias = Callable[[Tensor, Operand], Tensor]
+_Method: TypeAlias = Callable[..., Tensor]
+
+
+def method(*names: str) -> Callable[[F], F]:
+    """Make a function a method of Tensor, by its own name unless others are given."""
+
+    def attach(function: F) -> F:
+        for name in names or [function.__name__]:
+            setattr(Tensor, name, function)
+        return function
+
+    return attach
 
 
 def topological(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[Tensor]:
     """The roots and all that they need, inputs first, without what is in `stop` or behind it.
 
     Among a node's inputs the small and the shallow come first. So a kernel's epilogue finds its other operands ready.
+    Small means with few long axes, since the order of a gradient's terms must not depend on sizes.
     """
     order: list[Tensor] = []
     seen: set[Tensor] = set()
@@ -225,7 +205,7 @@ def topological(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[T
 
 
 def _weight(tensor: Tensor) -> tuple[bool, int, int]:
-    return not tensor.learned, tensor.count, tensor.depth
+    return not tensor.learned, len(long_axes(tensor.order, tensor.shape)), tensor.depth
 
 
 def rewrite(
@@ -237,6 +217,3 @@ def rewrite(
     for node in topological(roots, stop=replacements):
         replacements[node] = rule(node.op, *[replacements[x] for x in node.inputs])
     return [replacements[root] for root in roots]
-
-
-from caffelite.engine.ops import leaves, pointwise, reductions, views  # noqa: E402  (they subclass Op)

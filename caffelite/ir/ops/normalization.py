@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from caffelite.engine.ops.pointwise import exp, fma
-from caffelite.engine.ops.reductions import Reduce
-from caffelite.engine.ops.views import slide
-from caffelite.engine.tensor import Op, Tensor
-from caffelite.kernels.window import Window
+from caffelite.ir.ops.assembly import slide
+from caffelite.ir.ops.pointwise import exp, fma
+from caffelite.ir.ops.reductions import Reduce
+from caffelite.ir.tensor import Op, Tensor
+from caffelite.ir.window import Window
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class NearbySum(Op):
     def decompose(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
         taps = slide(x * x if self.squared else x, [Window(self.size, pad=self.size // 2)], x.shape[1:2], axis=1)
-        return Reduce("sum", (x.ndim,))(taps).reshape(*x.shape)
+        return Reduce("sum", (x.ndim,), short=True)(taps).reshape(*x.shape)
 
 
 @dataclass(frozen=True)

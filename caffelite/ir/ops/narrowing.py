@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from caffelite.engine.ops.leaves import Literal, constant
-from caffelite.engine.ops.pointwise import Pointwise, affine, apply, maximum
-from caffelite.engine.ops.pooling import Pool
-from caffelite.engine.ops.views import Assemble, ViewOp
-from caffelite.engine.tensor import Tensor
-from caffelite.jit.elements import INT8, INT16, Element
+from caffelite.ir.elements import INT8, INT16, Element
+from caffelite.ir.ops.assembly import Assemble
+from caffelite.ir.ops.leaves import Literal, constant
+from caffelite.ir.ops.pointwise import Pointwise, affine, apply, maximum
+from caffelite.ir.ops.pooling import Pool
+from caffelite.ir.ops.views import ViewOp
+from caffelite.ir.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,26 @@
+"""What kernels are scheduled for."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from caffelite.jit import Target, current_target
+from caffelite.jit.target import thread_count
+
+
+class Machine(NamedTuple):
+    target: Target
+    threads: int
+    """It decides only how work is cut into tasks, and never how a result is rounded."""
+
+    @staticmethod
+    def here() -> Machine:
+        return Machine(current_target(), thread_count())
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes
+
+    @property
+    def registers(self) -> int:
+        return self.target.registers
