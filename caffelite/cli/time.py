@@ -21,7 +21,7 @@ from caffelite.cli.flags import (
     precision_options,
     start_as_caffe,
 )
-from caffelite.ir.elements import ELEMENTS
+from caffelite.ir.dtypes import NARROW_DTYPES
 from caffelite.log import logger
 from caffelite.net import Net
 from caffelite.net.precision import TRAINABLE
@@ -79,6 +79,6 @@ def _print_steps(title: str, timing: Timing, floats: str) -> None:
     for layers, algorithm, multiply_adds, seconds in timing.steps:
         speed = f"{2e-9 * multiply_adds / seconds:.0f}" if multiply_adds else ""
         kind, _, rest = algorithm.partition(" ")
-        how = (rest, kind) if kind in {e.name for e in ELEMENTS} else (algorithm, floats if multiply_adds else "")
+        how = (rest, kind) if kind in {e.name for e in NARROW_DTYPES} else (algorithm, floats if multiply_adds else "")
         table.add_row(printable(", ".join(layers)), *how, f"{1000 * seconds:.3f}", f"{seconds / total:.0%}", speed)
     print_table(table)

@@ -9,7 +9,7 @@ from math import prod
 from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
 from caffelite.errors import DefinitionError, ShapeError
-from caffelite.ir.elements import Element
+from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.sizes import Size, as_axis, identity, is_recording
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -75,9 +75,9 @@ class Op:
         """The layout in which the result comes most cheaply."""
         return inputs[0].order if inputs else plain(len(shape))
 
-    def result_element(self, *inputs: Tensor) -> Element | None:
-        """What the result is stored as, if that is narrower than a float."""
-        return None
+    def result_dtype(self, *inputs: Tensor) -> DType:
+        """What the result is stored as, which is FLOAT unless the op rounds or only moves numbers."""
+        return FLOAT
 
     def is_learned(self, *inputs: Tensor) -> bool:
         return all(x.learned for x in inputs)
@@ -101,7 +101,7 @@ _tensors: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.Weak
 class Tensor:
     """An array of floats that is not computed yet. Arithmetic broadcasts as in NumPy; comparisons give 0 or 1."""
 
-    __slots__ = ("__weakref__", "count", "depth", "element", "inputs", "learned", "op", "order", "shape")
+    __slots__ = ("__weakref__", "count", "depth", "dtype", "inputs", "learned", "op", "order", "shape")
     __array_ufunc__ = None
 
     def __init__(self, op: Op, inputs: tuple[Tensor, ...]) -> None:
@@ -113,7 +113,7 @@ class Tensor:
         self.count: int = prod(shape)
         order = op.result_order(shape, *inputs)
         self.order: Order = _simplest(order, shape)
-        self.element: Element | None = op.result_element(*inputs)
+        self.dtype: DType = op.result_dtype(*inputs)
         self.learned: bool = op.is_learned(*inputs)
         """Whether it depends on nothing but parameters and constants."""
         self.depth: int = 1 + max([x.depth for x in inputs]) if inputs else 0

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from caffelite.ir.dtypes import F64
 from caffelite.jit.ir import code
 from caffelite.jit.simd import Bits, Vec, copysign, fma, maximum, minimum, sqrt
 
@@ -21,7 +22,7 @@ class _Format(NamedTuple):
 
     @staticmethod
     def current() -> "_Format":
-        return _Format(52, 1023, 13, 11) if code().target.double else _Format(23, 127, 7, 5)
+        return _Format(52, 1023, 13, 11) if code().target.dtype == F64 else _Format(23, 127, 7, 5)
 
 
 def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:

@@ -70,7 +70,7 @@ class Launch:
         for leaf in self._passed:
             if isinstance(leaf, Address):
                 base, offset = locate(leaf.buffer)
-                words += base, 4 * offset + leaf.offset * (leaf.element.size if leaf.element else target.float_size)
+                words += base, 4 * offset + leaf.offset * target.stored(leaf.dtype).itemsize
             else:
                 words.append(leaf)
         return words

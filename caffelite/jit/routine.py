@@ -33,7 +33,7 @@ class Routine:
         variants = [variant for launch in launches for variant in launch.variants]
         pages = ceil_div(reduce(larger, [variant.scratch for variant in variants], 0), _PAGE)
         most_tasks = reduce(larger, [variant.tasks for variant in variants], 0)
-        self._evaluate = Evaluator([*words, pages * _PAGE * target.float_size // 4, most_tasks, sum(cycles)])
+        self._evaluate = Evaluator([*words, pages * _PAGE * target.dtype.itemsize // 4, most_tasks, sum(cycles)])
 
     def at(self, variables: Variables = ()) -> "SizedRoutine":
         """With these values for the variables of its Sizes, which must have passed their guards."""

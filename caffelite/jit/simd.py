@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
+from caffelite.ir.dtypes import F32, F64, DType
 from caffelite.jit.ir import code
 from caffelite.jit.scalars import Bool, Index, Int, Traced
 
@@ -17,12 +18,12 @@ def lane_count() -> int:
 
 
 class _Vector(Traced):
-    elements: tuple[str, str]
-    """A lane's type, where floats have 32 bits and where they have 64."""
+    elements: ClassVar[dict[DType, str]]
+    """A lane's LLVM type, for each dtype that a kernel may compute in."""
 
     @classmethod
     def element(cls) -> str:
-        return cls.elements[code().target.double]
+        return cls.elements[code().target.dtype]
 
     @property
     def type(self) -> str:  # type: ignore[override]
@@ -42,7 +43,7 @@ def _picks(lanes: Sequence[int]) -> str:
 class Mask(_Vector):
     """A condition for each lane."""
 
-    elements = "i1", "i1"
+    elements: ClassVar = {F32: "i1", F64: "i1"}
 
     @staticmethod
     def of(condition: Bool) -> Mask:
@@ -77,14 +78,14 @@ def _bitwise(instruction: str) -> Callable[[Bits, Bits | Index], Bits]:
 class Bits(_Vector):
     """An integer as wide as a float in each lane. Arithmetic wraps, and `>>` shifts zeros in."""
 
-    elements = "i32", "i64"
+    elements: ClassVar = {F32: "i32", F64: "i64"}
 
     @staticmethod
     def of(value: Bits | Index) -> Bits:
         if isinstance(value, Bits):
             return value
         whole = Int.of(value)
-        return Bits(Bits._splat(whole.name if code().target.double else code().compute(f"trunc {whole} to i32")))
+        return Bits(Bits._splat(whole.name if code().target.dtype == F64 else code().compute(f"trunc {whole} to i32")))
 
     @staticmethod
     def listing(numbers: Sequence[int]) -> Bits:
@@ -135,14 +136,14 @@ class Vec(_Vector):
     Every operation rounds as written: only `fma` fuses. So a formula gives the same bits in whichever kernel it runs.
     """
 
-    elements = "float", "double"
+    elements: ClassVar = {F32: "float", F64: "double"}
 
     @staticmethod
     def of(value: Real) -> Vec:
         if isinstance(value, Vec):
             return value
         with np.errstate(over="ignore"):
-            rounded = value if code().target.double else np.float32(value)
+            rounded = value if code().target.dtype == F64 else np.float32(value)
         return Vec(f"splat ({Vec.element()} 0x{struct.pack('>d', rounded).hex()})")
 
     @staticmethod
@@ -172,7 +173,7 @@ class Vec(_Vector):
     def first_as_index(self) -> Int:
         """The whole part of lane 0. It saturates, and is 0 for NaN and for what is negative."""
         value = f"{self.element()} {code().compute(f'extractelement {self}, i32 0')}"
-        whole = code().compute(code().intrinsic(f"fptoui.sat.i32.f{8 * code().target.float_size}", "i32", value))
+        whole = code().compute(code().intrinsic(f"fptoui.sat.i32.{code().target.dtype.name}", "i32", value))
         return Int(code().compute(f"zext i32 {whole} to i64"))
 
     def shuffle(self, other: Vec, lanes: Sequence[int]) -> Vec:
@@ -184,7 +185,7 @@ Real: TypeAlias = Vec | float
 
 
 def _intrinsic(name: str, *arguments: Real) -> Vec:
-    overload = f"{name}.v{lane_count()}f{8 * code().target.float_size}"
+    overload = f"{name}.v{lane_count()}{code().target.dtype.name}"
     return Vec(code().compute(code().intrinsic(overload, Vec("").type, *map(Vec.of, arguments))))
 
 

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from caffelite.errors import CaffeError
+from caffelite.ir.dtypes import BF16, F16, F32, FLOAT, UINT8, DType
 
 _CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 
@@ -24,24 +25,24 @@ class Target:
     triple: str
     cpu: str
     features: str = ""
-    converts: tuple[str, ...] = ()
+    converts: tuple[DType, ...] = ()
     """The 16-bit floats that it has instructions to convert."""
-    dots: tuple[str, ...] = ()
+    dots: tuple[DType, ...] = ()
     """The narrow types that it has dot-product instructions for."""
-    double: bool = False
-    """Whether floats have 64 bits. See `doubled`."""
+    dtype: DType = F32
+    """What kernels compute in."""
 
     @property
     def bits(self) -> int:
-        return 8 * self.float_size * self.lanes
+        return 8 * self.dtype.itemsize * self.lanes
 
-    @property
-    def float_size(self) -> int:
-        return 8 if self.double else 4
+    def computing_in(self, dtype: DType) -> "Target":
+        """The same registers, holding floats of this dtype."""
+        return replace(self, lanes=self.bits // (8 * dtype.itemsize), dtype=dtype)
 
-    def doubled(self) -> "Target":
-        """The same registers holding 64-bit floats."""
-        return self if self.double else replace(self, lanes=self.lanes // 2, double=True)
+    def stored(self, dtype: DType) -> DType:
+        """What a tensor of this dtype is in memory."""
+        return self.dtype if dtype == FLOAT else dtype
 
 
 @cache
@@ -51,20 +52,20 @@ def available_targets() -> tuple[Target, ...]:
 
     triple, cpu, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
     if not triple.startswith("x86_64"):
-        return (Target(4, 32, triple, cpu, features.flatten(), converts=("f16",)),)
+        return (Target(4, 32, triple, cpu, features.flatten(), converts=(F16,)),)
     lanes = 16 if features.get("avx512vl") else 8 if features.get("avx2") and features.get("fma") else 4
-    converts = _having(features, f16="f16c", bf16="avx512bf16")
-    dots = _having(features, bf16="avx512bf16", uint8="avx512vnni" if lanes == 16 else "avxvnni")
+    converts = _having(features, {F16: "f16c", BF16: "avx512bf16"})
+    dots = _having(features, {BF16: "avx512bf16", UINT8: "avx512vnni" if lanes == 16 else "avxvnni"})
     host = Target(lanes, 32 if lanes == 16 else 16, triple, cpu, features.flatten(), converts, dots)
     narrower = (
-        Target(8, 16, triple, "x86-64-v3", converts=("f16",)),
+        Target(8, 16, triple, "x86-64-v3", converts=(F16,)),
         Target(4, 16, triple, "x86-64-v2"),
     )
     return host, *(target for target in narrower if target.lanes < lanes)
 
 
-def _having(features: Mapping[str, bool], **needs: str) -> tuple[str, ...]:
-    return tuple(name for name, feature in needs.items() if features.get(feature))
+def _having(features: Mapping[str, bool], needs: Mapping[DType, str]) -> tuple[DType, ...]:
+    return tuple(dtype for dtype, feature in needs.items() if features.get(feature))
 
 
 _chosen: ContextVar[Target | None] = ContextVar("target", default=None)

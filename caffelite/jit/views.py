@@ -6,11 +6,11 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from caffelite.ir.elements import Element
+from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.sizes import is_symbolic
 from caffelite.jit.control import loop, when
-from caffelite.jit.elements import narrow, stored_as, widen
 from caffelite.jit.ir import code
+from caffelite.jit.narrow import narrow, stored_as, widen
 from caffelite.jit.scalars import Bool, Index, Int, Pointer
 from caffelite.jit.simd import Bits, Mask, Vec, lane_count
 
@@ -24,7 +24,7 @@ class Address(NamedTuple):
 
     buffer: Hashable
     offset: int
-    element: Element | None = None
+    dtype: DType = FLOAT
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,7 @@ class View(Bundle):
     start: Pointer | Address
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
-    element: Element | None = None
-    """What the floats are stored as, if that is narrower than they are."""
+    dtype: DType = FLOAT
 
     @property
     def pointer(self) -> Pointer:
@@ -76,14 +75,14 @@ class View(Bundle):
         for coordinate, stride in zip(coordinates, self.strides[: len(coordinates)], strict=True):
             if not _is(stride, 0):
                 pointer = pointer.advanced(coordinate * stride, self._stored)
-        return View(pointer, self.shape[len(coordinates) :], self.strides[len(coordinates) :], self.element)
+        return View(pointer, self.shape[len(coordinates) :], self.strides[len(coordinates) :], self.dtype)
 
     def shifted(self, *counts: Index) -> View:
         """This view, starting that many places further along its first axes."""
         return replace(self, start=self[counts].pointer)
 
     def transposed(self, *axes: int) -> View:
-        return View(self.start, tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.element)
+        return View(self.start, tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.dtype)
 
     def fixing(self, sizes: Mapping[int, int] = {}, strides: Mapping[int, int] = {}) -> View:
         """An argument with some sizes or strides, by axis, compiled into the kernel, unless they vary."""
@@ -92,7 +91,7 @@ class View(Bundle):
             for axis, number in fixed.items():
                 if not is_symbolic(number):
                     numbers[axis] = int(number)
-        return View(self.start, tuple(shape), tuple(steps), self.element)
+        return View(self.start, tuple(shape), tuple(steps), self.dtype)
 
     def only_if(self, condition: Bool, otherwise: View) -> View:
         """This view or another with the same strides, chosen without a branch."""
@@ -103,14 +102,14 @@ class View(Bundle):
 
     def splat(self) -> Vec:
         """The first element, in every lane."""
-        if self.element is None:
+        if self.dtype == FLOAT:
             return self.word()
         scalar, n = code().fetch(f"load {self._stored}, {self.pointer}"), lane_count()
         single = code().compute(f"bitcast {self._stored} {scalar} to <1 x {self._stored}>")
         spread = (
             f"shufflevector <1 x {self._stored}> {single}, <1 x {self._stored}> poison, <{n} x i32> zeroinitializer"
         )
-        return widen(self.element, code().compute(spread))
+        return widen(self.dtype, code().compute(spread))
 
     def word(self) -> Vec:
         """A float's worth of the first bytes, as they are, in every lane."""
@@ -126,11 +125,11 @@ class View(Bundle):
         else:
             name, where = self._masked("load", "gather", lanes)
             raw = code().fetch(code().intrinsic(name, vector, where, "i32 1", lanes.mask, f"{vector} zeroinitializer"))
-        return widen(self.element, raw) if self.element else Vec(raw)
+        return widen(self.dtype, raw)
 
     def store(self, lanes: Lanes, value: Vec) -> None:
         (stride,) = self.strides
-        raw = f"<{lane_count()} x {self._stored}> {narrow(self.element, value) if self.element else value.name}"
+        raw = f"<{lane_count()} x {self._stored}> {narrow(self.dtype, value)}"
         if _is(stride, 1) and lanes.count is None:
             code().do(f"store {raw}, {self[lanes.start].pointer}, align 1")
         else:
@@ -143,12 +142,12 @@ class View(Bundle):
 
     @property
     def _stored(self) -> str:
-        return stored_as(self.element) if self.element else Vec.element()
+        return stored_as(self.dtype)
 
     def _masked(self, contiguous: str, strided: str, lanes: Lanes) -> tuple[str, str]:
         """The intrinsic that reaches these lanes, and its address argument."""
         n, first = lane_count(), self[lanes.start].pointer
-        kind = f"v{n}{stored_as(self.element) if self.element else f'f{8 * code().target.float_size}'}"
+        kind = f"v{n}{code().target.dtype.name if self.dtype == FLOAT else self._stored}"
         if _is(self.strides[0], 1):
             return f"masked.{contiguous}.{kind}.p0", str(first)
         pointers = code().compute(f"getelementptr {self._stored}, {first}, {Bits.lane_numbers() * self.strides[0]}")

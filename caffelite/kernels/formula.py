@@ -9,9 +9,9 @@ from functools import partial
 from itertools import count
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from caffelite.ir.elements import ELEMENTS
+from caffelite.ir.dtypes import NARROW_DTYPES
 from caffelite.jit import Bundle, Index, Lanes, Vec, View, elementary, lane_count, simd
-from caffelite.jit.elements import nearest
+from caffelite.jit.narrow import nearest
 from caffelite.kernels.region import Region
 
 FUNCTIONS: dict[str, Callable[..., Vec]] = {
@@ -33,7 +33,7 @@ FUNCTIONS: dict[str, Callable[..., Vec]] = {
     "truncate": elementary.truncate,
     "binade": lambda x: (x.bits() & Vec.of(float("inf")).bits()).reinterpret(),
     "copy": lambda x: x,
-    **{f"to {element.name}": partial(nearest, element) for element in ELEMENTS},
+    **{f"to {dtype.name}": partial(nearest, dtype) for dtype in NARROW_DTYPES},
     "less": lambda a, b: (a < b).select(1.0, 0.0),
     "at_most": lambda a, b: (a <= b).select(1.0, 0.0),
     "equal": lambda a, b: a.equals(b).select(1.0, 0.0),

@@ -12,7 +12,7 @@ from functools import partial
 from math import prod
 from typing import NamedTuple
 
-from caffelite.ir.elements import Element
+from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.sizes import below, ceil_div, hint, is_symbolic, same
 from caffelite.jit import (
     Bundle,
@@ -60,7 +60,7 @@ class _Schedule(Bundle):
     prefetching: _Prefetching
     ragged: bool
     """Whether the last panel has columns that do not exist."""
-    packed: Element | None
+    packed: DType | None
     """The narrow type of which each float of the panels holds several, for a dot-product instruction."""
 
 
@@ -100,7 +100,7 @@ def _launch(
 ) -> Launch:
     *_, columns = shape = out.results[0].shape
     line_axis, depth_shape = len(shape) - 2, a.shape[len(shape) - 1 :]
-    depth, run, packed = prod(depth_shape), depth_shape[-1], b.element
+    depth, run, packed = prod(depth_shape), depth_shape[-1], None if b.dtype == FLOAT else b.dtype
     if packed:
         group = b.shape[-1]
         b = Region(b.buffer, b.offset // group, b.shape[:-1], tuple(stride // group for stride in b.strides[:-1]))

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from caffelite.ir.elements import Element
+from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.ops.assembly import Ranges
 from caffelite.ir.sizes import hint, larger, same, same_shape, settled
 from caffelite.ir.window import Window
@@ -22,17 +22,15 @@ class Region(NamedTuple):
     offset: int
     shape: Shape
     strides: Shape
-    element: Element | None = None
+    dtype: DType = FLOAT
 
     @staticmethod
-    def dense(
-        buffer: Hashable, shape: Shape, order: Sequence[int] | None = None, element: Element | None = None
-    ) -> Region:
+    def dense(buffer: Hashable, shape: Shape, order: Sequence[int] | None = None, dtype: DType = FLOAT) -> Region:
         """A whole buffer, with the axes nested in `order` from the outermost in."""
         shape, strides, stride = tuple(map(settled, shape)), [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis], stride = stride, stride * larger(shape[axis], 1)
-        return Region(buffer, 0, shape, tuple(strides), element)
+        return Region(buffer, 0, shape, tuple(strides), dtype)
 
     @property
     def size(self) -> int:
@@ -46,7 +44,7 @@ class Region(NamedTuple):
 
     def coincides(self, other: Region) -> bool:
         """Whether each element is in the same place in both."""
-        if (self.buffer, self.element) != (other.buffer, other.element):
+        if (self.buffer, self.dtype) != (other.buffer, other.dtype):
             return False
         if not same(self.offset, other.offset) or not same_shape(self.shape, other.shape):
             return False
@@ -56,24 +54,24 @@ class Region(NamedTuple):
         """These axes in this order. An axis that is left out is fixed at 0."""
         shape, strides = self.shape, self.strides
         return Region(
-            self.buffer, self.offset, tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]), self.element
+            self.buffer, self.offset, tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]), self.dtype
         )
 
     def sliced(self, ranges: Ranges) -> Region:
         offset = self.offset + sum(part.start * stride for part, stride in zip(ranges, self.strides, strict=True))
         strides = tuple(part.step * stride for part, stride in zip(ranges, self.strides, strict=True))
-        return Region(self.buffer, offset, tuple([settled(part.length) for part in ranges]), strides, self.element)
+        return Region(self.buffer, offset, tuple([settled(part.length) for part in ranges]), strides, self.dtype)
 
     def broadcast(self, shape: Shape) -> Region:
         if not self.shape:
-            return Region(self.buffer, self.offset, shape, (0,) * len(shape), self.element)
+            return Region(self.buffer, self.offset, shape, (0,) * len(shape), self.dtype)
         strides = tuple([0 if same(size, 1) else stride for size, stride in zip(self.shape, self.strides, strict=True)])
-        return Region(self.buffer, self.offset, shape, strides, self.element)
+        return Region(self.buffer, self.offset, shape, strides, self.dtype)
 
     def reshaped(self, shape: Shape) -> Region | None:
         """The same elements in the same row-major order, or None if strides cannot express that."""
         if same(self.size, 0):
-            return Region.dense(self.buffer, shape, element=self.element)
+            return Region.dense(self.buffer, shape, dtype=self.dtype)
         (merged,) = coalesced([self], 0, len(self.shape))
         runs, strides, taken = list(zip(merged.shape, merged.strides, strict=True)), [], 1
         for size in reversed(shape):
@@ -84,7 +82,7 @@ class Region(NamedTuple):
             taken *= size
         if len(runs) > 1:
             return None
-        return Region(self.buffer, self.offset, tuple(map(settled, shape)), tuple(reversed(strides)), self.element)
+        return Region(self.buffer, self.offset, tuple(map(settled, shape)), tuple(reversed(strides)), self.dtype)
 
     def slid(self, axis: int, windows: Sequence[Window], outputs: Shape) -> Region:
         """The axes from `axis` on count the windows' outputs, and one axis of taps is added for each."""
@@ -108,7 +106,7 @@ class Region(NamedTuple):
         extra = max(rank - len(self.shape), 0)
         view = self._replace(shape=(1,) * extra + self.shape, strides=(0,) * extra + self.strides).view()
         return View(
-            view.start, view.shape, (*map(runtime, (0,) * extra + self.strides[:-1]), view.strides[-1]), self.element
+            view.start, view.shape, (*map(runtime, (0,) * extra + self.strides[:-1]), view.strides[-1]), self.dtype
         )
 
     def view(self) -> View:
@@ -117,10 +115,10 @@ class Region(NamedTuple):
         if strides and not same(strides[-1], 0) and (same(strides[-1], 1) or same(self.shape[-1], 1)):
             strides[-1] = 1
         return View(
-            Address(self.buffer, self.offset, self.element),
+            Address(self.buffer, self.offset, self.dtype),
             tuple(map(runtime, self.shape)),
             tuple(strides),
-            self.element,
+            self.dtype,
         )
 
 
@@ -140,6 +138,6 @@ def coalesced(regions: Sequence[Region], start: int, stop: int) -> list[Region]:
     if not sizes:
         sizes, steps = [1], [[region.strides[stop - 1] if stop > start else 1 for region in regions]]
     return [
-        Region(buffer, offset, (*shape[:start], *sizes, *shape[stop:]), (*old[:start], *new, *old[stop:]), element)
-        for (buffer, offset, shape, old, element), new in zip(regions, zip(*steps, strict=True), strict=True)
+        Region(buffer, offset, (*shape[:start], *sizes, *shape[stop:]), (*old[:start], *new, *old[stop:]), dtype)
+        for (buffer, offset, shape, old, dtype), new in zip(regions, zip(*steps, strict=True), strict=True)
     ]

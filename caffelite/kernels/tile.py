@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from caffelite.ir.elements import Element
+from caffelite.ir.dtypes import DType
 from caffelite.ir.sizes import ceil_div, hint, is_symbolic
 from caffelite.jit import Lanes, Var, Vec, View, fma, grid, lane_count, loop
-from caffelite.jit.elements import dot
+from caffelite.jit.narrow import dot
 from caffelite.kernels.lookahead import CACHE_LINE, Lookahead
 from caffelite.kernels.machine import Machine
 
@@ -95,7 +95,7 @@ def store_vectors(row: View, values: Sequence[Vec]) -> None:
         row.store(Lanes(v * lane_count()), value)
 
 
-def accumulate(sums: Sums, elements: Sequence[View], weights: Sequence[Vec], packed: Element | None = None) -> None:
+def accumulate(sums: Sums, elements: Sequence[View], weights: Sequence[Vec], packed: DType | None = None) -> None:
     """One step in depth. If the weights' lanes are `packed` with narrow numbers, it takes that many of each row's."""
     for element, totals in zip(elements, sums, strict=True):
         x = element.word() if packed else element.splat()
@@ -109,7 +109,7 @@ def multiply(
     vectors: int,
     unroll: int,
     lookaheads: Sequence[Lookahead] = (),
-    packed: Element | None = None,
+    packed: DType | None = None,
     partial: Sequence[Sequence[Vec]] | None = None,
 ) -> list[list[Vec]]:
     """result[r][v] = the sum over d of rows[r][d] * (vector v of panel[d]), where d may span several axes.

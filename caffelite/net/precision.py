@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from caffelite.engine import Tensor
 from caffelite.errors import DefinitionError, WeightsError, blaming, did_you_mean
-from caffelite.ir.elements import BF16, BIASED8, F16, INT16, UINT8, Element
+from caffelite.ir.dtypes import BF16, BIASED8, F16, INT16, UINT8, DType
 from caffelite.ir.ops.narrowing import Steps, kept_quantized, narrowed, quantized, widened
 from caffelite.layers import OpLayer
 from caffelite.layers.op_layer import Rounding
@@ -38,13 +38,13 @@ class Scales:
     origin: str = field(default="", compare=False)
     """The file that they came from."""
 
-    def format(self, name: str, signed: Element) -> tuple[Element, float]:
+    def format(self, name: str, signed: DType) -> tuple[DType, float]:
         """The integer type of a blob, and the size of its step."""
         low, high = self.ranges[name]
-        element = UINT8 if signed == BIASED8 and low >= 0 and not self.powers_of_two else signed
-        assert element.limits
-        step = max(-low, high, 1e-30) / element.limits[1]
-        return element, 2.0 ** math.ceil(math.log2(step)) if self.powers_of_two else step
+        dtype = UINT8 if signed == BIASED8 and low >= 0 and not self.powers_of_two else signed
+        assert dtype.limits
+        step = max(-low, high, 1e-30) / dtype.limits[1]
+        return dtype, 2.0 ** math.ceil(math.log2(step)) if self.powers_of_two else step
 
     def check_weights(self, wiring: Wiring) -> None:
         for name, checksum in checksums(wiring).items() if self.weights else ():
@@ -75,15 +75,15 @@ class Precision:
 
 @dataclass(frozen=True)
 class NarrowFloats(Precision):
-    element: Element
+    dtype: DType
     in_float: Collection[str] = ()
 
     def stored(self, x: Tensor, name: str) -> Tensor:
-        return narrowed(x, self.element)
+        return narrowed(x, self.dtype)
 
 
 class Integers(Precision):
-    def __init__(self, signed: Element, scales: Scales) -> None:
+    def __init__(self, signed: DType, scales: Scales) -> None:
         self._signed, self._scales, self.in_float = signed, scales, scales.in_float
 
     def stored(self, x: Tensor, name: str) -> Tensor:

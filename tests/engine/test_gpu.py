@@ -16,7 +16,7 @@ from caffelite import CaffeError, device, dnn
 from caffelite.cli import main
 from caffelite.engine import Convolution, TransposedConvolution, Window, uniform
 from caffelite.errors import CaffeWarning
-from caffelite.ir.elements import BF16, BIASED8, ELEMENTS, F16, INT16
+from caffelite.ir.dtypes import BF16, BIASED8, F16, INT16, NARROW_DTYPES
 from caffelite.ir.ops.narrowing import narrowed, quantized
 from caffelite.kernels import formula
 from caffelite.testing.fixtures import TORCH_DEVICES, on_torch
@@ -289,12 +289,12 @@ class TestAgainstTheCpu:
     def test_noise_is_the_same(self, gpu, seed):
         assert_array_equal(*on_both(gpu, uniform, np.zeros((3, 5, 7, 11)), seed))
 
-    @pytest.mark.parametrize("element", ELEMENTS, ids=lambda element: element.name)
-    def test_rounding_is_the_same(self, gpu, element):
+    @pytest.mark.parametrize("dtype", NARROW_DTYPES, ids=lambda dtype: dtype.name)
+    def test_rounding_is_the_same(self, gpu, dtype):
         x = [np.nan, np.inf, -np.inf, 65520, *np.geomspace(1e-9, 1e6, 999), *np.arange(-300, 300, 0.5)]
-        assert_array_equal(*on_both(gpu, lambda x: narrowed(x, element) * 2, x))
+        assert_array_equal(*on_both(gpu, lambda x: narrowed(x, dtype) * 2, x))
 
-    @pytest.mark.parametrize("element", [BF16, F16, BIASED8, INT16], ids=lambda element: element.name)
+    @pytest.mark.parametrize("dtype", [BF16, F16, BIASED8, INT16], ids=lambda dtype: dtype.name)
     @pytest.mark.parametrize(
         ("op", "x", "weights"),
         [
@@ -303,9 +303,9 @@ class TestAgainstTheCpu:
             (TransposedConvolution(), (2, 9), (9, 5)),
         ],
     )
-    def test_narrow_products(self, gpu, op, x, weights, element):
+    def test_narrow_products(self, gpu, op, x, weights, dtype):
         def product(x, w):
-            return op(quantized(x, element, 0.03, False) if element.limits else narrowed(x, element), w)
+            return op(quantized(x, dtype, 0.03, False) if dtype.limits else narrowed(x, dtype), w)
 
         random = np.random.default_rng(0)
         assert_near(*on_both(gpu, product, random.normal(size=x), random.normal(size=weights)), 1e-5)

@@ -11,12 +11,13 @@ import caffelite
 from caffelite import kernels
 from caffelite.engine import prepared
 from caffelite.engine.memory import Memory
+from caffelite.ir.dtypes import F16
 from caffelite.jit import Target, routine, team, using
 from caffelite.jit.compiler import object_code
 from caffelite.kernels.cutting import L2_FLOATS
 from caffelite.net.precision import PRECISIONS, Scales
 
-ARM = Target(4, 32, "aarch64-unknown-linux-gnu", "generic", converts=("f16",))
+ARM = Target(4, 32, "aarch64-unknown-linux-gnu", "generic", converts=(F16,))
 LAYERS = [
     ("Convolution", "image", "convolution_param { num_output: 32 kernel_size: 3 pad: 1 }"),
     ("Convolution", "", "convolution_param { num_output: 32 kernel_size: 3 pad: 1 }"),

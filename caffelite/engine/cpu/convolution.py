@@ -24,7 +24,7 @@ from caffelite.engine.cpu.packing import (
 )
 from caffelite.engine.cpu.planning import Candidate, Planning
 from caffelite.engine.cpu.primitives import FewRowProduct, Filters, SkippingProduct, Stencil, Winograd
-from caffelite.ir.elements import BF16, BIASED8, UINT8
+from caffelite.ir.dtypes import BF16, BIASED8, F32, F64, FLOAT, UINT8
 from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.assembly import pad
 from caffelite.ir.ops.convolution import Convolution
@@ -83,11 +83,11 @@ def _direct_candidates(
     work = product_work(op.groups, rows, depth, run, columns, fitted(best_tile(depth, columns, machine), rows, depth))
     yield Candidate("product", _cycles(planning, work), partial(_dotted, group) if group > 1 else _direct)
 
-    if not x.element and channels >= _SHALLOW and (share := density(x)) < 1:
+    if x.dtype == FLOAT and channels >= _SHALLOW and (share := density(x)) < 1:
         work = skipping_work(op.groups, rows, depth, channels, columns, share, machine)
         yield Candidate("skipping product", _cycles(planning, work), partial(_skipping, share))
 
-    exchangeable = not x.element and weights.order == plain(2) and not is_symbolic(rows)
+    exchangeable = x.dtype == FLOAT and weights.order == plain(2) and not is_symbolic(rows)
     if planning.learning and _streams(op, weights) and exchangeable:
         tile = fitted(best_tile(depth, hint(rows), machine), outputs, depth)
         work = product_work(1, outputs, depth, depth, hint(rows), tile)
@@ -98,7 +98,7 @@ def _winograd_problem(planning: Planning, op: Convolution, x: Tensor, weights: T
     """How Winograd's algorithm would take the convolution, if it beats direct sums."""
     (outputs, channels, *taps), machine = weights.shape, planning.machine
     # Only with bf16 may another way of rounding stand in: the other types are there to show what a device would get.
-    if op.direct or x.element not in (None, BF16) or machine.target.double or prod(op.space) == 1:
+    if op.direct or x.dtype not in (FLOAT, BF16) or machine.target.dtype == F64 or prod(op.space) == 1:
         return None
     depth, columns = channels * prod(taps) // _dot_group(machine, op, x, weights), outputs // op.groups
     problems = winograd_problems(op.windows, (x.shape[0], *op.space), op.groups, channels, columns)
@@ -131,7 +131,7 @@ def _cycles(planning: Planning, work: Work) -> float:
 
 def _few_rows(x: Tensor, weights: Tensor) -> Tensor:
     outputs = weights.shape[0]
-    width = few_rows.panel_width(outputs, weights.element.size if weights.element else 4)
+    width = few_rows.panel_width(outputs, (F32 if weights.dtype == FLOAT else weights.dtype).itemsize)
     panels = as_panels(weights.transpose(1, 0), 0, width)
     return FewRowProduct(fixed(x.shape[0]), outputs)(x, panels.reshape(*panels.shape[1:]))
 
@@ -165,9 +165,9 @@ def _operands(op: Convolution, patches: Tensor, weights: Tensor, depth: Sequence
 
 def _dot_group(machine: Machine, op: Convolution, x: Tensor, weights: Tensor) -> int:
     """How many channels a dot-product instruction takes at once, or 1 if none will be used."""
-    if x.element is None or {BIASED8: UINT8}.get(x.element, x.element).name not in machine.target.dots:
+    if {BIASED8: UINT8}.get(x.dtype, x.dtype) not in machine.target.dots:
         return 1
-    group = 4 // x.element.size
+    group = 4 // x.dtype.itemsize
     worth_padding = op.groups == 1 and prod(weights.shape[1:]) >= 2 * _SHALLOW
     return group if weights.shape[1] % group == 0 or worth_padding else 1
 
@@ -178,8 +178,8 @@ def _dotted(group: int, machine: Machine, op: Convolution, x: Tensor, weights: T
     patches, _ = windows_of(x, op.windows, op.space, op.groups)
     a, b = _operands(op, patches, weights, [*range(2, x.ndim), 1])
     y = contract_groups(machine, a[..., ::group], b, group)
-    if x.element and x.element.bias:
-        return affine(y, shift=weights.sum(range(1, x.ndim)).reshape(y.shape[1]).aligned(1, y.ndim) * -x.element.bias)
+    if x.dtype.bias:
+        return affine(y, shift=weights.sum(range(1, x.ndim)).reshape(y.shape[1]).aligned(1, y.ndim) * -x.dtype.bias)
     return y
 
 

@@ -78,4 +78,4 @@ def contract_groups(machine: Machine, a: Tensor, b: Tensor, group: int) -> Tenso
 
 def outside(x: Tensor, value: float) -> Tensor:
     """A pixel to stand beyond the edges of x."""
-    return narrowed(constant(np.full(x.shape[1], value)), x.element)
+    return narrowed(constant(np.full(x.shape[1], value)), x.dtype)

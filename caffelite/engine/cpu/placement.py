@@ -26,7 +26,7 @@ class Buffer:
 
     @staticmethod
     def holding(tensor: Tensor, machine: Machine) -> "Buffer":
-        size = tensor.element.size if tensor.element else machine.target.float_size
+        size = machine.target.stored(tensor.dtype).itemsize
         return Buffer(ceil_div(tensor.count * size, 4))
 
 
@@ -48,7 +48,7 @@ class Placement:
         self.steps: list[Step] = []
         self.outputs: list[Buffer] = []
         self._machine = machine
-        self._regions = {x: Region.dense(buffer, x.shape, x.order, x.element) for x, buffer in given.items()}
+        self._regions = {x: Region.dense(buffer, x.shape, x.order, x.dtype) for x, buffer in given.items()}
         self._taken = set(given.values())
 
         sequence = fuse([tensor for tensor, _ in results], given)
@@ -69,11 +69,11 @@ class Placement:
                 whole = self._region(node)
                 for part, place in zip(node.inputs, node.op.places, strict=True):
                     homeless = (part in stored or isinstance(part.op, Assemble)) and part not in self._regions
-                    if homeless and part.element == node.element and _keeps_vectors(part, whole, place):
+                    if homeless and part.dtype == node.dtype and _keeps_vectors(part, whole, place):
                         self._regions[part] = whole.sliced(place)
 
     def _fresh(self, tensor: Tensor) -> Region:
-        return Region.dense(Buffer.holding(tensor, self._machine), tensor.shape, tensor.order, tensor.element)
+        return Region.dense(Buffer.holding(tensor, self._machine), tensor.shape, tensor.order, tensor.dtype)
 
     def _region(self, tensor: Tensor) -> Region:
         views: list[Tensor] = []
@@ -103,7 +103,7 @@ class Placement:
         # A reshape that these strides cannot express. If its result is not plain, it keeps its input's own order.
         (source,), view = node.inputs, self._fresh(node)
         order = None if node.order == plain(node.ndim) else source.order
-        self._copy(source, Region.dense(view.buffer, source.shape, order, node.element), node)
+        self._copy(source, Region.dense(view.buffer, source.shape, order, node.dtype), node)
         return view
 
     def _run(self, group: Group) -> None:
@@ -162,7 +162,7 @@ class Placement:
 
     def _output(self, tensor: Tensor, order: Order) -> Buffer:
         region, own = self._region(tensor), Buffer.holding(tensor, self._machine)
-        buffer, wanted = region.buffer, Region.dense(own, tensor.shape, order, tensor.element)
+        buffer, wanted = region.buffer, Region.dense(own, tensor.shape, order, tensor.dtype)
         assert isinstance(buffer, Buffer)
         exact = same(buffer.size, own.size) and region.coincides(wanted._replace(buffer=buffer))
         if buffer in self._taken or not exact:

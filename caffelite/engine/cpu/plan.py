@@ -13,6 +13,7 @@ from caffelite.engine.cpu import arena
 from caffelite.engine.cpu.placement import Buffer, Placement
 from caffelite.engine.cpu.planning import Planning
 from caffelite.engine.memory import Layout, Memory, Value
+from caffelite.ir.dtypes import F64
 from caffelite.ir.tensor import Order, Tensor, channels_last
 from caffelite.jit import Evaluator, Routine, Variables, team
 from caffelite.jit.routine import SizedRoutine
@@ -71,7 +72,7 @@ class Plan:
         self.steps = [step[1:4] for step in placement.steps]
         cycles = [work // machine.lanes + 2 * made[0].count for _, work, made in self.steps]
         self._routine = Routine(launches, locate, machine.target, cycles)
-        self._double = machine.target.double
+        self._double = machine.target.dtype == F64
         ends = {buffer: number for number, launch in enumerate(launches, 1) for buffer in launch.buffers}
         self._ends = [ends.get(buffer, 0) for buffer in placement.outputs]
 

@@ -8,6 +8,7 @@ from caffelite.engine.memory import Memory, Value
 from caffelite.engine.prepared import Prepared
 from caffelite.engine.recent import Recent
 from caffelite.garbage import uncollected
+from caffelite.ir.dtypes import F64
 from caffelite.ir.ops.leaves import Constant, Source
 from caffelite.ir.tensor import Tensor, topological
 from caffelite.kernels.machine import Machine
@@ -17,7 +18,7 @@ _LARGE = 1 << 20  # floats
 
 class Preparation(Prepared[Value]):
     def __init__(self, tensors: Sequence[Tensor], numbers: Mapping[Tensor, int], machine: Machine) -> None:
-        super().__init__(tensors, numbers, place=machine.target.double)
+        super().__init__(tensors, numbers, place=machine.target.dtype)
         self._numbers, self._machine = numbers, machine
         self._plans: Recent[tuple[Tensor, ...], tuple[Plan, list[Tensor]]] = Recent(4)
 
@@ -32,7 +33,7 @@ class Preparation(Prepared[Value]):
 
     def _leaf(self, x: Tensor, sources: Sequence[Value]) -> Memory:
         if isinstance(x.op, Constant):
-            return Memory.of(x.op.doubles, self._machine.target.double)
+            return Memory.of(x.op.doubles, self._machine.target.dtype == F64)
         return sources[self._numbers[x]].memory
 
     @uncollected()

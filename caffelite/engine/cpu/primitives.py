@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from caffelite.ir.elements import Element
+from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.ops.leaves import Ramp
 from caffelite.ir.ops.rows import Gather, ScatterAdd
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, channels_last, plain
@@ -36,8 +36,8 @@ class Copy(Op):
     def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
         return self.order
 
-    def result_element(self, *inputs: Tensor) -> Element | None:
-        return inputs[0].element
+    def result_dtype(self, *inputs: Tensor) -> DType:
+        return inputs[0].dtype
 
 
 class Kernel(Op):
@@ -83,8 +83,8 @@ class Product(Kernel):
         return product(a, panels, out, self.batch_rank, machine)
 
     def describe(self, y: Tensor) -> tuple[str, int]:
-        if element := y.inputs[1].element:
-            return f"{element.name} product", y.count * y.inputs[1].shape[2] * 4 // element.size
+        if (dtype := y.inputs[1].dtype) != FLOAT:
+            return f"{dtype.name} product", y.count * y.inputs[1].shape[2] * 4 // dtype.itemsize
         return "product", y.count * prod(y.inputs[0].shape[-self.depth_rank :])
 
 

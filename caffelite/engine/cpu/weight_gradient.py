@@ -12,6 +12,7 @@ from caffelite.engine.cpu.folding import folding_cycles, unfolded, unstrided, wi
 from caffelite.engine.cpu.packing import NARROW, contract, dense, pixelwise, windows_of
 from caffelite.engine.cpu.planning import Candidate, Planning
 from caffelite.engine.cpu.primitives import StencilSums, WinogradSums
+from caffelite.ir.dtypes import F64
 from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.assembly import slide
 from caffelite.ir.ops.convolution import WeightGradient
@@ -70,7 +71,7 @@ def _winograd_problem(planning: Planning, op: WeightGradient, x: Tensor, dy: Ten
     (outputs, channels, *taps), machine = op.result_shape(x, dy), planning.machine
     problems = winograd_problems(op.windows, _TYPICAL_SHAPE, op.groups, channels, outputs // op.groups)
     shape = dy.shape[0], *dy.shape[2:]
-    if not problems or machine.target.double or prod(shape) < _FEWEST_PIXELS or prod(shape[1:]) == 1:
+    if not problems or machine.target.dtype == F64 or prod(shape) < _FEWEST_PIXELS or prod(shape[1:]) == 1:
         return None
     direct = _DIRECT_CYCLES * prod(_TYPICAL_SHAPE) * outputs / machine.lanes * channels * prod(taps)
     candidates: list[Candidate[Problem | None]] = [Candidate("direct gradient", direct, None)]

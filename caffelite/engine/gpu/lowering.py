@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from caffelite.ir.autodiff import gradients
+from caffelite.ir.dtypes import BF16, F16, FLOAT
 from caffelite.ir.lowering import Lowering, Rules
 from caffelite.ir.ops.assembly import Assemble, pad
 from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
@@ -39,7 +40,7 @@ def _number(x: Tensor) -> Tensor:
 
 def _float(x: Tensor) -> Tensor:
     """Only products take 16-bit operands. Integers are held in floats all along."""
-    return apply("copy", x) if x.element and not x.element.limits else _number(x)
+    return apply("copy", x) if x.dtype in (BF16, F16) else _number(x)
 
 
 def _in_floats(lower: Lower, op: Op, *inputs: Tensor) -> Tensor:
@@ -51,7 +52,7 @@ def _rearrangement(lower: Lower, op: Op, *inputs: Tensor) -> Tensor:
 
 
 def _pointwise(lower: Lower, op: Pointwise, first: Tensor, *others: Tensor) -> Tensor:
-    as_it_is = op.function in ("where", "copy") or (isinstance(op, Narrow) and not op.element.limits)
+    as_it_is = op.function in ("where", "copy") or (isinstance(op, Narrow) and not op.dtype.limits)
     return op(first if as_it_is else _float(first), *map(_float, others))
 
 
@@ -116,7 +117,7 @@ def _tap_by_tap(op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
 
 
 def _product(op: Op, x: Tensor, weights: Tensor) -> Tensor:
-    return op(ChannelsLast()(_number(x)), ChannelsLast()(_number(weights) if x.element else _float(weights)))
+    return op(ChannelsLast()(_number(x)), ChannelsLast()(_float(weights) if x.dtype == FLOAT else _number(weights)))
 
 
 def _adjoint(lower: Lower, y: Tensor, dy: Tensor, unknown: Tensor, known: Tensor) -> Tensor:
@@ -150,7 +151,7 @@ def _transposed(lower: Lower, op: TransposedConvolution, dy: Tensor, weights: Te
 
     if isinstance(dy.op, Steps):  # the steps of the weights go by output channel
         return in_type_of_input(lambda dy, w: product(dy, _swapped(w, op.groups)), dy, _swapped(weights, op.groups))
-    return product(dy, narrowed(weights, dy.element))
+    return product(dy, narrowed(weights, dy.dtype))
 
 
 def _weight_gradient(lower: Lower, op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from caffelite.engine.gpu.values import Place, Resident, fetch
 from caffelite.engine.memory import Value
 from caffelite.engine.prepared import Prepared
 from caffelite.errors import CaffeError
+from caffelite.ir.dtypes import BF16, F16
 from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.ir.ops.pointwise import Pointwise
@@ -152,5 +153,5 @@ def _describe(y: Tensor) -> tuple[str, int]:
     x, other = y.inputs
     sides = {Convolution: (y, other), TransposedConvolution: (x, other), WeightGradient: (other, y)}
     outputs, weights = sides[type(op)]
-    kind = f"{x.element.name} " if x.element and not x.element.limits else ""
+    kind = f"{x.dtype.name} " if x.dtype in (BF16, F16) else ""
     return kind + type(op).__name__, outputs.count * weights.count // weights.shape[0]

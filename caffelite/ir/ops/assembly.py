@@ -13,7 +13,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from caffelite.errors import ShapeError
-from caffelite.ir.elements import Element
+from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.ops.leaves import Literal, full
 from caffelite.ir.ops.pointwise import leading_order, unfoldable
 from caffelite.ir.ops.views import ViewOp
@@ -105,9 +105,9 @@ class Assemble(Op):
     def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
         return leading_order(len(shape), [x for x in inputs if not isinstance(x.op, Literal)] or inputs)
 
-    def result_element(self, *inputs: Tensor) -> Element | None:
-        elements = {x.element for x in inputs if not (isinstance(x.op, Literal) and x.op.value == 0)}
-        return elements.pop() if len(elements) == 1 else None
+    def result_dtype(self, *inputs: Tensor) -> DType:
+        dtypes = {x.dtype for x in inputs if not (isinstance(x.op, Literal) and x.op.value == 0)}
+        return dtypes.pop() if len(dtypes) == 1 else FLOAT
 
     def simplify(self, *inputs: Tensor) -> Tensor | None:
         return inputs[0] if len(inputs) == 1 and is_whole(self.places[0], self.shape) else None

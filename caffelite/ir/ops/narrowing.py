@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from caffelite.ir.elements import INT8, INT16, Element
+from caffelite.ir.dtypes import FLOAT, INT8, INT16, DType
 from caffelite.ir.ops.assembly import Assemble
 from caffelite.ir.ops.leaves import Literal, constant
 from caffelite.ir.ops.pointwise import Pointwise, affine, apply, maximum
@@ -14,15 +14,15 @@ from caffelite.ir.tensor import Tensor
 
 @dataclass(frozen=True)
 class Narrow(Pointwise):
-    """The nearest value of an element type, stored in that type."""
+    """The nearest value of a narrow dtype, stored in that type."""
 
-    element: Element
+    dtype: DType
 
-    def result_element(self, *inputs: Tensor) -> Element:
-        return self.element
+    def result_dtype(self, *inputs: Tensor) -> DType:
+        return self.dtype
 
     def simplify(self, *inputs: Tensor) -> Tensor | None:
-        return inputs[0] if inputs[0].element == self.element else None
+        return inputs[0] if inputs[0].dtype == self.dtype else None
 
 
 @dataclass(frozen=True)
@@ -33,32 +33,31 @@ class Steps(Pointwise):
     """Whether the weights that it meets have such steps too."""
 
 
-def narrowed(x: Tensor, element: Element | None) -> Tensor:
-    return x if element is None else Narrow(f"to {element.name}", element)(x)
+def narrowed(x: Tensor, dtype: DType) -> Tensor:
+    return x if dtype == FLOAT else Narrow(f"to {dtype.name}", dtype)(x)
 
 
-def quantized(x: Tensor, element: Element, step: float, powers_of_two: bool) -> Tensor:
-    return Steps("multiply", powers_of_two)(narrowed(x * constant(1 / step), element), constant(step))
+def quantized(x: Tensor, dtype: DType, step: float, powers_of_two: bool) -> Tensor:
+    return Steps("multiply", powers_of_two)(narrowed(x * constant(1 / step), dtype), constant(step))
 
 
 def widened(x: Tensor) -> Tensor:
     """The same numbers, as ordinary floats."""
     if isinstance(x.op, Steps):
         return apply("multiply", *x.inputs)
-    return apply("copy", x) if x.element else x
+    return x if x.dtype == FLOAT else apply("copy", x)
 
 
 def in_type_of_input(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, weights: Tensor) -> Tensor:
     """The weights are rounded to the type that x comes in: for integers, in steps that suit each output channel."""
     if not isinstance(x.op, Steps):
-        return product(x, narrowed(weights, x.element))
+        return product(x, narrowed(weights, x.dtype))
     integers, step = x.inputs
-    assert integers.element is not None
-    element = INT8 if integers.element.size == 1 else INT16
-    steps = maximum(abs(weights).max(range(1, weights.ndim)), 1e-30) / (2 ** (8 * element.size - 1) - 1)
+    dtype = INT8 if integers.dtype.itemsize == 1 else INT16
+    steps = maximum(abs(weights).max(range(1, weights.ndim)), 1e-30) / (2 ** (8 * dtype.itemsize - 1) - 1)
     if x.op.powers_of_two:
         steps = apply("binade", steps * (2 - 2**-22))  # the next one up
-    y = product(integers, narrowed(weights / steps, element))
+    y = product(integers, narrowed(weights / steps, dtype))
     return affine(y, (steps * step).reshape(steps.count).aligned(1, y.ndim))
 
 
@@ -67,8 +66,8 @@ def kept_quantized(y: Tensor) -> Tensor:
     if not (isinstance(y.op, ViewOp | Assemble) or (isinstance(y.op, Pool) and not y.op.average)):
         return y
     parts = [x if isinstance(x.op, Literal) else kept_quantized(x) for x in y.inputs]
-    kinds = {(x.op, x.inputs[0].element, x.inputs[1]) if isinstance(x.op, Steps) else None for x in parts}
+    kinds = {(x.op, x.inputs[0].dtype, x.inputs[1]) if isinstance(x.op, Steps) else None for x in parts}
     if len(kinds) > 1 or (kind := kinds.pop()) is None:
         return y
-    steps, element, step = kind
-    return steps(narrowed(y.op(*[x.inputs[0] for x in parts]), element), step)
+    steps, dtype, step = kind
+    return steps(narrowed(y.op(*[x.inputs[0] for x in parts]), dtype), step)

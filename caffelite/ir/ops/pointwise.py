@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from caffelite.errors import DefinitionError, ShapeError
-from caffelite.ir.elements import ELEMENTS
+from caffelite.ir.dtypes import NARROW_DTYPES
 from caffelite.ir.ops.leaves import Literal, constant, full
 from caffelite.ir.sizes import Size, same_shape
 from caffelite.ir.tensor import Op, Operand, Order, Shape, Tensor, long_axes, method, plain
@@ -54,7 +54,7 @@ FUNCTIONS = {
     "at_most": _COMPARISON,
     "equal": _COMPARISON,
     "binade": Function(gradient=None),  # the power of two at or below |x|
-    **{f"to {element.name}": Function(gradient=None, costly=True) for element in ELEMENTS},
+    **{f"to {dtype.name}": Function(gradient=None, costly=True) for dtype in NARROW_DTYPES},
 }
 
 _DEEPEST_FOLD = 64  # ops behind a folded coefficient. Each link repeats its chain's, so an endless one is quadratic

@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 
 from caffelite.errors import ShapeError
-from caffelite.ir.elements import Element
+from caffelite.ir.dtypes import DType
 from caffelite.ir.ops.leaves import Literal, full
 from caffelite.ir.ops.pointwise import sum_to
 from caffelite.ir.sizes import exact_quotient, same
@@ -16,8 +16,8 @@ from caffelite.ir.tensor import Op, Order, Shape, Tensor, canonical_axis, long_a
 
 
 class ViewOp(Op):
-    def result_element(self, *inputs: Tensor) -> Element | None:
-        return inputs[0].element
+    def result_dtype(self, *inputs: Tensor) -> DType:
+        return inputs[0].dtype
 
     def changes(self, x: Tensor) -> bool:
         return self.result_shape(x) != x.shape

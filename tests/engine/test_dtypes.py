@@ -5,32 +5,32 @@ import pytest
 
 from caffelite.engine import Convolution, Window
 from caffelite.engine.cpu.primitives import Copy
-from caffelite.ir.elements import BF16, BIASED8, ELEMENTS, F16, INT16, UINT8
+from caffelite.ir.dtypes import BF16, BIASED8, F16, INT16, NARROW_DTYPES, UINT8
 from caffelite.ir.ops.narrowing import narrowed, quantized
 from tests.engine.running import assert_near, evaluate
 from tests.engine.test_windows import naive_convolution
 
 
-def nearest(x, element):
+def nearest(x, dtype):
     x = np.float32(x)
-    if element.limits:
-        return np.clip(np.rint(np.nan_to_num(x, nan=element.limits[0])), *element.limits)
+    if dtype.limits:
+        return np.clip(np.rint(np.nan_to_num(x, nan=dtype.limits[0])), *dtype.limits)
     with np.errstate(over="ignore", invalid="ignore"):
-        if element == F16:
+        if dtype == F16:
             return x.astype(np.float16).astype(np.float32)
         fraction, exponent = np.frexp(x)
         return np.ldexp(np.rint(fraction * 256) / 256, exponent)
 
 
 @pytest.mark.parametrize("stored", [False, True], ids=["in registers", "through memory"])
-@pytest.mark.parametrize("element", ELEMENTS, ids=lambda element: element.name)
-def test_rounding(element, stored, cpu_target):
+@pytest.mark.parametrize("dtype", NARROW_DTYPES, ids=lambda dtype: dtype.name)
+def test_rounding(dtype, stored, cpu_target):
     sizes = np.geomspace(1e-9, 1e6, 4001)
     special = [0, np.inf, -np.inf, np.nan, 65504, 65519, 65520, 3.4e38, 2**-25, 1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11]
     x = np.float32([*special, *sizes, *-sizes, *np.arange(-300, 300, 0.5)])
-    y = evaluate(lambda x: (Copy((0,)) if stored else lambda y: y)(narrowed(x, element)) * 2, x)
+    y = evaluate(lambda x: (Copy((0,)) if stored else lambda y: y)(narrowed(x, dtype)) * 2, x)
     with np.errstate(over="ignore"):
-        np.testing.assert_array_equal(y, 2 * nearest(x, element))
+        np.testing.assert_array_equal(y, 2 * nearest(x, dtype))
 
 
 CONVOLUTIONS = {
@@ -43,19 +43,19 @@ CONVOLUTIONS = {
 }
 
 
-@pytest.mark.parametrize("element", [BF16, F16, UINT8, BIASED8, INT16], ids=lambda element: element.name)
+@pytest.mark.parametrize("dtype", [BF16, F16, UINT8, BIASED8, INT16], ids=lambda dtype: dtype.name)
 @pytest.mark.parametrize(("groups", "channels", "columns", "window"), CONVOLUTIONS.values(), ids=CONVOLUTIONS)
-def test_a_convolution_computes_on_rounded_inputs_and_weights(groups, channels, columns, window, element, cpu_target):
+def test_a_convolution_computes_on_rounded_inputs_and_weights(groups, channels, columns, window, dtype, cpu_target):
     random = np.random.default_rng(0)
     x = random.standard_normal((2, groups * channels, 9, 9), np.float32)
     w = random.standard_normal((groups * columns, channels, window.size, window.size), np.float32)
     op = Convolution((window,) * 2, ((9 + 2 * window.pad - window.extent) // window.stride + 1,) * 2, groups)
-    if element.limits:
-        step, most = 4 / (element.limits[1] + 1 - element.limits[0]), 2 ** (8 * element.size - 1) - 1
+    if dtype.limits:
+        step, most = 4 / (dtype.limits[1] + 1 - dtype.limits[0]), 2 ** (8 * dtype.itemsize - 1) - 1
         steps = np.abs(w).max((1, 2, 3), keepdims=True) / np.float32(most)
-        y = evaluate(lambda x, w: op(quantized(x, element, step, powers_of_two=False), w), x, w)
-        x, w = nearest(x / step, element) * step, np.rint(w / steps) * steps
+        y = evaluate(lambda x, w: op(quantized(x, dtype, step, powers_of_two=False), w), x, w)
+        x, w = nearest(x / step, dtype) * step, np.rint(w / steps) * steps
     else:
-        y = evaluate(lambda x, w: op(narrowed(x, element), w), x, w)
-        x, w = nearest(x, element), nearest(w, element)
+        y = evaluate(lambda x, w: op(narrowed(x, dtype), w), x, w)
+        x, w = nearest(x, dtype), nearest(w, dtype)
     assert_near(y, naive_convolution(op, y, x.astype(float), w)[0])

@@ -1,45 +1,49 @@
 """Converting vectors to and from narrow types. Arithmetic is always on Vec: a load widens and a store narrows."""
 
-from caffelite.ir.elements import BF16, Element
+from caffelite.ir.dtypes import BF16, F16, FLOAT, DType
 from caffelite.jit.ir import code
 from caffelite.jit.simd import Bits, Vec, copysign, lane_count, maximum, minimum
 
 _ROUNDER = 1.5 * 2**23  # adding this rounds a small float to a whole number, left in the low bits
-_LLVM = {"bf16": "bfloat", "f16": "half"}
+_LLVM = {BF16: "bfloat", F16: "half"}
 
 
-def stored_as(element: Element) -> str:
+def stored_as(dtype: DType) -> str:
     """The LLVM type in memory."""
-    return f"i{8 * element.size}"
+    return Vec.element() if dtype == FLOAT else f"i{8 * dtype.itemsize}"
 
 
-def nearest(element: Element, x: Vec) -> Vec:
+def nearest(dtype: DType, x: Vec) -> Vec:
     """The nearest value of this type, with ties to even. Integers saturate."""
-    if element.limits:
-        return minimum(maximum(float(element.limits[0]), x), float(element.limits[1])) + _ROUNDER - _ROUNDER
-    return widen(element, narrow(element, x))
+    if dtype.limits:
+        return minimum(maximum(float(dtype.limits[0]), x), float(dtype.limits[1])) + _ROUNDER - _ROUNDER
+    return widen(dtype, narrow(dtype, x))
 
 
-def narrow(element: Element, x: Vec) -> str:
+def narrow(dtype: DType, x: Vec) -> str:
     """The name of a vector of the type in memory. An integer must be within its limits."""
-    if element.name in code().target.converts:
-        half = _LLVM[element.name]
-        return _cast("bitcast", _cast("fptrunc", x.name, "float", half), half, stored_as(element))
-    if element.limits:
-        return _cast("trunc", (x + (_ROUNDER + element.bias)).bits().name, "i32", stored_as(element))
-    bits = _to_bf16(x) if element == BF16 else _to_f16(x)
-    return _cast("trunc", bits.name, "i32", stored_as(element))
+    if dtype == FLOAT:
+        return x.name
+    if dtype in code().target.converts:
+        half = _LLVM[dtype]
+        return _cast("bitcast", _cast("fptrunc", x.name, "float", half), half, stored_as(dtype))
+    if dtype.limits:
+        return _cast("trunc", (x + (_ROUNDER + dtype.bias)).bits().name, "i32", stored_as(dtype))
+    bits = _to_bf16(x) if dtype == BF16 else _to_f16(x)
+    return _cast("trunc", bits.name, "i32", stored_as(dtype))
 
 
-def widen(element: Element, raw: str) -> Vec:
-    if element.name in code().target.converts:
-        half = _LLVM[element.name]
-        return Vec(_cast("fpext", _cast("bitcast", raw, stored_as(element), half), half, "float"))
-    signed = element.limits is not None and element.limits[0] + element.bias < 0
-    bits = Bits(_cast("sext" if signed else "zext", raw, stored_as(element), "i32"))
-    if element.limits:
-        return (bits - element.bias).to_float()
-    return (bits << 16).reinterpret() if element == BF16 else _from_f16(bits)
+def widen(dtype: DType, raw: str) -> Vec:
+    if dtype == FLOAT:
+        return Vec(raw)
+    if dtype in code().target.converts:
+        half = _LLVM[dtype]
+        return Vec(_cast("fpext", _cast("bitcast", raw, stored_as(dtype), half), half, "float"))
+    signed = dtype.limits is not None and dtype.limits[0] + dtype.bias < 0
+    bits = Bits(_cast("sext" if signed else "zext", raw, stored_as(dtype), "i32"))
+    if dtype.limits:
+        return (bits - dtype.bias).to_float()
+    return (bits << 16).reinterpret() if dtype == BF16 else _from_f16(bits)
 
 
 def _cast(instruction: str, name: str, old: str, new: str) -> str:
@@ -64,14 +68,14 @@ def _from_f16(bits: Bits) -> Vec:
     return copysign((size < 65536.0).select(size, (size.bits() | 0x7F800000).reinterpret()), (bits << 16).reinterpret())
 
 
-def dot(element: Element, x: Vec, w: Vec, total: Vec) -> Vec:
+def dot(dtype: DType, x: Vec, w: Vec, total: Vec) -> Vec:
     """`total` plus, in each lane, the products of the narrow numbers that fill that lane of x and of w.
 
     For bytes, x is unsigned, w is signed, and the bits of the total are an integer's. See `Target.dots`.
     """
     bits = code().target.bits
-    if element == BF16:
-        pairs = f"<{2 * lane_count()} x {_LLVM[element.name]}>"
+    if dtype == BF16:
+        pairs = f"<{2 * lane_count()} x {_LLVM[dtype]}>"
         sides = (f"{pairs} {code().compute(f'bitcast {side} to {pairs}')}" for side in (x, w))
         return Vec(code().compute(code().intrinsic(f"x86.avx512bf16.dpbf16ps.{bits}", total.type, total, *sides)))
     words = total.bits(), x.bits(), w.bits()  # LLVM 20 takes the bytes only as words, and later ones either way
