@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from caffelite.engine import Blob, Softmax, Tensor, concatenate, constant, exp, sigmoid, where
+from caffelite.engine import Blob, Softmax, Tensor, concatenate, constant, exp, positions, sigmoid, where
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.layers.base import Layer
 from caffelite.layers.detection.nms import suppress
@@ -41,14 +41,20 @@ class Region(OpLayer, type="Region", bottoms=(1, 2), tops=1):
             centre, size, objectness = sigmoid(centre), exp(size), sigmoid(objectness)
             classes = Softmax(3)(classes) if param.softmax else sigmoid(classes)
 
-        cells = np.indices((height, width))[::-1].reshape(2, -1, 1).transpose(1, 2, 0)
-        centre = ((centre - 0.5) * param.scale_x_y + constant(cells + 0.5)) / constant([width, height])
+        grid = height, width, 1
+        cells = _pair(positions(grid, 1), positions(grid, 0)).reshape(height * width, 1, 2)
+        centre = ((centre - 0.5) * param.scale_x_y + (cells + 0.5)) / _pair(constant(width), constant(height))
         units = (width, height) if image is None else image.shape[:1:-1]
-        size = size * constant(np.reshape(param.anchor, (-1, 2)) / units)
+        size = size * (constant(np.reshape(param.anchor, (-1, 2))) / _pair(*map(constant, units)))
         trusted = where(objectness < param.min_objectness, 0, objectness) if param.min_objectness else objectness
         scores = classes * trusted
         rows = concatenate([centre, size, objectness, where(scores > param.threshold, scores, 0)], axis=3)
         return rows.reshape(*[batch] * (batch != 1 or not param.squeeze), height * width * anchors, length)
+
+
+def _pair(across: Tensor, down: Tensor) -> Tensor:
+    """The two side by side on the last axis."""
+    return where(constant([0, 1]), down, across)
 
 
 class RegionNMS(Layer, type="RegionNMS", bottoms=1, tops=1):

@@ -1,10 +1,9 @@
 """The boxes that SSD's predictions are relative to."""
 
+from itertools import product
 from math import inf, sqrt
 
-import numpy as np
-
-from caffelite.engine import Array, Shape, Tensor, constant
+from caffelite.engine import Tensor, concatenate, constant, maximum, minimum, positions, where
 from caffelite.errors import DefinitionError
 from caffelite.layers.op_layer import OpLayer
 from caffelite.layers.vision.geometry import image_shape
@@ -24,23 +23,34 @@ class PriorBox(OpLayer, type="PriorBox", bottoms=2, tops=1):
     labels = (0, 1)
 
     def value(self, features: Tensor, image: Tensor) -> Tensor:
-        return constant(priors(self.param, image_shape(features.shape)[2:], image_shape(image.shape)[2:]))
+        param, cells = self.param, image_shape(features.shape)[2:]
+        # The last axis has the left, top, right and bottom edge of each of a cell's boxes.
+        edges = list(product(box_sizes(param), centre_offsets(param), (-1, 1), (0, 1)))
+        is_down = constant([axis for *_, axis in edges])
+        offset = constant([offset[axis] for _, offset, _, axis in edges])
+        reach = constant([side * size[axis] / 2 for size, _, side, axis in edges])
+
+        def by_edge(across: float, down: float) -> Tensor:
+            return where(is_down, constant(down), constant(across))
+
+        *_, height, width = image_shape(image.shape)
+        extent = by_edge(*across_and_down(param, "img_size", "img_w", "img_h") or (width, height))
+        given_step = across_and_down(param, "step", "step_w", "step_h")
+        step = by_edge(*given_step) if given_step else extent / by_edge(*cells[::-1])
+        cell = where(is_down, positions((*cells, 1), 0), positions((*cells, 1), 1))
+        corners = ((cell + offset) * step + reach) / extent
+        if param.clip:
+            corners = minimum(maximum(corners, 0), 1)
+        spreads = constant(variances(param) * (len(edges) // 4)).broadcast(corners.shape)
+        return concatenate([row.reshape(1, 1, row.count) for row in (corners, spreads)], axis=1)
 
 
-def priors(param: PriorBoxParameter, cells: Shape, image: Shape) -> Array:
-    """The top, for a feature map and an image of these heights and widths."""
-    extent = np.array(across_and_down(param, "img_size", "img_w", "img_h") or image[::-1], np.float32)
-    step = np.array(
-        across_and_down(param, "step", "step_w", "step_h") or extent / np.maximum(cells[::-1], 1), np.float32
-    )
-    grid = np.indices(cells, np.float32)[::-1].reshape(2, -1).T
-    centres = (grid[:, None, None] + np.array(centre_offsets(param), np.float32)) * step  # (cell, 1, offset, 2)
-    halves = np.array(box_sizes(param), np.float32)[:, None] / 2
-    corners = np.concatenate([(centres - halves) / extent, (centres + halves) / extent], axis=-1)
-    if len(param.variance) not in (0, 1, 4) or min(param.variance, default=1) <= 0:
+def variances(param: PriorBoxParameter) -> list[float]:
+    """One for each edge of a box."""
+    given = list(param.variance) or [0.1]
+    if len(given) not in (1, 4) or min(given) <= 0:
         raise DefinitionError("give one variance or four, all positive")
-    variances = np.broadcast_to(np.array(param.variance or 0.1, np.float32), corners.shape)
-    return np.stack([corners.clip(0, 1) if param.clip else corners, variances]).reshape(1, 2, -1)
+    return given * (4 // len(given))
 
 
 def across_and_down(param: PriorBoxParameter, both: str, across: str, down: str) -> Pair | None:

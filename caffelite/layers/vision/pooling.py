@@ -13,11 +13,13 @@ from caffelite.engine import (
     constant,
     equal,
     log,
+    pad,
     positions,
     slide,
     where,
 )
 from caffelite.errors import DefinitionError, ShapeError, warn
+from caffelite.ir.ops.reductions import LARGEST
 from caffelite.ir.sizes import ceil_div, smaller
 from caffelite.layers.base import TRAIN
 from caffelite.layers.keeping import ALL, Keeps
@@ -89,13 +91,21 @@ class SPP(Pooler, type="SPP", bottoms=1, tops=1):
         return concatenate([y.reshape(y.shape[0], prod(y.shape[1:])) for y in levels], axis=1)
 
     def _level(self, x: Tensor, bins: int) -> Tensor:
-        windows = []
-        for size in self.image_size(x):
-            kernel = ceil_div(size, bins)
-            windows.append(Window(kernel, kernel, pad=(kernel * bins - size + 1) // 2))
-            if windows[-1].pad >= kernel:
-                raise ShapeError(f"an image of size {x.shape[2:]} is too small for {bins} bins a side")
-        return self.pooled(x, tuple(windows), (bins,) * len(windows), tuple(w.pad for w in windows))
+        """Each bin of the padded image becomes an image of its own, which is pooled whole."""
+        (batch, channels), space = x.shape[:2], self.image_size(x)
+        sides = tuple(ceil_div(size, bins) for size in space)
+        margins = [(side * bins - size + 1) // 2 for side, size in zip(sides, space, strict=True)]
+        if any(margin >= side for margin, side in zip(margins, sides, strict=True)):
+            raise ShapeError(f"an image of size {space} is too small for {bins} bins a side")
+        fill = -LARGEST if self.param.pool == SPPParameter.MAX else 0
+        padded = pad(x, 2, margins, [side * bins for side in sides], fill)
+
+        rank = len(space)
+        grid = padded.reshape(batch, channels, *(size for side in sides for size in (bins, side)))
+        grid = grid.transpose(0, *range(2, grid.ndim, 2), *range(3, grid.ndim, 2), 1)
+        images = grid.reshape(batch * bins**rank, *sides, channels).transpose(0, -1, *range(1, rank + 1))
+        y = self.pooled(images, tuple(map(Window, sides)), (1,) * rank, (0,) * rank)
+        return y.reshape(batch, *[bins] * rank, channels).transpose(0, -1, *range(1, rank + 1))
 
 
 class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
@@ -155,7 +165,7 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
             raise DefinitionError("global_pooling takes no kernel size, stride or pad")
         else:
             sizes = space
-        if any(pad >= size for pad, size in zip(pads, sizes, strict=True)):
+        if any(margin >= size for margin, size in zip(pads, sizes, strict=True)):
             raise DefinitionError(f"pad {pads} must be less than the kernel size {tuple(sizes)}")
         return tuple(map(Window, sizes, strides, [1] * rank, before)), after
 
@@ -165,7 +175,7 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
             last = (window.pad + size + after - window.size + self.rounds_up * (window.stride - 1)) // window.stride
             if any(w.pad for w in windows) or any(pads_after):  # the last window must start within the input
                 last = smaller(last, (size + window.pad - 1) // window.stride)
-            elif last * window.stride >= size:
+            elif not self._warned and last * window.stride >= size:
                 self._warn_of_empty_window()
             sizes.append(last + 1)
         if any(size < 1 for size in sizes):
@@ -173,9 +183,8 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
         return tuple(sizes)
 
     def _warn_of_empty_window(self) -> None:
-        if not self._warned:
-            self._warned = True
-            warn(
-                f"The last window of Pooling layer '{self.name}' lies wholly outside its input, and gives "
-                f"{'0' if self.param.pool else '-3.4e38'}. Unless the weights depend on that, set round_mode: FLOOR."
-            )
+        self._warned = True
+        warn(
+            f"The last window of Pooling layer '{self.name}' lies wholly outside its input, and gives "
+            f"{'0' if self.param.pool else '-3.4e38'}. Unless the weights depend on that, set round_mode: FLOOR."
+        )

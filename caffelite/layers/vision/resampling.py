@@ -2,12 +2,23 @@
 
 from itertools import product
 
-import numpy as np
-
-from caffelite.engine import Array, Shape, Tensor, constant, current_graph, equal, full, gather, pad, truncate, where
+from caffelite.engine import (
+    Array,
+    Shape,
+    Tensor,
+    constant,
+    current_graph,
+    equal,
+    full,
+    gather,
+    pad,
+    positions,
+    truncate,
+    where,
+)
 from caffelite.engine.blob import checked_shape
 from caffelite.errors import DataError, DefinitionError, ShapeError
-from caffelite.ir.sizes import ceil_div
+from caffelite.ir.sizes import ceil_div, fixed, larger
 from caffelite.layers.op_layer import OpLayer
 from caffelite.layers.vision.geometry import image_shape
 from caffelite.proto.caffe_pb2 import CropCenterParameter, InterpParameter, UpsampleParameter
@@ -51,15 +62,17 @@ class Upsample(OpLayer, type="Upsample", bottoms=(1, 2), tops=1):
 
 def _unpooled(x: Tensor, mask: Tensor, size: Shape) -> Tensor:
     """As a gather. Each value has a block of the result, and its window reaches at most into the blocks around."""
-    if mask.shape != x.shape or not all(x.shape[2:]) or min(size) < 1:
+    if mask.shape != x.shape or not all(x.shape[2:]) or any(length < 1 for length in size):
         raise ShapeError("the values and the mask must have the same shape, and neither they nor the top may be empty")
     batch, channels, *_ = checked_shape((*x.shape[:2], *size))
-    steps = [max(round(new / old), 1) for new, old in zip(size, x.shape[2:], strict=True)]
+    steps = [_block_length(new, old) for new, old in zip(size, x.shape[2:], strict=True)]
     blocks = [ceil_div(new, step) for new, step in zip(size, steps, strict=True)]
     current_graph().check(_strays(mask, size, steps), _check_no_strays)
 
-    rows, columns = np.indices((blocks[0] * steps[0], blocks[1] * steps[1]))
-    places = constant((rows * size[1] + columns).reshape(1, blocks[0], steps[0], blocks[1], steps[1], 1))
+    covered = blocks[0] * steps[0], blocks[1] * steps[1]
+    rows = positions(covered, 0).reshape(1, blocks[0], steps[0], 1, 1, 1)
+    columns = positions(covered, 1).reshape(1, 1, 1, blocks[1], steps[1], 1)
+    places = rows * constant(size[1]) + columns
     framed = [pad(t, 2, [1, 1], [n + 2 for n in blocks], fill) for t, fill in ((x, 0), (mask, -1))]
     y = full((), 0)
     for i, j in product(range(3), repeat=2):  # where two values claim a cell, the later one has it
@@ -70,7 +83,12 @@ def _unpooled(x: Tensor, mask: Tensor, size: Shape) -> Tensor:
             for t in framed
         )
         y = where(equal(claims, places), values, y)
-    return y.reshape(batch, *rows.shape, channels).transpose(0, 3, 1, 2)[..., : size[0], : size[1]]
+    return y.reshape(batch, *covered, channels).transpose(0, 3, 1, 2)[..., : size[0], : size[1]]
+
+
+def _block_length(new: int, old: int) -> int:
+    """The pooling's stride, as far as the sizes tell: the whole number nearest to new / old."""
+    return fixed(larger((2 * new + old) // (2 * old), 1))
 
 
 def _strays(mask: Tensor, size: Shape, steps: list[int]) -> Tensor:
@@ -78,7 +96,7 @@ def _strays(mask: Tensor, size: Shape, steps: list[int]) -> Tensor:
     row = truncate(mask / constant(size[1]))
     near = (mask >= 0) * (row < constant(size[0])) * equal(mask, truncate(mask))
     for axis, (place, step) in enumerate(zip((row, mask - row * constant(size[1])), steps, strict=True), 2):
-        block = constant(np.arange(mask.shape[axis]) * step).aligned(axis, 4)
+        block = positions(mask.shape, axis) * step
         near = near * (place >= block - step) * (place < block + 2 * step)
     return (1 - near).sum()
 
@@ -99,7 +117,7 @@ class Interp(OpLayer, type="Interp", bottoms=1, tops=1):
         param, (_, _, height, width) = self.param, image_shape(x.shape)
         if max(param.pad_beg, param.pad_end) > 0:
             raise DefinitionError("pad_beg and pad_end must not be positive")
-        if min(height, width) + param.pad_beg + param.pad_end < 1:
+        if any(size + param.pad_beg + param.pad_end < 1 for size in (height, width)):
             raise ShapeError("there is nothing to resize")
         x = x[..., -param.pad_beg : height + param.pad_end, -param.pad_beg : width + param.pad_end]
         *_, height, width = checked_shape((*x.shape[:2], *self._size(x.shape[2:])))
@@ -120,10 +138,11 @@ def _stretched(x: Tensor, axis: int, size: int) -> Tensor:
     old = x.shape[axis]
     if size == old:
         return x
-    source = np.arange(size, dtype=np.float32) * np.float32((old - 1) / max(size - 1, 1))
+    source = positions((size,), 0) * (constant(old - 1) / constant(larger(size - 1, 1)))
+    before = truncate(source)
     swap = [axis if n == 0 else 0 if n == axis else n for n in range(x.ndim)]
-    low, high = (gather(x.transpose(*swap), constant(np.minimum(source // 1 + n, old - 1))) for n in (0, 1))
-    return (low + (high - low) * constant(source % 1).aligned(0, x.ndim)).transpose(*swap)
+    low, high = (gather(x.transpose(*swap), place) for place in (before, before + 1))  # which stops at the last row
+    return (low + (high - low) * (source - before).aligned(0, x.ndim)).transpose(*swap)
 
 
 class CropCenter(OpLayer, type="CropCenter", bottoms=1, tops=1):
