@@ -8,8 +8,9 @@ kernels are tuned to them. All of these give the same bits.
 from collections.abc import Callable
 from contextvars import copy_context
 
+from caffelite import debug
 from caffelite.engine import cpu
-from caffelite.engine.backend import Program
+from caffelite.engine.backend import Program, owners_of
 from caffelite.engine.binding import Binding
 from caffelite.engine.blob import Blob
 from caffelite.engine.cpu import Workspace
@@ -19,6 +20,7 @@ from caffelite.engine.graph import Graph
 from caffelite.engine.variation import Symbols, Variation
 from caffelite.errors import CaffeError
 from caffelite.garbage import uncollected
+from caffelite.ir.printing import graph_lines, size_lines
 from caffelite.ir.sizes import hint
 from caffelite.ir.tensor import Shape
 
@@ -42,6 +44,9 @@ class _Trace:
         self._checked = rewirings
         """How often any blob had been rewired when the `_wirings` were last found to hold."""
         self.binding = Binding(program, Footprint(graph, program, self._table), double)
+        if symbols.places:
+            sizes = [size for shape in graph.shapes.values() for size in shape]
+            debug.show("graph", "sizes and guards", size_lines(symbols.scope, sizes))
         self._table.close(symbols.scope.guards)
         extents = self._table.at(tuple(map(hint, symbols.scope.variables)))
         if extents is None:
@@ -147,6 +152,8 @@ class Traces:
             elif storage.double:
                 raise CaffeError("a net in f64 shares blobs with this one, which must therefore be in f64 too")
         results = results_of(graph)
+        if debug.wanted("graph"):
+            debug.show("graph", "traced", graph_lines(results, owners_of(graph.parts)))
         changed = {storage.serial for storage in graph.writes}
         if self.gpu is None:
             return cpu.Program(results, changed, graph.parts, self._workspace)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from caffelite import provenance
+from caffelite import debug, provenance
 from caffelite.jit import cache as disk
 from caffelite.jit.target import Target, available_targets
 
@@ -28,6 +28,9 @@ def function_address(signature: str, module: str, assembly: Callable[[str, Targe
             author = provenance.digest(module, "caffelite.jit") or assembly("unnamed", target)
             identity = signature, target, author, _llvm().llvm_version_info
             name = f"k{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+            if debug.wanted("asm"):
+                listing = _machine(target).emit_assembly(_optimized(assembly(name, target), target))
+                debug.show("asm", signature, listing.splitlines())
             code = disk.load(name)
             if code is None:
                 code = object_code(assembly(name, target), target)
@@ -44,6 +47,10 @@ def loaded_functions() -> int:
 
 
 def object_code(assembly: str, target: Target) -> bytes:
+    return bytes(_machine(target).emit_object(_optimized(assembly, target)))
+
+
+def _optimized(assembly: str, target: Target) -> Any:
     llvm, machine = _llvm(), _machine(target)
     module = llvm.parse_assembly(assembly)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -53,7 +60,7 @@ def object_code(assembly: str, target: Target) -> bytes:
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
-    return bytes(machine.emit_object(module))
+    return module
 
 
 @cache

@@ -10,14 +10,9 @@ from caffelite.ir.sizes import below, ceil_div, hint, is_symbolic, select, settl
 from caffelite.jit import Bundle, Index, Span, Task, runtime, unravel
 from caffelite.kernels.machine import Machine
 
-L2_FLOATS = 200 * 1024
-"""What a task may count on keeping in its core's cache."""
-_FLOATS_PER_CYCLE_FROM_L3 = 4.0
-_FLOATS_PER_CYCLE_FROM_MEMORY = 1.4
-_TASK_CYCLES = 150
 _LONGEST_TASK = 10**8  # cycles, roughly. Ctrl-C waits for the task under way
-_SHARING_CYCLES = 1500  # to get another core started and to hear back from it
 _STRAGGLING = 0.02  # the part of a task by which the last thread is late
+_UNHIDDEN = 0.2  # the part of the traffic that arithmetic does not hide
 _SAMPLES = 2, 8, 32, 128, 512, 2048  # numbers of tiles, each of which stands for all within a factor of two
 
 
@@ -69,11 +64,11 @@ def cut_for(work: Work, machine: Machine) -> Cut:
     """Where the number of tiles varies, the cut follows the best one for the nearest of a few numbers."""
     tiles, threads, usual = settled(work.tiles), machine.threads, _at_hand(work)
     if not is_symbolic(tiles):
-        _, parts, blocks = _best_cut(usual, threads)
+        _, parts, blocks = _best_cut(usual, machine)
     else:
         parts = blocks = 0
         for sample in reversed(_SAMPLES):
-            _, its_parts, its_blocks = _best_cut(usual._replace(tiles=sample), threads)
+            _, its_parts, its_blocks = _best_cut(usual._replace(tiles=sample), machine)
             if its_blocks > threads or sample == _SAMPLES[-1]:
                 its_blocks = ceil_div(tiles * its_blocks, sample * threads) * threads
             near = 1 if sample == _SAMPLES[-1] else below(tiles, 2 * sample)
@@ -83,7 +78,7 @@ def cut_for(work: Work, machine: Machine) -> Cut:
 
 def cycles_for(work: Work, machine: Machine) -> float:
     """From start to end, at the size at hand."""
-    return _best_cut(_at_hand(work), machine.threads)[0]
+    return _best_cut(_at_hand(work), machine)[0]
 
 
 def _at_hand(work: Work) -> Work:
@@ -92,29 +87,37 @@ def _at_hand(work: Work) -> Work:
 
 
 @lru_cache(maxsize=8192)
-def _best_cut(work: Work, threads: int) -> tuple[float, int, int]:
+def _best_cut(work: Work, machine: Machine) -> tuple[float, int, int]:
     """The cycles, parts and blocks.
 
     Large blocks use each fetched weight more often; small ones stay in the cache and spread over more threads.
     """
-    fitting = ceil_div(work.tiles, threads * max(1, L2_FLOATS // (8 * work.held)))
+    threads = machine.threads
+    fitting = ceil_div(work.tiles, threads * max(1, machine.caches.room // (8 * work.held)))
     counts = {1, 2, 3, 4, 8, *(ceil_div(fitting * n, 8) for n in (1, 2, 3, 4, 6, 8, 16))}
     fewest = threads * int(work.tiles * work.panels * work.product / (threads * _LONGEST_TASK))
     all_blocks = {min(work.tiles, max(n, fewest)) for n in (1, *(threads * count for count in counts))}
     all_parts = {min(work.panels, n) for n in (1, 2, threads, 2 * threads, 4 * threads)}
-    return min((_cycles(work, parts, blocks, threads), parts, blocks) for parts in all_parts for blocks in all_blocks)
+    return min((_cycles(work, parts, blocks, machine), parts, blocks) for parts in all_parts for blocks in all_blocks)
 
 
-def _cycles(work: Work, parts: int, blocks: int, threads: int) -> float:
+def _cycles(work: Work, parts: int, blocks: int, machine: Machine) -> float:
+    room, costs = machine.caches.room, machine.costs
     tasks = work.batches * parts * blocks
-    rounds = ceil_div(tasks, threads)
-    uneven = rounds < 3  # otherwise a thread's larger and smaller tasks average out
-    height, panels = (ceil_div(n, k) if uneven else n / k for n, k in ((work.tiles, blocks), (work.panels, parts)))
+    rounds = ceil_div(tasks, machine.threads)
+    if rounds < 3:
+        height, panels = float(ceil_div(work.tiles, blocks)), float(ceil_div(work.panels, parts))
+    else:  # a thread's larger and smaller tasks average out
+        height, panels = work.tiles / blocks, work.panels / parts
     held, weights = height * work.held, panels * work.weights
-    spilled = weights * (held + weights > L2_FLOATS) + held * (parts > 1) + held * panels * (held > 0.75 * L2_FLOATS)
-    traffic = spilled / _FLOATS_PER_CYCLE_FROM_L3
-    preparation = height * work.preparation + panels * work.warming + _TASK_CYCLES
-    usual = preparation + max(height * panels * work.product, traffic) + 0.2 * traffic
-    first = max(usual, preparation + weights / _FLOATS_PER_CYCLE_FROM_MEMORY)
+
+    from_l3 = weights if held + weights > room else 0  # the last task's weights are gone
+    from_l3 += held if parts > 1 else 0  # another core may have made the rows
+    from_l3 += held * panels if held > 0.75 * room else 0  # each panel finds them gone
+    traffic = from_l3 * costs.from_l3
+    preparation = height * work.preparation + panels * work.warming + costs.task
+    usual = preparation + max(height * panels * work.product, traffic) + _UNHIDDEN * traffic
+    first = max(usual, preparation + weights * costs.from_memory)  # the first task to need these weights
     firsts = ceil_div(rounds, blocks)
-    return firsts * first + (rounds - firsts) * usual + (tasks > 1) * (_SHARING_CYCLES + _STRAGGLING * usual)
+    sharing = costs.sharing + _STRAGGLING * usual if tasks > 1 else 0
+    return firsts * first + (rounds - firsts) * usual + sharing

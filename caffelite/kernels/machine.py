@@ -6,16 +6,19 @@ from typing import NamedTuple
 
 from caffelite.jit import Target, current_target
 from caffelite.jit.target import thread_count
+from caffelite.kernels.costs import Caches, Costs
 
 
 class Machine(NamedTuple):
     target: Target
     threads: int
     """It decides only how work is cut into tasks, and never how a result is rounded."""
+    caches: Caches = Caches()
+    costs: Costs = Costs()
 
     @staticmethod
     def here() -> Machine:
-        return Machine(current_target(), thread_count())
+        return Machine(current_target(), thread_count(), Caches.here())
 
     @property
     def lanes(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from caffelite.jit import Index, Lanes, Vec, View, lane_count, least, loop, unravel, vectors
+from caffelite.kernels.costs import Costs
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.image import Image
 from caffelite.kernels.lookahead import CACHE_LINE
@@ -20,9 +21,9 @@ POINTWISE = Filtering(1, 1), Filtering(1, 1)
 Transform = Callable[[Filtering, Sequence[Vec]], list[Vec]]
 
 
-def transform_cycles(filterings: Filterings) -> float:
-    """For a vector of one point. It is mostly traffic with the second cache, and spills if the patch is large."""
-    return 4.0 if filterings[0].size * filterings[1].size > 36 else 3.0
+def transform_cycles(filterings: Filterings, costs: Costs) -> float:
+    """For a vector of one point."""
+    return costs.large_transform if filterings[0].size * filterings[1].size > 36 else costs.transform
 
 
 def patch_strides(points: int, channels: int) -> tuple[int, int, int]:

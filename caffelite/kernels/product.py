@@ -26,14 +26,13 @@ from caffelite.jit import (
     loop,
     unravel,
 )
-from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, cut_for
+from caffelite.kernels.cutting import Cut, Work, cut_for
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.lookahead import CACHE_LINE, covering, streaming
 from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region, coalesced
 from caffelite.kernels.tile import Tile, fitted, multiply, tallest_tile, unrolling
 
-_CYCLES_TO_FIND_A_ROW = 4
 _SCATTERED_ROWS = 1.05  # how much slower a tile is if each of its rows needs an address of its own
 _LONGEST_PREFETCH = 128  # steps: enough for one prefetch in each, so deeper products can share a kernel
 
@@ -64,12 +63,12 @@ class _Schedule(Bundle):
     """The narrow type of which each float of the panels holds several, for a dot-product instruction."""
 
 
-def product_work(batches: int, rows: int, depth: int, run: int, columns: int, tile: Tile) -> Work:
+def product_work(batches: int, rows: int, depth: int, run: int, columns: int, tile: Tile, machine: Machine) -> Work:
     """`run` is the length of the innermost depth axis."""
     depth, run = hint(depth), hint(run)
     held = tile.rows * min(depth, max(2 * run, depth // 4))
     tiles, panels = ceil_div(rows, tile.rows), ceil_div(columns, tile.width)
-    return Work(batches, tiles, panels, 0.0, tile.cycles(depth), max(held, 1), depth * tile.width)
+    return Work(batches, tiles, panels, 0.0, tile.cycles(depth, machine), max(held, 1), depth * tile.width)
 
 
 def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, machine: Machine) -> Launch:
@@ -87,10 +86,11 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, mac
     launch = partial(_launch, a, panels.split(2, depth_shape), out.holding(arrays), batch_rank, machine)
 
     # Tiles either take the rows as they come or stay in line, which is quicker but repeats some rows.
-    flat, lined = fitted(tallest, prod(lines) * length, depth), fitted(tallest, length, depth)
+    flat, lined = (fitted(tallest, rows, depth, machine) for rows in (prod(lines) * length, length))
     flat_tiles, lined_tiles = ceil_div(prod(lines) * length, flat.rows), prod(lines) * ceil_div(length, lined.rows)
-    flat_cycles = round(flat.cycles(depth) * _SCATTERED_ROWS + _CYCLES_TO_FIND_A_ROW * flat.rows * (len(lines) + 1))
-    pays = below(lined_tiles * round(lined.cycles(depth)), flat_tiles * flat_cycles + 1) if lines else 1
+    finding = machine.costs.finding_a_row * flat.rows * (len(lines) + 1)
+    flat_cycles = round(flat.cycles(depth, machine) * _SCATTERED_ROWS + finding)
+    pays = below(lined_tiles * round(lined.cycles(depth, machine)), flat_tiles * flat_cycles + 1) if lines else 1
     in_line = below(lined.rows, length + 1) * pays
     return either(in_line, partial(launch, lined, lined_tiles, True), partial(launch, flat, flat_tiles, False))
 
@@ -104,7 +104,7 @@ def _launch(
     if packed:
         group = b.shape[-1]
         b = Region(b.buffer, b.offset // group, b.shape[:-1], tuple(stride // group for stride in b.strides[:-1]))
-    cut = cut_for(product_work(b.shape[0], tiles * tile.rows, depth, run, columns, tile), machine)
+    cut = cut_for(product_work(b.shape[0], tiles * tile.rows, depth, run, columns, tile, machine), machine)
     traffic = hint(a.size) * hint(run) // hint(depth) + hint(prod(shape))
     prefetching = _prefetching(tile, cut, hint(depth), hint(b.size), traffic, in_line and same(run, depth), machine)
     ragged = not same(columns % tile.width, 0)
@@ -120,11 +120,11 @@ def _prefetching(
     tile: Tile, cut: Cut, depth: int, weights: int, traffic: int, rows_stream: bool, machine: Machine
 ) -> _Prefetching:
     """`weights` and the `traffic` of rows and results are in floats. If `rows_stream`, each row follows the last."""
-    from_afar = traffic > 4 * L2_FLOATS
+    from_afar = traffic > 4 * machine.caches.room
     epilogue_steps = min(depth, _LONGEST_PREFETCH) if from_afar else 0
     if from_afar and rows_stream and hint(cut.blocks) > 4 * machine.threads:  # the next task is likely this thread's
         return _Prefetching("rows", 1, epilogue_steps)
-    if weights <= L2_FLOATS // 4:  # they stay in the cache
+    if weights <= machine.caches.room // 4:  # they stay in the cache
         return _Prefetching("weights", 0, epilogue_steps)
     if is_symbolic(cut.height):
         return _Prefetching("weights", ceil_div(tile.vectors, 2), epilogue_steps)

@@ -34,17 +34,15 @@ from caffelite.jit import (
     unravel,
     when,
 )
-from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, cut_for
+from caffelite.kernels.costs import Costs
+from caffelite.kernels.cutting import Cut, Work, cut_for
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.lookahead import prefetch
 from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region, coalesced
 from caffelite.kernels.tile import accumulate, store_vectors, vectors_of
 
-_L1_FLOATS = 8 * 1024
 _WORD = 64  # bits, each of which tells whether an element is there
-_FLOATS_PER_CYCLE_FROM_L2 = 16
-_MARKING_CYCLES = 6.0  # for a vector, which mostly waits for another cache
 _LEAD = 4  # rows by which the prefetching of results is ahead
 
 
@@ -57,19 +55,20 @@ class Chunk(NamedTuple):
     def width(self) -> int:
         return self.vectors * self.lanes
 
-    def cycles(self, run: int, density: float) -> float:
-        """For a row and a run of depth, on a core that starts two loads a cycle. Few vectors wait for the FMAs."""
-        return run * density * max((self.vectors + 1) / 2, 3.5) + ceil_div(run, self.depth) * (self.vectors + 12)
+    def cycles(self, run: int, density: float, costs: Costs) -> float:
+        """For a row and a run of depth. Loads are the limit."""
+        step = max((self.vectors + 1) / 2, costs.skipping_step)
+        return run * density * step + ceil_div(run, self.depth) * (self.vectors + costs.chunk)
 
 
 @cache
 def choose_chunk(run: int, columns: int, machine: Machine) -> Chunk:
     def deepest(vectors: int) -> Chunk:
-        fitting = _L1_FLOATS // (vectors * machine.lanes) // machine.lanes * machine.lanes
-        return Chunk(vectors, machine.lanes, min(fitting, _WORD))
+        fitting = machine.caches.l1 * 2 // 3 // (vectors * machine.lanes) // machine.lanes * machine.lanes
+        return Chunk(vectors, machine.lanes, min(max(fitting, machine.lanes), _WORD))
 
     chunks = map(deepest, range(1, min(machine.registers - 2, 16) + 1))
-    return min(chunks, key=lambda chunk: ceil_div(columns, chunk.width) * chunk.cycles(run, 0.5))
+    return min(chunks, key=lambda chunk: ceil_div(columns, chunk.width) * chunk.cycles(run, 0.5, machine.costs))
 
 
 def skipping_work(
@@ -77,9 +76,10 @@ def skipping_work(
 ) -> Work:
     """`run` is the length of the innermost depth axis, and `density` the share of elements that are not zero."""
     chunk = choose_chunk(run, columns, machine)
-    marking, product = _MARKING_CYCLES * depth / machine.lanes, depth // run * chunk.cycles(run, density)
+    marking = machine.costs.marking * depth / machine.lanes
+    product = depth // run * chunk.cycles(run, density, machine.costs)
     weights = depth * chunk.width
-    panels, warming = ceil_div(columns, chunk.width), weights / _FLOATS_PER_CYCLE_FROM_L2
+    panels, warming = ceil_div(columns, chunk.width), weights * machine.costs.warming
     return Work(batches, rows, panels, marking, product, depth + chunk.width, weights, warming)
 
 
@@ -98,7 +98,7 @@ def skipping_product(a: Region, panels: Region, out: Fusion[Region], density: fl
     (batches, *rows, columns), depth, run = arrays[0].shape, panels.shape[2], int(a.shape[-1])
     chunk = choose_chunk(run, columns, machine)
     cut = cut_for(skipping_work(batches, prod(rows), depth, run, columns, density, machine), machine)
-    schedule = _Schedule(chunk, cut, columns % chunk.width != 0, heavy=panels.size > L2_FLOATS // 4)
+    schedule = _Schedule(chunk, cut, columns % chunk.width != 0, heavy=panels.size > machine.caches.room // 4)
     sizes = dict(enumerate(a.shape[len(rows) + 1 :], len(rows) + 1))
     b = panels.split(2, tuple(sizes.values())).view().fixing(strides={-2: chunk.width})
     arguments = schedule, a.view().fixing(sizes=sizes), b, out.holding(arrays).each(Region.view)

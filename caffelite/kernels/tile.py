@@ -18,9 +18,6 @@ from caffelite.kernels.lookahead import CACHE_LINE, Lookahead
 from caffelite.kernels.machine import Machine
 
 _MOST_ROWS = 10  # each row may need a general register for its address
-_FMA_LATENCY = 4
-_L1_FLOATS = 6 * 1024  # of a panel that stays in the first cache beside the rows
-_FLOATS_PER_CYCLE_FROM_L2 = 7.5
 
 Sums = list[list[Var[Vec]]]
 
@@ -34,13 +31,14 @@ class Tile(NamedTuple):
     def width(self) -> int:
         return self.vectors * self.lanes
 
-    def cycles(self, depth: int) -> float:
-        """For a product and its results, on a core that starts two FMAs and two loads a cycle."""
-        depth = hint(depth)
+    def cycles(self, depth: int, machine: Machine) -> float:
+        """For a product of this depth, and its results."""
+        costs, depth = machine.costs, hint(depth)
         sums, loads = self.rows * self.vectors, self.rows + self.vectors
-        fetching = self.width / _FLOATS_PER_CYCLE_FROM_L2 if depth * self.width > _L1_FLOATS else 0
-        step = max(sums / 2, _FMA_LATENCY, loads / 2, fetching) + loads / 40
-        return depth * step + sums + 15
+        stays_in_l1 = depth * self.width <= machine.caches.l1 // 2
+        fetching = 0 if stays_in_l1 else self.width * costs.from_l2
+        step = max(sums / 2, costs.fma_latency, loads / 2, fetching) + loads * costs.load
+        return depth * step + sums + costs.tile
 
 
 def best_tile(depth: int, columns: int, machine: Machine) -> Tile:
@@ -51,7 +49,7 @@ def best_tile(depth: int, columns: int, machine: Machine) -> Tile:
 @lru_cache(maxsize=4096)
 def _best_tile(depth: int, columns: int, machine: Machine) -> Tile:
     tiles = [tallest_tile(vectors, machine) for vectors in range(1, 5 if machine.registers > 16 else 4)]
-    return min(tiles, key=lambda tile: ceil_div(columns, tile.width) * tile.cycles(depth) / tile.rows)
+    return min(tiles, key=lambda tile: ceil_div(columns, tile.width) * tile.cycles(depth, machine) / tile.rows)
 
 
 def tallest_tile(vectors: int, machine: Machine) -> Tile:
@@ -59,18 +57,18 @@ def tallest_tile(vectors: int, machine: Machine) -> Tile:
     return Tile(min((machine.registers - vectors - 1) // vectors, _MOST_ROWS), vectors, machine.lanes)
 
 
-def fitted(tile: Tile, rows: int, depth: int) -> Tile:
+def fitted(tile: Tile, rows: int, depth: int, machine: Machine) -> Tile:
     """The tile, as much shorter as wastes least. Rows that vary get it whole or halved, which keeps kernels few."""
-    return _fitted(tile, hint(rows), hint(depth), is_symbolic(rows))
+    return _fitted(tile, hint(rows), hint(depth), is_symbolic(rows), machine)
 
 
 @lru_cache(maxsize=8192)
-def _fitted(tile: Tile, rows: int, depth: int, varies: bool) -> Tile:
+def _fitted(tile: Tile, rows: int, depth: int, varies: bool, machine: Machine) -> Tile:
     if varies:  # on average, half of the last tile is wasted
         halves = tile, tile._replace(rows=ceil_div(tile.rows, 2))
-        return min(halves, key=lambda tile: (rows + (tile.rows - 1) / 2) / tile.rows * tile.cycles(depth))
+        return min(halves, key=lambda tile: (rows + (tile.rows - 1) / 2) / tile.rows * tile.cycles(depth, machine))
     heights = [tile._replace(rows=height) for height in range(1, tile.rows + 1)]
-    return min(heights, key=lambda tile: ceil_div(rows, tile.rows) * tile.cycles(depth))
+    return min(heights, key=lambda tile: ceil_div(rows, tile.rows) * tile.cycles(depth, machine))
 
 
 def row_stride(floats: int) -> int:

@@ -42,7 +42,6 @@ from caffelite.jit import (
     vectors,
     when,
 )
-from caffelite.kernels.cutting import L2_FLOATS
 from caffelite.kernels.image import Image
 from caffelite.kernels.lookahead import Lookahead, covering, prefetch
 from caffelite.kernels.machine import Machine
@@ -85,26 +84,26 @@ class Division(NamedTuple):
         points, patches = problem.points, prod(problem.patches)
         slices = gcd(problem.channels, _power_of_two(problem.channels // _SLICE)) if points == 1 else 1
         channels = problem.channels // slices
-        tile = fitted(best_tile(_BLOCKS[0], problem.columns, machine), channels, _BLOCKS[0])
+        tile = fitted(best_tile(_BLOCKS[0], problem.columns, machine), channels, _BLOCKS[0], machine)
         panels = ceil_div(problem.columns, tile.width)
         sums = points * channels * panels * tile.width
-        room = _SLICE**2 if points == 1 else L2_FLOATS // 2
+        room = _SLICE**2 if points == 1 else machine.caches.room // 2
         parts = _power_of_two(min(panels, max(problem.columns // 128, 2), sums // room))
         affordable = patches * points * (channels + problem.columns) // (4 * sums)  # chunks' sums, beside the operands
         wanted = smaller(larger(affordable, 2 // (parts * slices)), _MOST_TASKS // (parts * slices))
         chunks = _power_of_two(smaller(wanted, patches // _BLOCKS[0]))
-        fitting = L2_FLOATS // 2 // (points * (channels + ceil_div(panels, parts) * tile.width))
+        fitting = machine.caches.room // 2 // (points * (channels + ceil_div(panels, parts) * tile.width))
         share = ceil_div(patches, chunks)
         block = ceil_div(share, ceil_div(share, min(max(fitting, _BLOCKS[0]), _BLOCKS[1])))
         return Division(tile, chunks, slices, parts, block)
 
-    def cycles(self, problem: Problem) -> float:
+    def cycles(self, problem: Problem, machine: Machine) -> float:
         tile, patches, channels = self.tile, prod(problem.patches), problem.channels // self.slices
         panels = ceil_div(problem.columns, tile.width)
-        visit = tile.cycles(self.block) + 2 * tile.rows * tile.vectors
+        visit = tile.cycles(self.block, machine) + 2 * tile.rows * tile.vectors
         products = patches / self.block * ceil_div(channels, tile.rows) * panels * visit
         vectors = self.parts * ceil_div(channels, tile.lanes) + panels * tile.vectors
-        transforms = transform_cycles((problem.down, problem.across)) * patches * vectors
+        transforms = transform_cycles((problem.down, problem.across), machine.costs) * patches * vectors
         adding = channels * panels * tile.width * (0.2 * self.chunks + 0.3)
         return problem.groups * self.slices * problem.points * (products + transforms + adding)
 

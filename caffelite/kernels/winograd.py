@@ -37,7 +37,7 @@ from caffelite.jit import (
     vectors,
     when,
 )
-from caffelite.kernels.cutting import L2_FLOATS, Cut, Work, cut_for
+from caffelite.kernels.cutting import Cut, Work, cut_for
 from caffelite.kernels.filters import transform_row
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.image import Image
@@ -69,7 +69,6 @@ from caffelite.kernels.tile import (
 from caffelite.kernels.toom_cook import Filtering
 
 _CHUNK_FLOATS = 512  # of one point's weights: so a row of points stays in the first cache, beside its taps
-_FILTER_CYCLES = 2.2  # to transform a vector of weights to one point
 _UNROLL = 4
 
 
@@ -106,7 +105,7 @@ class Problem(NamedTuple):
 
     def tile(self, machine: Machine) -> Tile:
         tallest = tallest_tile(2, machine) if self.in_task else best_tile(self.channels, self.columns, machine)
-        return fitted(tallest, prod(self.patches), self.channels)
+        return fitted(tallest, prod(self.patches), self.channels, machine)
 
     def chunk(self, machine: Machine) -> int:
         """How many channels' weights a task would transform at once, or 0 if no number suits."""
@@ -115,13 +114,13 @@ class Problem(NamedTuple):
 
     def work(self, machine: Machine) -> Work:
         tile, points, channels = self.tile(machine), self.points, self.channels
-        width, transform = tile.width, transform_cycles((self.down, self.across)) * tile.rows
+        width, transform = tile.width, transform_cycles((self.down, self.across), machine.costs) * tile.rows
         preparation = points * transform * ceil_div(channels, machine.lanes)
-        product, weights, warming = tile.cycles(channels), points * channels * width, 0.0
+        product, weights, warming = tile.cycles(channels, machine), points * channels * width, 0.0
         if self.in_task:
             chunk = self.chunk(machine)
-            product, weights = channels // chunk * tile.cycles(chunk), self.taps * channels * width
-            warming = _FILTER_CYCLES * points * channels * tile.vectors
+            product, weights = channels // chunk * tile.cycles(chunk, machine), self.taps * channels * width
+            warming = machine.costs.filter_transform * points * channels * tile.vectors
         product = points * (product + transform * tile.vectors)
         tiles, panels = ceil_div(prod(self.patches), tile.rows), ceil_div(self.columns, width)
         held = points * tile.rows * (channels + width)
@@ -162,7 +161,7 @@ def winograd(
     """
     cut, tile = cut_for(problem.work(machine), machine), problem.tile(machine)
     lines = ceil_div(tile.width, CACHE_LINE * (2 if is_symbolic(cut.height) else hint(cut.height)))
-    ragged, large = problem.columns % tile.width != 0, hint(x.size + out.results[0].size) > 4 * L2_FLOATS
+    ragged, large = problem.columns % tile.width != 0, hint(x.size + out.results[0].size) > 4 * machine.caches.room
     patches = tuple(map(runtime, problem.patches))
     chunk = problem.chunk(machine) if problem.in_task else 0
     if chunk:

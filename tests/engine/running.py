@@ -4,11 +4,15 @@ import numpy as np
 
 from caffelite.engine import Blob, Pass, Traced, Workspace, gradients
 from caffelite.engine.cpu import Planning
+from caffelite.kernels.costs import Caches
 from caffelite.kernels.machine import Machine
 from caffelite.testing import Tolerance, assert_close
 
+CACHES = Caches(l1=12 * 1024)
+"""Fixed, so that the same algorithms are tested on every machine."""
 
-def as_pass(function, arrays, *, learned=(), channels_last=False, preferred=()):
+
+def as_pass(function, arrays, *, learned=(), channels_last=False, preferred=(), caches=CACHES):
     inputs, outputs = [Blob() for _ in arrays], []
     for blob, array in zip(inputs, arrays, strict=True):
         blob.adopt(np.array(array, np.float32))
@@ -21,7 +25,9 @@ def as_pass(function, arrays, *, learned=(), channels_last=False, preferred=()):
         for blob, tensor in zip(outputs, results, strict=True):
             graph.write(blob, tensor)
 
-    return Pass([Traced("test", "", trace)], Workspace(planning=Planning(Machine.here(), preferred))), outputs
+    return Pass(
+        [Traced("test", "", trace)], Workspace(planning=Planning(Machine.here()._replace(caches=caches), preferred))
+    ), outputs
 
 
 def evaluate(function, *arrays, **options):

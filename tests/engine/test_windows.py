@@ -18,9 +18,10 @@ from caffelite.engine import (
     linear,
     maximum,
 )
-from caffelite.engine.cpu import rearranging
+from caffelite.engine.cpu import Planning
+from caffelite.kernels.machine import Machine
 from caffelite.kernels.toom_cook import Filtering
-from tests.engine.running import as_pass, assert_near, evaluate, steps, with_gradients
+from tests.engine.running import CACHES, as_pass, assert_near, evaluate, steps, with_gradients
 
 
 def cells(windows, space, outputs):
@@ -178,7 +179,7 @@ def test_only_the_pixels_of_strided_readers_are_computed(size):
     assert sum(step.multiply_adds for step in products) == expected.size * 4 * (9 + 3)
 
 
-def test_a_large_batch_goes_in_pieces(monkeypatch):
+def test_a_large_batch_goes_in_pieces():
     random = np.random.default_rng(0)
     conv, pool = Convolution((Window(1),) * 2, (12, 12)), Pool(False, (Window(2, 2),) * 2, (6, 6), (0, 0))
     arrays = [random.standard_normal(shape) for shape in [(5, 5, 12, 12), (5, 5, 1, 1), (1, 5, 1, 1), (5, 1, 1, 1)]]
@@ -188,9 +189,9 @@ def test_a_large_batch_goes_in_pieces(monkeypatch):
         return pool(concatenate([conv(y, w) * gain + y, x], 1))
 
     whole = evaluate(stage, *arrays)
-    monkeypatch.setattr(rearranging, "_PIECE", 1500)
-    assert steps(stage, *arrays).count("max pool") == 5
-    assert_near(evaluate(stage, *arrays), whole)
+    small = CACHES._replace(l3=8000)
+    assert steps(stage, *arrays, caches=small).count("max pool") == 5
+    assert_near(evaluate(stage, *arrays, caches=small), whole)
 
 
 def test_large_weights_that_learn_are_multiplied_where_they_lie(cpu_target):
@@ -203,7 +204,7 @@ def test_large_weights_that_learn_are_multiplied_where_they_lie(cpu_target):
         graph.write(y, linear(graph.read(x), weights := graph.read(w, learned=True)))
         graph.write(w, weights * 2)
 
-    run = Pass([Traced("step", "", step)], Workspace())
+    run = Pass([Traced("step", "", step)], Workspace(planning=Planning(Machine.here()._replace(caches=CACHES))))
     algorithms = [step.algorithm for step in run.profile(1)]
     assert algorithms[algorithms.index("product") + 1] == "copy"  # of the result, back from its transpose
     assert_near(y.data, arrays[0].astype(float) @ arrays[1].T)

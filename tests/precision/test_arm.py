@@ -14,7 +14,7 @@ from caffelite.engine.memory import Memory
 from caffelite.ir.dtypes import F16
 from caffelite.jit import Target, routine, team, using
 from caffelite.jit.compiler import object_code
-from caffelite.kernels.cutting import L2_FLOATS
+from caffelite.kernels.costs import Caches
 from caffelite.net.precision import PRECISIONS, Scales
 
 ARM = Target(4, 32, "aarch64-unknown-linux-gnu", "generic", converts=(F16,))
@@ -35,7 +35,7 @@ LAYERS = [
 ]
 NET = f"""force_backward: true
     layer {{ name: "in" type: "Input" top: ["image", "row", "words"] input_param {{
-      shape {{ dim: [1, 3, 24, 24] }} shape {{ dim: [1, {9 * L2_FLOATS // 1024}] }} shape {{ dim: 3 }} }} }}
+      shape {{ dim: [1, 3, 24, 24] }} shape {{ dim: [1, {9 * Caches.here().room // 1024}] }} shape {{ dim: 3 }} }} }}
     """ + "".join(
     f'layer {{ name: "{n}" type: "{kind}" bottom: "{bottom or n - 1}" top: "{n}" {settings} }}'
     for n, (kind, bottom, settings) in enumerate(LAYERS)

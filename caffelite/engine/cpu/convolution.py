@@ -35,7 +35,7 @@ from caffelite.ir.sizes import ceil_div, fixed, hint, is_symbolic
 from caffelite.ir.tensor import Shape, Tensor, channels_last, plain
 from caffelite.ir.window import Window
 from caffelite.kernels import few_rows
-from caffelite.kernels.cutting import L2_FLOATS, Work, cycles_for
+from caffelite.kernels.cutting import Work, cycles_for
 from caffelite.kernels.machine import Machine
 from caffelite.kernels.product import product_work
 from caffelite.kernels.skipping import choose_chunk, skipping_work
@@ -47,7 +47,6 @@ _SHALLOW = 24  # channels, below which a product is too short for skipping or pa
 _TYPICAL_SIDE = 20
 _TYPICAL_PATCHES = 1024
 _DIRECT_PENALTY = 1.1  # for padding the input and finding the rows
-_PACKING_CYCLES = 0.1  # for each float of the packed weights
 
 Algorithm = Callable[[Machine, Convolution, Tensor, Tensor], Tensor]
 
@@ -61,16 +60,17 @@ def _convolve(planning: Planning, op: Convolution, x: Tensor, weights: Tensor) -
     if channels == 1 and outputs == op.groups and fits_stencil(x, op.windows):
         kernel = dense(widened(weights).reshape(outputs, *taps).transpose(1, 2, 0))
         return over_channels("sum", x, op.windows, op.space, kernel)
-    if _streams(op, weights) and not planning.learning and x.shape[0] <= few_rows.MOST_ROWS:
+    if _streams(machine, op, weights) and not planning.learning and x.shape[0] <= few_rows.MOST_ROWS:
         return _few_rows(x, weights)
     if problem := _winograd_problem(planning, op, x, weights):
         return _winograd(problem, machine, op, x, weights)
-    return planning.choose(_direct_candidates(planning, op, x, weights))(machine, op, x, weights)
+    algorithm = planning.choose(op, (x, weights), _direct_candidates(planning, op, x, weights))
+    return algorithm(machine, op, x, weights)
 
 
-def _streams(op: Convolution, weights: Tensor) -> bool:
+def _streams(machine: Machine, op: Convolution, weights: Tensor) -> bool:
     """Whether it is an inner product whose weights come from memory each time."""
-    return not op.windows and op.groups == 1 and weights.count > 8 * L2_FLOATS
+    return not op.windows and op.groups == 1 and weights.count > 8 * machine.caches.room
 
 
 def _direct_candidates(
@@ -80,7 +80,8 @@ def _direct_candidates(
     rows, columns, group = x.shape[0] * prod(op.space), outputs // op.groups, _dot_group(machine, op, x, weights)
     depth = ceil_div(channels, group) * prod(taps)
     run = ceil_div(channels, group) if x.shape[1] >= NARROW or not taps or group > 1 else taps[-1]
-    work = product_work(op.groups, rows, depth, run, columns, fitted(best_tile(depth, columns, machine), rows, depth))
+    tile = fitted(best_tile(depth, columns, machine), rows, depth, machine)
+    work = product_work(op.groups, rows, depth, run, columns, tile, machine)
     yield Candidate("product", _cycles(planning, work), partial(_dotted, group) if group > 1 else _direct)
 
     if x.dtype == FLOAT and channels >= _SHALLOW and (share := density(x)) < 1:
@@ -88,9 +89,9 @@ def _direct_candidates(
         yield Candidate("skipping product", _cycles(planning, work), partial(_skipping, share))
 
     exchangeable = x.dtype == FLOAT and weights.order == plain(2) and not is_symbolic(rows)
-    if planning.learning and _streams(op, weights) and exchangeable:
-        tile = fitted(best_tile(depth, hint(rows), machine), outputs, depth)
-        work = product_work(1, outputs, depth, depth, hint(rows), tile)
+    if planning.learning and _streams(machine, op, weights) and exchangeable:
+        tile = fitted(best_tile(depth, hint(rows), machine), outputs, depth, machine)
+        work = product_work(1, outputs, depth, depth, hint(rows), tile, machine)
         yield Candidate("exchanged product", _cycles(planning, work), _exchanged)
 
 
@@ -105,14 +106,15 @@ def _winograd_problem(planning: Planning, op: Convolution, x: Tensor, weights: T
     if not problems:
         return None
     tile = best_tile(depth, columns, machine)
-    direct = op.groups * ceil_div(columns, tile.width) * tile.cycles(depth) / tile.rows * _DIRECT_PENALTY
+    direct = op.groups * ceil_div(columns, tile.width) * tile.cycles(depth, machine) / tile.rows * _DIRECT_PENALTY
     candidates: list[Candidate[Problem | None]] = [Candidate("direct sums", direct, None)]
     candidates += [Candidate(f"winograd {p.name}", _cycles_per_pixel(p, machine), p) for p in problems]
-    best = planning.choose(candidates)
+    best = planning.choose(op, (x, weights), candidates)
     if best is None or not best.chunk(machine):
         return best
     schedules = {"filters transformed once": best, "filters transformed in the task": best._replace(in_task=True)}
-    return planning.choose(Candidate(name, _cycles(planning, p.work(machine)), p) for name, p in schedules.items())
+    ways = [Candidate(name, _cycles(planning, p.work(machine)), p) for name, p in schedules.items()]
+    return planning.choose(op, (x, weights), ways)
 
 
 def _cycles_per_pixel(problem: Problem, machine: Machine) -> float:
@@ -121,11 +123,11 @@ def _cycles_per_pixel(problem: Problem, machine: Machine) -> float:
     work = typical.work(machine)
     per_patch = problem.groups * (work.preparation + work.panels * work.product) * work.tiles / _TYPICAL_PATCHES
     patches = prod((_TYPICAL_SIDE + (f.outputs - 1) / 2) / f.outputs for f in (problem.down, problem.across))
-    return per_patch * patches / _TYPICAL_SIDE**2 + folding_cycles(typical) / _TYPICAL_PATCHES
+    return per_patch * patches / _TYPICAL_SIDE**2 + folding_cycles(typical, machine.costs) / _TYPICAL_PATCHES
 
 
 def _cycles(planning: Planning, work: Work) -> float:
-    packing = work.batches * work.panels * work.weights * _PACKING_CYCLES if planning.learning else 0
+    packing = work.batches * work.panels * work.weights * planning.machine.costs.packing if planning.learning else 0
     return cycles_for(work, planning.machine) + packing
 
 

@@ -8,10 +8,9 @@ from caffelite.ir.ops.assembly import pad
 from caffelite.ir.sizes import ceil_div
 from caffelite.ir.tensor import Shape, Tensor
 from caffelite.ir.window import Window
+from caffelite.kernels.costs import Costs
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.winograd import Problem
-
-_FOLDING_CYCLES = 1.0  # for each float
 
 
 def winograd_problems(
@@ -26,9 +25,9 @@ def winograd_problems(
     return [Problem(*pair, kernel, shape, groups, channels, columns) for pair in Filtering.choices(*taps)]
 
 
-def folding_cycles(problem: Problem) -> float:
+def folding_cycles(problem: Problem, costs: Costs) -> float:
     floats = prod(problem.shape) * problem.channels * problem.groups
-    return _FOLDING_CYCLES * floats if _phases(problem.windows) > 1 else 0
+    return costs.folding * floats if _phases(problem.windows) > 1 else 0
 
 
 def unstrided(x: Tensor, problem: Problem) -> tuple[Tensor, tuple[int, int]]:

@@ -8,9 +8,10 @@ from caffelite.engine.cpu.fusion import Group, fuse
 from caffelite.engine.cpu.primitives import Copy, Kernel
 from caffelite.ir.ops.assembly import Assemble, Ranges, Slice, Slide
 from caffelite.ir.ops.leaves import Literal, Noise
+from caffelite.ir.ops.pointwise import Pointwise
 from caffelite.ir.ops.reductions import Reduce
 from caffelite.ir.ops.views import Broadcast, Transpose, ViewOp
-from caffelite.ir.sizes import ceil_div, same
+from caffelite.ir.sizes import ceil_div, hint, same
 from caffelite.ir.tensor import Order, Tensor, long_axes, plain
 from caffelite.jit import Launch
 from caffelite.kernels import maps, noise, reductions
@@ -37,6 +38,11 @@ class Step(NamedTuple):
     computes: Sequence[Tensor]
     may_overwrite: Sequence[tuple[Any, Any]] = ()
     """Pairs of buffers, a result's and an operand's, that could be the same memory."""
+
+    def __str__(self) -> str:
+        fused = "".join(f" + {x.op.function}" for x in self.computes if isinstance(x.op, Pointwise))
+        tasks = sum(hint(variant.tasks) for variant in self.launch.variants)
+        return f"{self.algorithm}{fused} -> {self.computes[-1].shape} in {tasks} task(s)"
 
 
 class Placement:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from caffelite import debug
 from caffelite.engine.backend import Receivers
 from caffelite.engine.cpu import arena
 from caffelite.engine.cpu.placement import Buffer, Placement
@@ -69,6 +70,7 @@ class Plan:
             assert isinstance(buffer, Buffer)
             return (bases[buffer], 0) if buffer in bases else (0, offsets[buffer])
 
+        debug.show("plan", f"{len(launches)} steps", map(str, placement.steps))
         self.steps = [step[1:4] for step in placement.steps]
         cycles = [work // machine.lanes + 2 * made[0].count for _, work, made in self.steps]
         self._routine = Routine(launches, locate, machine.target, cycles)

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Collection, Container, Sequence
 from operator import call
 
+from caffelite import debug
 from caffelite.engine import backend
 from caffelite.engine.backend import Inputs, Parts, Receivers, Request, StepTime, owners_of
 from caffelite.engine.cpu.lowering import RULES
@@ -18,6 +19,7 @@ from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.leaves import Literal, Source
 from caffelite.ir.ops.narrowing import widened
 from caffelite.ir.ops.views import ViewOp
+from caffelite.ir.printing import graph_lines
 from caffelite.ir.tensor import Tensor, rewrite
 from caffelite.jit import Evaluator
 from caffelite.kernels.machine import Machine
@@ -34,7 +36,7 @@ class Program(backend.Program):
         planning = workspace.planning or Planning(Machine.here())
         target = planning.machine.target
         machine = planning.machine._replace(target=target.computing_in(F64 if workspace.double else F32))
-        better, lowered = rearranged(results), dict[Tensor, Tensor]()
+        better, lowered = rearranged(results, machine.caches), dict[Tensor, Tensor]()
         learning = any(isinstance(x.op, Source) and x.learned and x.op.storage in changed for x in better)
         lower = Lowering(RULES, planning._replace(machine=machine, learning=learning))
         results = [widened(x) for x in rewrite([better[x] for x in results], lowered, lower)]
@@ -42,6 +44,8 @@ class Program(backend.Program):
         self._parts = [
             (name, [lowered[better[x]] for x in written if better.get(x) in lowered]) for name, written in parts
         ]
+        if debug.wanted("graph"):
+            debug.show("graph", "lowered", graph_lines(results, owners_of(self._parts)))
         self._workspace, self._machine = workspace, machine
 
     def _executable(self, requests: Sequence[Request]) -> "Executable":

@@ -17,20 +17,21 @@ from caffelite.ir.ops.pooling import Pool
 from caffelite.ir.sizes import ceil_div, is_recording
 from caffelite.ir.tensor import Tensor, topological
 from caffelite.ir.window import Window
+from caffelite.kernels.costs import Caches
 
 _FARTHEST = 8  # ops that are redone for a strided reader
-_PIECE = 1_500_000  # floats: a tensor of this size and its neighbours stay in the last cache
+_MOST_CACHE = 8 << 20  # floats of the last cache to count on: a larger one is shared by many cores
 _MOST_PIECES = 32
 
 Steps = tuple[int, ...]
 
 
-def rearranged(results: Sequence[Tensor]) -> Mapping[Tensor, Tensor]:
+def rearranged(results: Sequence[Tensor], caches: Caches) -> Mapping[Tensor, Tensor]:
     """For every node, one with the same value."""
     thin = _Thinning(results).rebuilt
     if is_recording():  # the number of pieces would depend on the sizes
         return thin
-    pieces = _Piecemeal([thin[x] for x in results]).rebuilt
+    pieces = _Piecemeal([thin[x] for x in results], min(caches.l3, _MOST_CACHE) * 3 // 16).rebuilt
     return {x: pieces[y] for x, y in thin.items() if y in pieces}
 
 
@@ -104,14 +105,19 @@ def _skips(node: Tensor) -> Steps | None:
 class _Piecemeal(_Rewrite):
     """Take a large batch through a stretch of large tensors a few images at a time, so that they stay in the cache."""
 
+    def __init__(self, results: Sequence[Tensor], room: int) -> None:
+        """A tensor of `room` floats and its neighbours stay in the last cache."""
+        self._room = room
+        super().__init__(results)
+
     def survey(self) -> None:
         ends: dict[Tensor, Tensor] = {}
         self._stretches: defaultdict[Tensor, list[Tensor]] = defaultdict(list)  # by their last node, backwards
         for node in reversed(self.nodes):
-            if _goes_by_image(node):
+            if _goes_by_image(node, self._room):
                 theirs = {ends.get(user) for user in self.users[node]}
                 fused = all(isinstance(user.op, Pointwise) for user in self.users[node])
-                end = theirs.pop() if len(theirs) == 1 and (fused or node.count > 2 * _PIECE) else None
+                end = theirs.pop() if len(theirs) == 1 and (fused or node.count > 2 * self._room) else None
                 ends[node] = node if end is None else end
                 self._stretches[ends[node]].append(node)
 
@@ -120,7 +126,7 @@ class _Piecemeal(_Rewrite):
         if sum(not isinstance(x.op, Pointwise | Assemble) for x in stretch) < 2:
             return None
         batch = node.shape[0]
-        images = max(batch * _PIECE // max(x.count for x in stretch), ceil_div(batch, _MOST_PIECES))
+        images = max(batch * self._room // max(x.count for x in stretch), ceil_div(batch, _MOST_PIECES))
         return concatenate([self._piece(stretch, n, n + images) for n in range(0, batch, images)], 0)
 
     def _piece(self, stretch: Sequence[Tensor], start: int, stop: int) -> Tensor:
@@ -135,11 +141,11 @@ class _Piecemeal(_Rewrite):
         return piece[stretch[0]]
 
 
-def _goes_by_image(node: Tensor) -> bool:
+def _goes_by_image(node: Tensor, room: int) -> bool:
     if node.ndim < 4 or node.shape[0] < 2 or node.learned:
         return False
     if isinstance(node.op, Convolution):
-        return node.inputs[1].count < _PIECE // 8  # every piece reads the weights again
+        return node.inputs[1].count < room // 8  # every piece reads the weights again
     if isinstance(node.op, Assemble):
         return all(x.shape[:1] + x.shape[2:] == node.shape[:1] + node.shape[2:] for x in node.inputs) and (
             concatenate(node.inputs, 1) is node

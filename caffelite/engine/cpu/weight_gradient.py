@@ -25,7 +25,6 @@ from caffelite.kernels.patches import POINTWISE
 from caffelite.kernels.weight_gradient import Division
 from caffelite.kernels.winograd import Problem
 
-_DIRECT_CYCLES = 0.6  # for a vector's multiply-add, with the copies that the direct product needs
 _FEWEST_PIXELS = 64  # below which the sums take longer to store and add up than to compute
 _TYPICAL_SHAPE = 16, 20, 20
 
@@ -73,12 +72,12 @@ def _winograd_problem(planning: Planning, op: WeightGradient, x: Tensor, dy: Ten
     shape = dy.shape[0], *dy.shape[2:]
     if not problems or machine.target.dtype == F64 or prod(shape) < _FEWEST_PIXELS or prod(shape[1:]) == 1:
         return None
-    direct = _DIRECT_CYCLES * prod(_TYPICAL_SHAPE) * outputs / machine.lanes * channels * prod(taps)
+    direct = machine.costs.direct_gradient * prod(_TYPICAL_SHAPE) * outputs / machine.lanes * channels * prod(taps)
     candidates: list[Candidate[Problem | None]] = [Candidate("direct gradient", direct, None)]
     for problem in problems:
-        cycles = Division.of(problem, machine).cycles(problem) + folding_cycles(problem)
+        cycles = Division.of(problem, machine).cycles(problem, machine) + folding_cycles(problem, machine.costs)
         candidates.append(Candidate(f"gradient {problem.name}", cycles, problem._replace(shape=shape)))
-    return planning.choose(candidates)
+    return planning.choose(op, (x, dy), candidates)
 
 
 def _winograd(machine: Machine, problem: Problem, op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:

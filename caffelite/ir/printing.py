@@ -1,0 +1,54 @@
+"""Graphs and sizes as text."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import MISSING, fields, is_dataclass
+from typing import Any
+
+from caffelite.ir.ops.leaves import Literal
+from caffelite.ir.sizes import Operation, Scope, needed_for
+from caffelite.ir.tensor import Tensor, topological
+
+_SIGNS = {
+    Operation.ADD: "{} + {}",
+    Operation.SUBTRACT: "{} - {}",
+    Operation.MULTIPLY: "{} * {}",
+    Operation.DIVIDE: "{} // {}",
+    Operation.SMALLER: "min({}, {})",
+    Operation.LARGER: "max({}, {})",
+    Operation.BELOW: "{} < {}",
+}
+
+
+def graph_lines(results: Sequence[Tensor], owners: Mapping[Tensor, str]) -> Iterator[str]:
+    """A line for each node, with the layer that it belongs to. A number stands where it is used."""
+    names: dict[Tensor, str] = {}
+    for node in topological(results):
+        if isinstance(node.op, Literal):
+            names[node] = f"{node.op.value:g}"
+            continue
+        names[node] = f"%{len(names)}"
+        inputs = "".join(f" {names[x]}" for x in node.inputs)
+        owner = f"  # {owners[node]!r}" if node in owners else ""
+        yield f"{names[node]} = {op_text(node.op)}{inputs} -> {node.shape}{owner}"
+
+
+def op_text(op: Any) -> str:
+    """An op or a part of one, without the settings that are the defaults. Its shape is left to the tensor."""
+    if is_dataclass(op):
+        settings = [(field.name, field.default) for field in fields(op) if field.repr]
+    elif hasattr(op, "_fields"):
+        settings = [(name, op._field_defaults.get(name, MISSING)) for name in op._fields]
+    else:
+        return f"({', '.join(map(op_text, op))})" if isinstance(op, tuple) else repr(op)
+    texts = [(name, op_text(getattr(op, name)), repr(default)) for name, default in settings]
+    shown = [f"{name}={text}" for name, text, default in texts if text != default and name not in ("shape", "space")]
+    return f"{type(op).__name__}({', '.join(shown)})"
+
+
+def size_lines(scope: Scope, sizes: Sequence[int]) -> Iterator[str]:
+    """How these sizes and the scope's guards follow from its variables. Each size shows its value at hand."""
+    guards = {guard.number for guard in scope.guards}
+    for size in needed_for([*sizes, *scope.guards]):
+        if size.operation is not Operation.VARIABLE:
+            formula = _SIGNS[size.operation].format(*map(repr, size.operands))
+            yield f"{size!r} := {formula}{'  # guard: not 0' if size.number in guards else ''}"
