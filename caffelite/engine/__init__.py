@@ -10,6 +10,7 @@ from caffelite.ir.autodiff import gradients
 from caffelite.ir.ops.assembly import concatenate, pad, slide
 from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, linear
 from caffelite.ir.ops.leaves import constant, full, positions, uniform
+from caffelite.ir.ops.named_axes import rearrange
 from caffelite.ir.ops.normalization import ChannelNorm, Softmax
 from caffelite.ir.ops.pointwise import (
     affine,
@@ -35,6 +36,6 @@ __all__ = [
     "Action", "Array", "Blob", "ChannelNorm", "Convolution", "Graph", "Operand", "Pass", "Pool", "Role", "Shape",
     "Softmax", "StepTime", "Tensor", "Traced", "TransposedConvolution", "Window", "Workspace", "affine",
     "canonical_axis", "concatenate", "constant", "current_graph", "equal", "exp", "fma", "full", "gather", "gradients",
-    "linear", "log", "maximum", "minimum", "pad", "positions", "schedule", "sigmoid", "sign", "slide", "sqrt", "tanh",
-    "truncate", "uniform", "where", "with_gradient",
+    "linear", "log", "maximum", "minimum", "pad", "positions", "rearrange", "schedule", "sigmoid", "sign", "slide",
+    "sqrt", "tanh", "truncate", "uniform", "where", "with_gradient",
 ]  # fmt: skip

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from caffelite.engine import gradients, where
+from caffelite.engine import full, gradients, rearrange, where
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.ir.ops.pointwise import apply
 from caffelite.jit import Int
@@ -58,3 +58,23 @@ def test_a_function_without_a_gradient_is_an_error():
 def test_a_traced_integer_does_not_pass_for_unequal():
     with pytest.raises(TypeError, match="equals"):
         _ = Int("%n") != 1
+
+
+def test_axes_are_rearranged_by_name():
+    x = np.arange(2 * 12 * 3).reshape(2, 12, 3)
+    y = evaluate(lambda x: rearrange(x, "n (c a) w -> c (w a) n", a=4), x)
+    np.testing.assert_array_equal(y, x.reshape(2, 3, 4, 3).transpose(1, 3, 2, 0).reshape(3, 12, 2))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "error", "message"),
+    [
+        ("n c -> c n", ShapeError, "does not have the axes"),
+        ("n (c a) w -> n c a w", ShapeError, "length 12 cannot be split"),
+        ("n (c b) w -> n c b w", ShapeError, "length 12 cannot be split"),
+        ("n c w -> n c", ValueError, "each name once"),
+    ],
+)
+def test_a_pattern_that_does_not_fit_is_an_error(pattern, error, message):
+    with pytest.raises(error, match=message):
+        rearrange(full((2, 12, 3), 0), pattern, a=5)

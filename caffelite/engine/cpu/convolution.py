@@ -28,6 +28,7 @@ from caffelite.ir.dtypes import BF16, BIASED8, F32, F64, FLOAT, UINT8
 from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.assembly import pad
 from caffelite.ir.ops.convolution import Convolution
+from caffelite.ir.ops.named_axes import rearrange
 from caffelite.ir.ops.narrowing import in_type_of_input, widened
 from caffelite.ir.ops.pointwise import affine
 from caffelite.ir.ops.reductions import IDENTITIES
@@ -56,9 +57,9 @@ def convolve(lower: Lowering[Planning], op: Convolution, x: Tensor, weights: Ten
 
 
 def _convolve(planning: Planning, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
-    (outputs, channels, *taps), machine = weights.shape, planning.machine
+    (outputs, channels, *_), machine = weights.shape, planning.machine
     if channels == 1 and outputs == op.groups and fits_stencil(x, op.windows):
-        kernel = dense(widened(weights).reshape(outputs, *taps).transpose(1, 2, 0))
+        kernel = dense(rearrange(widened(weights), "c one h w -> h w (c one)"))
         return over_channels("sum", x, op.windows, op.space, kernel)
     if _streams(machine, op, weights) and not planning.learning and x.shape[0] <= few_rows.MOST_ROWS:
         return _few_rows(x, weights)
@@ -203,9 +204,9 @@ def _winograd(problem: Problem, machine: Machine, op: Convolution, x: Tensor, we
     filterings = down, across = problem.down, problem.across
     x, pads = unstrided(x, problem)
     weights = folded(weights, op.windows, (0, 0), (down.taps, across.taps))
-    taps = weights.reshape(problem.groups, problem.columns, problem.channels, down.taps, across.taps)
-    panels = as_panels(taps.transpose(0, 2, 3, 4, 1), 1, problem.tile(machine).width)
-    panels = panels.reshape(*panels.shape[:2], *taps.shape[2:], panels.shape[-1])
+    taps = rearrange(weights, "(g k) c h w -> g c h w k", g=problem.groups)
+    panels = as_panels(taps, 1, problem.tile(machine).width)
+    panels = panels.reshape(*panels.shape[:2], *taps.shape[1:4], panels.shape[-1])
     transform = filter_matrix(down)
     if not problem.in_task:
         transform = Filters(filterings)(panels, transform)

@@ -5,6 +5,7 @@ from math import prod
 
 from caffelite.engine.cpu.packing import NARROW, dense, pixelwise
 from caffelite.ir.ops.assembly import pad
+from caffelite.ir.ops.named_axes import rearrange
 from caffelite.ir.sizes import ceil_div
 from caffelite.ir.tensor import Shape, Tensor
 from caffelite.ir.window import Window
@@ -49,18 +50,16 @@ def folded(
     """
     if _phases(windows) == 1:
         return x
-    (a, b), (height, width), (images, channels) = (window.stride for window in windows), sizes, x.shape[:2]
-    blocks = pad(x, 2, before, [height * a, width * b]).reshape(images, groups, channels // groups, height, a, width, b)
-    pixels = dense(blocks.transpose(0, 3, 5, 1, 6, 4, 2)).reshape(images, height, width, channels * a * b)
-    return pixelwise(pixels.transpose(0, 3, 1, 2))
+    (a, b), (height, width) = (window.stride for window in windows), sizes
+    padded = pad(x, 2, before, [height * a, width * b])
+    blocks = dense(rearrange(padded, "n (g c) (h a) (w b) -> n h w g b a c", g=groups, a=a, b=b))
+    return pixelwise(rearrange(blocks, "n h w g b a c -> n (g b a c) h w"))
 
 
 def unfolded(filters: Tensor, windows: Sequence[Window]) -> Tensor:
     """The filters that `folded` would make these of."""
-    (outputs, channels, height, width), (down, across) = filters.shape, windows
-    blocks = filters.reshape(outputs, across.stride, down.stride, channels // _phases(windows), height, width)
-    blocks = blocks.transpose(0, 3, 4, 2, 5, 1)
-    whole = blocks.reshape(*blocks.shape[:2], height * down.stride, width * across.stride)
+    down, across = windows
+    whole = rearrange(filters, "k (b a c) h w -> k c (h a) (w b)", a=down.stride, b=across.stride)
     return dense(whole[:, :, : down.size, : across.size])
 
 

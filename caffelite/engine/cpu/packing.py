@@ -12,6 +12,7 @@ import numpy as np
 from caffelite.engine.cpu.primitives import Copy, Product
 from caffelite.ir.ops.assembly import Slice, Slide, pad, slide
 from caffelite.ir.ops.leaves import constant
+from caffelite.ir.ops.named_axes import rearrange
 from caffelite.ir.ops.narrowing import narrowed
 from caffelite.ir.ops.views import ViewOp
 from caffelite.ir.sizes import ceil_div
@@ -70,10 +71,10 @@ def contract(machine: Machine, a: Tensor, b: Tensor, batch_rank: int) -> Tensor:
 
 def contract_groups(machine: Machine, a: Tensor, b: Tensor, group: int) -> Tensor:
     """As `contract` with one batch axis, for narrow numbers that an instruction takes a `group` of depth at a time."""
-    batches, *depth, columns = b.shape
-    words, width = prod(depth) // group, best_tile(prod(depth) // group, columns, machine).width
-    panels = as_panels(b, 1, width).reshape(batches, ceil_div(columns, width), words, group, width)
-    return Product(1, len(depth), columns)(a, dense(panels.transpose(0, 1, 2, 4, 3)))
+    _, *depth, columns = b.shape
+    panels = as_panels(b, 1, best_tile(prod(depth) // group, columns, machine).width)
+    words = rearrange(panels, "batch panel (word n) width -> batch panel word width n", n=group)
+    return Product(1, len(depth), columns)(a, dense(words))
 
 
 def outside(x: Tensor, value: float) -> Tensor:

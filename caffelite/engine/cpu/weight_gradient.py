@@ -17,6 +17,7 @@ from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.assembly import slide
 from caffelite.ir.ops.convolution import WeightGradient
 from caffelite.ir.ops.leaves import constant
+from caffelite.ir.ops.named_axes import rearrange
 from caffelite.ir.sizes import ceil_div, loosely
 from caffelite.ir.tensor import Tensor
 from caffelite.ir.window import Window
@@ -51,7 +52,7 @@ def _depthwise(op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
     shape = channels, _, *taps = op.result_shape(x, dy)
     if fits_stencil(x, op.windows):
         sums = StencilSums((x.shape[0], *taps, channels), unrolled(op.windows))(x, dy, _zeros(x, dy))
-        return dense(sums.sum([0]).transpose(3, 0, 1, 2))
+        return dense(rearrange(sums.sum([0]), "one h w c -> c one h w"))
     terms = slide(x, op.windows, dy.shape[2:]) * dy.aligned(0, dy.ndim + len(taps))
     return dense(terms.sum(range(2, dy.ndim)).sum([0]).reshape(*shape))
 
@@ -81,13 +82,11 @@ def _winograd_problem(planning: Planning, op: WeightGradient, x: Tensor, dy: Ten
 
 
 def _winograd(machine: Machine, problem: Problem, op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:
-    groups, channels, height, width = problem.groups, problem.channels, problem.down.taps, problem.across.taps
     x, pads = unstrided(x, problem)
     sums = _sums(machine, problem, x, dy, pads)
-    *_, panels, _, panel_width = sums.shape
-    taps = sums.reshape(groups, channels, panels, height * width, panel_width)
-    weights = dense(taps.transpose(0, 2, 4, 1, 3)).reshape(groups, panels * panel_width, channels, height, width)
-    return unfolded(weights[:, : problem.columns].reshape(dy.shape[1], channels, height, width), op.windows)
+    taps = dense(rearrange(sums, "one g c panel (h w) width -> g panel width c h (w one)", h=problem.down.taps))
+    weights = rearrange(taps, "g panel width c h w -> g (panel width) c h w")[:, : problem.columns]
+    return unfolded(rearrange(weights, "g k c h w -> (g k) c h w"), op.windows)
 
 
 def _sums(machine: Machine, problem: Problem, x: Tensor, dy: Tensor, pads: tuple[int, int]) -> Tensor:
