@@ -11,6 +11,7 @@ from caffelite.data.workers import on_all_cores
 from caffelite.engine import Array, Shape
 from caffelite.engine.memory import Memory
 from caffelite.errors import DefinitionError, ShapeError, blaming
+from caffelite.ir.dtypes import F32
 from caffelite.kernels import crop as kernel
 from caffelite.proto import decode_blob, read_binary
 from caffelite.proto.caffe_pb2 import TRAIN, BlobProto, TransformationParameter
@@ -88,7 +89,7 @@ class DataTransformer:
 
 def new_batch(shape: Shape) -> Array:
     """An array whose memory goes back to the engine's pool with its last view, so that batches touch no new pages."""
-    return np.asarray(Memory.empty(prod(shape))).reshape(shape)
+    return np.asarray(Memory.empty(prod(shape) * F32.itemsize)).view(np.float32).reshape(shape)
 
 
 def _read_mean(path: str) -> Array:

@@ -13,6 +13,7 @@ from caffelite.engine.memory import Layout, Value
 from caffelite.engine.replay import Replay, prepare_together
 from caffelite.engine.storage import Storage, clock
 from caffelite.errors import CaffeError, blaming
+from caffelite.ir.dtypes import DType
 
 _LARGE = 1 << 16
 """A result of this many floats frees its last value first, to be written into the same memory, which is in the cache.
@@ -59,8 +60,8 @@ class Binding:
     Its state changes only by single assignments of finished objects, so an exception leaves nothing half made.
     """
 
-    def __init__(self, program: Program, footprint: Footprint, double: bool) -> None:
-        self._program, self._footprint, self._double = program, footprint, double
+    def __init__(self, program: Program, footprint: Footprint, dtype: DType) -> None:
+        self._program, self._footprint, self._dtype = program, footprint, dtype
         for read in {*footprint.inputs} - {*footprint.varying}:
             read.storage.watched = True
         self._demand = Demand(footprint.outputs)
@@ -113,7 +114,7 @@ class Binding:
     def _inspect(self, outputs: Sequence[Value], extents: Extents) -> None:
         for (shape, inspect, sizes, place), value in zip(self._footprint.inspections, outputs, strict=False):
             try:
-                inspect(*extents.shapes[sizes], value.memory.shaped(extents.shapes[shape], self._double))
+                inspect(*extents.shapes[sizes], value.memory.shaped(extents.shapes[shape], self._dtype))
             except CaffeError:
                 with blaming(place):
                     raise

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from caffelite.engine.memory import Array, Layout, Memory, Value
 from caffelite.engine.storage import Storage
 from caffelite.errors import ShapeError
+from caffelite.ir.dtypes import F64, DType
 from caffelite.ir.sizes import Size
 from caffelite.ir.tensor import Shape
 from caffelite.proto import decode_blob, encode_blob
@@ -30,10 +31,10 @@ class _Unshaped(tuple[int, ...]):
 
 class _Deferred(NamedTuple):
     make: Callable[[], Array]
-    double: bool
+    dtype: DType
 
     def resolve(self, storage: int, layout: Layout) -> Value:
-        return Value(Memory.of(self.make(), self.double))
+        return Value(Memory.of(self.make(), self.dtype))
 
 
 def checked_shape(dims: Iterable[SupportsIndex]) -> Shape:
@@ -116,16 +117,16 @@ class Blob:
     def adopt(self, array: Array) -> None:
         """Take an array's shape, and its memory as the data. The caller must not use the array again."""
         self.reshape(*array.shape)
-        self.data_storage.put(Value(Memory.of(array, self.data_storage.double)), array.size)
+        self.data_storage.put(Value(Memory.of(array, self.data_storage.dtype)), array.size)
 
-    def make_double(self) -> None:
-        """Hold the data and the diff as 64-bit floats from now on."""
-        self.data_storage.make_double()
-        self.diff_storage.make_double()
+    def promote(self, dtype: DType) -> None:
+        """Hold the data and the diff in this dtype from now on, if it is wider than theirs."""
+        self.data_storage.promote(dtype)
+        self.diff_storage.promote(dtype)
 
     def defer(self, make: Callable[[], Array]) -> None:
         """Let the data be `make()`, which is not called if something else overwrites the data first."""
-        self.data_storage.put(_Deferred(make, self.data_storage.double), self.count)
+        self.data_storage.put(_Deferred(make, self.data_storage.dtype), self.count)
 
     def peek(self, *, diff: bool = False) -> Array:
         """A copy of the data or diff. Unlike a writable view, it leaves what is derived from the blob valid."""
@@ -134,7 +135,7 @@ class Blob:
     def copy_from(self, other: Blob) -> None:
         """Take another blob's shape and data. Nothing is copied until one of the two is written."""
         self.shape = other.shape
-        if self.data_storage.double == other.data_storage.double:
+        if self.data_storage.dtype == other.data_storage.dtype:
             self.data_storage.put(other.data_storage.value(other.count, None), self.count)
         else:
             self.assign(other.peek())
@@ -170,4 +171,4 @@ class Blob:
 
     def to_proto(self, write_diff: bool = False, into: BlobProto | None = None) -> BlobProto:
         diff = self.peek(diff=True) if write_diff else None
-        return encode_blob(self.peek(), diff, into, double=self.data_storage.double)
+        return encode_blob(self.peek(), diff, into, double=self.data_storage.dtype == F64)

@@ -14,6 +14,7 @@ from caffelite.engine.memory import Array
 from caffelite.engine.storage import Storage
 from caffelite.errors import ShapeError, blaming
 from caffelite.ir.autodiff import StatedGradient
+from caffelite.ir.dtypes import F32
 from caffelite.ir.ops.leaves import Source
 from caffelite.ir.tensor import Shape, Tensor, channels_last, plain
 
@@ -46,7 +47,7 @@ class Check(NamedTuple):
 def _lies_channels_last(blob: Blob, shape: Shape) -> bool:
     """It does where the blob allows it, and that is not the plain order anyway."""
     differs = len(shape) > 3 and shape[1] > 1 and prod(shape[2:]) > 1
-    return differs and blob.channels_last and not blob.data_storage.double
+    return differs and blob.channels_last and blob.data_storage.dtype == F32
 
 
 class Graph:

@@ -1,25 +1,26 @@
-"""Blocks of floats, and the values that passes read and make in them."""
+"""Blocks of memory, and the values that passes read and make in them. Every size here is in bytes."""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from caffelite.errors import OutOfMemoryError
+from caffelite.ir.dtypes import F32, DType
 
 Array = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
 Layout = tuple[int, ...] | None
 """None for Caffe's row-major order, or else the shape of an array that lies with its axis 1 innermost."""
 
-_ALIGNMENT = 64
-_MOST_SPARE = 16 << 20  # floats, beyond as many as are in use
-_LEAST_SPARE = 4096  # what a small block is counted as
+ALIGNMENT = 64  # a cache line
+_MOST_SPARE = 64 << 20  # beyond as much as is in use
+_LEAST_SPARE = 16 << 10  # what a small block is counted as
 _SIZE_BITS = 3  # that a block's size is rounded up to, so that few blocks serve all sizes; unused pages cost nothing
 
 
@@ -27,7 +28,7 @@ class _Spares:
     """Freed blocks by size. A pass needs about the sizes that earlier ones dropped, and fresh pages are slow."""
 
     def __init__(self) -> None:
-        self._blocks: defaultdict[int, list[tuple[Array, int]]] = defaultdict(list)
+        self._blocks: defaultdict[int, list[tuple[Bytes, int]]] = defaultdict(list)
         self._total = 0
         self.in_use = 0
 
@@ -43,7 +44,7 @@ class _Spares:
             self._total -= room + _LEAST_SPARE
         return Memory(block if room == size else block[:size], address, (self, block))
 
-    def give(self, block: Array, address: int) -> None:
+    def give(self, block: Bytes, address: int) -> None:
         room = block.size
         self._total += room + _LEAST_SPARE
         self.in_use -= room
@@ -54,13 +55,13 @@ class _Spares:
 
 
 class Memory:
-    """A flat array and its address. Whoever uses the array must hold this object, or the array may be reused."""
+    """An array of bytes and its address. Whoever uses the array must hold this object, or the array may be reused."""
 
     __slots__ = ("_origin", "address", "array", "size")
     empty = _Spares().take
     """Memory of this size with any content. It is reused once it is dropped."""
 
-    def __init__(self, array: Array, address: int, origin: tuple[_Spares, Array] | None = None) -> None:
+    def __init__(self, array: Bytes, address: int, origin: tuple[_Spares, Bytes] | None = None) -> None:
         self.array, self.address, self.size = array, address, array.size
         self._origin = origin
 
@@ -75,29 +76,28 @@ class Memory:
     @property
     def __array_interface__(self) -> dict[str, object]:
         """`np.asarray(memory)` is an array that holds this object."""
-        return {"version": 3, "typestr": "=f4", "shape": (self.size,), "data": (self.address, False)}
+        return {"version": 3, "typestr": "|u1", "shape": (self.size,), "data": (self.address, False)}
 
     @staticmethod
     def together(sizes: Sequence[int]) -> list[Memory]:
         """Neighbours in one block. NumPy gives a large one huge pages, which are quicker to get and to stream."""
-        starts = list(itertools.accumulate((size + -size % (_ALIGNMENT // 4) for size in sizes), initial=0))
+        starts = list(itertools.accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
         block, address = allocate(starts[-1])
-        return [Memory(block[at : at + size], address + 4 * at) for at, size in zip(starts, sizes, strict=False)]
+        return [Memory(block[at : at + size], address + at) for at, size in zip(starts, sizes, strict=False)]
 
     @staticmethod
     def zeros(size: int) -> Memory:
         return Memory(*allocate(size))
 
     @staticmethod
-    def of(array: NDArray[Any], double: bool = False) -> Memory:
+    def of(array: NDArray[Any], dtype: DType) -> Memory:
         """The array's own memory if kernels can use it as it is, or else a copy."""
-        flat = np.require(array, np.float64 if double else np.float32, ["C", "ALIGNED", "WRITEABLE"]).reshape(-1)
-        return Memory(flat.view(np.float32), flat.ctypes.data)
+        flat = np.require(array, dtype.typestr, ["C", "ALIGNED", "WRITEABLE"]).reshape(-1)
+        return Memory(flat.view(np.uint8), flat.ctypes.data)
 
-    def shaped(self, shape: tuple[int, ...], double: bool) -> Array:
-        """Its first elements. A 64-bit float takes two of its places."""
-        flat = self.array[: prod(shape) << double]
-        return (flat.view(np.float64) if double else flat).reshape(shape)  # type: ignore[return-value]
+    def shaped(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """A view of its first elements."""
+        return np.ndarray(shape, dtype.typestr, self.array)
 
     def copy(self) -> Memory:
         twin = Memory.empty(self.size)
@@ -108,16 +108,16 @@ class Memory:
         return np.array_equal(self.array.view(np.uint32), other.array.view(np.uint32))
 
 
-def allocate(size: int) -> tuple[Array, int]:
+def allocate(size: int) -> tuple[Bytes, int]:
     """Zeros that start on a cache line, and their address. Pages cost nothing until they are touched."""
     try:
-        raw = np.zeros(size + _ALIGNMENT // 4, np.float32)
+        raw = np.zeros(size + ALIGNMENT, np.uint8)
     except (MemoryError, ValueError) as error:
         raise OutOfMemoryError(
-            f"out of memory: {4 * size / 2**30:.1f} GiB are needed at once; try a smaller batch"
+            f"out of memory: {size / 2**30:.1f} GiB are needed at once; try a smaller batch"
         ) from error
-    skipped = -raw.ctypes.data % _ALIGNMENT
-    return raw[skipped // 4 :][:size], raw.ctypes.data + skipped
+    skipped = -raw.ctypes.data % ALIGNMENT
+    return raw[skipped:][:size], raw.ctypes.data + skipped
 
 
 class Value:
@@ -131,7 +131,7 @@ class Value:
         self.size = memory.size  # known without the memory, which a value on a GPU gets only on demand
 
     def converted(self, layout: Layout) -> Value:
-        """The same elements in another layout."""
+        """The same elements in another layout. Only values of F32 have more than one."""
         if layout == self.layout:
             return self
         if layout is not None and self.layout is not None:
@@ -142,7 +142,6 @@ class Value:
         return result
 
     def _as_array(self, shape: tuple[int, ...]) -> Array:
-        flat = self.memory.array[: np.prod(shape)]
         if self.layout is None:
-            return flat.reshape(shape)
-        return np.moveaxis(flat.reshape(shape[0], *shape[2:], shape[1]), -1, 1)
+            return self.memory.shaped(shape, F32)
+        return np.moveaxis(self.memory.shaped((shape[0], *shape[2:], shape[1]), F32), -1, 1)

@@ -34,6 +34,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffelite.engine.memory import Array, Layout, Memory, Value
+from caffelite.ir.dtypes import F32, DType
 from caffelite.locks import new_lock
 
 _refreshing = new_lock()
@@ -66,14 +67,14 @@ class _Lease:
 
     __slots__ = ("__array_interface__", "__weakref__", "memory")
 
-    def __init__(self, memory: Memory, shape: tuple[int, ...], double: bool) -> None:
+    def __init__(self, memory: Memory, shape: tuple[int, ...], dtype: DType) -> None:
         self.memory = memory
-        kind = "=f8" if double else "=f4"
-        self.__array_interface__ = {"version": 3, "typestr": kind, "shape": shape, "data": (memory.address, False)}
+        data = memory.address, False
+        self.__array_interface__ = {"version": 3, "typestr": dtype.typestr, "shape": shape, "data": data}
 
-    def array(self, shape: tuple[int, ...], double: bool) -> Array:
+    def array(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """An array in another shape than the first."""
-        sublease = _Sublease(self.memory, shape, double)
+        sublease = _Sublease(self.memory, shape, dtype)
         sublease.lease = self
         return np.asarray(sublease)
 
@@ -114,9 +115,9 @@ class _Stale:
 
 
 class Storage:
-    """Counts are in floats, which may have 64 bits. Sizes are those of memory, in units of 32 bits."""
+    """Counts are in elements, and sizes in bytes."""
 
-    __slots__ = ("_state", "double", "serial", "shared", "was_read", "watched")
+    __slots__ = ("_state", "dtype", "serial", "shared", "was_read", "watched")
     _serials = itertools.count()
 
     def __init__(self) -> None:
@@ -127,8 +128,7 @@ class Storage:
         """Whether anything has read it since a pass wrote it."""
         self.watched = False
         """Whether its changes move the `clock`."""
-        self.double = False
-        """Whether its floats have 64 bits."""
+        self.dtype = F32
         self._state: _State = None
 
     @property
@@ -139,10 +139,10 @@ class Storage:
         return None if isinstance(content, (Value, _Lent, _Released)) else content
 
     def value(self, count: int, layout: Layout) -> Value:
-        """For the engine: what it holds now, as at least `count` floats."""
+        """For the engine: what it holds now, as at least `count` elements."""
         self.was_read = True
         while True:
-            state, size = self._state, 2 * count if self.double else count
+            state, size = self._state, count * self.dtype.itemsize
             if isinstance(state, Value) and state.layout == layout and state.size >= size:
                 return state
             if type(state) is _Lent:
@@ -175,7 +175,7 @@ class Storage:
         state = self._state
         if type(state) is not _Stale:
             return
-        lease, size = state.lease(), (state.count or 0) * (2 if self.double else 1)
+        lease, size = state.lease(), (state.count or 0) * self.dtype.itemsize
         if lease is None or size > lease.memory.size:
             self._move(state, state.content)
             return
@@ -206,8 +206,8 @@ class Storage:
     def assign(self, shape: tuple[int, ...], values: ArrayLike) -> None:
         """Like a write to all of an `array`, without first fetching what is about to be overwritten."""
         count = prod(shape)
-        memory = Memory.empty(2 * count if self.double else count)
-        np.ndarray(shape, np.float64 if self.double else np.float32, memory.array)[...] = values
+        memory = Memory.empty(count * self.dtype.itemsize)
+        memory.shaped(shape, self.dtype)[...] = values
         if self.replace(Value(memory), count):
             self.refresh()
 
@@ -216,43 +216,43 @@ class Storage:
         self.was_read = True
         while True:
             # Writers set the shape before the content. So in this order, an old shape never meets a new content.
-            state, shape, double = self._state, blob.array_shape, self.double
+            state, shape, dtype = self._state, blob.array_shape, self.dtype
             if type(state) is _Lent and (view := state.view) is not None and live and view.shape == shape:
                 return view.view()
-            size = 2 * prod(shape) if double else prod(shape)
+            size = prod(shape) * dtype.itemsize
             if type(state) is _Lent:
-                array = self._lend_again(state, shape, size, double, live)
+                array = self._lend_again(state, shape, size, dtype, live)
             elif isinstance(state, Value) and state.layout is None and state.size >= size:
                 released = _Released(state.memory, weakref.ref(state))
                 moved, state = self._move(state, released), None  # not even this function may hold the Value now
-                array = self._lend_released(released, shape, size, double, live) if moved else None
+                array = self._lend_released(released, shape, size, dtype, live) if moved else None
             elif type(state) is _Released:
-                array = self._lend_released(state, shape, size, double, live)
+                array = self._lend_released(state, shape, size, dtype, live)
             elif type(state) is _Stale:
                 self.refresh()
                 lease = state.lease() if live and type(self._state) is _Stale else None  # a newer write overtook
-                array = lease.array(shape, double) if lease and lease.memory.size >= size else None
+                array = lease.array(shape, dtype) if lease and lease.memory.size >= size else None
             else:
-                array = self._lend_computed(state, shape, size, double, live)
+                array = self._lend_computed(state, shape, size, dtype, live)
             if array is not None:
                 return array
 
     def peek(self, shape: tuple[int, ...]) -> Array:
         """For users: a copy. Even if the shape has outgrown the content, that stays as it is."""
-        value, double = self.value(0, None) if self._state is not None else None, self.double
-        size = 2 * prod(shape) if double else prod(shape)
-        value = self._computed(value, size, None)  # which must be held while its memory is read
-        return value.memory.shaped(shape, double).copy()
+        value, dtype = self.value(0, None) if self._state is not None else None, self.dtype
+        value = self._computed(value, prod(shape) * dtype.itemsize, None)  # which must be held while its memory is read
+        return value.memory.shaped(shape, dtype).copy()
 
-    def make_double(self) -> None:
-        """Hold 64-bit floats from now on. Arrays that users have stop following."""
-        if self.double or self._state is None:
-            self.double = True
+    def promote(self, dtype: DType) -> None:
+        """Hold this dtype from now on, if it is the wider one. Arrays that users have then stop following."""
+        if dtype.itemsize <= self.dtype.itemsize:
             return
-        narrow = self.value(0, None)
-        wide = Value(Memory.of(narrow.memory.array, double=True))
-        clock.now += 1
-        self._state, self.double = wide, True
+        promoted = None
+        if self._state is not None:
+            value = self.value(0, None)
+            promoted = Value(Memory.of(value.memory.array.view(self.dtype.typestr), dtype))
+            clock.now += 1
+        self._state, self.dtype = promoted, dtype
 
     def _move(self, old: _State, new: _State) -> bool:
         """Compare and swap. It is atomic, as CPython switches threads and handles signals only at calls and loops."""
@@ -294,50 +294,50 @@ class Storage:
 
     # Each of the following gives `array` its result, or None if the state has moved on and must be looked at again.
 
-    def _lend(self, old: _State, memory: Memory, shape: tuple[int, ...], double: bool, live: bool) -> Array | None:
-        lease = _Lease(memory, shape, double)
+    def _lend(self, old: _State, memory: Memory, shape: tuple[int, ...], dtype: DType, live: bool) -> Array | None:
+        lease = _Lease(memory, shape, dtype)
         array = np.asarray(lease)
         moved = self._move(old, _Lent(memory, weakref.ref(lease), live, array.view() if live else None))
         return array if moved else None
 
     def _lend_released(
-        self, state: _Released, shape: tuple[int, ...], size: int, double: bool, live: bool
+        self, state: _Released, shape: tuple[int, ...], size: int, dtype: DType, live: bool
     ) -> Array | None:
         value = state.value()
         if value is None and state.memory.size >= size:
-            return self._lend(state, state.memory, shape, double, live)
+            return self._lend(state, state.memory, shape, dtype, live)
         value = value or Value(state.memory)
         if not self._move(state, value) or value.size < size:
             return None
         copy = value.memory.copy()
-        array = self._lend(value, copy, shape, double, live)
-        return self._lend_overtaken(copy, shape, double, live) if array is None else array
+        array = self._lend(value, copy, shape, dtype, live)
+        return self._lend_overtaken(copy, shape, dtype, live) if array is None else array
 
-    def _lend_again(self, state: _Lent, shape: tuple[int, ...], size: int, double: bool, live: bool) -> Array | None:
+    def _lend_again(self, state: _Lent, shape: tuple[int, ...], size: int, dtype: DType, live: bool) -> Array | None:
         if state.memory.size < size:
             self._collect(state, size)
             return None
         state.view = None
         lease = state.lease()
         if lease is None:
-            return self._lend(state, state.memory, shape, double, live)
+            return self._lend(state, state.memory, shape, dtype, live)
         if state.live and not live:
-            return state.memory.shaped(shape, double).copy()
+            return state.memory.shaped(shape, dtype).copy()
         if live and not state.live:
-            return self._lend(state, state.memory.copy(), shape, double, live)
-        array = lease.array(shape, double)
+            return self._lend(state, state.memory.copy(), shape, dtype, live)
+        array = lease.array(shape, dtype)
         state.view = array.view() if live else None
         return array
 
     def _lend_computed(
-        self, content: Value | Pending | None, shape: tuple[int, ...], size: int, double: bool, live: bool
+        self, content: Value | Pending | None, shape: tuple[int, ...], size: int, dtype: DType, live: bool
     ) -> Array | None:
         value = self._computed(content, size, None)
-        return None if self._move(content, value) else self._lend_overtaken(value.memory.copy(), shape, double, live)
+        return None if self._move(content, value) else self._lend_overtaken(value.memory.copy(), shape, dtype, live)
 
-    def _lend_overtaken(self, memory: Memory, shape: tuple[int, ...], double: bool, live: bool) -> Array | None:
+    def _lend_overtaken(self, memory: Memory, shape: tuple[int, ...], dtype: DType, live: bool) -> Array | None:
         """The content was replaced while it was fetched. Starting over might never end, so the array catches up."""
-        lease, state = _Lease(memory, shape, double), self._state
+        lease, state = _Lease(memory, shape, dtype), self._state
         if live:
             if isinstance(state, (_Released, _Lent, _Stale)):
                 return None

@@ -20,6 +20,7 @@ from caffelite.engine.graph import Graph
 from caffelite.engine.variation import Symbols, Variation
 from caffelite.errors import CaffeError
 from caffelite.garbage import uncollected
+from caffelite.ir.dtypes import DType
 from caffelite.ir.printing import graph_lines, size_lines
 from caffelite.ir.sizes import hint
 from caffelite.ir.tensor import Shape
@@ -35,7 +36,7 @@ Tracer = Callable[[Graph], None]
 class _Trace:
     """A binding, with all that its trace took for granted."""
 
-    def __init__(self, graph: Graph, program: Program, symbols: Symbols, rewirings: int, double: bool) -> None:
+    def __init__(self, graph: Graph, program: Program, symbols: Symbols, rewirings: int, dtype: DType) -> None:
         self._table, self._variables = ShapeTable(), symbols.places
         self._blobs = list(graph.assumed)
         self._assumed = list(map(self._table.number, graph.assumed.values()))
@@ -43,7 +44,7 @@ class _Trace:
         """How often each blob that it touches had been rewired."""
         self._checked = rewirings
         """How often any blob had been rewired when the `_wirings` were last found to hold."""
-        self.binding = Binding(program, Footprint(graph, program, self._table), double)
+        self.binding = Binding(program, Footprint(graph, program, self._table), dtype)
         if symbols.places:
             sizes = [size for shape in graph.shapes.values() for size in shape]
             debug.show("graph", "sizes and guards", size_lines(symbols.scope, sizes))
@@ -125,7 +126,7 @@ class Traces:
                 break
             variation = variation.pinning(symbols, everything=not symbols.scope.pinned)
         graph, program = traced
-        trace = _Trace(graph, program, symbols, rewirings, self._workspace.double)
+        trace = _Trace(graph, program, symbols, rewirings, self._workspace.dtype)
         self._variation = variation.after(graph.assumed)
         alike = self._symbolic if trace.is_symbolic else self._tuned
         alike[:] = trace, *alike[: _TRACES_REMEMBERED - 1]
@@ -145,11 +146,10 @@ class Traces:
         return None if program is None or scope.pinned else (graph, program)
 
     def _program(self, graph: Graph) -> Program:
-        double = self._workspace.double
+        dtype = self._workspace.dtype
         for storage in (*graph.writes, *graph.sources.values()):
-            if double:
-                storage.make_double()
-            elif storage.double:
+            storage.promote(dtype)
+            if storage.dtype != dtype:
                 raise CaffeError("a net in f64 shares blobs with this one, which must therefore be in f64 too")
         results = results_of(graph)
         if debug.wanted("graph"):
@@ -159,7 +159,7 @@ class Traces:
             return cpu.Program(results, changed, graph.parts, self._workspace)
         from caffelite.engine import gpu  # which imports PyTorch
 
-        return gpu.Program(results, changed, graph.parts, self.gpu, double)
+        return gpu.Program(results, changed, graph.parts, self.gpu, dtype)
 
 
 def _first_fit(traces: list[_Trace]) -> tuple[_Trace, Extents] | None:

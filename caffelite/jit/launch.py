@@ -20,7 +20,7 @@ from caffelite.jit.views import Address, Bundle
 from caffelite.jit.words import Words, pointer_to
 
 Locator = Callable[[Hashable], tuple[int, int]]
-"""Gives a buffer's place: which of a run's base addresses it is relative to, and how many floats beyond that."""
+"""Gives a buffer's place: which of a run's base addresses it is relative to, and how many bytes beyond that."""
 
 
 class _Runtime(int):
@@ -48,7 +48,7 @@ class Launch:
     tasks: int
     arguments: tuple[Any, ...]
     scratch: int = 0
-    """Floats that each thread needs."""
+    """How many of the target's floats each thread needs."""
     otherwise: Launch | None = None
     """What has the tasks at the sizes at which this has none. It uses the same buffers."""
 
@@ -70,7 +70,7 @@ class Launch:
         for leaf in self._passed:
             if isinstance(leaf, Address):
                 base, offset = locate(leaf.buffer)
-                words += base, 4 * offset + leaf.offset * target.stored(leaf.dtype).itemsize
+                words += base, offset + leaf.offset * target.stored(leaf.dtype).itemsize
             else:
                 words.append(leaf)
         return words

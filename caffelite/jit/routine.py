@@ -12,7 +12,7 @@ from caffelite.jit.scheduler import Job, Step
 from caffelite.jit.target import Target
 from caffelite.jit.threads import interruptibly, team
 
-_PAGE = 1024  # floats
+_PAGE = 4096  # bytes
 _LENGTHY = 2 * 10**9  # cycles: some tenths of a second, beside which a new thread for the run costs nothing
 
 
@@ -31,9 +31,9 @@ class Routine:
                 words += address, variant.tasks, Step.ARGUMENTS + len(arguments), *arguments
             self._starts.append(len(words))
         variants = [variant for launch in launches for variant in launch.variants]
-        pages = ceil_div(reduce(larger, [variant.scratch for variant in variants], 0), _PAGE)
+        scratch = reduce(larger, [variant.scratch for variant in variants], 0) * target.dtype.itemsize
         most_tasks = reduce(larger, [variant.tasks for variant in variants], 0)
-        self._evaluate = Evaluator([*words, pages * _PAGE * target.dtype.itemsize // 4, most_tasks, sum(cycles)])
+        self._evaluate = Evaluator([*words, ceil_div(scratch, _PAGE) * _PAGE, most_tasks, sum(cycles)])
 
     def at(self, variables: Variables = ()) -> "SizedRoutine":
         """With these values for the variables of its Sizes, which must have passed their guards."""
@@ -51,7 +51,7 @@ class SizedRoutine:
         scratch, most_tasks, self._cycles = words[starts[-1] : starts[-1] + 3]
         self._parallel = most_tasks > 1
         self.scratch = scratch
-        """Floats of scratch memory that each of the team's threads needs."""
+        """Bytes of scratch memory that each of the team's threads needs."""
 
     def run(self, bases: list[int], scratch: int = 0, first: int = 0, stop: int = -1) -> None:
         """Run the launches from `first` up to `stop`, on the buffers and the scratch memory at these addresses."""

@@ -42,7 +42,7 @@ class Job(IntEnum):
     BEGIN = 0  # the address of the first step; the others follow it
     END = 1
     SCRATCH = 2
-    SCRATCH_STRIDE = 3  # in floats, from one thread to the next
+    SCRATCH_STRIDE = 3  # in bytes, from one thread to the next
     CANCELLED = 4  # while set, tasks are skipped
     BASES = 5  # the base addresses of the buffers follow from here
 
@@ -106,7 +106,7 @@ def _work(board: Words, thread: Index) -> None:
 
 
 def _run(job: Words, step: Words, task: Index, thread: Index) -> None:
-    scratch = pointer_to(job.read(Job.SCRATCH)).advanced(job.read(Job.SCRATCH_STRIDE) * thread, "float")
+    scratch = pointer_to(job.read(Job.SCRATCH)).advanced(job.read(Job.SCRATCH_STRIDE) * thread, "i8")
     with when(job.read(Job.CANCELLED).equals(0)):
         call(step.read(Step.KERNEL), step.at(Step.ARGUMENTS).pointer, job.at(Job.BASES).pointer, Int.of(task), scratch)
 

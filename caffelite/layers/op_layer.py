@@ -10,6 +10,7 @@ from caffelite import rng
 from caffelite.engine import Blob, Graph, Pass, Role, Shape, Tensor, Traced, Workspace, full, gradients, with_gradient
 from caffelite.engine.recent import Recent
 from caffelite.errors import DefinitionError, ShapeError
+from caffelite.ir.dtypes import F32, F64
 from caffelite.ir.ops.leaves import Placeholder, Source
 from caffelite.ir.ops.views import ViewOp
 from caffelite.ir.tensor import rewrite, topological
@@ -179,9 +180,9 @@ class OpLayer(Layer):
         return [tops] if isinstance(tops, Tensor) else tops[: self.top_count]
 
     def _run_alone(self, trace: Callable[[Graph], None], *key: object) -> None:
-        double = any(blob.data_storage.double for blob in key if isinstance(blob, Blob))
-        if (run := self._passes.find(key := (*key, double))) is None:
-            run = self._passes.keep(key, Pass([Traced(self.name, repr(self).strip("<>"), trace)], Workspace(double)))
+        dtype = F64 if F64 in [blob.data_storage.dtype for blob in key if isinstance(blob, Blob)] else F32
+        if (run := self._passes.find(key := (*key, dtype))) is None:
+            run = self._passes.keep(key, Pass([Traced(self.name, repr(self).strip("<>"), trace)], Workspace(dtype)))
         run()
 
     def _make_blobs(self, learned: Sequence[Learned]) -> None:

@@ -14,6 +14,7 @@ from caffelite.caching import cached_property
 from caffelite.engine import Array, Blob, Workspace
 from caffelite.errors import DefinitionError, ShapeError, WeightsError, blaming
 from caffelite.files import StrPath
+from caffelite.ir.dtypes import F32, F64
 from caffelite.layers import TEST, TRAIN
 from caffelite.layers.data.memory import MemoryData
 from caffelite.net import weights as stored_weights
@@ -96,7 +97,7 @@ class Net(Structure):
 
     def _start(self, wiring: Wiring) -> None:
         apply_precision(wiring, self.precision, self.scales)
-        self.wiring, self.runner = wiring, Runner(wiring, Workspace(double=self.precision == "f64"))
+        self.wiring, self.runner = wiring, Runner(wiring, Workspace(F64 if self.precision == "f64" else F32))
 
     def _check_scales(self) -> None:
         if self.scales and self.precision in INTEGERS:

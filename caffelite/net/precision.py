@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from caffelite.engine import Tensor
 from caffelite.errors import DefinitionError, WeightsError, blaming, did_you_mean
-from caffelite.ir.dtypes import BF16, BIASED8, F16, INT16, UINT8, DType
+from caffelite.ir.dtypes import BF16, BIASED8, F16, F64, INT16, UINT8, DType
 from caffelite.ir.ops.narrowing import Steps, kept_quantized, narrowed, quantized, widened
 from caffelite.layers import OpLayer
 from caffelite.layers.op_layer import Rounding
@@ -116,7 +116,7 @@ def apply_precision(wiring: Wiring, name: str, scales: Scales | None) -> None:
         for site in wiring.sites:
             with blaming(site.place):
                 for blob in [b for v in site.tops for b in (v.blob, v.kept) if b is not None] + list(site.layer.blobs):
-                    blob.make_double()
+                    blob.promote(F64)
     elif name in FLOATS:
         _check_layers(wiring, scales)
         round_with(wiring.sites, NarrowFloats(FLOATS[name], scales.in_float if scales else ()))

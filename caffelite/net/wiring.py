@@ -76,8 +76,8 @@ class Wiring:
             if isinstance(layer := site.layer, Extensible) and len(shapes.get(layer, ())) > len(layer.blobs):
                 layer.extend(shapes[layer])
                 extended.append(layer)
-                for blob in layer.blobs if site.top[0].data_storage.double else ():
-                    blob.make_double()
+                for blob in layer.blobs:
+                    blob.promote(site.top[0].data_storage.dtype)
         if extended:
             self.parameters = Parameters()
             self._route([self._enrol(site) for site in self.sites])

@@ -22,8 +22,7 @@ class Averaging:
         learned = [parameter for parameter in parameters if parameter.spec.lr_mult]
         self._buckets = {Blob(sum(p.blob.count for p in members)): members for members in _buckets(reversed(learned))}
         for bucket, members in self._buckets.items():
-            if members[0].blob.data_storage.double:
-                bucket.data_storage.make_double()
+            bucket.data_storage.promote(members[0].blob.data_storage.dtype)
         self._ranks = ranks
         self._courier = Pool(1, "caffelite-reduce")  # MPI moves data only while a thread is inside it
         self._sent: list[tuple[Blob, Future[Array]]] = []
@@ -41,7 +40,7 @@ class Averaging:
         """Send zeros for the buckets that have not left since `begin`, since the other ranks count on them."""
         self._courier.submit(int).result()  # which comes after all that was posted
         for bucket in list(self._due):
-            self._sum(np.zeros(bucket.count, np.float64 if bucket.data_storage.double else np.float32))
+            self._sum(np.zeros(bucket.count, bucket.data_storage.dtype.typestr))
 
     def _wait(self) -> None:
         for bucket, mean in self._sent:
@@ -57,7 +56,7 @@ class Averaging:
         self._sent.append((bucket, self._courier.submit(self._sum, share)))
 
     def _sum(self, share: Array) -> Array:
-        total = np.asarray(Memory.empty(share.nbytes // 4)).view(share.dtype)
+        total = np.asarray(Memory.empty(share.nbytes)).view(share.dtype)
         self._ranks.sum(share, total)
         self._due.popleft()
         return total

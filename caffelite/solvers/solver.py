@@ -15,6 +15,7 @@ from caffelite import device, rng
 from caffelite.engine import Array, Traced
 from caffelite.errors import DefinitionError, DivergenceError, did_you_mean
 from caffelite.files import StrPath
+from caffelite.ir.dtypes import F64
 from caffelite.log import logger
 from caffelite.net import Net, scores
 from caffelite.net.precision import TRAINABLE
@@ -222,7 +223,7 @@ class Solver(TrainingState):
         self._update.cover(self.net.wiring.parameters)
         if self.net.precision == "f64":
             for blob in self._update.rate, *self.history:
-                blob.data_storage.make_double()
+                blob.data_storage.promote(F64)
         me = weakref.proxy(self)
         update = Traced("update", "", self._update.trace, lambda: me._set_rate())
         self._passes = Passes(self.net, self.ranks, update, lambda place, loss: me._add_loss(place, loss))

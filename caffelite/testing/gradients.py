@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffelite.engine import Blob
+from caffelite.ir.dtypes import F64
 from caffelite.layers import Layer
 from caffelite.testing.comparison import Tolerance, assert_close
 
@@ -40,7 +41,7 @@ def check_gradients(
     step, tolerance = step or _SETTINGS[precision][0], tolerance or _SETTINGS[precision][1]
     if precision == "f64":
         for blob in (*bottom, *top, *layer.blobs):
-            blob.make_double()
+            blob.promote(F64)
     probe, random = _Probe(layer, bottom, top), np.random.default_rng(0)
     frozen = [number for number, spec in enumerate(layer.layer_param.param) if spec.lr_mult == 0]
     checked = {f"bottom {n}": blob for n, blob in enumerate(bottom) if n not in layer.labels}

@@ -66,7 +66,12 @@ def transfers(gpu, monkeypatch):
     from caffelite.engine.gpu import values
 
     sizes, on_host = [], values._on_host
-    monkeypatch.setattr(values, "_on_host", lambda memory, *rest: sizes.append(memory.size) or on_host(memory, *rest))
+
+    def noting(memory, floats, layout):
+        sizes.append(memory.size // floats.itemsize)
+        return on_host(memory, floats, layout)
+
+    monkeypatch.setattr(values, "_on_host", noting)
     caffelite.set_mode_gpu()
     return sizes
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from caffelite.engine import Blob, Pass, Role, Traced, Workspace
+from caffelite.ir.dtypes import F32
 from tests.engine.interruptions import interrupted, time_out
 
 SETTINGS = settings(max_examples=100, stateful_step_count=40, derandomize=True, database=None, deadline=None)
@@ -89,7 +90,7 @@ class StorageMachine(RuleBasedStateMachine):
         for array, expected in self.frozen:
             np.testing.assert_array_equal(array, expected)
         for value, expected in self.values:
-            np.testing.assert_array_equal(value.memory.array[: expected.size], expected)
+            np.testing.assert_array_equal(value.memory.shaped((expected.size,), F32), expected)
 
 
 class BindingMachine(RuleBasedStateMachine):

@@ -4,7 +4,6 @@ import mmap
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from caffelite.engine import memory
@@ -13,7 +12,7 @@ from tests.hostile.guards import between_guards
 
 def allocate_between_guards(size):
     """Like `allocate`, but the next cache line after the block, and the page before it, may not be touched."""
-    block = between_guards(4 * size + -4 * size % 64)[: 4 * size].view(np.float32)
+    block = between_guards(size + -size % 64)[:size]
     return block, block.ctypes.data
 
 
@@ -26,7 +25,7 @@ def guarded(monkeypatch):
     import resource
 
     usual = memory.allocate
-    monkeypatch.setattr(memory, "allocate", lambda size: (usual if size > 2**24 else allocate_between_guards)(size))
+    monkeypatch.setattr(memory, "allocate", lambda size: (usual if size > 2**26 else allocate_between_guards)(size))
     limits = resource.getrlimit(resource.RLIMIT_AS)
     if limits[0] == resource.RLIM_INFINITY:
         used = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE

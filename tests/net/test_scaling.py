@@ -71,7 +71,7 @@ def test_ever_new_shapes_leave_nothing_behind():
 def test_a_pass_that_runs_out_of_memory_names_its_largest_layer(monkeypatch):
     tiled = layer("big", "Tile", "x0", more="tile_param { tiles: 100000 }")
     net, allocate = Net(START + tiled + layer("sum", "Softmax", "big"), TEST), memory.allocate
-    monkeypatch.setattr(memory, "allocate", lambda size: allocate(size << 40 if size > 10**6 else size))
+    monkeypatch.setattr(memory, "allocate", lambda size: allocate(size << 40 if size > 4 * 10**6 else size))
     with pytest.raises(CaffeError, match=r"layer 'big': out of memory: .* GiB"):
         net.forward()
     monkeypatch.undo()

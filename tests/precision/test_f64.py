@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import caffelite
+from caffelite.ir.dtypes import F64
 from caffelite.layers import base
 from caffelite.testing import EXACT, WHOLE_NET, Format, assert_close, check_gradients
 from tests.layers import test_detection as detection
@@ -49,7 +50,7 @@ WITHOUT_ARITHMETIC = {
 
 def in_f64(run):
     for blob in (*run.bottom, *run.top, *run.layer.blobs):
-        blob.make_double()
+        blob.promote(F64)
     return run
 
 

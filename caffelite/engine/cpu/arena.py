@@ -7,8 +7,8 @@ from functools import reduce
 from typing import Any
 
 from caffelite.engine.cpu.placement import Buffer, Step
+from caffelite.engine.memory import ALIGNMENT
 from caffelite.ir.sizes import ceil_div, hint, larger, same
-from caffelite.kernels.lookahead import CACHE_LINE
 
 _SLOTS_TRIED = 64  # of the largest and of the smallest, which keeps the time linear in the number of buffers
 
@@ -29,7 +29,7 @@ class _Slot:
 
 
 def pack(steps: Sequence[Step], outside: Container[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """The offset of each buffer that is not `outside`, and the size of the whole.
+    """The offset of each buffer that is not `outside`, and the size of the whole, in bytes.
 
     From the largest down, a buffer goes into the middle of the first slot that is free throughout its life. So a pass
     stays within a few slots, which are likely to be in the cache. And since a step gives the first half of its rows to
@@ -55,11 +55,11 @@ def pack(steps: Sequence[Step], outside: Container[Buffer]) -> tuple[dict[Buffer
     offsets: dict[Buffer, int] = {}
     top = 0
     for slot in slots:
-        lines = {buffer: ceil_div(buffer.size, CACHE_LINE) for buffer in slot.buffers}
+        lines = {buffer: ceil_div(buffer.size, ALIGNMENT) for buffer in slot.buffers}
         room = reduce(larger, lines.values())
-        offsets |= {buffer: (top + (room - its) // 2) * CACHE_LINE for buffer, its in lines.items()}
+        offsets |= {buffer: (top + (room - its) // 2) * ALIGNMENT for buffer, its in lines.items()}
         top += room
-    return offsets | {buffer: offsets[home] for buffer, home in homes.items()}, top * CACHE_LINE
+    return offsets | {buffer: offsets[home] for buffer, home in homes.items()}, top * ALIGNMENT
 
 
 def _in_place(steps: Sequence[Step], first: dict[Any, int], last: dict[Any, int]) -> dict[Buffer, Buffer]:

@@ -11,7 +11,7 @@ from caffelite.ir.ops.leaves import Literal, Noise
 from caffelite.ir.ops.pointwise import Pointwise
 from caffelite.ir.ops.reductions import Reduce
 from caffelite.ir.ops.views import Broadcast, Transpose, ViewOp
-from caffelite.ir.sizes import ceil_div, hint, same
+from caffelite.ir.sizes import hint, same
 from caffelite.ir.tensor import Order, Tensor, long_axes, plain
 from caffelite.jit import Launch
 from caffelite.kernels import maps, noise, reductions
@@ -23,12 +23,11 @@ from caffelite.kernels.region import Region
 @dataclass(eq=False)
 class Buffer:
     size: int
-    """In units of four bytes."""
+    """In bytes."""
 
     @staticmethod
     def holding(tensor: Tensor, machine: Machine) -> "Buffer":
-        size = machine.target.stored(tensor.dtype).itemsize
-        return Buffer(ceil_div(tensor.count * size, 4))
+        return Buffer(tensor.count * machine.target.stored(tensor.dtype).itemsize)
 
 
 class Step(NamedTuple):

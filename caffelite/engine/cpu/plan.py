@@ -14,7 +14,7 @@ from caffelite.engine.cpu import arena
 from caffelite.engine.cpu.placement import Buffer, Placement
 from caffelite.engine.cpu.planning import Planning
 from caffelite.engine.memory import Layout, Memory, Value
-from caffelite.ir.dtypes import F64
+from caffelite.ir.dtypes import F32, DType
 from caffelite.ir.tensor import Order, Tensor, channels_last
 from caffelite.jit import Evaluator, Routine, Variables, team
 from caffelite.jit.routine import SizedRoutine
@@ -26,11 +26,11 @@ _address = attrgetter("address")
 class Workspace:
     """Memory that plans use while they run and that holds nothing in between. All of a net's plans share one."""
 
-    def __init__(self, double: bool = False, planning: Planning | None = None) -> None:
+    def __init__(self, dtype: DType = F32, planning: Planning | None = None) -> None:
         self.planning = planning
         """How they are planned, if not for this machine and by cost alone."""
-        self.double = double
-        """Whether they compute in 64-bit floats."""
+        self.dtype = dtype
+        """What they compute in."""
         self._idle: Memory | None = None
 
     def take(self, size: int) -> Memory:
@@ -46,7 +46,7 @@ class Workspace:
 
 
 class _Sized(NamedTuple):
-    """A plan's numbers, for some values of its variables."""
+    """A plan's numbers, for some values of its variables. Sizes are in bytes."""
 
     variables: Variables
     routine: SizedRoutine
@@ -74,7 +74,6 @@ class Plan:
         self.steps = [step[1:4] for step in placement.steps]
         cycles = [work // machine.lanes + 2 * made[0].count for _, work, made in self.steps]
         self._routine = Routine(launches, locate, machine.target, cycles)
-        self._double = machine.target.dtype == F64
         ends = {buffer: number for number, launch in enumerate(launches, 1) for buffer in launch.buffers}
         self._ends = [ends.get(buffer, 0) for buffer in placement.outputs]
 
@@ -107,7 +106,7 @@ class Plan:
             if done < (end := self._ends[result]):
                 sized.routine.run(bases, scratch, done, end)
                 done = end
-            receive(np.asarray(outputs[result]).view(np.float64 if self._double else np.float32))
+            receive(np.asarray(outputs[result]).view(workspace.dtype.typestr))
         sized.routine.run(bases, scratch, done)
         workspace.give_back(memory)
         return [*map(Value, outputs, sized.layouts)]
@@ -139,4 +138,4 @@ def _lay_out(
 ) -> tuple[Memory, list[int], int]:
     """A run's own memory, its buffers' addresses, and that of the threads' scratch, which follows the arena."""
     memory = workspace.take(sized.arena + sized.routine.scratch * team().size)
-    return memory, [memory.address, *map(_address, outputs), *given], memory.address + 4 * sized.arena
+    return memory, [memory.address, *map(_address, outputs), *given], memory.address + sized.arena

@@ -8,7 +8,6 @@ from caffelite.engine.memory import Memory, Value
 from caffelite.engine.prepared import Prepared
 from caffelite.engine.recent import Recent
 from caffelite.garbage import uncollected
-from caffelite.ir.dtypes import F64
 from caffelite.ir.ops.leaves import Constant, Source
 from caffelite.ir.tensor import Tensor, topological
 from caffelite.kernels.machine import Machine
@@ -33,7 +32,7 @@ class Preparation(Prepared[Value]):
 
     def _leaf(self, x: Tensor, sources: Sequence[Value]) -> Memory:
         if isinstance(x.op, Constant):
-            return Memory.of(x.op.doubles, self._machine.target.dtype == F64)
+            return Memory.of(x.op.doubles, self._machine.target.dtype)
         return sources[self._numbers[x]].memory
 
     @uncollected()

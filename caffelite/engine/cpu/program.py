@@ -14,7 +14,6 @@ from caffelite.engine.cpu.preparation import Preparation
 from caffelite.engine.cpu.rearranging import rearranged
 from caffelite.engine.memory import Value
 from caffelite.garbage import uncollected
-from caffelite.ir.dtypes import F32, F64
 from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.leaves import Literal, Source
 from caffelite.ir.ops.narrowing import widened
@@ -35,7 +34,7 @@ class Program(backend.Program):
     ) -> None:
         planning = workspace.planning or Planning(Machine.here())
         target = planning.machine.target
-        machine = planning.machine._replace(target=target.computing_in(F64 if workspace.double else F32))
+        machine = planning.machine._replace(target=target.computing_in(workspace.dtype))
         better, lowered = rearranged(results, machine.caches), dict[Tensor, Tensor]()
         learning = any(isinstance(x.op, Source) and x.learned and x.op.storage in changed for x in better)
         lower = Lowering(RULES, planning._replace(machine=machine, learning=learning))

@@ -13,13 +13,13 @@ from caffelite.device import synchronize
 from caffelite.engine import backend
 from caffelite.engine.backend import Inputs, Parts, Receivers, Request, StepTime, owners_of
 from caffelite.engine.gpu.lowering import RULES
-from caffelite.engine.gpu.rules import Function, rule
+from caffelite.engine.gpu.rules import TORCH_DTYPES, Function, rule
 from caffelite.engine.gpu.settings import exactly
 from caffelite.engine.gpu.values import Place, Resident, fetch
 from caffelite.engine.memory import Value
 from caffelite.engine.prepared import Prepared
 from caffelite.errors import CaffeError
-from caffelite.ir.dtypes import BF16, F16
+from caffelite.ir.dtypes import BF16, F16, DType
 from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.ir.ops.pointwise import Pointwise
@@ -38,12 +38,12 @@ class _Context(NamedTuple):
 
 class Program(backend.Program):
     def __init__(
-        self, results: Sequence[Tensor], changed: Collection[int], parts: Parts, device: str, double: bool
+        self, results: Sequence[Tensor], changed: Collection[int], parts: Parts, device: str, dtype: DType
     ) -> None:
         lowered: dict[Tensor, Tensor] = {}
         super().__init__(rewrite(results, lowered, Lowering(RULES, None)), changed)
         self._context = _Context(
-            Place(torch.device(device), torch.float64 if double else torch.float32),
+            Place(torch.device(device), TORCH_DTYPES[dtype]),
             {source: number for number, source in enumerate(self.sources)},
             self.steady,
             [(name, [lowered[x] for x in written if x in lowered]) for name, written in parts],

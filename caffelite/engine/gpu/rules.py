@@ -10,7 +10,7 @@ from torch.nn import functional
 from caffelite.engine.gpu.lowering import ChannelsLast, ceil_mode
 from caffelite.engine.gpu.settings import tensor_cores
 from caffelite.engine.gpu.values import Place, laid_out
-from caffelite.ir.dtypes import BF16, F16
+from caffelite.ir.dtypes import BF16, F16, F32, F64
 from caffelite.ir.ops.assembly import Assemble, Ranges, Slice, Slide
 from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.ir.ops.leaves import Constant, Literal, Noise
@@ -28,7 +28,7 @@ from caffelite.kernels import noise
 Function = Callable[..., torch.Tensor]
 aten = torch.ops.aten
 
-_TYPES = {BF16: torch.bfloat16, F16: torch.float16}
+TORCH_DTYPES = {F64: torch.float64, F32: torch.float32, BF16: torch.bfloat16, F16: torch.float16}
 
 FUNCTIONS: dict[str, Function] = {
     "add": torch.add,
@@ -97,7 +97,7 @@ def _pointwise(op: Pointwise, y: Tensor, place: Place) -> Function:
 def _narrow(op: Narrow, y: Tensor, place: Place) -> Function:
     if limits := op.dtype.limits:
         return lambda x: x.nan_to_num(limits[0]).clamp_(*limits).round_()
-    return lambda x: x.to(_TYPES[op.dtype])
+    return lambda x: x.to(TORCH_DTYPES[op.dtype])
 
 
 def _without_nan(x: torch.Tensor, fold: str = "max") -> torch.Tensor:
@@ -167,7 +167,7 @@ def _slice(op: Slice, y: Tensor, place: Place) -> Function:
 
 @rule.register
 def _assemble(op: Assemble, y: Tensor, place: Place) -> Function:
-    places, order, dtype = list(map(_ascending, op.places)), y.order, _TYPES.get(y.dtype, place.floats)
+    places, order, dtype = list(map(_ascending, op.places)), y.order, TORCH_DTYPES.get(y.dtype, place.floats)
 
     def assemble(*parts: torch.Tensor) -> torch.Tensor:
         whole = torch.empty_permuted(op.shape, order, dtype=dtype, device=place.device)
@@ -221,7 +221,7 @@ def _unpool(op: Unpool, y: Tensor, place: Place) -> Function:
 
 def _product(multiply: Function, y: Tensor, place: Place) -> Function:
     """16-bit operands are widened, since PyTorch would round their product, and even partial sums, to their type."""
-    if y.inputs[0].dtype not in _TYPES:
+    if y.inputs[0].dtype not in (BF16, F16):
         return multiply
     return tensor_cores()(lambda x, weights: multiply(x.to(place.floats), weights.to(place.floats)))
 

@@ -27,7 +27,7 @@ class Resident(Value):
     def __init__(self, tensor: torch.Tensor, floats: torch.dtype, layout: Layout) -> None:
         """The tensor may have any strides and type: `floats` and `layout` are what the host will get."""
         self.tensor, self.floats, self.layout = tensor, floats, layout
-        self.size, self.serial = tensor.numel() * floats.itemsize // 4, next(self._serials)
+        self.size, self.serial = tensor.numel() * floats.itemsize, next(self._serials)
 
     def __getattr__(self, name: str) -> Memory:
         """Python comes here only while the slot is empty, so other Values pay nothing for this."""
@@ -42,7 +42,7 @@ class Resident(Value):
     def converted(self, layout: Layout) -> Value:
         if layout is None:
             return Resident(self.tensor, self.floats, None)
-        if prod(layout) == self.size:
+        if prod(layout) == self.tensor.numel():
             return Resident(self.tensor.reshape(layout), self.floats, layout)
         return super().converted(layout)
 
@@ -73,7 +73,7 @@ def laid_out(x: torch.Tensor, order: Order) -> torch.Tensor:
 
 def _on_host(memory: Memory, floats: torch.dtype, layout: Layout) -> torch.Tensor:
     """A view of the memory: flat, or in the shape of its layout."""
-    flat = torch.from_numpy(memory.array).view(floats)
+    flat = torch.from_numpy(memory.array.view(f"f{floats.itemsize}"))
     if layout is None:
         return flat
     return flat[: prod(layout)].view([layout[axis] for axis in channels_last(len(layout))]).movedim(-1, 1)

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from caffelite.engine import Array, Blob, Shape
 from caffelite.errors import DataError, DefinitionError, ShapeError
-from caffelite.ir.dtypes import F32, F64
 from caffelite.jit import (
     Bits,
     Index,
@@ -78,7 +77,7 @@ class RegionPooler(Layer, bottoms=2, tops=1):
         regions, channels, down, across = pooled
         bins = self._bins(bottom[1].data.reshape(regions, 5), bottom[0].shape, down, across)
         sizes = regions, down * across, channels, *bottom[0].shape[2:]
-        with using(current_target().computing_in(F64 if bottom[0].data_storage.double else F32)):
+        with using(current_target().computing_in(bottom[0].data_storage.dtype)):
             call_alone(kernel, (self.position_sensitive,), *sizes, bins.ctypes.data, *(x.ctypes.data for x in arrays))
 
     def _bins(self, regions: Array, shape: Shape, down: int, across: int) -> NDArray[np.int64]:

@@ -161,8 +161,8 @@ class BatchNorm(Extensible, type="BatchNorm", bottoms=1, tops=1):
         return len(self.blobs) == 5 and not self._uses_stored
 
     def _set_total(self, total: float) -> None:
-        if any(blob.data_storage.double for blob in self.blobs):
-            self._total.make_double()
+        for blob in self.blobs:
+            self._total.promote(blob.data_storage.dtype)
         self._total.assign(total)
 
     def _add_to_sums(self, sums: Sequence[Tensor], batch: Sequence[Tensor]) -> None:

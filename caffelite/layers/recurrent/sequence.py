@@ -141,9 +141,8 @@ class Recurrent(OpLayer):
         if len(state) % (2 * self.state_count * self.param.num_output):
             raise FormatError(f"a saved state of {len(state)} numbers does not fit layer '{self.name}'")
         values = np.array(state, np.int64).astype(np.uint32).view(np.float64)
-        if self.blobs[0].data_storage.double:  # no pass may have run yet to widen them
-            for blob in self._first + self._last:
-                blob.make_double()
+        for blob in self._first + self._last:  # no pass may have run yet to promote them
+            blob.promote(self.blobs[0].data_storage.dtype)
         for blob, part in zip(self._last, np.split(values, self.state_count), strict=True):
             blob.reshape(part.size // self.param.num_output, self.param.num_output)
             blob.assign(part.reshape(blob.shape))
