@@ -207,7 +207,7 @@ class Storage:
         """Like a write to all of an `array`, without first fetching what is about to be overwritten."""
         count = prod(shape)
         memory = Memory.empty(count * self.dtype.itemsize)
-        memory.shaped(shape, self.dtype)[...] = values
+        np.ndarray(shape, self.dtype.typestr, memory.array)[...] = values
         if self.replace(Value(memory), count):
             self.refresh()
 

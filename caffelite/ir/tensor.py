@@ -79,6 +79,10 @@ class Op:
         """What the result is stored as, which is FLOAT unless the op rounds or only moves numbers."""
         return FLOAT
 
+    def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
+        """How many the direct sums take, if the op is a convolution or a matrix product."""
+        return 0
+
     def is_learned(self, *inputs: Tensor) -> bool:
         return all(x.learned for x in inputs)
 

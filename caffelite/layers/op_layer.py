@@ -82,14 +82,17 @@ class OpLayer(Layer):
         self.reshape(bottom, top)
 
     def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        graph = Graph()
-        with graph.part(self.name, ""):
-            inputs = _placeholders([blob.shape for blob in (*bottom, *self.blobs)])
-            tops = self._tops(inputs)
+        inputs, tops = self.on_placeholders(bottom)
         for blob, tensor in zip(top, tops, strict=True):
             blob.reshape(tensor.shape)
         for tensor, keep in self._kept.beside(inputs, inputs[len(bottom) :], tops):
             keep.reshape(tensor.shape)
+
+    def on_placeholders(self, bottom: Sequence[Blob]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """Stand-ins for the bottoms and the parameters, and the tops that the layer makes of them."""
+        with Graph().part(self.name, ""):
+            inputs = _placeholders([blob.shape for blob in (*bottom, *self.blobs)])
+            return inputs, self._tops(inputs)
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         if self.advance:

@@ -1,9 +1,10 @@
 """What each layer of a net makes and costs."""
 
-import math
 from collections import Counter
 from typing import NamedTuple
 
+from caffelite.ir.tensor import topological
+from caffelite.layers import OpLayer
 from caffelite.net import Net
 from caffelite.net.site import Site
 
@@ -24,6 +25,10 @@ class LayerSummary(NamedTuple):
 def summarize(net: Net) -> list[LayerSummary]:
     """A row for each layer but the Splits."""
     net.reshape()
+    multiply_adds = {}
+    for site in net.wiring.sites:
+        multiply_adds[site] = _multiply_adds(site)
+        site.reshape()  # again, since a later layer that works in place may have changed its tops' shapes
     owned = Counter[str]()
     for parameter in net.wiring.parameters:
         owned[parameter.owner] += parameter.blob.count
@@ -33,7 +38,7 @@ def summarize(net: Net) -> list[LayerSummary]:
             site.layer.type or site.layer.layer_param.type,
             [tuple(top.shape) for top in site.top],
             owned.pop(site.layer.name, 0) if site.layer.blobs else 0,
-            _multiply_adds(site),
+            multiply_adds[site],
             sum(4 * top.count for top in site.top if top not in site.bottom),
         )
         for site in net.wiring.sites
@@ -42,12 +47,7 @@ def summarize(net: Net) -> list[LayerSummary]:
 
 
 def _multiply_adds(site: Site) -> int:
-    kind, blobs = site.layer.type, site.layer.blobs
-    if kind == "InnerProduct":
-        return int(site.top[0].count * blobs[0].count // site.layer.param.num_output)
-    if kind.startswith(("Convolution", "Deconvolution", "Depthwise")):
-        pixels = site.bottom if kind == "Deconvolution" else site.top
-        return sum(blob.count for blob in pixels) * math.prod(blobs[0].shape[1:])
-    if kind in ("RNN", "LSTM"):
-        return math.prod(site.bottom[0].shape[:2]) * sum(blob.count for blob in blobs if len(blob.shape) == 2)
-    return 0
+    if not isinstance(site.layer, OpLayer):
+        return 0
+    _, tops = site.layer.on_placeholders(site.bottom)
+    return sum(y.op.multiply_adds(y, *y.inputs) for y in topological(tops))

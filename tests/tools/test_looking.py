@@ -56,6 +56,23 @@ def test_summary_counts():
     ]
 
 
+@pytest.mark.parametrize(
+    ("kind", "ends", "settings", "expected"),
+    [
+        ("Deconvolution", 'top: "y"', "convolution_param { num_output: 5 kernel_size: 2 stride: 2 }", 48 * 5 * 4),
+        ("InnerProduct", 'top: "y"', "inner_product_param { num_output: 5 transpose: true }", 48 * 5),
+        ("InnerProduct", 'top: "h"', "inner_product_param { num_output: 5 }", 48 * 5),
+        ("LSTM", 'bottom: "cont" top: "y"', "recurrent_param { num_output: 5 }", 2 * 6 * 20 * (4 + 5)),
+    ],
+)
+def test_summary_counts_the_products_in_a_layer_s_formula(kind, ends, settings, expected):
+    definition = f"""
+        input: "x" input_shape {{ dim: [2, 6, 2, 2] }} input: "cont" input_shape {{ dim: [2, 6] }}
+        layer {{ name: "relu" type: "ReLU" bottom: "x" top: "h" }}
+        layer {{ name: "it" type: "{kind}" bottom: "h" {ends} {settings} }}"""
+    assert summarize(Net(definition, TRAIN))[-1].multiply_adds == expected
+
+
 def test_summary_prints_names_as_they_are_and_totals(run):
     output = run("summary odd.prototxt")
     assert ODD in output and "Total (4) 185 672 616 bytes" in " ".join(output.split())

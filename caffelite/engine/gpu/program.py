@@ -21,7 +21,6 @@ from caffelite.engine.prepared import Prepared
 from caffelite.errors import CaffeError
 from caffelite.ir.dtypes import BF16, F16, DType
 from caffelite.ir.lowering import Lowering
-from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.ir.ops.pointwise import Pointwise
 from caffelite.ir.tensor import Tensor, rewrite, topological
 
@@ -147,11 +146,7 @@ class _Steps:
 
 def _describe(y: Tensor) -> tuple[str, int]:
     """The algorithm, and its multiply-adds."""
-    op = y.op
-    if not isinstance(op, Convolution | TransposedConvolution | WeightGradient):
-        return op.function if isinstance(op, Pointwise) else type(op).__name__, 0
-    x, other = y.inputs
-    sides = {Convolution: (y, other), TransposedConvolution: (x, other), WeightGradient: (other, y)}
-    outputs, weights = sides[type(op)]
-    kind = f"{x.dtype.name} " if x.dtype in (BF16, F16) else ""
-    return kind + type(op).__name__, outputs.count * weights.count // weights.shape[0]
+    op, dtype = y.op, y.inputs[0].dtype
+    name = op.function if isinstance(op, Pointwise) else type(op).__name__
+    multiply_adds = op.multiply_adds(y, *y.inputs)
+    return f"{dtype.name} {name}" if multiply_adds and dtype in (BF16, F16) else name, multiply_adds

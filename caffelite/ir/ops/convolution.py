@@ -27,6 +27,10 @@ class Convolution(Op):
     def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
         return channels_last(len(shape))
 
+    def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
+        _, weights = inputs
+        return y.count * prod(weights.shape[1:])
+
     def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         x, weights = inputs
         transposed = TransposedConvolution(self.windows, x.shape[2:], self.groups)
@@ -49,6 +53,10 @@ class TransposedConvolution(Op):
     def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
         return channels_last(len(shape))
 
+    def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
+        x, weights = inputs
+        return x.count * prod(weights.shape[1:])
+
     def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         x, weights = inputs
         convolution = Convolution(self.windows, x.shape[2:], self.groups)
@@ -68,6 +76,10 @@ class WeightGradient(Op):
 
     def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
         return plain(len(shape))
+
+    def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
+        _, dy = inputs
+        return dy.count * prod(y.shape[1:])
 
 
 def linear(x: Tensor, weights: Tensor, *, transposed: bool = False) -> Tensor:
