@@ -121,21 +121,22 @@ class Placement:
             return
         inputs = [x for anchor in group.anchors for x in anchor.inputs]
         if op is None:
-            launch, description = maps.apply(out, self._machine), ("map", 0)
+            launch, algorithm = maps.apply(out, self._machine), "map"
         elif isinstance(op, Reduce):
             arrays = [self._region(x) for x in group.terms.operands] or results[:1]
             terms = Fusion(group.terms.formula(inputs), tuple(x.broadcast(inputs[0].shape) for x in arrays), ())
             layout = long_axes(inputs[0].order, inputs[0].shape)
             folded = [axis for axis in layout if axis in op.axes]
             launch = reductions.reduce(op.fold, terms, folded, layout[-1:] == folded[-1:], out, self._machine)
-            description = op.fold, 0
+            algorithm = op.fold
         else:
             assert isinstance(op, Kernel)
             out = out.each(lambda region: region.transposed(op.result_order(shape)))
             launch = op.launch(list(map(self._region, inputs)), out, self._machine)
-            description = op.describe(*group.anchors)
+            algorithm = op.algorithm(*inputs)
         computes = [*group.terms.nodes, *group.anchors, *group.epilogue.nodes]
-        self.steps.append(Step(launch, *description, computes, _alike(out) if op is None else ()))
+        multiply_adds = sum(y.op.multiply_adds(y, *y.inputs) for y in group.anchors)
+        self.steps.append(Step(launch, algorithm, multiply_adds, computes, _alike(out) if op is None else ()))
 
     def _move(self, node: Tensor) -> None:
         match node.op:

@@ -50,8 +50,8 @@ class Kernel(Op):
         """`out` has its axes in the order of `result_order`."""
         raise NotImplementedError
 
-    def describe(self, y: Tensor) -> tuple[str, int]:
-        """The algorithm, and how many multiply-adds the direct one would take."""
+    def algorithm(self, *inputs: Tensor) -> str:
+        """Its name in a plan or a profile."""
         raise NotImplementedError
 
 
@@ -82,10 +82,14 @@ class Product(Kernel):
     def multiply(self, a: Region, panels: Region, out: Fusion[Region], machine: Machine) -> Launch:
         return product(a, panels, out, self.batch_rank, machine)
 
-    def describe(self, y: Tensor) -> tuple[str, int]:
-        if (dtype := y.inputs[1].dtype) != FLOAT:
-            return f"{dtype.name} product", y.count * y.inputs[1].shape[2] * 4 // dtype.itemsize
-        return "product", y.count * prod(y.inputs[0].shape[-self.depth_rank :])
+    def algorithm(self, *inputs: Tensor) -> str:
+        _, panels = inputs
+        return "product" if panels.dtype == FLOAT else f"{panels.dtype.name} product"
+
+    def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
+        a, panels = inputs
+        group = 1 if panels.dtype == FLOAT else panels.shape[-1]
+        return y.count * prod(a.shape[-self.depth_rank :]) * group
 
 
 @dataclass(frozen=True)
@@ -96,8 +100,8 @@ class SkippingProduct(Product):
     def multiply(self, a: Region, panels: Region, out: Fusion[Region], machine: Machine) -> Launch:
         return skipping_product(a, panels, out, self.density, machine)
 
-    def describe(self, y: Tensor) -> tuple[str, int]:
-        return "skipping product", super().describe(y)[1]
+    def algorithm(self, *inputs: Tensor) -> str:
+        return "skipping product"
 
 
 @dataclass(frozen=True)
@@ -115,12 +119,11 @@ class Winograd(Kernel):
         x, zeros, taps, transform = inputs
         return winograd(self.problem, _by_pixel(x), zeros, taps, transform, self.pads, out, machine)
 
-    def describe(self, y: Tensor) -> tuple[str, int]:
-        return _described(self.problem, "winograd", y)
+    def algorithm(self, *inputs: Tensor) -> str:
+        return f"winograd {self.problem.name}"
 
-
-def _described(problem: Problem, name: str, y: Tensor) -> tuple[str, int]:
-    return f"{name} {problem.name}", y.count * problem.channels * problem.taps
+    def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
+        return y.count * self.problem.channels * self.problem.taps
 
 
 @dataclass(frozen=True)
@@ -139,9 +142,11 @@ class Stencil(Kernel):
         taps = weights[0] if weights else None
         return stencil(self.fold, _by_pixel(x), outside, taps, self.windows, out, machine)
 
-    def describe(self, y: Tensor) -> tuple[str, int]:
-        taps = self.windows[0].size * self.windows[1].size
-        return ("depthwise", y.count * taps) if len(y.inputs) > 2 else (f"{self.fold} pool", 0)
+    def algorithm(self, *inputs: Tensor) -> str:
+        return "depthwise" if len(inputs) > 2 else f"{self.fold} pool"
+
+    def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
+        return y.count * self.windows[0].size * self.windows[1].size if len(inputs) > 2 else 0
 
 
 @dataclass(frozen=True)
@@ -154,8 +159,8 @@ class Neighbours(Kernel):
         (x,) = inputs
         return neighbour_sums(_by_pixel(x), self.channels, self.reach, self.squared, out, machine)
 
-    def describe(self, y: Tensor) -> tuple[str, int]:
-        return "channel sum", 0
+    def algorithm(self, *inputs: Tensor) -> str:
+        return "channel sum"
 
 
 @dataclass(frozen=True)
@@ -172,8 +177,11 @@ class FewRowProduct(Kernel):
         a, panels = inputs
         return few_row_product(self.rows, a, panels, out, machine)
 
-    def describe(self, y: Tensor) -> tuple[str, int]:
-        return "few-row product", y.count * y.inputs[0].shape[1]
+    def algorithm(self, *inputs: Tensor) -> str:
+        return "few-row product"
+
+    def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
+        return y.count * inputs[0].shape[1]
 
 
 @dataclass(frozen=True)
@@ -187,8 +195,8 @@ class Indexed(Kernel):
         x, indices = inputs
         return (gather if isinstance(self.op, Gather) else scatter_add)(x, indices, out, machine)
 
-    def describe(self, y: Tensor) -> tuple[str, int]:
-        return "gather" if isinstance(self.op, Gather) else "scatter", 0
+    def algorithm(self, *inputs: Tensor) -> str:
+        return "gather" if isinstance(self.op, Gather) else "scatter"
 
 
 @dataclass(frozen=True)
@@ -201,8 +209,8 @@ class Counting(Kernel):
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
         return count_from(self.ramp.start, out, machine)
 
-    def describe(self, y: Tensor) -> tuple[str, int]:
-        return "counting", 0
+    def algorithm(self, *inputs: Tensor) -> str:
+        return "counting"
 
 
 class WholeKernel(Kernel):
@@ -219,8 +227,8 @@ class MaxUnpool(WholeKernel):
         x, dy = map(_by_pixel, inputs[::2])
         return unpool(x, inputs[1], dy, self.windows, out.results[0], machine)
 
-    def describe(self, y: Tensor) -> tuple[str, int]:
-        return "max unpool", 0
+    def algorithm(self, *inputs: Tensor) -> str:
+        return "max unpool"
 
 
 @dataclass(frozen=True)
@@ -243,8 +251,8 @@ class Filters(WholeKernel):
         (down, across), (taps, matrix) = self.filterings, inputs
         return transform_filters(self.filterings, taps, matrix, out.results[0].split(2, (down.size, across.size)))
 
-    def describe(self, y: Tensor) -> tuple[str, int]:
-        return "packing", 0
+    def algorithm(self, *inputs: Tensor) -> str:
+        return "packing"
 
 
 @dataclass(frozen=True)
@@ -268,8 +276,11 @@ class StencilSums(GradientSums):
         x, dy = map(_by_pixel, inputs[:2])
         return stencil_gradient(x, dy, inputs[2], self.windows, out.results[0], machine)
 
-    def describe(self, y: Tensor) -> tuple[str, int]:
-        return "depthwise gradient", y.inputs[1].count * prod(self.shape[1:3])
+    def algorithm(self, *inputs: Tensor) -> str:
+        return "depthwise gradient"
+
+    def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
+        return inputs[1].count * prod(self.shape[1:3])
 
 
 @dataclass(frozen=True)
@@ -281,5 +292,8 @@ class WinogradSums(GradientSums):
         x, dy = map(_by_pixel, inputs[:2])
         return weight_gradient(self.problem, x, dy, inputs[2], self.pads, out.results[0], machine)
 
-    def describe(self, y: Tensor) -> tuple[str, int]:
-        return _described(self.problem, "gradient", y.inputs[1])
+    def algorithm(self, *inputs: Tensor) -> str:
+        return f"gradient {self.problem.name}"
+
+    def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
+        return inputs[1].count * self.problem.channels * self.problem.taps
