@@ -16,6 +16,7 @@ from caffelite.errors import ShapeError, blaming
 from caffelite.ir.autodiff import StatedGradient
 from caffelite.ir.dtypes import F32
 from caffelite.ir.ops.leaves import Source
+from caffelite.ir.ops.pointwise import Reloaded
 from caffelite.ir.tensor import Shape, Tensor, channels_last, plain
 
 
@@ -70,6 +71,8 @@ class Graph:
         self.parts: list[tuple[str, list[Tensor]]] = []
         """The name of each part of the trace, with what it wrote."""
         self._place = ""
+        self._before_cut: set[Storage] = set()
+        """The storages that were last written before the latest `cut`."""
         self.differentiating = False
 
     @contextmanager
@@ -91,6 +94,10 @@ class Graph:
             yield
         finally:
             self.differentiating = False
+
+    def cut(self) -> None:
+        """Round all that follows as if a new pass began here."""
+        self._before_cut = set(self.writes)
 
     def shape(self, blob: Blob) -> Shape:
         if blob in self.shapes:
@@ -129,18 +136,20 @@ class Graph:
 
     def _read(self, blob: Blob, storage: Storage, shape: Shape, learned: bool) -> Tensor:
         self.touched[blob] = blob.wiring
+        order = channels_last(len(shape)) if _lies_channels_last(blob, shape) else plain(len(shape))
         if storage in self.writes:
             written = self.writes[storage].tensor
             if written.count != prod(shape):
                 raise ShapeError(f"a blob of shape {shape} shares its elements with one of shape {written.shape}")
-            return written.reshape(*shape)
+            written = written.reshape(*shape)
+            return Reloaded(order=order, learned=learned)(written) if storage in self._before_cut else written
         self.sources[storage.serial] = storage
-        order = channels_last(len(shape)) if _lies_channels_last(blob, shape) else plain(len(shape))
         return Source(shape, storage.serial, order, learned)()
 
     def _write(self, blob: Blob, storage: Storage, tensor: Tensor, role: Role) -> None:
         self.touched[blob] = blob.wiring
         self.writes[storage] = Write(tensor, role, _lies_channels_last(blob, tensor.shape))
+        self._before_cut.discard(storage)
         self.parts[-1][1].append(tensor)
 
 

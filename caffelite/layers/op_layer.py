@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from caffelite import rng
@@ -82,16 +83,16 @@ class OpLayer(Layer):
         self.reshape(bottom, top)
 
     def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        inputs, tops = self.on_placeholders(bottom)
-        for blob, tensor in zip(top, tops, strict=True):
-            blob.reshape(tensor.shape)
-        for tensor, keep in self._kept.beside(inputs, inputs[len(bottom) :], tops):
-            keep.reshape(tensor.shape)
+        self.trace_shapes(graph := Graph(), bottom, top)
+        for blob, shape in graph.shapes.items():
+            blob.shape = shape
 
-    def on_placeholders(self, bottom: Sequence[Blob]) -> tuple[list[Tensor], Sequence[Tensor]]:
+    def on_placeholders(
+        self, bottom: Sequence[Blob], shape: Callable[[Blob], Shape] = attrgetter("shape")
+    ) -> tuple[list[Tensor], Sequence[Tensor]]:
         """Stand-ins for the bottoms and the parameters, and the tops that the layer makes of them."""
-        with Graph().part(self.name, ""):
-            inputs = _placeholders([blob.shape for blob in (*bottom, *self.blobs)])
+        with Graph(shape).part(self.name, ""):
+            inputs = _placeholders([shape(blob) for blob in (*bottom, *self.blobs)])
             return inputs, self._tops(inputs)
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
@@ -104,6 +105,15 @@ class OpLayer(Layer):
         wanted, seen = [*propagate_down, *[True] * len(self.blobs)], [self._overwritten.get(b, b) for b in bottom]
         trace = partial(self.trace_backward, top=top, bottom=bottom, wanted=wanted, seen=[*seen, *top])
         self._run_alone(trace, "backward", *bottom, *top, *propagate_down)
+
+    def trace_shapes(self, graph: Graph, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Give the tops their shapes, and compute nothing."""
+        inputs, tops = self.on_placeholders(bottom, graph.shape)
+        graph.touched |= {blob: blob.wiring for blob in self.blobs}
+        for blob, tensor in zip(top, tops, strict=True):
+            graph.reshape(blob, tensor.shape)
+        for tensor, keep in self._kept.beside(inputs, inputs[len(bottom) :], tops):
+            graph.reshape(keep, tensor.shape)
 
     def trace_forward(
         self,

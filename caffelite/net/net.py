@@ -25,6 +25,7 @@ from caffelite.net.pickling import Pickled
 from caffelite.net.precision import INTEGERS, TRAINABLE, Scales, apply_precision
 from caffelite.net.runner import Runner
 from caffelite.net.scales_file import default_scales, read_scales
+from caffelite.net.segments import Segments
 from caffelite.net.structure import Structure
 from caffelite.net.wiring import Wiring
 from caffelite.proto import NetDefinition, hdf5, read_net, read_weights, write_binary
@@ -97,7 +98,8 @@ class Net(Structure):
 
     def _start(self, wiring: Wiring) -> None:
         apply_precision(wiring, self.precision, self.scales)
-        self.wiring, self.runner = wiring, Runner(wiring, Workspace(F64 if self.precision == "f64" else F32))
+        segments = Segments(wiring.sites, cut=not self.is_narrow)  # a blob in between would hold floats
+        self.wiring, self.runner = wiring, Runner(wiring, segments, Workspace(F64 if self.precision == "f64" else F32))
 
     def _check_scales(self) -> None:
         if self.scales and self.precision in INTEGERS:
@@ -193,8 +195,7 @@ class Net(Structure):
     def reshape(self) -> None:
         """Bring every blob's shape in line with the inputs'. `forward` does that by itself."""
         with self.wiring.lock:
-            for site in self.wiring.sites:
-                site.reshape()
+            self.runner.reshape()
 
     def clear_param_diffs(self) -> None:
         with self.wiring.lock:

@@ -65,6 +65,18 @@ class Site:
         with blaming(self.place), self._showing_bottoms(lambda blob: blob.shape):
             self.layer.reshape(self._given, self.top)
 
+    def reshaping(self) -> list[Action]:
+        """`reshape` as a part of a pass, which then serves many shapes."""
+        layer = self.layer
+        if not isinstance(layer, OpLayer) or type(layer).reshape is not OpLayer.reshape:
+            return [self.reshape] * self.does("reshape")
+
+        def trace(graph: Graph) -> None:
+            with self._showing_bottoms(graph.shape):
+                layer.trace_shapes(graph, self.bottom, self.top)
+
+        return [Traced(layer.name, self.place, trace)]
+
     def forward(self, role: Callable[[Blob], Role]) -> list[Action]:
         layer = self.layer
         if not isinstance(layer, OpLayer):

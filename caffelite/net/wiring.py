@@ -48,7 +48,8 @@ class Wiring:
         self._watchers: list[WeakMethod[Callable[[], None]]] = []
         self._latest: dict[str, Version] = {}
         self._unread: set[str] = set()
-        self._views: set[Site] = set()
+        self._views: dict[Version, Site] = {}
+        """The layers whose tops are all their bottom's memory, by those tops."""
         self._stream_keys = rng.StreamKeys(rng.new_key())
 
         included = [n for n, layer in enumerate(definition.param.layer) if self._includes(n, layer)]
@@ -98,8 +99,7 @@ class Wiring:
         def role(blob: Blob) -> Role:
             return Role.RESULT if blob.data_storage in results else Role.DATA
 
-        # A view that comes before the start still has to follow its bottom's shape.
-        actions = [action for site in self.sites[:first] if site in self._views for action in site.forward(role)]
+        actions = [action for site in self._views_before(self.between(first, last)) for action in site.forward(role)]
         for number, site in enumerate(self.between(first, last), first):
             actions += hooks.around(number, site.forward(role))
         return actions
@@ -113,8 +113,7 @@ class Wiring:
         hooks: Hooks = NO_HOOKS,
     ) -> list[Action]:
         """The pass from layer `last` down to `first`."""
-        for_python = [top for site in self.sites if not isinstance(site.layer, OpLayer) for top in site.top]
-        results = {blob.diff_storage for blob in (*wanted, *for_python)}
+        results = {blob.diff_storage for blob in (*wanted, *self._python_tops)}
 
         def role(blob: Blob) -> Role:
             return Role.RESULT if blob.diff_storage in results else Role.DIFF
@@ -141,6 +140,15 @@ class Wiring:
 
     def between(self, first: int, last: int | None) -> list[Site]:
         return self.sites[first : None if last is None else last + 1]
+
+    def _views_before(self, sites: Sequence[Site]) -> list[Site]:
+        """The earlier views that these layers read through, in order. They must still follow their bottoms' shapes."""
+        own, views = set(sites), []
+        for version in (version for site in sites for version in site.bottoms):
+            while (view := self._views.get(version)) and view not in own:
+                views.append(view)
+                version = view.bottoms[0]
+        return list(dict.fromkeys(reversed(views)))
 
     def _includes(self, number: int, layer: LayerParameter) -> bool:
         with blaming(_place(self.definition, number, layer)):
@@ -210,7 +218,7 @@ class Wiring:
         for blob in intact:
             blob.share_data(site.bottom[0])
         if intact == site.top:
-            self._views.add(site)
+            self._views |= dict.fromkeys(site.tops, site)
         if layer.shares_diff and all(layer.layer_param.propagate_down):
             site.top[0].share_diff(site.bottom[0])
 
@@ -218,6 +226,7 @@ class Wiring:
         in_python = [
             blob for site in self.sites if not isinstance(site.layer, OpLayer) for blob in site.bottom + site.top
         ]
+        self._python_tops = [top for site in self.sites if not isinstance(site.layer, OpLayer) for top in site.top]
         ends = [self.blobs[name] for name in self.outputs] + [top.blob for _, top in self.losses]
         self._for_python = {blob.data_storage for blob in in_python + ends}
         for version in (version for site in self.sites for version in site.tops):

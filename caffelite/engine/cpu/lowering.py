@@ -15,11 +15,11 @@ from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, Wei
 from caffelite.ir.ops.leaves import Literal, Ramp, constant
 from caffelite.ir.ops.narrowing import Steps
 from caffelite.ir.ops.normalization import NearbySum, Softmax
-from caffelite.ir.ops.pointwise import Pointwise
+from caffelite.ir.ops.pointwise import Affine, Pointwise, Reloaded
 from caffelite.ir.ops.pooling import MaxPoolGradient, Pool, Unpool
 from caffelite.ir.ops.reductions import LARGEST, Reduce
 from caffelite.ir.ops.rows import Gather, ScatterAdd
-from caffelite.ir.ops.views import Broadcast
+from caffelite.ir.ops.views import Broadcast, ViewOp
 from caffelite.ir.sizes import hint, same
 from caffelite.ir.tensor import Op, Tensor, long_axes
 
@@ -55,6 +55,13 @@ def _pointwise(lower: Lower, op: Pointwise, *inputs: Tensor) -> Tensor:
     crossed = {x for x in inputs if x.order != y.order and same(x.count, y.count) and hint(x.count) >= _WORTH_A_STEP}
     crossed = {x for x in crossed if not isinstance(x.op, Literal | Broadcast) and _innermost(x) != _innermost(y)}
     return op(*[Copy(y.order)(x) if x in crossed else x for x in inputs]) if crossed else y
+
+
+def _reloaded(lower: Lower, op: Reloaded, x: Tensor) -> Tensor:
+    """Most tensors can stand for themselves, since later ops cannot tell them from a blob's."""
+    if x.order == op(x).order and not x.learned and not isinstance(x.op, Affine | ViewOp):
+        return x
+    return _pointwise(lower, op, x)
 
 
 def _innermost(x: Tensor) -> list[int]:
@@ -98,6 +105,7 @@ RULES: Rules = {
     MaxPoolGradient: _max_pool_gradient,
     Unpool: _in_pixels,
     Pointwise: _pointwise,
+    Reloaded: _reloaded,
     Softmax: _softmax,
     NearbySum: _nearby_sum,
     Reduce: _reduce,

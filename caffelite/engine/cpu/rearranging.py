@@ -12,10 +12,10 @@ from operator import is_
 from caffelite.ir.ops.assembly import Assemble, Range, Slice, concatenate, whole
 from caffelite.ir.ops.convolution import Convolution
 from caffelite.ir.ops.normalization import ChannelNorm
-from caffelite.ir.ops.pointwise import Pointwise
+from caffelite.ir.ops.pointwise import Pointwise, Reloaded
 from caffelite.ir.ops.pooling import Pool
 from caffelite.ir.sizes import ceil_div, is_recording
-from caffelite.ir.tensor import Tensor, topological
+from caffelite.ir.tensor import Op, Tensor, topological
 from caffelite.ir.window import Window
 from caffelite.kernels.costs import Caches
 
@@ -38,11 +38,15 @@ def rearranged(results: Sequence[Tensor], caches: Caches) -> Mapping[Tensor, Ten
 class _Rewrite:
     """Rebuilds a graph from the bottom up."""
 
+    ignored: tuple[type[Op], ...] = ()
+    """The ops that do not count as users of their inputs."""
+
     def __init__(self, results: Sequence[Tensor]) -> None:
         self.nodes = topological(results)
-        read = {x for node in self.nodes for x in node.inputs}
+        readers = [node for node in self.nodes if not isinstance(node.op, self.ignored)]
+        read = {x for node in readers for x in node.inputs}
         self.users: defaultdict[Tensor, set[Tensor]] = defaultdict(set)
-        for node in self.nodes:
+        for node in readers:
             if node in read or not isinstance(node.op, Pointwise):  # not the side branches that folding leaves behind
                 for x in node.inputs:
                     self.users[x].add(node)
@@ -64,6 +68,8 @@ class _Rewrite:
 class _Thinning(_Rewrite):
     """Where only strided 1x1 convolutions read a tensor, as in a ResNet, compute only the pixels that they take."""
 
+    ignored = (Reloaded,)
+
     def improved(self, node: Tensor) -> Tensor | None:
         steps = _skips(node)
         if steps and all(_skips(user) == steps for user in self.users[node.inputs[0]]):
@@ -72,7 +78,7 @@ class _Thinning(_Rewrite):
 
     def _every(self, steps: Steps, x: Tensor, reach: int) -> Tensor:
         """x[:, :, ::steps], by redoing up to `reach` ops."""
-        if reach and x.ndim and not x.learned:
+        if reach and x.ndim and not x.learned and not isinstance(x.op, Reloaded):
             if isinstance(x.op, Convolution):
                 return self._convolution(x, steps, 0 if len(self.users[x.inputs[0]]) > 1 else reach - 1)
             if isinstance(x.op, Pointwise):

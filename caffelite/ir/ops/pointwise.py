@@ -116,6 +116,21 @@ class Affine(Pointwise):
         return affine(start, first_scale * scale, first_shift * scale + shift)
 
 
+@dataclass(frozen=True)
+class Reloaded(Pointwise):
+    """x as a later pass would read it from its blob. No rewrite that changes rounding looks through it."""
+
+    function: str = "copy"
+    order: Order = ()
+    learned: bool = False
+
+    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
+        return self.order
+
+    def is_learned(self, *inputs: Tensor) -> bool:
+        return self.learned
+
+
 def leading_order(rank: int, tensors: Sequence[Tensor]) -> Order:
     """The order of the tensor with the most long axes. The plain order loses ties, since it is only a default."""
     default, orders = plain(rank), [(x.order, x.shape) for x in tensors if x.ndim == rank]
