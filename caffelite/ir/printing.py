@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
+from caffelite.ir import sizes
 from caffelite.ir.ops.leaves import Literal
-from caffelite.ir.sizes import Operation, Scope, needed_for
+from caffelite.ir.sizes import Operation, Scope, Size, needed_for
 from caffelite.ir.tensor import Tensor, topological
 
 _SIGNS = {
@@ -29,11 +30,13 @@ def graph_lines(results: Sequence[Tensor], owners: Mapping[Tensor, str]) -> Iter
         names[node] = f"%{len(names)}"
         inputs = "".join(f" {names[x]}" for x in node.inputs)
         owner = f"  # {owners[node]!r}" if node in owners else ""
-        yield f"{names[node]} = {op_text(node.op)}{inputs} -> {node.shape}{owner}"
+        yield f"{names[node]} = {op_text(node.op)}{inputs} -> {op_text(node.shape)}{owner}"
 
 
 def op_text(op: Any) -> str:
     """An op or a part of one, without the settings that are the defaults. Its shape is left to the tensor."""
+    if type(op) is Size:
+        return sizes.name(op)
     if is_dataclass(op):
         settings = [(field.name, field.default) for field in fields(op) if field.repr]
     elif hasattr(op, "_fields"):
@@ -45,10 +48,10 @@ def op_text(op: Any) -> str:
     return f"{type(op).__name__}({', '.join(shown)})"
 
 
-def size_lines(scope: Scope, sizes: Sequence[int]) -> Iterator[str]:
+def size_lines(scope: Scope, shown: Sequence[int]) -> Iterator[str]:
     """How these sizes and the scope's guards follow from its variables. Each size shows its value at hand."""
     guards = {guard.number for guard in scope.guards}
-    for size in needed_for([*sizes, *scope.guards]):
+    for size in needed_for([*shown, *scope.guards]):
         if size.operation is not Operation.VARIABLE:
-            formula = _SIGNS[size.operation].format(*map(repr, size.operands))
-            yield f"{size!r} := {formula}{'  # guard: not 0' if size.number in guards else ''}"
+            formula = _SIGNS[size.operation].format(*map(sizes.name, size.operands))
+            yield f"{sizes.name(size)} := {formula}{'  # guard: not 0' if size.number in guards else ''}"

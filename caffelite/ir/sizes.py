@@ -7,10 +7,10 @@ the *hint*. Whatever code learns about a Size is recorded as a *guard*, and the 
 |------------------------------------------------------|-----------------------------------------------|
 | does arithmetic, or calls a function of this module  | nothing                                       |
 | compares it, or tests whether it is 0                | that the answer stays the same                |
-| needs a real int: `range`, `hash`, `float`, NumPy    | that its value stays the same: it is *pinned* |
+| needs a real int: `range`, `hash`, `str`, NumPy      | that its value stays the same: it is *pinned* |
 
 So any code is right with Sizes in place of ints. A choice that changes only speed reads `hint`, and records nothing.
-Every function here takes plain ints too, and to a type checker a Size is an int.
+Every function here takes plain ints too, and to `isinstance` and a type checker a Size is an int.
 """
 
 from __future__ import annotations
@@ -89,7 +89,7 @@ class Scope:
 
     def _guard(self, condition: int) -> None:
         if self._sealed:
-            raise RuntimeError(f"a plan's guards are complete, and do not tell whether {condition!r} holds")
+            raise RuntimeError(f"a plan's guards are complete, and do not tell whether {name(condition)} holds")
         if type(condition) is Size:
             self.guards.append(condition)
 
@@ -132,6 +132,7 @@ class Size(_Int):
     """
 
     __array_priority__ = 1
+    __class__ = int  # type: ignore[assignment]
 
     def __init__(self, scope: Scope, operation: Operation, operands: tuple[int, ...], hint: int, fingerprint: int):
         self.scope, self.operation, self.operands, self.hint = scope, operation, operands, hint
@@ -178,16 +179,14 @@ class Size(_Int):
     def __array__(self, dtype: Any = None, copy: object = None) -> Any:
         return np.array(int(self), dtype)
 
-    def __repr__(self) -> str:
-        if self.operation is Operation.VARIABLE:
-            return f"s{[id(variable) for variable in self.scope.variables].index(id(self))}={self.hint}"
-        return f"t{self.number}={self.hint}"
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
 
     def __format__(self, specification: str) -> str:
-        return format(self.hint, specification)
+        return format(self.hint if self.scope._sealed else int(self), specification)
 
-    def __str__(self) -> str:
-        return str(self.hint)
+    def __repr__(self) -> str:
+        return format(self)
 
     def _within(self, least: int, most: int) -> int:
         """Take note of bounds."""
@@ -214,6 +213,15 @@ def is_symbolic(size: int) -> bool:
 def hint(size: int) -> int:
     """The value for the shape at hand. Nothing but speed may depend on it."""
     return size.hint if type(size) is Size else size
+
+
+def name(size: int) -> str:
+    """For people: a variable as s0=24, and any other Size as t7=12, with the value at hand."""
+    if type(size) is not Size:
+        return str(size)
+    if size.operation is Operation.VARIABLE:
+        return f"s{[id(variable) for variable in size.scope.variables].index(id(size))}={size.hint}"
+    return f"t{size.number}={size.hint}"
 
 
 def fixed(size: int) -> int:

@@ -23,6 +23,7 @@ Variables = tuple[int, ...]
 
 _GUARD = len(Operation)
 _INSTRUCTION = 4  # words: the operation, and the places of its result and of its two operands
+_STALE = "a size has outlived its trace: a layer that keeps one anywhere but on itself must keep int(size)"
 
 
 class Evaluator:
@@ -33,6 +34,9 @@ class Evaluator:
         varying = {place: settled(size) for place, size in enumerate(sizes) if type(size) is Size}
         memory = list(sizes)
         nodes = needed_for([*varying.values(), *guards])
+        if any(node.scope is not nodes[0].scope for node in nodes):
+            raise RuntimeError(_STALE)
+        self._variables = len(nodes[0].scope.variables) if nodes else 0
         steps = [node for node in nodes if node.operation is not Operation.VARIABLE]
         constants = {0, *(x for x in (*varying.values(), *(x for s in steps for x in s.operands)) if type(x) is int)}
         free = count(len(memory))
@@ -56,6 +60,8 @@ class Evaluator:
         """An array that begins with the values, or None if a guard fails or a number overflows. Do not write to it."""
         if not self._code:
             return self._template
+        if len(variables) < self._variables:
+            raise RuntimeError(_STALE)
         memory = self._template + array("q", variables)
         _interpreter()(*self._code.buffer_info(), memory.buffer_info()[0], self._flag)
         return memory if memory[self._flag] else None

@@ -14,6 +14,7 @@ from caffelite.errors import DefinitionError, ShapeError
 from caffelite.ir.dtypes import F32, F64
 from caffelite.ir.ops.leaves import Placeholder, Source
 from caffelite.ir.ops.views import ViewOp
+from caffelite.ir.sizes import Size, is_recording
 from caffelite.ir.tensor import rewrite, topological
 from caffelite.layers import fillers
 from caffelite.layers.base import Layer
@@ -190,6 +191,8 @@ class OpLayer(Layer):
 
     def _tops(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         tops = self.value(*inputs)
+        if is_recording():
+            _pin_sizes(vars(self), set())
         return [tops] if isinstance(tops, Tensor) else tops[: self.top_count]
 
     def _run_alone(self, trace: Callable[[Graph], None], *key: object) -> None:
@@ -230,6 +233,18 @@ class Elementwise(OpLayer, bottoms=1, tops=1):
 
 def _placeholders(shapes: Sequence[Shape]) -> list[Tensor]:
     return [Placeholder(tuple(shape), number)() for number, shape in enumerate(shapes)]
+
+
+def _pin_sizes(kept: object, seen: set[int]) -> None:
+    """A Size means nothing outside its trace. So those that a layer stores on itself must become plain ints."""
+    if type(kept) is Size:
+        int(kept)
+    elif isinstance(kept, Tensor):
+        _pin_sizes(kept.shape, seen)
+    elif isinstance(kept, (dict, list, tuple)) and id(kept) not in seen:
+        seen.add(id(kept))
+        for item in kept.values() if isinstance(kept, dict) else kept:
+            _pin_sizes(item, seen)
 
 
 def _derived(dxs: list[Tensor], xs: list[Tensor], dys: list[Tensor], stop: Container[Tensor]) -> list[Tensor]:

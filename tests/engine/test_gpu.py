@@ -17,6 +17,7 @@ from caffelite.cli import main
 from caffelite.engine import Convolution, TransposedConvolution, Window, uniform
 from caffelite.errors import CaffeWarning
 from caffelite.ir.dtypes import BF16, BIASED8, F16, INT16, NARROW_DTYPES
+from caffelite.ir.ops import pointwise
 from caffelite.ir.ops.narrowing import narrowed, quantized
 from caffelite.kernels import formula
 from caffelite.testing.fixtures import TORCH_DEVICES, on_torch
@@ -288,7 +289,8 @@ class TestAgainstTheCpu:
     def test_every_function_has_a_rule(self, torch):
         from caffelite.engine.gpu.rules import FUNCTIONS
 
-        assert {*FUNCTIONS, "copy", "power"} == {name for name in formula.FUNCTIONS if not name.startswith("to ")}
+        roundings = {f"to {dtype.name}" for dtype in NARROW_DTYPES}  # a GPU gets `Narrow` itself, or its decomposition
+        assert set(formula.FUNCTIONS) == set(pointwise.FUNCTIONS) == {*FUNCTIONS, "copy", "power", *roundings}
 
     @pytest.mark.parametrize("seed", [(0, 0), (1701, 3), (2**24 - 1, 2**23)])
     def test_noise_is_the_same(self, gpu, seed):

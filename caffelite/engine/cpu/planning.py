@@ -22,7 +22,7 @@ class Candidate(Generic[T]):
 
 def _print(op: Op, inputs: Sequence[Tensor], ranking: Sequence[Candidate[Any]]) -> None:
     if len(ranking) > 1 and debug.wanted("choices"):
-        title = f"{op_text(op)} of {' and '.join(str(x.shape) for x in inputs)}, the chosen one first"
+        title = f"{op_text(op)} of {' and '.join(op_text(x.shape) for x in inputs)}, the chosen one first"
         debug.show("choices", title, (f"{candidate.cycles:14,.0f}  {candidate.name}" for candidate in ranking))
 
 

@@ -1,0 +1,128 @@
+"""One trace of a layer serves a stream of sizes, and gives the bits of a trace for one size."""
+
+import numpy as np
+import pytest
+
+import caffelite
+from caffelite.jit.compiler import loaded_functions
+from caffelite.layers import OpLayer, base, layer_type_list
+from tests.layers.harness import Alone
+
+X, LABELS, ROWS = "n 4 h w", "n h w", "n 3"
+FILLER = "weight_filler { type: 'xavier' }"
+CASES = [
+    # The type, the settings, the bottoms' shapes in terms of n, h and w, and the number of tops.
+    ("Accuracy", "top_k: 2", [X, LABELS], 2),
+    ("Axpy", "", ["n 4", X, X], 1),
+    ("BatchNorm", "use_global_stats: false", [X], 1),
+    ("BatchNorm", "use_global_stats: true", [X], 1),
+    ("BatchReindex", "", [X, "w"], 1),
+    ("Clip", "min: 0 max: 1", [X], 1),
+    ("Concat", "axis: 2", [X, "n 4 w w"], 1),
+    ("ContrastiveLoss", "", [ROWS, ROWS, "n"], 1),
+    ("Convolution", f"num_output: 4 kernel_size: 3 stride: 2 {FILLER}", [X], 1),
+    ("ConvolutionDepthwise", f"num_output: 4 kernel_size: 3 {FILLER}", [X], 1),
+    ("Crop", "offset: 1", ["n 4 h+w w+2", X], 1),
+    ("CropCenter", "crop_size: [0, 0, 1, 2]", [X], 1),
+    ("Deconvolution", f"num_output: 4 kernel_size: 4 stride: 2 {FILLER}", [X], 1),
+    ("DepthwiseConvolution", f"num_output: 4 kernel_size: 3 stride: 2 {FILLER}", [X], 1),
+    ("Eltwise", "operation: MAX", [X, X], 1),
+    ("Embed", f"num_output: 3 input_dim: 2 {FILLER}", [LABELS], 1),
+    ("EuclideanLoss", "", [X, X], 1),
+    ("HingeLoss", "", [ROWS, "n"], 1),
+    ("Im2col", "kernel_size: 3 stride: 2", [X], 1),
+    ("InfogainLoss", "", [X, LABELS, "4 4"], 1),
+    ("InnerProduct", f"num_output: 5 axis: 3 {FILLER}", ["n h w 3"], 1),
+    ("Interp", "zoom_factor: 2 pad_end: -1", [X], 1),
+    ("Interp", "shrink_factor: 2", [X], 1),
+    ("Interp", "height: 5 width: 40", [X], 1),
+    ("LRN", "norm_region: WITHIN_CHANNEL", [X], 1),
+    ("LRN", "", [X], 1),
+    ("LSTM", f"num_output: 2 {FILLER}", ["2 h 3", "2 h", "h 2"], 1),
+    ("LSTMUnit", "", ["1 h 3", "1 h 12", "1 h"], 2),
+    ("MultinomialLogisticLoss", "", [ROWS, "n"], 1),
+    ("Permute", "order: [0, 2, 3, 1]", [X], 1),
+    ("Pooling", "kernel_size: 3 stride: 2", [X], 2),
+    ("Pooling", "kernel_size: 3 stride: 2 pad: 1 pool: AVE", [X], 1),
+    ("Pooling", "kernel_size: 3 stride: 2 pool: STOCHASTIC", [X], 1),
+    ("Pooling", "global_pooling: true", [X], 2),
+    ("PriorBox", "min_size: 2 aspect_ratio: 2 clip: true", [X, "n 3 w+h 2*w"], 1),
+    ("Region", "classes: 1 anchor: [1, 2]", ["n h w 6", X], 1),
+    ("Reorg", "stride: 2", ["n 4 2*h 2*w"], 1),
+    ("Reorg", "stride: 2 order: PIXEL_SHUFFLE", [X], 1),
+    ("Reorg", "stride: 2 order: PIXEL_UNSHUFFLE", ["n 4 2*h 2*w"], 1),
+    ("Reshape", "shape { dim: [0, -1, 2] }", [X], 1),
+    ("RNN", f"num_output: 2 expose_hidden: true {FILLER}", ["2 h 3", "2 h", "1 h 2"], 2),
+    ("Scale", "axis: 2", [X, "h w"], 1),
+    ("ScaleChannels", "", [X, "n 4"], 1),
+    ("Shortcut", "", [X, "n 2 h w"], 1),
+    ("ShuffleChannel", "group: 2", [X], 1),
+    ("SigmoidCrossEntropyLoss", "", [X, X], 1),
+    ("Silence", "", [X], 0),
+    ("Slice", "axis: 3 slice_point: 2", [X], 2),
+    ("SmoothL1Loss", "", [X, X], 1),
+    ("SoftmaxWithLoss", "", [X, LABELS], 2),
+    ("SPP", "pyramid_height: 3", [X], 1),
+    ("SPP", "pyramid_height: 2 pool: AVE", [X], 1),
+    ("Subarray", "axis: 2 start: 1 stop: -1", [X], 1),
+    ("Tile", "tiles: 2 axis: 2", [X], 1),
+    ("Upsample", "scale: 2", [X], 1),
+    ("Upsample", "scale: 2 pad_out_w: true", [X, X], 1),
+]
+OURS = [type for type in layer_type_list() if base._registry[type].__module__.startswith("caffelite.")]
+CASES += [
+    (type, "", [X], 1)
+    for type in OURS
+    if issubclass(base._registry[type], OpLayer) and type not in ("Parameter", *(case[0] for case in CASES))
+]
+WARM_UP = (2, 23, 27), (3, 28, 24), (4, 25, 30)
+STREAM = (5, 31, 23), (2, 26, 26), (3, 24, 33), (6, 32, 29)
+
+
+def values(type, number, shape):
+    """Bottoms after the first may be labels, and so are 0 or 1."""
+    if type == "Upsample" and number == 1:  # the first cell of each window
+        rows, columns = np.indices(shape[2:])
+        return np.broadcast_to(2 * rows * (2 * shape[3] - 1) + 2 * columns, shape)
+    random = np.random.default_rng([number, *shape])
+    return random.integers(2, size=shape) if number or type == "Embed" else random.uniform(0.1, 1, shape)
+
+
+def bottoms_at(sizes, type, formulas):
+    names = dict(zip("nhw", sizes, strict=True))
+    shapes = [tuple(eval(size, names) for size in formula.split()) for formula in formulas]
+    return [values(type, number, shape) for number, shape in enumerate(shapes)]
+
+
+def both_ways(run, bottoms):
+    """The bits of the tops and the bottoms' diffs. Like a net, it leaves the shapes to the forward pass."""
+    for blob, array in zip(run.bottom, bottoms, strict=True):
+        blob.reshape(*array.shape)
+        blob.data[...] = array
+    run.layer.forward(run.bottom, run.top)
+    tops = [blob.data.copy() for blob in run.top]
+    return [(array.shape, array.tobytes()) for array in (*tops, *run.backward(*tops))]
+
+
+@pytest.mark.parametrize(("type", "settings", "formulas", "tops"), CASES, ids=[f"{t} {s}"[:50] for t, s, *_ in CASES])
+def test_new_sizes_are_neither_traced_nor_compiled(type, settings, formulas, tops):
+    block = f"{base._registry[type]._field} {{ {settings} }}" if settings else ""
+
+    def build(sizes):
+        caffelite.set_random_seed(0)
+        return Alone(f'type: "{type}" phase: TRAIN {block}', bottoms_at(sizes, type, formulas), tops)
+
+    run = build(WARM_UP[0])
+    for sizes in WARM_UP:
+        both_ways(run, bottoms_at(sizes, type, formulas))
+    traced, value, loaded = [], run.layer.value, loaded_functions()
+    run.layer.value = lambda *inputs: traced.append(inputs) or value(*inputs)
+    for sizes in STREAM:
+        both_ways(run, bottoms_at(sizes, type, formulas))
+    assert (traced, loaded_functions()) == ([], loaded)
+
+    fresh = build(WARM_UP[0])
+    fresh.layer.load_state(run.layer.save_state())
+    assert both_ways(run, bottoms_at(WARM_UP[0], type, formulas)) == both_ways(
+        fresh, bottoms_at(WARM_UP[0], type, formulas)
+    )
