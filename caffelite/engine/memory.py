@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from caffelite.errors import OutOfMemoryError
 from caffelite.ir.dtypes import F32, DType
+from caffelite.kernels import layouts
 
 Array = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -136,12 +138,10 @@ class Value:
             return self
         if layout is not None and self.layout is not None:
             return self.converted(None).converted(layout)
-        shape = layout or self.layout or ()
+        images, channels, *space = layout or self.layout or ()
+        rows, columns = (channels, prod(space)) if layout else (prod(space), channels)
         result = Value(Memory.empty(self.memory.size), layout)
-        result._as_array(shape)[...] = self._as_array(shape)
+        if count := images * rows * columns:
+            assert F32.itemsize * count <= self.size
+            layouts.transpose(self.memory.address, result.memory.address, images, rows, columns)
         return result
-
-    def _as_array(self, shape: tuple[int, ...]) -> Array:
-        if self.layout is None:
-            return self.memory.shaped(shape, F32)
-        return np.moveaxis(self.memory.shaped((shape[0], *shape[2:], shape[1]), F32), -1, 1)

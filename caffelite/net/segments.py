@@ -11,7 +11,7 @@ from itertools import pairwise
 from caffelite.engine import Blob
 from caffelite.net.site import Site, Version
 
-_LONGEST_UNCUT = 24  # layers
+_LONGEST_UNCUT = 8  # layers
 _RADIX = 8
 
 
