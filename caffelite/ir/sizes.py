@@ -45,7 +45,7 @@ class Operation(IntEnum):
     BELOW = 7  # 1 if the first operand is less than the second, and else 0
 
 
-_ON_INTS: dict[Operation, Callable[[int, int], int]] = {
+ON_INTS: dict[Operation, Callable[[int, int], int]] = {
     Operation.ADD: operator.add,
     Operation.SUBTRACT: operator.sub,
     Operation.MULTIPLY: operator.mul,
@@ -81,6 +81,7 @@ class Scope:
     def recording(self) -> Iterator[None]:
         """Guards are recorded in this block. After it, a question that they leave open is an error."""
         token = _recording.set(bool(self.variables) or None)
+        self._sealed = False
         try:
             yield
         finally:
@@ -348,7 +349,7 @@ def _polynomial(operation: Operation, a: int, b: int, fingerprint: int, congruen
         return fingerprint
     size = scope._by_fingerprint.get(fingerprint)
     if size is None:
-        size = Size(scope, operation, (a, b), _ON_INTS[operation](hint(a), hint(b)), fingerprint)
+        size = Size(scope, operation, (a, b), ON_INTS[operation](hint(a), hint(b)), fingerprint)
         size.modulus, size.remainder = congruence
     return size
 
@@ -399,7 +400,7 @@ def _quotient(a: int, b: int) -> int:
 
 
 def _extreme(operation: Operation, a: int, b: int) -> int:
-    a, b, pick = settled(a), settled(b), _ON_INTS[operation]
+    a, b, pick = settled(a), settled(b), ON_INTS[operation]
     if Size not in (type(a), type(b)):
         return pick(a, b)
     least, most = _bounds(a - b)

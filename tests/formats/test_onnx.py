@@ -1,3 +1,4 @@
+import inspect
 import itertools
 
 import numpy as np
@@ -10,7 +11,7 @@ from caffelite.engine import Window
 from caffelite.errors import CaffeError, DefinitionError, FileError
 from caffelite.formats import export_onnx
 from caffelite.ir.ops.assembly import Range, embed
-from caffelite.ir.ops.pointwise import apply
+from caffelite.ir.ops.pointwise import FUNCTIONS, apply
 from caffelite.ir.ops.rows import ScatterAdd
 from caffelite.layers import Layer, OpLayer
 from caffelite.testing.comparison import DOT_PRODUCT, assert_close
@@ -140,6 +141,14 @@ def test_a_users_layer_of_ops_needs_no_export_code(exported, name):
     assert [port.name for port in exported(build(layer("ExportedFormula", "", "x", name))).output] == [name]
 
 
+@pytest.mark.parametrize("function", [name for name in FUNCTIONS if not name.startswith("to ")])  # export is in f32
+def test_every_pointwise_function_is_exported(exported, monkeypatch, function):
+    gradient = FUNCTIONS[function].gradient
+    arity = len(inspect.signature(gradient).parameters) - 2 if gradient else 1
+    monkeypatch.setitem(FORMULAS, "f", lambda x: apply(function, *[abs(x) + 0.5, 1.5, x][:arity]))
+    exported(build(layer("ExportedFormula", "", "x", "f")))
+
+
 def test_a_blobs_name_goes_to_its_last_version(exported):
     graph = exported(build(conv(), layer("ReLU"), layer("TanH", top="t"), layer("Sigmoid", top="s")))
     assert {node.op_type: node.output[0] for node in graph.node} == {
@@ -221,6 +230,7 @@ DYNAMIC = {
     "flatten an input": ([layer("Flatten", "flatten_param { axis: 2 }", "x")], ALL),
     "upsample": ([layer("Upsample", "upsample_param { scale: 3 }", "x")], ALL),
     "zoom": ([layer("Interp", "interp_param { zoom_factor: 2 pad_beg: -1 pad_end: -1 }", "x")], ALL),
+    "shrink": ([layer("Interp", "interp_param { shrink_factor: 2 }", "x")], ALL),
     "argmax": ([layer("ArgMax", "argmax_param { top_k: 3 out_max_val: true }", "x")], ALL),
     "argmax with ties": ([layer("ReLU", "", "x"), layer("ArgMax", "argmax_param { axis: 1 top_k: 2 }", top="z")], ALL),
     "filter": ([*SELECTOR, layer("Filter", "", "x y", "z")], ALL),
@@ -253,6 +263,54 @@ def test_axes_are_dynamic_where_the_net_allows(tmp_path, layers, dynamic):
     for sizes in {}, {"batch": 4, "height": 12, "width": 15}:
         shape = [sizes.get(name, size) for name, size in zip(export.inputs["x"], SHAPE, strict=True)]
         agree(net, path, x=rng.normal(0, 3, shape))
+
+
+@pytest.mark.parametrize("name", [name for name in DYNAMIC if name != "kernel larger than the image"])
+def test_a_net_for_one_image_takes_any_batch(tmp_path, name):
+    net, path, rng = build(*DYNAMIC[name][0], shape=(1, *SHAPE[1:])), tmp_path / "net.onnx", np.random.default_rng(6)
+    assert export_onnx(net, path, check=False).inputs["x"][0] == "batch"
+    for batch in 1, 2:
+        agree(net, path, x=rng.normal(0, 3, (batch, *SHAPE[1:])))
+
+
+def test_a_map_of_one_cell_stays_dynamic(tmp_path):
+    net, path, rng = build(*ssd("keep_top_k: 9"), shape=(1, 4, 3, 3)), tmp_path / "net.onnx", np.random.default_rng(7)
+    assert not export_onnx(net, path).static
+    for size in (3, 3), (4, 9), (11, 3):
+        agree(net, path, x=rng.normal(0, 3, (1, 4, *size)))
+
+
+def test_sizes_that_the_net_refuses_fix_no_axis(tmp_path):
+    up = layer("Deconvolution", "convolution_param { num_output: 4 kernel_size: 4 stride: 2 pad: 1 }", "y", "up")
+    net = build(conv("kernel_size: 3 stride: 2 pad: 1"), up, layer("Eltwise", "", "x up", "z"), shape=(1, 4, 8, 8))
+    assert export_onnx(net, tmp_path / "net.onnx").outputs == {"z": ("batch", 4, "height", "width")}
+    agree(net, tmp_path / "net.onnx", x=np.random.default_rng(8).normal(size=(2, 4, 2, 14)))
+
+
+OF_THE_HEIGHT = {
+    "rounds down": (lambda x: x + engine.constant((x.shape[2] - 6) // 4), True),
+    "remainder": (lambda x: x * engine.constant((3 - x.shape[2]) % 5 + 1), True),
+    "positions": (lambda x: x + engine.positions(x.shape, 2), True),
+    "halves": (lambda x: x[:, :, x.shape[2] // 2 :], True),
+    "backwards": (lambda x: x[:, :, ::-2], True),
+    "filled": (lambda x: engine.full(x.shape, 3), True),
+    "branches": (lambda x: x if x.shape[2] > 5 else -x, False),
+    "branches late": (lambda x: x if x.shape[2] < 700 else -x, False),
+    "branches if odd": (lambda x: x if x.shape[2] % 2 else -x, False),
+    "clamped slice": (lambda x: x[:, :, :600], False),
+    "needs an int": (lambda x: x * float(x.shape[2]), False),
+}
+
+
+@pytest.mark.parametrize(("formula", "dynamic"), OF_THE_HEIGHT.values(), ids=OF_THE_HEIGHT)
+def test_a_size_is_computed_in_the_model_unless_the_graph_depends_on_it(tmp_path, monkeypatch, formula, dynamic):
+    monkeypatch.setitem(FORMULAS, "f", formula)
+    net, path = build(layer("ExportedFormula", "", "x", "f")), tmp_path / "net.onnx"
+    export = export_onnx(net, path)
+    assert export.inputs["x"] == ("batch", 4, "height" if dynamic else 9, "width")
+    assert dynamic or "layer 'ExportedFormula_f'" in export.static["height"]
+    for height in range(1, 9) if dynamic else ():
+        agree(net, path, x=np.random.default_rng(height).normal(size=(1, 4, height, 1)))
 
 
 @pytest.mark.parametrize(

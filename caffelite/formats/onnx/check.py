@@ -1,6 +1,5 @@
 """Running an exported model in ONNX Runtime against the net."""
 
-from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from caffelite.engine import Array, Shape
 from caffelite.errors import CaffeError
 from caffelite.extras import require
+from caffelite.formats.onnx.axes import other_shapes
 from caffelite.formats.onnx.model import Model
 from caffelite.net import Net
 from caffelite.testing.comparison import WHOLE_NET, assert_close
@@ -20,12 +20,9 @@ class MismatchError(CaffeError):
 
 def compare(model: Model, original: Net) -> list[tuple[dict[str, Shape], float]]:
     """The input shapes of each run, and its largest difference as a share of the blob's largest value."""
-    blobs = original.wiring.fed
-    values = {name: blob.peek() for name, blob in blobs.items()}
-    own = {name: tuple(blob.shape) for name, blob in blobs.items()}
-    other = next((shapes for shapes in model.trials if _all_differ(shapes, own, model)), model.trials[0])
-    session, runs = _session(model), []
-    for shapes in [own, other] if model.symbols else [own]:
+    values = {name: blob.peek() for name, blob in original.wiring.fed.items()}
+    trace, session, runs = model.trace, _session(model), []
+    for shapes in [trace.shapes, other_shapes(trace)] if trace.symbols else [trace.shapes]:
         net = deepcopy(original)
         for name, blob in net.wiring.fed.items():
             blob.reshape(shapes[name])
@@ -35,10 +32,6 @@ def compare(model: Model, original: Net) -> list[tuple[dict[str, Shape], float]]
         except AssertionError as error:
             raise MismatchError(f"ONNX Runtime disagrees with caffelite on inputs {shapes}: {error}") from error
     return runs
-
-
-def _all_differ(shapes: Mapping[str, Shape], own: Mapping[str, Shape], model: Model) -> bool:
-    return all(shapes[name][axis] != own[name][axis] for name, axis in model.symbols)
 
 
 def _sample(present: Array, shape: Shape) -> Array:

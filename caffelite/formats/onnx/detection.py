@@ -1,4 +1,4 @@
-"""The heads of SSD, Faster R-CNN and YOLO in standard operators."""
+"""The layers of SSD, Faster R-CNN and YOLO that run in NumPy, in standard operators."""
 
 from math import inf, prod
 
@@ -18,35 +18,15 @@ from caffelite.engine import (
     where,
 )
 from caffelite.errors import DefinitionError
-from caffelite.formats.onnx.operator import floats, indices, length, ops, shaped
+from caffelite.formats.onnx.operator import floats, length, ops, shaped
 from caffelite.formats.onnx.rules import Setting, express
-from caffelite.layers.darknet.region import Region, RegionNMS
-from caffelite.layers.detection import prior_box, proposal
+from caffelite.ir.sizes import hint
+from caffelite.layers import Layer
+from caffelite.layers.darknet.region import RegionNMS
+from caffelite.layers.detection import proposal
 from caffelite.layers.detection.detection_output import DetectionOutput
 from caffelite.layers.detection.roi_pooling import PSROIPooling, ROIPooling
 from caffelite.proto.caffe_pb2 import DetectionOutputParameter, PriorBoxParameter
-
-
-@express.register(prior_box.PriorBox)
-def _prior_box(layer: prior_box.PriorBox, setting: Setting, features: Tensor, image: Tensor) -> list[Tensor] | None:
-    """The layer's constant, as a formula of the shapes."""
-    if not setting.resizable:
-        return None
-    param, (height, width) = layer.param, features.shape[2:]
-    size, stride = (
-        prior_box.across_and_down(param, "img_size", "img_w", "img_h"),
-        prior_box.across_and_down(param, "step", "step_w", "step_h"),
-    )
-    extent = constant(size) if size else _extent(*image.shape[2:])
-    step = constant(stride) if stride else extent / _extent(height, width)
-    centres = (
-        _cells(height, width).reshape(height * width, 1, 1, 2) + constant(prior_box.centre_offsets(param))
-    ) * step
-    halves = constant(np.array(prior_box.box_sizes(param))[:, None] / 2)
-    corners = concatenate([(centres - halves) / extent, (centres + halves) / extent], axis=3)
-    variances = constant(param.variance or [0.1]).broadcast(corners.shape)
-    parts = minimum(maximum(corners, 0), 1) if param.clip else corners, variances
-    return [concatenate([part.reshape(1, 1, corners.count) for part in parts], axis=1)]
 
 
 @express.register(DetectionOutput)
@@ -54,7 +34,7 @@ def _detection_output(layer: DetectionOutput, setting: Setting, *bottoms: Tensor
     param, nms, scores = layer.param, layer.param.nms_param, bottoms[1]
     if nms.eta < 1 and nms.nms_threshold > 0.5:
         raise DefinitionError("ONNX's suppression has a fixed threshold, so eta must be 1")
-    layer.reshape([Blob(x.shape) for x in bottoms], [])  # for its check of the shapes
+    _check_shapes(layer, *bottoms)
     boxes, classes = _decoded(param, *bottoms), param.num_classes
     batch, groups, count, _ = boxes.shape
     scores = scores.reshape(batch, count, classes).transpose(0, 2, 1)
@@ -72,19 +52,20 @@ def _detection_output(layer: DetectionOutput, setting: Setting, *bottoms: Tensor
     if is_ssd:
         best = ops.GatherElements(best, _best(-floats(ops.Div(best, [count])), -1), axis=1)
     score, label = ops.GatherElements(survivors, best, axis=1), floats(ops.Div(best, [count]))
-    images = ops.Unsqueeze(indices(length(survivors, 0)), [1])
+    images = positions((batch, 1), 0)
     facts = [ops.Unsqueeze(x, [2]) for x in (ops.Expand(images, ops.Shape(best)), label, score)]
     numbers = ops.Unsqueeze(ops.Mod(best, [groups * count]), [2])
     rows = ops.Concat(*facts, ops.GatherND(boxes.reshape(batch, groups * count, 4), numbers, batch_dims=1), axis=2)
     rows = ops.Compress(ops.Reshape(rows, [-1, 7]), ops.Reshape(ops.Greater(score, -inf), [-1]), axis=0)
 
-    found, padded = length(rows, 0), 0 if is_ssd else batch * max(param.keep_top_k, 0)
+    found, padded = length(rows, 0), not is_ssd and param.keep_top_k > 0
+    count = batch * param.keep_top_k if padded else setting.rows
     if padded:
-        rows = ops.Pad(rows, ops.Mul(ops.Sub([padded], found), [0, 0, 1, 0]))
+        rows = ops.Pad(rows, ops.Mul(ops.Sub([count], found), [0, 0, 1, 0]))
     else:
         nothing = ops.Pad(images if is_ssd else images * 0, [0, 0, 0, 6], -1.0 * is_ssd)
         rows = ops.Concat(rows, ops.Compress(nothing, ops.Expand(ops.Equal(found, 0), [batch]), axis=0), axis=0)
-    return [shaped(ops.Unsqueeze(rows, [0, 1]), 1, 1, padded or setting.rows, 7)]
+    return [shaped(ops.Unsqueeze(rows, [0, 1]), 1, 1, count, 7)]
 
 
 def _decoded(param: DetectionOutputParameter, offsets: Tensor, _: Tensor, priors: Tensor, *image: Tensor) -> Tensor:
@@ -102,15 +83,17 @@ def _decoded(param: DetectionOutputParameter, offsets: Tensor, _: Tensor, priors
         boxes = corners + deltas
     if not param.clip:
         return boxes
-    return minimum(maximum(boxes, 0), _twice(_extent(*image[0].shape[2:])) - 1 if extra else 1)
+    limits = concatenate([constant(image[0].shape[axis] - 1).reshape(1) for axis in (3, 2, 3, 2)], 0) if extra else 1
+    return minimum(maximum(boxes, 0), limits)
 
 
 @express.register(proposal.Proposal)
 def _proposal(layer: proposal.Proposal, setting: Setting, scores: Tensor, deltas: Tensor, info: Tensor) -> list[Tensor]:
-    layer.reshape([Blob(x.shape) for x in (scores, deltas, info)], [])  # for its check of the shapes
+    _check_shapes(layer, scores, deltas, info)
     param, anchors, (height, width) = layer.param, proposal.first_anchors(layer.param).T, scores.shape[2:]
     count, facts = height * width * len(anchors), info.reshape(info.count)[:4]
-    corners = constant(anchors) + _twice(_cells(height, width)).reshape(height * width, 1, 4) * param.feat_stride
+    cells = where(constant([0, 1, 0, 1]), *(positions((height, width, 1, 1), axis) for axis in (0, 1)))
+    corners = constant(anchors) + cells * param.feat_stride
     boxes = _moved(corners.reshape(count, 4), deltas.transpose(0, 2, 3, 1).reshape(count, 4), 1)
     boxes = minimum(maximum(boxes, 0), _twice(facts[1::-1]) - 1)
     least = param.min_size * concatenate([facts[-1:], facts[2:3]], axis=0)
@@ -155,21 +138,6 @@ def _psroi_pooling(layer: PSROIPooling, setting: Setting, x: Tensor, regions: Te
     return [(sums * weights(0, width)).sum([4]).reshape(bins, count, outputs, bins).transpose(1, 2, 0, 3)]
 
 
-@express.register(Region)
-def _region(layer: Region, setting: Setting, x: Tensor, *image: Tensor) -> list[Tensor] | None:
-    """The layer decodes each cell as a map of its own. Then the boxes move to their cells."""
-    if not setting.resizable:
-        return None
-    batch, height, width, channels = x.shape
-    rows = layer.value(x.reshape(batch * height * width, 1, 1, channels))
-    anchors, columns = rows.shape[-2:]
-    rows, extent = rows.reshape(batch, height * width, anchors, columns), _extent(height, width)
-    centres = (rows[..., :2] + _cells(height, width).reshape(height * width, 1, 2)) / extent
-    sizes = rows[..., 2:4] / (_extent(*image[0].shape[2:]) if image else extent)
-    rows = concatenate([centres, sizes, rows[..., 4:]], axis=3)
-    return [rows.reshape(*[batch] * (batch != 1), height * width * anchors, columns)]
-
-
 @express.register(RegionNMS)
 def _region_nms(layer: RegionNMS, setting: Setting, x: Tensor) -> list[Tensor]:
     rows = x.reshape(prod(x.shape[:-2]), *x.shape[-2:])
@@ -177,6 +145,10 @@ def _region_nms(layer: RegionNMS, setting: Setting, x: Tensor) -> list[Tensor]:
     boxes = concatenate([centres - halves, centres + halves], axis=2)
     scores = maximum(_suppressed(boxes, scores, layer.param.nms_threshold, above=0), 0)
     return [concatenate([rows[..., :5], scores.transpose(0, 2, 1)], axis=2).reshape(*x.shape)]
+
+
+def _check_shapes(layer: Layer, *bottoms: Tensor) -> None:
+    layer.reshape([Blob(tuple(map(hint, x.shape))) for x in bottoms], [])
 
 
 def _suppressed(
@@ -208,14 +180,3 @@ def _moved(corners: Tensor, deltas: Tensor, extra: float) -> Tensor:
 
 def _twice(x: Tensor) -> Tensor:
     return concatenate([x, x], axis=-1)
-
-
-def _extent(height: int, width: int) -> Tensor:
-    """Width and height, in the form that can become dynamic: a constant for each."""
-    return concatenate([constant(width).reshape(1), constant(height).reshape(1)], axis=0)
-
-
-def _cells(height: int, width: int) -> Tensor:
-    """(height, width, 2): the column and the row of each cell."""
-    shape = height, width, 1
-    return concatenate([positions(shape, axis).broadcast(shape) for axis in (1, 0)], axis=2)

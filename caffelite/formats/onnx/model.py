@@ -9,9 +9,10 @@ from onnx import helper, numpy_helper
 from caffelite._version import __version__
 from caffelite.engine import Array, Blob, Graph, Pass, Tensor, Traced, Workspace
 from caffelite.errors import DefinitionError
-from caffelite.formats.onnx.merging import Merged
+from caffelite.formats.onnx.axes import generalize
 from caffelite.formats.onnx.operator import ABSENT, OPSET, Integers, Operator
-from caffelite.formats.onnx.sizes import Symbols, generalize
+from caffelite.formats.onnx.tracing import Trace
+from caffelite.ir.sizes import hint, is_symbolic, same
 from caffelite.ir.tensor import topological
 from caffelite.layers import OpLayer
 from caffelite.net import Net
@@ -22,15 +23,13 @@ _LARGEST_MESSAGE = 2**31 - 1
 
 class Model:
     def __init__(self, net: Net, *, dynamic: bool) -> None:
-        merged, self.symbols, self.static = generalize(net, dynamic=dynamic)
-        trace, tensors = merged.traces[0], merged.tensors
-        self.trials = [{name: x.shape for name, x in each.inputs.items()} for each in merged.traces]
+        trace, self.static = generalize(net, dynamic=dynamic)
+        self.trace, tensors = trace, trace.lowered
 
         # A blob's name goes to its last version. One that a layer overwrites in place is named by its own layer.
         names = _Names(trace.inputs)
-        results = {
-            name if trace.inputs.get(name) is y else names.claim(name, y): y for name, y in merged.outputs.items()
-        }
+        outputs = {name: tensors[y] for name, y in trace.outputs.items()}
+        results = {name if trace.inputs.get(name) is y else names.claim(name, y): y for name, y in outputs.items()}
         tops = [(s, top, y) for s, ys in trace.tops.items() for top, y in zip(s.tops, ys, strict=True) if y in tensors]
         for site, top, y in sorted(tops, key=lambda version: version[1].kept is not None):
             names.of(tensors[y], top.name if top.kept is None else f"{top.name}/{site.layer.name}")
@@ -39,7 +38,7 @@ class Model:
         self.proto = proto = onnx.ModelProto(producer_name="caffelite", producer_version=__version__)
         proto.opset_import.extend(opsets)
         proto.ir_version, proto.graph.name = helper.find_min_ir_version_for(opsets), net.name or "net"
-        _declare(proto.graph, merged, self.symbols, list(results))
+        _declare(proto.graph, trace, list(results))
         _write(proto.graph, results, names, trace.graph)
 
         written = {each.output[-1] for each in proto.graph.node}
@@ -73,20 +72,19 @@ class _Names:
         return name
 
 
-def _declare(proto: onnx.GraphProto, merged: Merged, symbols: Symbols, outputs: Sequence[str]) -> None:
-    """An axis that differs between the traces is dynamic, and has an input axis's name if it has its lengths."""
-    traces = merged.traces
-    known = {tuple(t.inputs[name].shape[axis] for t in traces): symbol for (name, axis), symbol in symbols.items()}
+def _declare(proto: onnx.GraphProto, trace: Trace, outputs: Sequence[str]) -> None:
+    """A dynamic axis has the name of the input's axis that it equals, or else one of its own."""
 
-    def port(name: str, twins: Sequence[Tensor]) -> onnx.ValueInfoProto:
-        shape = [
-            sizes[0] if len(set(sizes)) == 1 else known.get(sizes, f"{name}_{axis}")
-            for axis, sizes in enumerate(zip(*(x.shape for x in twins), strict=True))
-        ]
+    def dimension(size: int, own_name: str) -> int | str:
+        symbols = (symbol for symbol, variable in trace.variables.items() if same(size, variable))
+        return next(symbols, own_name) if is_symbolic(size) else hint(size)
+
+    def port(name: str, x: Tensor) -> onnx.ValueInfoProto:
+        shape = [dimension(size, f"{name}_{axis}") for axis, size in enumerate(x.shape)]
         return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
 
-    proto.input.extend(map(port, traces[0].inputs, zip(*(t.inputs.values() for t in traces), strict=True)))
-    proto.output.extend(map(port, outputs, zip(*(t.outputs.values() for t in traces), strict=True)))
+    proto.input.extend(map(port, trace.inputs, trace.inputs.values()))
+    proto.output.extend(map(port, outputs, trace.outputs.values()))
 
 
 def _write(proto: onnx.GraphProto, results: Mapping[str, Tensor], names: _Names, graph: Graph) -> None:

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto
 
 from caffelite.ir.ops.leaves import Leaf, full
+from caffelite.ir.sizes import Size, fixed, is_symbolic
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, plain
 
 OPSET = 18
@@ -28,6 +29,10 @@ class Operator(Op):
     @property
     def outputs(self) -> int:
         return 2 if self.type == "TopK" else 1
+
+    @property
+    def value_if_empty(self) -> None:
+        return None
 
     def result_shape(self, *inputs: Tensor) -> Shape:
         return self.shape
@@ -50,11 +55,27 @@ class Integers(Leaf):
         return np.frombuffer(self.content, np.int64).reshape(self.shape)
 
 
+@dataclass(frozen=True)
+class Sizes(Leaf):
+    """One integer or a list of them, of which some depend on the inputs' shapes."""
+
+    sizes: tuple[int, ...]
+
+
 def node(type: str, shape: Shape, *inputs: Tensor, **attributes: Attribute) -> Tensor:
-    return Operator(type, shape, tuple(attributes.items()))(*inputs)
+    """An attribute is a constant of the model, so a Size in one is guarded to keep its value."""
+    return Operator(type, shape, tuple((name, _constant(value)) for name, value in attributes.items()))(*inputs)
+
+
+def _constant(value: Attribute) -> Attribute:
+    return tuple(map(fixed, value)) if isinstance(value, tuple) else fixed(value) if isinstance(value, Size) else value
 
 
 def integers(values: ArrayLike) -> Tensor:
+    if isinstance(values, Size):
+        return Sizes((), (values,))()
+    if isinstance(values, list | tuple) and any(map(is_symbolic, values)):
+        return Sizes((len(values),), tuple(values))()
     array = np.asarray(values, np.int64)
     return Integers(array.shape, array.tobytes())()
 
@@ -89,11 +110,6 @@ def shaped(x: Tensor, *shape: int) -> Tensor:
 def length(x: Tensor, axis: int) -> Tensor:
     """The length of an axis at run time, as a list of one integer."""
     return ops.Shape(x, start=axis, end=axis + 1)
-
-
-def indices(count: Tensor) -> Tensor:
-    """0, 1, 2... as floats, up to a `length`."""
-    return floats(ops.Range(0, ops.Squeeze(count), 1))
 
 
 def floats(x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from onnx import TensorProto
 from caffelite.engine import Pool, Tensor, canonical_axis, constant
 from caffelite.formats.onnx.operator import ABSENT, END, floats, length, ops, shaped
 from caffelite.formats.onnx.windows import pooling_of_any_size
+from caffelite.ir.sizes import is_symbolic
 from caffelite.layers import Layer
 from caffelite.layers.arithmetic.argmax import ArgMax
 from caffelite.layers.shaping.filter import Filter
@@ -18,10 +19,8 @@ from caffelite.layers.vision.resampling import Interp, Upsample
 
 
 class Setting(NamedTuple):
-    resizable: bool
-    """Whether height or width is dynamic. A rule that cannot serve that raises a ShapeError."""
     rows: int
-    """The length to state for an axis that the data decides. It differs from trace to trace, and so stays dynamic."""
+    """The length to state for an axis that the data decides. It is a variable, and so stays dynamic."""
 
 
 @singledispatch
@@ -33,7 +32,7 @@ def express(layer: Layer, setting: Setting, *bottoms: Tensor) -> Sequence[Tensor
 @express.register(Pooling)
 def _pooling(layer: Pooling, setting: Setting, x: Tensor) -> list[Tensor] | None:
     """A Pool op knows the size of its result, but not the rounding that gave it."""
-    if not setting.resizable or layer.param.global_pooling:
+    if not any(map(is_symbolic, x.shape[2:])) or layer.param.global_pooling:
         return None
     y, *mask = layer.value(x)
     if mask or not isinstance(y.op, Pool):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from caffelite.engine import Convolution, Pool, Shape, Tensor, TransposedConvolution, Window, pad
 from caffelite.errors import ShapeError
 from caffelite.formats.onnx.operator import Attribute, node
+from caffelite.ir.sizes import same
 
 
 def convolution(op: Convolution | TransposedConvolution, x: Tensor, weights: Tensor, *bias: Tensor) -> Tensor:
@@ -17,7 +18,10 @@ def convolution(op: Convolution | TransposedConvolution, x: Tensor, weights: Ten
 
     settings: dict[str, Attribute] = {"group": op.groups, "dilations": tuple(w.dilation for w in op.windows)}
     if not transposed:
-        after = [max(cells, w.pad) for w, cells in zip(op.windows, _beyond(op.windows, op.space, x.shape), strict=True)]
+        after = [w.pad for w in op.windows]
+        for axis, (w, cells) in enumerate(zip(op.windows, _beyond(op.windows, op.space, x.shape), strict=True)):
+            if not w.pad - w.stride < cells <= w.pad:  # that pad would give another number of outputs
+                after[axis] = max(cells, 0)
         return node("Conv", shape, x, weights, *bias, **_geometry(op.windows, after), **settings)
     beyond = _beyond(op.windows, x.shape[2:], shape)
     settings["output_padding"] = tuple(max(-cells, 0) for cells in beyond)
@@ -28,17 +32,15 @@ def convolution(op: Convolution | TransposedConvolution, x: Tensor, weights: Ten
 def pooling(op: Pool, x: Tensor) -> Tensor | None:
     """None where no pooling of ONNX has these windows."""
     shape, space, kind = op.result_shape(x), x.shape[2:], "AveragePool" if op.average else "MaxPool"
-    if all((w.size, w.pad) == (size, 0) for w, size in zip(op.windows, space, strict=True)) and not any(op.pads_after):
+    if all(same(w.size, size) for w, size in zip(op.windows, space, strict=True)) and not _is_padded(op):
         return node(f"Global{kind}", shape, x)
     beyond = _beyond(op.windows, op.space, x.shape)
     if any(cells >= w.size or w.dilation > 1 for w, cells in zip(op.windows, beyond, strict=True)):
         return None
 
     overhangs = [cells - after for cells, after in zip(beyond, op.pads_after, strict=True)]
-    rounds_up = max(overhangs) > 0
-    if (rounds_up and min(overhangs) < 0) or any(
-        abs(o) >= w.stride for w, o in zip(op.windows, overhangs, strict=True)
-    ):
+    rounds_up = any(o > 0 for o in overhangs)
+    if not all(0 <= (o if rounds_up else -o) < w.stride for w, o in zip(op.windows, overhangs, strict=True)):
         # No one rounding gives the size on every axis, so pad just as far as the windows go.
         return None if op.average else node(kind, shape, x, **_geometry(op.windows, [max(n, 0) for n in beyond]))
     return _rounded(op, x, rounds_up=rounds_up)
