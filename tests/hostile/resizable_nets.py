@@ -2,9 +2,27 @@
 
 import random
 
+import numpy as np
+
+import caffelite
 from tests.differential.random_nets import fields
 
 FILLER = {"type": "'gaussian'", "std": 0.3}
+
+
+class Regions(caffelite.Layer, type="RegionsBySize", bottoms=1, tops=1):
+    """As a proposal layer, it gives a number of regions that is known only in the forward pass, and may be 0."""
+
+    def reshape(self, bottom, top):
+        top[0].reshape(1, 5)
+
+    def forward(self, bottom, top):
+        batch, _, height, width = bottom[0].shape
+        draw = np.random.default_rng(bottom[0].shape)
+        count = draw.choice([0, 1, 2, 5, 9, 30])
+        corners = np.sort(draw.integers((width, height), size=(count, 2, 2)), axis=1).reshape(count, 4)
+        top[0].reshape(count, 5)
+        top[0].data[...] = np.column_stack([draw.integers(batch, size=count), corners])
 
 
 class ResizableNet(random.Random):
@@ -15,8 +33,9 @@ class ResizableNet(random.Random):
         self.channels = {"x": self.choice([1, 3, 8, 16, 24, 33])}
         self.text = f'force_backward: true input: "x" input_shape {{ dim: [2, {self.channels["x"]}, 150, 150] }}\n'
         x = BLOCKS[seed % len(BLOCKS)](self, self.choice([lambda x: x, self.convolution])("x"))
-        for _ in range(self.randint(1, 3)):
+        for _ in range(self.randint(1, 2)):
             x = self.choice(BLOCKS)(self, x)
+        self.features = x
         ENDS[seed % len(ENDS)](self, x)
 
     def shapes(self, count):
@@ -41,6 +60,19 @@ class ResizableNet(random.Random):
     def window(self):
         size = self.choice([1, 2, 3, 3, 3, 4, 5])
         return {"kernel_size": size, "stride": self.choice([1, 1, 2, 3]), "pad": self.randrange(size)}
+
+    def inner_product(self, x, outputs, **settings):
+        settings |= {"num_output": outputs, "weight_filler": FILLER}
+        return self.add("InnerProduct", x, channels=outputs, inner_product_param=settings)
+
+    def reshape(self, x, *dims):
+        return self.add("Reshape", x, reshape_param={"shape": {"dim": list(dims)}})
+
+    def permute(self, x, *order):
+        return self.add("Permute", x, permute_param={"order": list(order)})
+
+    def global_pooling(self, x, pool="AVE"):
+        return self.add("Pooling", x, pooling_param={"global_pooling": True, "pool": pool})
 
     def same_size(self, x, **settings):
         size = self.choice([1, 3, 3, 5])
@@ -92,7 +124,7 @@ def _(net, x):
 
 @BLOCKS.append
 def _(net, x):
-    y = net.add("BatchNorm", x, batch_norm_param={"use_global_stats": False})
+    y = net.add("BatchNorm", net.choice([lambda x: x, net.same_size])(x))
     return net.add("Scale", y, scale_param={"bias_term": True, "filler": FILLER})
 
 
@@ -106,7 +138,7 @@ def _(net, x):
 @BLOCKS.append
 def _(net, x):
     """Squeeze and excitation."""
-    pooled = net.add("Pooling", x, pooling_param={"global_pooling": True, "pool": net.choice(["MAX", "AVE"])})
+    pooled = net.global_pooling(x, net.choice(["MAX", "AVE"]))
     return net.add("Scale", x, net.add("Flatten", net.add("Sigmoid", pooled)), scale_param={"axis": 0})
 
 
@@ -127,7 +159,7 @@ def _(net, x):
 
 @BLOCKS.append
 def _(net, x):
-    return net.add("Permute", net.add("PReLU", x), permute_param={"order": [0, 1, 3, 2]})
+    return net.permute(net.add("PReLU", x), 0, 1, 3, 2)
 
 
 @BLOCKS.append
@@ -147,6 +179,42 @@ def _(net, x):
     return net.add("Upsample", x, upsample_param={"scale": 2})
 
 
+@BLOCKS.append
+def _(net, x):
+    """Wide enough for Winograd's algorithm, and for skipping the zeros that a ReLU leaves."""
+    wide = net.add("ReLU", net.convolution(x, num_output=net.choice([48, 64, 130])))
+    height, width = net.choice([(3, 3), (3, 3), (5, 5), (1, 7), (7, 1), (1, 3), (7, 7), (1, 1)])
+    window = {"kernel_size": [height, width], "pad": [height // 2, width // 2], "stride": net.choice([1, 1, 2])}
+    return net.convolution(wide, **window, num_output=net.choice([32, 64, 72]), group=net.choice([1, 1, 2]))
+
+
+@BLOCKS.append
+def _(net, x):
+    """SegNet's pooling and unpooling."""
+    x = net.add("Upsample", x, upsample_param={"scale": 2})
+    y, mask = net.add("Pooling", net.same_size(x), tops=2, pooling_param={"kernel_size": 2, "stride": 2})
+    return net.add("Upsample", net.add("TanH", y), mask, upsample_param={"scale": 2})
+
+
+@BLOCKS.append
+def _(net, x):
+    sizes = net.choice([{"zoom_factor": 2}, {"shrink_factor": 2}, {"height": 5, "width": 12}])
+    return net.add("Interp", x, interp_param=sizes)
+
+
+@BLOCKS.append
+def _(net, x):
+    y = net.add("Pooling", net.add("Sigmoid", x), pooling_param={"kernel_size": 2, "stride": 2, "pool": "STOCHASTIC"})
+    return net.add("Dropout", y)
+
+
+@BLOCKS.append
+def _(net, x):
+    shuffle = {"stride": 2, "order": "PIXEL_SHUFFLE"}
+    y = net.add("Reorg", net.same_size(x, num_output=16), channels=4, reorg_param=shuffle)
+    return net.add("Reorg", y, channels=16, reorg_param={"stride": 2})
+
+
 @ENDS.append
 def _(net, x):
     """The labels come from a layer in NumPy, which cuts the pass in two."""
@@ -163,18 +231,74 @@ def _(net, x):
 
 @ENDS.append
 def _(net, x):
-    pooled = net.add("Pooling", x, pooling_param={"global_pooling": True, "pool": "AVE"})
-    net.add("InnerProduct", pooled, inner_product_param={"num_output": 30, "weight_filler": FILLER})
+    net.inner_product(net.global_pooling(x), 30)
 
 
 @ENDS.append
 def _(net, x):
-    """The scores of a detector."""
-    rows = net.add("Flatten", net.add("Permute", net.same_size(x, num_output=6), permute_param={"order": [0, 2, 3, 1]}))
-    scores = net.add("Reshape", net.add("Concat", rows, rows), reshape_param={"shape": {"dim": [0, -1, 3]}})
+    """Weights that do not fit into a cache."""
+    net.inner_product(net.add("ReLU", net.inner_product(net.global_pooling(x), 1500)), 1500)
+
+
+@ENDS.append
+def _(net, x):
+    """The head of an SSD."""
+    rows = net.add("Flatten", net.permute(net.same_size(x, num_output=6), 0, 2, 3, 1))
+    scores = net.reshape(net.add("Concat", rows, rows), 0, -1, 3)
+    priors = net.add("PriorBox", x, "x", prior_box_param={"min_size": 3, "aspect_ratio": 2, "clip": True})
+    net.add("Concat", priors, priors, concat_param={"axis": 2})
     net.add("Softmax", scores, softmax_param={"axis": 2})
 
 
 @ENDS.append
 def _(net, x):
     net.add("Reduction", x, reduction_param={"axis": net.randint(0, 3), "operation": net.randint(1, 4)})
+
+
+@ENDS.append
+def _(net, x):
+    """The head of a YOLO."""
+    cells = net.permute(net.same_size(x, num_output=14), 0, 2, 3, 1)
+    net.add("Region", cells, "x", region_param={"classes": 2, "anchor": [1, 2, 3, 4]})
+
+
+@ENDS.append
+def _(net, x):
+    """The head of a Faster R-CNN."""
+    pooled = net.add("ROIPooling", x, net.add("RegionsBySize", x), roi_pooling_param={"pooled_h": 2, "pooled_w": 3})
+    net.add("Softmax", net.inner_product(net.add("ReLU", net.inner_product(pooled, 50)), 4))
+
+
+@ENDS.append
+def _(net, x):
+    """Some of the items, or none."""
+    selector = net.add("Threshold", net.inner_product(net.global_pooling(x), 1))
+    net.same_size(net.add("Filter", x, selector, propagate_down=[True, False]))
+
+
+@ENDS.append
+def _(net, x):
+    """Three time steps, with a stream for each pixel."""
+    steps = net.reshape(net.permute(net.convolution(x, num_output=3, stride=3), 1, 0), 3, -1)
+    bits = net.add("Threshold", steps)
+    words = net.add(
+        "Embed", bits, embed_param={"input_dim": 2, "num_output": 5, "weight_filler": FILLER}, propagate_down=False
+    )
+    settings = {"num_output": net.choice([4, 20]), "weight_filler": FILLER}
+    inputs = net.add("Scale", words, steps, scale_param={"axis": 0})
+    net.add(net.choice(["LSTM", "RNN"]), inputs, bits, recurrent_param=settings, propagate_down=[True, False])
+
+
+@ENDS.append
+def _(net, x):
+    """Convolution and pooling along one axis, or along three."""
+    channels = {"axis": 1, "num_axes": 1, "shape": {"dim": [3, 4]}}
+    volume = net.add("Reshape", net.convolution(x, num_output=12), reshape_param=channels)
+    for y in net.reshape(x, 0, 0, -1), volume:
+        y = net.convolution(y, kernel_size=3, pad=1, stride=net.randint(1, 2))
+        net.add("Pooling", y, pooling_param={"kernel_size": 2, "stride": 2, "pool": net.choice(["MAX", "AVE"])})
+
+
+@ENDS.append
+def _(net, x):
+    net.inner_product(net.add("SPP", x, spp_param={"pyramid_height": 2, "pool": net.choice(["MAX", "AVE"])}), 7)
