@@ -141,7 +141,9 @@ class Value:
         images, channels, *space = layout or self.layout or ()
         rows, columns = (channels, prod(space)) if layout else (prod(space), channels)
         result = Value(Memory.empty(self.memory.size), layout)
-        if count := images * rows * columns:
-            assert F32.itemsize * count <= self.size
+        if size := images * rows * columns * F32.itemsize:
+            assert size <= self.size
             layouts.transpose(self.memory.address, result.memory.address, images, rows, columns)
+        if size < self.size:  # a blob that has shrunk sees these again when it grows
+            result.memory.array[size:] = self.memory.array[size:]
         return result

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from caffelite import Blob
+from caffelite.engine.memory import Memory, Value
 from caffelite.errors import ShapeError
 from caffelite.proto.caffe_pb2 import BlobProto
 
@@ -120,3 +121,8 @@ def test_each_array_has_its_own_shape_and_flags():
     blob.data[1, 0] = 7
     assert blob.data.shape == (2, 3)
     assert first[3] == 7
+
+
+def test_a_change_of_layout_keeps_the_elements_beyond_the_shape():
+    value = Value(Memory.of(np.arange(20, dtype=np.float32)))
+    assert value.converted((1, 2, 2, 3)).converted(None).memory.array.view(np.float32).tolist() == list(range(20))

@@ -121,8 +121,6 @@ def test_new_sizes_are_neither_traced_nor_compiled(type, settings, formulas, top
         both_ways(run, bottoms_at(sizes, type, formulas))
     assert (traced, loaded_functions()) == ([], loaded)
 
-    fresh = build(WARM_UP[0])
+    fresh, bottoms = build(WARM_UP[0]), bottoms_at(WARM_UP[0], type, formulas)
     fresh.layer.load_state(run.layer.save_state())
-    assert both_ways(run, bottoms_at(WARM_UP[0], type, formulas)) == both_ways(
-        fresh, bottoms_at(WARM_UP[0], type, formulas)
-    )
+    assert both_ways(run, bottoms) == both_ways(fresh, bottoms)

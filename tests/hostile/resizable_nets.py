@@ -26,17 +26,18 @@ class Regions(caffelite.Layer, type="RegionsBySize", bottoms=1, tops=1):
 
 
 class ResizableNet(random.Random):
-    """A chain of blocks after the input "x". It starts with the block that its seed numbers."""
+    """A chain of blocks after the input "x". Neighbouring seeds take all of the blocks and ends in turn."""
 
     def __init__(self, seed):
         super().__init__(seed)
         self.channels = {"x": self.choice([1, 3, 8, 16, 24, 33])}
         self.text = f'force_backward: true input: "x" input_shape {{ dim: [2, {self.channels["x"]}, 150, 150] }}\n'
-        x = BLOCKS[seed % len(BLOCKS)](self, self.choice([lambda x: x, self.convolution])("x"))
-        for _ in range(self.randint(1, 2)):
-            x = self.choice(BLOCKS)(self, x)
+        blocks = [BLOCKS[(2 * seed + n) % len(BLOCKS)] for n in range(2)] + self.sample(BLOCKS, self.randint(0, 1))
+        x = self.choice([lambda x: x, self.convolution])("x")
+        for block in self.sample(blocks, len(blocks)):
+            x = block(self, x)
         self.features = x
-        ENDS[seed % len(ENDS)](self, x)
+        ENDS[(seed + seed // len(ENDS)) % len(ENDS)](self, x)
 
     def shapes(self, count):
         """Batches and sides of 1 are common, and so are sides that a window barely fits."""

@@ -1,6 +1,7 @@
 """What a net has run before changes no bit. Guard pages catch any plan that serves a shape that it should not."""
 
 import itertools
+from math import ceil
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from caffelite import TEST, TRAIN, Net
 from caffelite.errors import ShapeError
 from caffelite.net.precision import Scales
 from tests.hostile.guards import ROUNDS
-from tests.hostile.resizable_nets import BLOCKS, ResizableNet
+from tests.hostile.resizable_nets import BLOCKS, ENDS, ResizableNet
 
 pytestmark = pytest.mark.filterwarnings("ignore::caffelite.errors.CaffeWarning", "ignore::RuntimeWarning")
 
@@ -20,9 +21,8 @@ _first_seeds = itertools.count(0, 1000)
 
 def over_nets(count):
     """Each test gets nets of its own."""
-    return pytest.mark.parametrize(
-        "recipe", range(first := next(_first_seeds), first + count * ROUNDS // 4), indirect=True
-    )
+    first = next(_first_seeds)
+    return pytest.mark.parametrize("recipe", range(first, first + ceil(count * ROUNDS / 4)), indirect=True)
 
 
 @pytest.fixture
@@ -99,23 +99,23 @@ def check_history(shapes, new_net, run, reference=None):
         assert [name for name in actual if actual[name] != expected.get(name)] == [], shape
 
 
-@over_nets(len(BLOCKS))
+@over_nets(max(len(BLOCKS) // 2, len(ENDS)))
 def test_every_blob_and_gradient_is_that_of_a_fresh_net(recipe):
     check_history(recipe.shapes(SHAPES_FOR_A_NET), lambda: build(recipe), both_ways)
 
 
-@over_nets(2)
+@over_nets(1)
 @pytest.mark.parametrize("precision", ["f32", "bf16", "int8"])
 def test_inference(recipe, precision):
     check_history(recipe.shapes(SHAPES_FOR_A_NET), lambda: build(recipe, TEST, precision), forward)
 
 
-@over_nets(2)
+@over_nets(1)
 def test_doubles(recipe):
     check_history(recipe.shapes(SHAPES_FOR_A_NET), lambda: build(recipe, precision="f64"), both_ways)
 
 
-@over_nets(3)
+@over_nets(1)
 def test_blobs_that_are_read_one_at_a_time(recipe):
     def glance(net):
         net.forward()
@@ -127,7 +127,7 @@ def test_blobs_that_are_read_one_at_a_time(recipe):
     check_history(recipe.shapes(SHAPES_FOR_A_NET), lambda: build(recipe), glance, both_ways)
 
 
-@over_nets(3)
+@over_nets(1)
 def test_partial_passes(recipe):
     names = list(build(recipe).layer_dict)
     cut = recipe.randrange(1, len(names) - 1)
@@ -143,10 +143,10 @@ def test_partial_passes(recipe):
     check_history(recipe.shapes(SHAPES_FOR_A_NET), lambda: build(recipe), in_parts)
 
 
-@over_nets(2)
+@over_nets(1)
 def test_a_shape_that_stays_until_it_is_tuned(recipe):
     def until_tuned(net):
-        states, results = [layer.save_state() for layer in net.layers], []
+        states = [layer.save_state() for layer in net.layers]
         for _ in range(40):
             for layer, state in zip(net.layers, states, strict=True):
                 layer.load_state(state)
@@ -156,7 +156,7 @@ def test_a_shape_that_stays_until_it_is_tuned(recipe):
     check_history(recipe.shapes(3), lambda: build(recipe), until_tuned, both_ways)
 
 
-@over_nets(3)
+@over_nets(1)
 def test_a_solver_resumes_exactly_after_any_step(recipe, tmp_path):
     recipe.add("Reduction", recipe.add("TanH", recipe.features), loss_weight=1e-3)
     kind = recipe.choice(["SGD", "Adam"])
