@@ -29,13 +29,14 @@ from caffelite.ir.ops.pointwise import (
 )  # fmt: skip
 from caffelite.ir.ops.pooling import Pool
 from caffelite.ir.ops.rows import gather
+from caffelite.ir.sizes import ceil_div, larger, smaller
 from caffelite.ir.tensor import Operand, Shape, Tensor, canonical_axis
 from caffelite.ir.window import Window
 
 __all__ = [
     "Action", "Array", "Blob", "ChannelNorm", "Convolution", "Graph", "Operand", "Pass", "Pool", "Role", "Shape",
     "Softmax", "StepTime", "Tensor", "Traced", "TransposedConvolution", "Window", "Workspace", "affine",
-    "canonical_axis", "concatenate", "constant", "current_graph", "equal", "exp", "fma", "full", "gather", "gradients",
-    "linear", "log", "maximum", "minimum", "pad", "positions", "rearrange", "schedule", "sigmoid", "sign", "slide",
-    "sqrt", "tanh", "truncate", "uniform", "where", "with_gradient",
+    "canonical_axis", "ceil_div", "concatenate", "constant", "current_graph", "equal", "exp", "fma", "full", "gather",
+    "gradients", "larger", "linear", "log", "maximum", "minimum", "pad", "positions", "rearrange", "schedule",
+    "sigmoid", "sign", "slide", "smaller", "sqrt", "tanh", "truncate", "uniform", "where", "with_gradient",
 ]  # fmt: skip

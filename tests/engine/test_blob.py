@@ -6,6 +6,7 @@ import pytest
 from caffelite import Blob
 from caffelite.engine.memory import Memory, Value
 from caffelite.errors import ShapeError
+from caffelite.ir.dtypes import F32
 from caffelite.proto.caffe_pb2 import BlobProto
 
 
@@ -124,5 +125,5 @@ def test_each_array_has_its_own_shape_and_flags():
 
 
 def test_a_change_of_layout_keeps_the_elements_beyond_the_shape():
-    value = Value(Memory.of(np.arange(20, dtype=np.float32)))
+    value = Value(Memory.of(np.arange(20), F32))
     assert value.converted((1, 2, 2, 3)).converted(None).memory.array.view(np.float32).tolist() == list(range(20))

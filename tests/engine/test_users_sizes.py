@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from caffelite import TRAIN, Net
-from caffelite.engine import constant, full
+from caffelite.engine import ceil_div, constant, full, larger, positions, smaller, sqrt
 from caffelite.errors import ShapeError
 from caffelite.layers import OpLayer
 from caffelite.testing import ELEMENTWISE, assert_close
@@ -75,6 +75,32 @@ def test_what_a_layer_makes_of_a_shape_is_right_at_every_size(factor):
     layer = Times()
     layer.factor = factor
     check_at_every_size(layer, factor)
+
+
+def test_a_size_beside_a_tensor_is_planned_once_and_rounds_as_an_int_does():
+    class Fading(OpLayer, type="FadingWithSize"):
+        traces = 0
+
+        def value(self, x):
+            self.traces += 1
+            *_, height, width = x.shape
+            y = (x / height + width) * positions(x.shape, 3) / sqrt(constant(larger(width - 1, 1)))
+            return y[:, :, : ceil_div(height, 2), smaller(width, 3) - 1 :]
+
+    def new_net():
+        return Net(given("x", *SHAPES[0]) + layer("y", "FadingWithSize", "x"), TRAIN)
+
+    def run(net, shape):
+        net.blobs["x"].reshape(*shape)
+        return net.forward(x=np.random.default_rng(0).normal(size=shape))["y"].tobytes()
+
+    net = new_net()
+    run(net, SHAPES[0])
+    run(net, SHAPES[1])
+    traces = net.layers[1].traces
+    for shape in (4, 3, 9, 6), (2, 3, 7, 7), (5, 3, 11, 13):
+        assert run(net, shape) == run(new_net(), shape)
+    assert net.layers[1].traces == traces
 
 
 def test_len_is_the_batch():
