@@ -2,8 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 
 class CaffeError(RuntimeError):
@@ -50,17 +49,21 @@ def warn(message: str) -> None:
     warnings.warn(message, CaffeWarning, stacklevel=2)
 
 
-@contextmanager
-def blaming(place: str) -> Iterator[None]:
+class blaming:
     """Put `place` (a file, a line, a layer) before the message of any CaffeError, or lack of memory, inside."""
-    try:
-        yield
-    except CaffeError as error:
-        if place:
-            error.args = (f"{place}: {error}",)
-        raise
-    except MemoryError as error:
-        raise CaffeError(": ".join(filter(None, [place, "out of memory", str(error)]))) from error
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, CaffeError):
+            if self._place:
+                error.args = (f"{self._place}: {error}",)
+        elif isinstance(error, MemoryError):
+            raise CaffeError(": ".join(filter(None, [self._place, "out of memory", str(error)]))) from error
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

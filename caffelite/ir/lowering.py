@@ -1,6 +1,7 @@
 """Rewriting a graph in the ops that a back end has."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from typing import Generic, TypeVar
 
 from caffelite.ir.ops.leaves import full
@@ -25,7 +26,7 @@ class Lowering(Generic[C]):
     def __call__(self, op: Op, *inputs: Tensor) -> Tensor:
         if inputs and op.value_if_empty is not None:
             shape = op.result_shape(*inputs)
-            if any(same(size, 0) for size in (*shape, *[x.count for x in inputs])):
+            if any(map(same, (*shape, *[x.count for x in inputs]), repeat(0))):
                 return full(shape, op.value_if_empty)
         for kind in type(op).__mro__:
             if kind in self._rules:

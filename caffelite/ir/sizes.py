@@ -249,11 +249,15 @@ def ceil_div(a: int, b: int) -> int:
 
 def smaller(a: int, b: int) -> int:
     """`min`, without a guard."""
+    if type(a) is int and type(b) is int:
+        return a if a < b else b
     return _extreme(Operation.SMALLER, a, b)
 
 
 def larger(a: int, b: int) -> int:
     """`max`, without a guard."""
+    if type(a) is int and type(b) is int:
+        return b if a < b else a
     return _extreme(Operation.LARGER, a, b)
 
 

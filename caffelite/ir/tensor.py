@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache
 from math import prod
+from operator import attrgetter
 from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
 from caffelite.errors import DefinitionError, ShapeError
@@ -18,6 +19,8 @@ Shape = tuple[int, ...]
 Order = tuple[int, ...]
 """Axes, from the outermost in memory to the innermost."""
 Axes = int | Iterable[int] | None
+
+_depth, _is_learned = attrgetter("depth"), attrgetter("learned")
 
 
 @cache
@@ -62,7 +65,8 @@ class Op:
             return simpler
         if not self.interned:
             return Tensor(self, inputs)
-        key = identity(self) if is_recording() else self, *map(id, inputs)
+        fields = tuple(vars(self).values())  # which hash faster than the op
+        key = type(self), identity(fields) if is_recording() else fields, *map(id, inputs)
         tensor = _tensors.get(key)
         if tensor is None:
             tensor = _tensors[key] = Tensor(self, inputs)
@@ -84,7 +88,7 @@ class Op:
         return 0
 
     def is_learned(self, *inputs: Tensor) -> bool:
-        return all(x.learned for x in inputs)
+        return all(map(_is_learned, inputs))
 
     def simplify(self, *inputs: Tensor) -> Tensor | None:
         """A simpler tensor with the same value, if there is one."""
@@ -105,32 +109,43 @@ _tensors: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.Weak
 class Tensor:
     """An array of floats that is not computed yet. Arithmetic broadcasts as in NumPy; comparisons give 0 or 1."""
 
-    __slots__ = ("__weakref__", "count", "depth", "dtype", "inputs", "learned", "op", "order", "shape")
+    __slots__ = (
+        "__weakref__",
+        "count",
+        "depth",
+        "dtype",
+        "inputs",
+        "learned",
+        "long_rank",
+        "ndim",
+        "op",
+        "order",
+        "shape",
+    )
     __array_ufunc__ = None
 
     def __init__(self, op: Op, inputs: tuple[Tensor, ...]) -> None:
         self.op, self.inputs = op, inputs
         shape = op.result_shape(*inputs)
-        if Size in map(type, shape):
+        if symbolic := Size in map(type, shape):
             shape = tuple(map(as_axis, shape))
         self.shape: Shape = shape
+        self.ndim: int = len(shape)
+        self.long_rank = len(long_axes(plain(self.ndim), shape)) if symbolic else self.ndim - shape.count(1)
+        """How many of its axes have a length other than 1."""
         self.count: int = prod(shape)
         order = op.result_order(shape, *inputs)
         self.order: Order = _simplest(order, shape)
         self.dtype: DType = op.result_dtype(*inputs)
         self.learned: bool = op.is_learned(*inputs)
         """Whether it depends on nothing but parameters and constants."""
-        self.depth: int = 1 + max([x.depth for x in inputs]) if inputs else 0
+        self.depth: int = 1 + max(map(_depth, inputs)) if inputs else 0
 
     def __repr__(self) -> str:
         return f"<{type(self.op).__name__} {self.shape}>"
 
     def __bool__(self) -> bool:
         raise TypeError("a tensor has no value while it is traced: use `where`, not `if`")
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     def __len__(self) -> int:
         return self.shape[canonical_axis(0, self.shape)]
@@ -209,7 +224,7 @@ def topological(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[T
 
 
 def _weight(tensor: Tensor) -> tuple[bool, int, int]:
-    return not tensor.learned, len(long_axes(tensor.order, tensor.shape)), tensor.depth
+    return not tensor.learned, tensor.long_rank, tensor.depth
 
 
 def rewrite(

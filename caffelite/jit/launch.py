@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
+from caffelite.caching import cached_property
 from caffelite.ir.sizes import Size, is_symbolic, settled
 from caffelite.jit.ir import trace
 from caffelite.jit.scalars import Int, Pointer
@@ -29,7 +30,8 @@ class _Runtime(int):
 
 def runtime(number: int) -> int:
     """An argument that the kernel is not specialised on. It receives an Int."""
-    number = settled(number)
+    if type(number) is Size:
+        number = settled(number)
     return number if type(number) is Size else _Runtime(number)
 
 
@@ -60,7 +62,7 @@ class Launch:
     def variants(self) -> list[Launch]:
         return [self, *self.otherwise.variants] if self.otherwise else [self]
 
-    @property
+    @cached_property
     def buffers(self) -> list[Hashable]:
         return [leaf.buffer for leaf in self._passed if isinstance(leaf, Address)]
 

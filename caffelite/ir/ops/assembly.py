@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, repeat
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.ops.leaves import Literal, full
 from caffelite.ir.ops.pointwise import leading_order, unfoldable
 from caffelite.ir.ops.views import ViewOp
-from caffelite.ir.sizes import Size, ceil_div, larger, loosely, same, smaller
+from caffelite.ir.sizes import Size, ceil_div, larger, loosely, same, same_shape, smaller
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, canonical_axis, method
 from caffelite.ir.window import Window
 
@@ -222,6 +222,8 @@ def _embedded(x: Tensor) -> tuple[Ranges, Tensor] | None:
 
 def pad(x: Tensor, axis: int, before: Sequence[int], sizes: Sequence[int], fill: float = 0.0) -> Tensor:
     """Give the axes from `axis` on these sizes, with x shifted by `before`. What falls outside is cut off."""
+    if all(map(same, before, repeat(0))) and same_shape(sizes, x.shape[axis : axis + len(sizes)]):
+        return unfoldable(x)
     shape, kept, place = list(x.shape), list(whole(x.shape)), list(whole(x.shape))
     for a, (shift, size) in enumerate(zip(before, sizes, strict=True), axis):
         start = larger(shift, 0)

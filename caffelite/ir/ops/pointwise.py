@@ -11,7 +11,7 @@ from caffelite.errors import DefinitionError, ShapeError
 from caffelite.ir.dtypes import NARROW_DTYPES
 from caffelite.ir.ops.leaves import Literal, constant, full
 from caffelite.ir.sizes import Size, same_shape
-from caffelite.ir.tensor import Op, Operand, Order, Shape, Tensor, long_axes, method, plain
+from caffelite.ir.tensor import Op, Operand, Order, Shape, Tensor, method, plain
 
 
 class Function(NamedTuple):
@@ -133,10 +133,9 @@ class Reloaded(Pointwise):
 
 def leading_order(rank: int, tensors: Sequence[Tensor]) -> Order:
     """The order of the tensor with the most long axes. The plain order loses ties, since it is only a default."""
-    default, orders = plain(rank), [(x.order, x.shape) for x in tensors if x.ndim == rank]
-    if all(order == default for order, _ in orders):
-        return default
-    return max([(len(long_axes(order, shape)), order != default, order) for order, shape in orders])[-1]
+    default = plain(rank)
+    ranked = [(x.long_rank, x.order != default, x.order) for x in tensors if x.ndim == rank]
+    return max(ranked)[-1] if ranked else default
 
 
 def unfoldable(x: Tensor) -> Tensor:
@@ -150,7 +149,7 @@ def unfoldable(x: Tensor) -> Tensor:
 def _as_tensor(x: Operand) -> Tensor:
     if isinstance(x, Tensor):
         return x
-    return constant(x) if isinstance(x, Size) or np.ndim(x) else full((), x)
+    return constant(x) if isinstance(x, Size) or (not isinstance(x, int | float) and np.ndim(x)) else full((), x)
 
 
 def _aligned(operands: Sequence[Operand]) -> list[Tensor]:

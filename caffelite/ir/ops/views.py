@@ -11,7 +11,7 @@ from caffelite.errors import ShapeError
 from caffelite.ir.dtypes import DType
 from caffelite.ir.ops.leaves import Literal, full
 from caffelite.ir.ops.pointwise import sum_to
-from caffelite.ir.sizes import exact_quotient, same
+from caffelite.ir.sizes import exact_quotient, same, same_shape
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, canonical_axis, long_axes, method, plain
 
 
@@ -34,7 +34,7 @@ class Reshape(ViewOp):
     shape: Shape
 
     def result_shape(self, *inputs: Tensor) -> Shape:
-        if prod(self.shape) != inputs[0].count or any(size < 0 for size in self.shape):
+        if prod(self.shape) != inputs[0].count or [size for size in self.shape if size < 0]:
             raise ShapeError(f"shape {inputs[0].shape} cannot be reshaped to {self.shape}")
         return self.shape
 
@@ -55,8 +55,7 @@ class Reshape(ViewOp):
         return tuple(sorted(range(len(shape)), key=places.__getitem__))
 
     def changes(self, x: Tensor) -> bool:
-        shape = self.result_shape(x)
-        return len(shape) != x.ndim or shape != x.shape
+        return len(self.shape) != x.ndim or self.shape != x.shape
 
     def simplify(self, *inputs: Tensor) -> Tensor | None:
         return self(*inputs[0].inputs) if isinstance(inputs[0].op, Reshape) else super().simplify(*inputs)
@@ -112,6 +111,8 @@ class Broadcast(ViewOp):
 def reshape(x: Tensor, *shape: int | Sequence[int]) -> Tensor:
     """One size may be -1, for what is left."""
     sizes = _spread(shape)
+    if same_shape(sizes, x.shape):
+        return x
     if sizes.count(-1) == 1 and (known := -prod(sizes)) > 0 and (left := exact_quotient(x.count, known)) is not None:
         sizes = tuple([left if size == -1 else size for size in sizes])
     return Reshape(sizes)(x)
