@@ -62,11 +62,12 @@ class Binding:
 
     def __init__(self, program: Program, footprint: Footprint, dtype: DType) -> None:
         self._program, self._footprint, self._dtype = program, footprint, dtype
-        for read in {*footprint.inputs} - {*footprint.varying}:
+        for read in footprint.steady:
             read.storage.watched = True
         self._demand = Demand(footprint.outputs)
         self._selection = _Selection(program, footprint, {})
         self._last: _LastRun | None = None
+        self._version: list[int] = []
 
     def run(self, extents: Extents) -> None:
         footprint, selection, demand = self._footprint, self._selection, self._demand
@@ -83,7 +84,8 @@ class Binding:
             values, version, _ = replay.inputs
             values = _read(footprint.varying, values.copy(), extents)
         else:
-            values, version, quiet = self._read_all(extents), object(), False
+            values, quiet = self._read_all(extents), False
+            version = self._version_of(values)
         inputs = values, version, extents.variables
 
         if selection.evicted:
@@ -102,6 +104,12 @@ class Binding:
 
     def _read_all(self, extents: Extents) -> list[Value]:
         return _read(self._footprint.inputs, [None] * len(self._footprint.inputs), extents)
+
+    def _version_of(self, values: Sequence[Value]) -> object:
+        """The last run's token, unless a steady value has changed."""
+        serials = [values[read.number].serial for read in self._footprint.steady]
+        version = self._version = self._version if serials == self._version else serials
+        return version
 
     def _evict(self, selection: _Selection, inputs: Inputs, extents: Extents) -> None:
         """Whoever reads these blobs before the run has ended computes their new values."""

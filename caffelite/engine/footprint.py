@@ -54,8 +54,9 @@ class Footprint:
             assert isinstance(source.op, Source)
             storage, channels_last = graph.sources[source.op.storage], source.order != plain(source.ndim)
             self.inputs.append(Input(number, storage, table.number(source.shape), channels_last))
+        self.steady = [read for read in self.inputs if program.sources[read.number] in program.steady]
+        """The parameters that the program leaves as they are."""
         self.varying = [read for read in self.inputs if program.sources[read.number] not in program.steady]
-        """The inputs other than the parameters that the program leaves as they are."""
         self.inspections = [
             Inspection(table.number(tensor.shape), inspect, table.number(sizes), place)
             for tensor, inspect, sizes, place in graph.checks

@@ -38,6 +38,8 @@ class _Trace:
 
     def __init__(self, graph: Graph, program: Program, symbols: Symbols, rewirings: int, dtype: DType) -> None:
         self._table, self._variables = ShapeTable(), symbols.places
+        self.is_symbolic = bool(symbols.places)
+        self.gains_by_tuning = self.is_symbolic and bool(graph.writes)
         self._blobs = list(graph.assumed)
         self._assumed = list(map(self._table.number, graph.assumed.values()))
         self._wirings = graph.touched
@@ -55,14 +57,10 @@ class _Trace:
         self.latest: tuple[list[Shape], Extents] = [extents.shapes[number] for number in self._assumed], extents
         """The blobs' shapes when it last fitted, and what follows from them."""
 
-    @property
-    def is_symbolic(self) -> bool:
-        return bool(self._variables)
-
     def fit(self) -> Extents | None:
         """Its shapes for the blobs as they are now, or None if it does not serve those."""
-        expected, extents = self.latest
-        if not self._variables and expected and self._blobs[0].shape != expected[0]:
+        expected, _ = self.latest
+        if not self.is_symbolic and expected and self._blobs[0].shape != expected[0]:
             return None
         shapes = [blob.shape for blob in self._blobs]
         if shapes != expected and not self._resize(shapes):
@@ -71,7 +69,7 @@ class _Trace:
             if any(blob.wiring != wiring for blob, wiring in self._wirings.items()):
                 return None
             self._checked = rewirings
-        return extents if shapes == expected else self.latest[1]
+        return self.latest[1]
 
     def _resize(self, shapes: list[Shape]) -> bool:
         try:
@@ -103,20 +101,20 @@ class Traces:
         trace = self._current
         extents = trace and trace.fit()
         if trace and extents and extents is self._extents:
-            if not trace.is_symbolic:
-                return trace.binding, extents
             self._repeats += 1
-            if self._repeats < _RUNS_BEFORE_TUNING:
+            if self._repeats < _RUNS_BEFORE_TUNING or not trace.gains_by_tuning:
                 return trace.binding, extents
-            trace, extents = self._new(tracer, tuned=True)
+            trace = self._new(tracer, tuned=True)
         else:
-            found = _first_fit(self._tuned) or (trace and extents and (trace, extents)) or _first_fit(self._symbolic)
-            trace, extents = found or self._new(tracer, tuned=self.gpu is not None)
+            still_fits = trace if extents else None
+            found = _first_fit(self._tuned) or still_fits or _first_fit(self._symbolic)
+            trace = found or self._new(tracer, tuned=self.gpu is not None)
+        _, extents = trace.latest
         self._current, self._extents, self._repeats = trace, extents, 0
         return trace.binding, extents
 
     @uncollected()
-    def _new(self, tracer: Tracer, *, tuned: bool) -> tuple[_Trace, Extents]:
+    def _new(self, tracer: Tracer, *, tuned: bool) -> _Trace:
         variation, rewirings = self._variation.after(), Blob.rewirings
         while True:
             symbols = Symbols() if tuned else variation.symbols()
@@ -130,7 +128,7 @@ class Traces:
         self._variation = variation.after(graph.assumed)
         alike = self._symbolic if trace.is_symbolic else self._tuned
         alike[:] = trace, *alike[: _TRACES_REMEMBERED - 1]
-        return trace, trace.latest[1]
+        return trace
 
     def _attempt(self, tracer: Tracer, symbols: Symbols) -> tuple[Graph, Program] | None:
         """None if it must be tried again with fewer variables. So an error is always raised with the real sizes."""
@@ -162,10 +160,10 @@ class Traces:
         return gpu.Program(results, changed, graph.parts, self.gpu, dtype)
 
 
-def _first_fit(traces: list[_Trace]) -> tuple[_Trace, Extents] | None:
+def _first_fit(traces: list[_Trace]) -> _Trace | None:
     """The one that fits moves to the front."""
     for trace in traces:
-        if extents := trace.fit():
+        if trace.fit():
             traces[:] = trace, *(other for other in traces if other is not trace)
-            return trace, extents
+            return trace
     return None

@@ -12,11 +12,11 @@ from caffelite.engine import Blob
 from caffelite.net.site import Site, Version
 
 _LONGEST_UNCUT = 8  # layers
-_RADIX = 8
+_RADIX = 12
 
 
 class Segments:
-    """Between two possible cuts lies a unit. A segment is 1, 8, 64... units, and starts at a multiple of its length."""
+    """Between two possible cuts lies a unit. A segment is 1, 12, 144... units from a multiple of its length."""
 
     def __init__(self, sites: Sequence[Site], *, cut: bool) -> None:
         """Without `cut`, every pass is one segment."""

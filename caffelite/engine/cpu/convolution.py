@@ -5,7 +5,7 @@ algorithms add the same terms in the same order, and so the choice among them ma
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 from operator import index
 
@@ -109,7 +109,7 @@ def _winograd_problem(planning: Planning, op: Convolution, x: Tensor, weights: T
     tile = best_tile(depth, columns, machine)
     direct = op.groups * ceil_div(columns, tile.width) * tile.cycles(depth, machine) / tile.rows * _DIRECT_PENALTY
     candidates: list[Candidate[Problem | None]] = [Candidate("direct sums", direct, None)]
-    candidates += [Candidate(f"winograd {p.name}", _cycles_per_pixel(p, machine), p) for p in problems]
+    candidates += [Candidate(f"winograd {p.name}", _cycles_per_pixel(_typical(p), machine), p) for p in problems]
     best = planning.choose(op, (x, weights), candidates)
     if best is None or not best.chunk(machine):
         return best
@@ -118,12 +118,18 @@ def _winograd_problem(planning: Planning, op: Convolution, x: Tensor, weights: T
     return planning.choose(op, (x, weights), ways)
 
 
-def _cycles_per_pixel(problem: Problem, machine: Machine) -> float:
-    """In a large batch of maps of a typical size. On average, half of a map's last patch hangs over its edge."""
-    typical = problem._replace(shape=(_TYPICAL_PATCHES, 1, 1))
+def _typical(problem: Problem) -> Problem:
+    """The problem in a large batch, without anything that depends on the input's size."""
+    down, across = (Window(window.size, window.stride) for window in problem.windows)
+    return problem._replace(windows=(down, across), shape=(_TYPICAL_PATCHES, 1, 1))
+
+
+@lru_cache(maxsize=1024)
+def _cycles_per_pixel(typical: Problem, machine: Machine) -> float:
+    """In maps of a typical size. On average, half of a map's last patch hangs over its edge."""
     work = typical.work(machine)
-    per_patch = problem.groups * (work.preparation + work.panels * work.product) * work.tiles / _TYPICAL_PATCHES
-    patches = prod((_TYPICAL_SIDE + (f.outputs - 1) / 2) / f.outputs for f in (problem.down, problem.across))
+    per_patch = typical.groups * (work.preparation + work.panels * work.product) * work.tiles / _TYPICAL_PATCHES
+    patches = prod((_TYPICAL_SIDE + (f.outputs - 1) / 2) / f.outputs for f in (typical.down, typical.across))
     return per_patch * patches / _TYPICAL_SIDE**2 + folding_cycles(typical, machine.costs) / _TYPICAL_PATCHES
 
 
