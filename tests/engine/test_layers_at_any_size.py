@@ -104,6 +104,13 @@ def both_ways(run, bottoms):
     return [(array.shape, array.tobytes()) for array in (*tops, *run.backward(*tops))]
 
 
+def watch_traces(layer):
+    """A list that grows whenever the layer is traced."""
+    traced, value = [], layer.value
+    layer.value = lambda *inputs: traced.append(inputs) or value(*inputs)
+    return traced
+
+
 @pytest.mark.parametrize(("type", "settings", "formulas", "tops"), CASES, ids=[f"{t} {s}"[:50] for t, s, *_ in CASES])
 def test_new_sizes_are_neither_traced_nor_compiled(type, settings, formulas, tops):
     block = f"{base._registry[type]._field} {{ {settings} }}" if settings else ""
@@ -115,8 +122,7 @@ def test_new_sizes_are_neither_traced_nor_compiled(type, settings, formulas, top
     run = build(WARM_UP[0])
     for sizes in WARM_UP:
         both_ways(run, bottoms_at(sizes, type, formulas))
-    traced, value, loaded = [], run.layer.value, loaded_functions()
-    run.layer.value = lambda *inputs: traced.append(inputs) or value(*inputs)
+    traced, loaded = watch_traces(run.layer), loaded_functions()
     for sizes in STREAM:
         both_ways(run, bottoms_at(sizes, type, formulas))
     assert (traced, loaded_functions()) == ([], loaded)
@@ -124,3 +130,24 @@ def test_new_sizes_are_neither_traced_nor_compiled(type, settings, formulas, top
     fresh, bottoms = build(WARM_UP[0]), bottoms_at(WARM_UP[0], type, formulas)
     fresh.layer.load_state(run.layer.save_state())
     assert both_ways(run, bottoms) == both_ways(fresh, bottoms)
+
+
+@pytest.mark.parametrize("type", ["LSTM", "RNN"])
+def test_sequences_of_similar_lengths_share_a_trace(type):
+    def build():
+        caffelite.set_random_seed(0)
+        return Alone(f'type: "{type}" recurrent_param {{ num_output: 2 {FILLER} }}', sequence(3))
+
+    def sequence(length):
+        return bottoms_at((2, length, 3), type, ["h n w", "h n"])
+
+    run = build()
+    for length in 3, 18:
+        both_ways(run, sequence(length))
+    traced = watch_traces(run.layer)
+    for length in 17, 20, 19:
+        fresh = build()
+        fresh.layer.load_state(run.layer.save_state())
+        assert both_ways(run, sequence(length)) == both_ways(fresh, sequence(length))
+        assert run.layer.save_state() == fresh.layer.save_state()
+    assert traced == []

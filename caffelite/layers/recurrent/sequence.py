@@ -20,6 +20,7 @@ from caffelite.engine import (
 )
 from caffelite.errors import DefinitionError, FormatError, ShapeError
 from caffelite.ir.ops.convolution import WeightGradient
+from caffelite.ir.sizes import ceil_div, fixed, hint, is_symbolic
 from caffelite.layers.keeping import ALL, Keeps
 from caffelite.layers.op_layer import Learned, OpLayer
 from caffelite.proto.caffe_pb2 import RecurrentParameter
@@ -106,7 +107,16 @@ class Recurrent(OpLayer):
 
     def _unroll(self, z: Tensor, cont: Tensor, weights: Tensor, states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Every step's h as (T N, H), and the last states. z is (T N, gates H), and still lacks W_h's share."""
-        count, streams = cont.shape
+        length, streams = cont.shape
+        count, rows = _unrolled_steps(length), length * streams
+
+        def filled(sequence: Tensor) -> Tensor:
+            return pad(sequence, 0, [0], [count * streams])
+
+        def joined(parts: Sequence[Tensor]) -> Tensor:
+            return concatenate(parts, 0)[:rows]
+
+        cont, filled_z = pad(cont, 0, [0], [count]), filled(z)
         conts, fed, steps = [cont[t : t + 1].reshape(streams, 1) for t in range(count)], [], []
 
         def at(t: int, sequence: Tensor) -> Tensor:
@@ -114,21 +124,24 @@ class Recurrent(OpLayer):
 
         for t in range(count):
             fed.append(states[0] * conts[t])
-            steps.append(self.cell(linear(fed[t], weights) + at(t, z), conts[t], *states[1:]))
+            steps.append(self.cell(linear(fed[t], weights) + at(t, filled_z), conts[t], *states[1:]))
             states = steps[t].states
 
         def through_time(h: Tensor, dh: Tensor) -> list[Tensor]:
             """Only what flows from step to step is in the loop: the weights' gradient is one product after it."""
+            dh = filled(dh)
             dzs: list[Tensor] = []
             returned, *remembered = [full(state.shape, 0) for state in states]
             for t in reversed(range(count)):
                 dz, *remembered = steps[t].backward(returned + at(t, dh), *remembered)
                 returned = linear(dz, weights, transposed=True) * conts[t]
                 dzs.append(dz)
-            dz = concatenate(dzs[::-1], 0)
-            return [dz, WeightGradient((), 1)(concatenate(fed, 0), dz)]
+            dz = joined(dzs[::-1])
+            return [dz, WeightGradient((), 1)(joined(fed), dz)]
 
-        h = concatenate([step.states[0] for step in steps], 0)
+        h, *remembered = (joined(history) for history in zip(*[step.states for step in steps], strict=True))
+        if is_symbolic(length):
+            states = [history[rows - streams :] for history in (h, *remembered)]
         return with_gradient(h, [z, weights], through_time), states
 
     def save_state(self) -> list[int]:
@@ -146,6 +159,14 @@ class Recurrent(OpLayer):
         for blob, part in zip(self._last, np.split(values, self.state_count), strict=True):
             blob.reshape(part.size // self.param.num_output, self.param.num_output)
             blob.assign(part.reshape(blob.shape))
+
+
+def _unrolled_steps(length: int) -> int:
+    """A length that varies is rounded up by less than a quarter, so that few plans serve all. The rest is unused."""
+    if not is_symbolic(length):
+        return hint(length)
+    grain = 1 << max(hint(length).bit_length() - 3, 0)
+    return fixed(ceil_div(length, grain)) * grain
 
 
 def _steps_and_streams(x: Shape, cont: Shape) -> Shape:
