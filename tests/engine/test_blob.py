@@ -127,3 +127,12 @@ def test_each_array_has_its_own_shape_and_flags():
 def test_a_change_of_layout_keeps_the_elements_beyond_the_shape():
     value = Value(Memory.of(np.arange(20), F32))
     assert value.converted((1, 2, 2, 3)).converted(None).memory.array.view(np.float32).tolist() == list(range(20))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (1, 2, 1, 3), (3, 17, 5, 7), (2, 64, 3, 40, 11), (0, 3, 2, 2)])
+def test_a_value_goes_to_channels_last_and_back(shape):
+    x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    moved = Value(Memory.of(x, F32)).converted(shape)
+    back = moved.converted(None)
+    assert np.array_equal(moved.memory.shaped((x.size,), F32), np.moveaxis(x, 1, -1).ravel())
+    assert np.array_equal(back.memory.shaped(shape, F32), x)

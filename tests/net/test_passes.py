@@ -1,14 +1,18 @@
 """How often passes are traced, and that the answer changes no bit."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 
 import caffelite
 from caffelite import TEST, Net, to_proto
 from caffelite import layers as L
+from caffelite.engine.prepared import Prepared
 from caffelite.errors import ShapeError
 from caffelite.layers import OpLayer
 from caffelite.net import runner
+from tests.engine.interruptions import interrupted, time_out
 
 pytestmark = pytest.mark.filterwarnings("ignore::caffelite.errors.CaffeWarning")
 
@@ -156,3 +160,35 @@ def test_reshape_names_the_layer_and_the_real_sizes_that_do_not_fit():
     fill(net, (5, 7))
     with pytest.raises(ShapeError, match=r"layer 'fc'.*\(5, 7\)"):
         net.reshape()
+
+
+def test_prepared_weights_are_looked_at_only_when_a_weight_changes(monkeypatch):
+    net, looks, look = deep(1), [], Prepared.bring_up_to_date
+    monkeypatch.setattr(Prepared, "bring_up_to_date", lambda *arguments: looks.append(None) or look(*arguments))
+    for _ in range(5):
+        looks.clear()
+        net.forward(end="Convolution1")
+        net.forward(start="ReLU1")
+    assert not looks
+    net.params["Convolution1"][0].data[...] = 0
+    assert np.ptp(net.forward(end="Convolution1")["Convolution1"], axis=(0, 2, 3)).max() == 0
+
+
+def test_a_timeout_at_any_moment_of_a_new_size_leaves_the_net_usable():
+    definition = to_proto(L.Pooling(L.Input(shape={"dim": [1, 1, 4, 4]}), kernel_size=2, stride=2, name="y"))
+
+    def check(net, *sizes):
+        for height, width in sizes:
+            x = np.arange(4 * height * width).reshape(1, 1, 2 * height, 2 * width)
+            net.blobs[net.inputs[0]].reshape(*x.shape)
+            net.reshape()
+            (y,) = net.forward(**{net.inputs[0]: x}).values()
+            assert np.array_equal(y, x[..., 1::2, 1::2])
+
+    for moment in count(0, 307):
+        check(net := Net(definition, TEST), (2, 2))
+        with interrupted(moment, time_out) as outcome:
+            check(net, (3, 4), (5, 2))
+        check(net, (5, 2), (3, 4), (2, 2), (4, 6))
+        if not outcome.happened:
+            break
