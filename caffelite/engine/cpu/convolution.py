@@ -45,9 +45,9 @@ from caffelite.kernels.tile import best_tile, fitted
 from caffelite.kernels.winograd import Problem
 
 _SHALLOW = 24  # channels, below which a product is too short for skipping or padding to pay
-_TYPICAL_SIDE = 20
+_TYPICAL_SIDE = 17
 _TYPICAL_PATCHES = 1024
-_DIRECT_PENALTY = 1.1  # for padding the input and finding the rows
+_USUAL_SKIPPING = 0.8  # what skipping a rectifier's zeros leaves of the time of direct sums
 
 Algorithm = Callable[[Machine, Convolution, Tensor, Tensor], Tensor]
 
@@ -107,7 +107,8 @@ def _winograd_problem(planning: Planning, op: Convolution, x: Tensor, weights: T
     if not problems:
         return None
     tile = best_tile(depth, columns, machine)
-    direct = op.groups * ceil_div(columns, tile.width) * tile.cycles(depth, machine) / tile.rows * _DIRECT_PENALTY
+    direct = op.groups * ceil_div(columns, tile.width) * tile.cycles(depth, machine) / tile.rows
+    direct *= _USUAL_SKIPPING if channels >= _SHALLOW else 1
     candidates: list[Candidate[Problem | None]] = [Candidate("direct sums", direct, None)]
     candidates += [Candidate(f"winograd {p.name}", _cycles_per_pixel(_typical(p), machine), p) for p in problems]
     best = planning.choose(op, (x, weights), candidates)
