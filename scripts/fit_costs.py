@@ -92,6 +92,7 @@ def _cycles(case: Case, preferred: tuple[str, str], machine: Machine) -> float:
     x = maximum(Source((1, case.channels, case.side, case.side), 0, channels_last(4), learned=False)(), 0)
     y = case.layer(x, Source((case.outputs, case.channels, *case.taps), 1, plain(4), learned=True)())
     chosen = []
+    machine = machine.with_weights(LAYERS * y.inputs[1].count)
     planning = Planning(machine, preferred, observer=lambda op, inputs, ranking: chosen.append(ranking[0]))
     Lowering(RULES, planning)(y.op, *y.inputs)
     return chosen[-1].cycles

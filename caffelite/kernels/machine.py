@@ -8,6 +8,8 @@ from caffelite.jit import Target, current_target
 from caffelite.jit.target import thread_count
 from caffelite.kernels.costs import Caches, Costs
 
+_GROWTH_OF_WEIGHTS = 3  # by padding and by Winograd's transform
+
 
 class Machine(NamedTuple):
     target: Target
@@ -19,6 +21,11 @@ class Machine(NamedTuple):
     @staticmethod
     def here() -> Machine:
         return Machine(current_target(), thread_count(), Caches.here())
+
+    def with_weights(self, floats: int) -> Machine:
+        """For a pass with so many weights. A few stay in the last cache from run to run, even in a larger form."""
+        stay = floats * _GROWTH_OF_WEIGHTS < self.caches.l3
+        return self._replace(costs=self.costs._replace(from_memory=self.costs.from_l3)) if stay else self
 
     @property
     def lanes(self) -> int:

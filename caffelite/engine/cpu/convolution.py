@@ -6,7 +6,7 @@ algorithms add the same terms in the same order, and so the choice among them ma
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from math import prod
+from math import prod, sqrt
 from operator import index
 
 from caffelite.engine.cpu.density import density
@@ -45,7 +45,8 @@ from caffelite.kernels.tile import best_tile, fitted
 from caffelite.kernels.winograd import Problem
 
 _SHALLOW = 24  # channels, below which a product is too short for skipping or padding to pay
-_TYPICAL_SIDE = 17
+_SIDE_TIMES_CHANNELS = 3000  # nets double their channels as they halve their maps
+_TYPICAL_SIDES = 11, 56
 _TYPICAL_PATCHES = 1024
 _USUAL_SKIPPING = 0.8  # what skipping a rectifier's zeros leaves of the time of direct sums
 
@@ -120,18 +121,22 @@ def _winograd_problem(planning: Planning, op: Convolution, x: Tensor, weights: T
 
 
 def _typical(problem: Problem) -> Problem:
-    """The problem in a large batch, without anything that depends on the input's size."""
+    """The problem with many patches, and without anything that depends on the input's size."""
     down, across = (Window(window.size, window.stride) for window in problem.windows)
     return problem._replace(windows=(down, across), shape=(_TYPICAL_PATCHES, 1, 1))
 
 
 @lru_cache(maxsize=1024)
-def _cycles_per_pixel(typical: Problem, machine: Machine) -> float:
-    """In maps of a typical size. On average, half of a map's last patch hangs over its edge."""
-    work = typical.work(machine)
-    per_patch = typical.groups * (work.preparation + work.panels * work.product) * work.tiles / _TYPICAL_PATCHES
-    patches = prod((_TYPICAL_SIDE + (f.outputs - 1) / 2) / f.outputs for f in (typical.down, typical.across))
-    return per_patch * patches / _TYPICAL_SIDE**2 + folding_cycles(typical, machine.costs) / _TYPICAL_PATCHES
+def _cycles_per_pixel(problem: Problem, machine: Machine) -> float:
+    """For one image, of a size that is typical of a layer with these channels."""
+    least, most = _TYPICAL_SIDES
+    side = min(max(_SIDE_TIMES_CHANNELS / sqrt(problem.channels * problem.columns), least), most)
+    work = problem.work(machine)
+    per_patch = (work.preparation + work.panels * work.product) * work.tiles / _TYPICAL_PATCHES
+    patches = prod((side + (f.outputs - 1) / 2) / f.outputs for f in (problem.down, problem.across))  # half hangs over
+    filters = work.panels * work.weights / machine.lanes * machine.costs.filter_transform
+    folding = folding_cycles(problem, machine.costs) / _TYPICAL_PATCHES
+    return problem.groups * (per_patch * patches + filters) / side**2 + folding
 
 
 def _cycles(planning: Planning, work: Work) -> float:

@@ -19,6 +19,7 @@ from caffelite.ir.ops.leaves import Literal, Source
 from caffelite.ir.ops.narrowing import widened
 from caffelite.ir.ops.views import ViewOp
 from caffelite.ir.printing import graph_lines
+from caffelite.ir.sizes import hint
 from caffelite.ir.tensor import Tensor, rewrite
 from caffelite.jit import Evaluator
 from caffelite.kernels.machine import Machine
@@ -33,10 +34,11 @@ class Program(backend.Program):
         workspace: Workspace,
     ) -> None:
         planning = workspace.planning or Planning(Machine.here())
-        target = planning.machine.target
-        machine = planning.machine._replace(target=target.computing_in(workspace.dtype))
-        better, lowered = rearranged(results, machine.caches), dict[Tensor, Tensor]()
-        learning = any(isinstance(x.op, Source) and x.learned and x.op.storage in changed for x in better)
+        better, lowered = rearranged(results, planning.machine.caches), dict[Tensor, Tensor]()
+        weights = {x.op.storage: hint(x.count) for x in better if isinstance(x.op, Source) and x.learned}
+        machine = planning.machine.with_weights(sum(weights.values()))
+        machine = machine._replace(target=machine.target.computing_in(workspace.dtype))
+        learning = not weights.keys().isdisjoint(changed)
         lower = Lowering(RULES, planning._replace(machine=machine, learning=learning))
         results = [widened(x) for x in rewrite([better[x] for x in results], lowered, lower)]
         super().__init__(results, changed)
