@@ -68,6 +68,8 @@ def _rows(x: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 
 def _taps(old: int, new: int, zoom: float | None, *, flat_edges: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    if old == new and zoom is None:
+        return np.arange(new)[np.newaxis].repeat(2, 0), np.array([[_ONE], [0]]).repeat(new, 1)
     positions, weights = between(old, new, zoom, flat_edges=flat_edges)
     return positions, np.rint(weights * _ONE).astype(np.int64)
 
