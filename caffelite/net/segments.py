@@ -11,7 +11,6 @@ from itertools import pairwise
 from caffelite.engine import Blob
 from caffelite.net.site import Site, Version
 
-_LONGEST_UNCUT = 8  # layers
 _RADIX = 12
 
 
@@ -26,7 +25,7 @@ class Segments:
     def of(self, first: int, last: int | None) -> list[range]:
         """The numbers of the layers in each segment of the pass from `first` to `last`."""
         layers = range(len(self._sites))[first : None if last is None else last + 1]
-        if len(layers) <= _LONGEST_UNCUT or len(layers) == len(self._sites):
+        if len(layers) in (0, len(self._sites)):
             return [layers]
         unit, end = bisect_left(self._cuts, layers.start), bisect_right(self._cuts, layers.stop) - 1
         edges = {layers.start, layers.stop}

@@ -28,10 +28,13 @@ Steps = tuple[int, ...]
 
 def rearranged(results: Sequence[Tensor], caches: Caches) -> Mapping[Tensor, Tensor]:
     """For every node, one with the same value."""
-    thin = _Thinning(results).rebuilt
-    if is_recording():  # the number of pieces would depend on the sizes
+    nodes = topological(results)
+    thin = _Thinning(results).rebuilt if any(map(_skips, nodes)) else {node: node for node in nodes}
+    room = min(caches.l3, _MOST_CACHE) * 3 // 16
+    # With Sizes, the number of pieces would vary.
+    if is_recording() or not any(_goes_by_image(node, room) for node in nodes):
         return thin
-    pieces = _Piecemeal([thin[x] for x in results], min(caches.l3, _MOST_CACHE) * 3 // 16).rebuilt
+    pieces = _Piecemeal([thin[x] for x in results], room).rebuilt
     return {x: pieces[y] for x, y in thin.items() if y in pieces}
 
 
