@@ -7,6 +7,7 @@ that no forward convolution depends on are left as they are.
 
 import argparse
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from statistics import median
 from typing import NamedTuple
 
@@ -23,7 +24,8 @@ from caffelite.kernels.machine import Machine
 from caffelite.kernels.toom_cook import Filtering
 
 LAYERS = 8
-"""In a row, each with weights of its own, so that those come from as far away as in a net."""
+"""In a row, each with weights of its own. There are more if the model expects those to come from memory."""
+FITTED = [name for name in Costs._fields if name != "fma_latency"]
 FACTORS = 0.5, 0.7, 0.85, 0.95, 1.05, 1.18, 1.4, 2
 PULL = 0.002
 """How strongly each cost is held to its present value, so that one which hardly matters does not drift."""
@@ -38,6 +40,12 @@ class Case(NamedTuple):
     def layer(self, x: Tensor, weights: Tensor) -> Tensor:
         windows = tuple(Window(size, pad=size // 2) for size in self.taps)
         return Convolution(windows, (self.side, self.side))(x, weights)
+
+    @property
+    def layers(self) -> int:
+        weights, machine = self.channels * self.outputs * self.taps[0] * self.taps[1], Machine.here()
+        cached = machine.with_weights(LAYERS * weights) != machine
+        return LAYERS if cached else max(LAYERS, machine.caches.l3 // weights * 2)
 
     def algorithms(self) -> Iterator[tuple[str, str]]:
         """Each as the candidates that the planner must prefer."""
@@ -61,25 +69,33 @@ CASES = [
 Trial = tuple[Case, tuple[str, str]]
 
 
+@lru_cache(2)
+def _weights(shape: tuple[int, ...]) -> np.ndarray:
+    """They keep the size of the values, and leave half of them negative."""
+    noise = np.random.default_rng(1).standard_normal(shape, np.float32) * (2 / np.prod(shape[1:])) ** 0.5
+    return noise - noise.mean((1, 2, 3), keepdims=True)
+
+
 def measure(case: Case, preferred: tuple[str, str], repeats: int) -> float:
     """Seconds for one layer, after a ReLU."""
     random, x, y = np.random.default_rng(0), Blob(1, case.channels, case.side, case.side), Blob()
     x.assign(random.standard_normal(x.shape))
+    tiny = Blob(1)
     x.channels_last = y.channels_last = True
     there, back = (case.outputs, case.channels, *case.taps), (case.channels, case.outputs, *case.taps)
-    weights = [Blob(shape) for shape in (there, back) * (LAYERS // 2)]
+    weights = [Blob(shape) for shape in (there, back) * (case.layers // 2)]
     for blob in weights:
-        noise = random.standard_normal(blob.shape, np.float32) * (2 * blob.shape[0] / blob.count) ** 0.5
-        blob.assign(noise - noise.mean((1, 2, 3), keepdims=True))
+        blob.assign(_weights(blob.shape))
 
     def trace(graph: Graph) -> None:
         value = graph.read(x)
         for blob in weights:
             value = case.layer(maximum(value, 0), graph.read(blob, learned=True))
         graph.write(y, value)
+        graph.write(tiny, graph.read(tiny) + 1)  # its step shows what timing a step costs
 
     steps = Pass([Traced("", "", trace)], Workspace(planning=Planning(Machine.here(), preferred))).profile(repeats)
-    return median([step.seconds for step in steps if step.multiply_adds][::2])
+    return median([step.seconds for step in steps if step.multiply_adds][::2]) - min(step.seconds for step in steps)
 
 
 def predict(trials: Sequence[Trial], costs: Costs) -> np.ndarray:
@@ -92,7 +108,7 @@ def _cycles(case: Case, preferred: tuple[str, str], machine: Machine) -> float:
     x = maximum(Source((1, case.channels, case.side, case.side), 0, channels_last(4), learned=False)(), 0)
     y = case.layer(x, Source((case.outputs, case.channels, *case.taps), 1, plain(4), learned=True)())
     chosen = []
-    machine = machine.with_weights(LAYERS * y.inputs[1].count)
+    machine = machine.with_weights(case.layers * y.inputs[1].count)
     planning = Planning(machine, preferred, observer=lambda op, inputs, ranking: chosen.append(ranking[0]))
     Lowering(RULES, planning)(y.op, *y.inputs)
     return chosen[-1].cycles
@@ -108,7 +124,7 @@ def fit(trials: Sequence[Trial], seconds: np.ndarray, sweeps: int) -> Costs:
         return misfit(trials, seconds, costs) + PULL * float(np.square(np.log(np.divide(costs, Costs()))).sum()) / 4
 
     best = Costs()
-    for name in Costs._fields * sweeps:
+    for name in FITTED * sweeps:
         value = getattr(best, name)
         best = min([best, *(best._replace(**{name: float(f"{value * f:.2g}")}) for f in FACTORS)], key=badness)
     return best
@@ -126,10 +142,11 @@ def regret(trials: Sequence[Trial], seconds: np.ndarray, costs: Costs) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=3, help="the best of these is taken, since machines drift")
     parser.add_argument("--sweeps", type=int, default=2)
     options = parser.parse_args()
     trials = [(case, preferred) for case in CASES for preferred in case.algorithms()]
-    seconds = np.array([measure(*trial, options.repeats) for trial in trials])
+    seconds = np.min([[measure(*trial, options.repeats) for trial in trials] for _ in range(options.rounds)], axis=0)
     fitted = fit(trials, seconds, options.sweeps)
     for title, costs in ("present", Costs()), ("fitted", fitted):
         error, loss = misfit(trials, seconds, costs) ** 0.5, regret(trials, seconds, costs)
