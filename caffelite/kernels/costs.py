@@ -41,39 +41,39 @@ class Costs(NamedTuple):
     """All are in cycles."""
 
     fma_latency: float = 4
-    load: float = 0.025
+    load: float = 0.04
     """For each load in a product's step, besides its slot."""
     tile: float = 15
     """For starting and ending a tile, besides one cycle for each of its sums."""
     finding_a_row: float = 4
     """For each axis, where a tile's rows are not in line."""
 
-    from_l2: float = 0.133
+    from_l2: float = 0.16
     """For a float of a panel that does not stay in the first cache. The next three are for a float too."""
     from_l3: float = 0.25
-    from_memory: float = 0.71
+    from_memory: float = 0.42
     packing: float = 0.1
 
     task: float = 150
-    sharing: float = 1500
+    sharing: float = 3200
     """For getting another core started, and hearing back from it."""
 
-    transform: float = 3
+    transform: float = 3.4
     """For moving a vector of one point into Winograd's domain or back. It is mostly traffic with the second cache."""
-    large_transform: float = 4
+    large_transform: float = 5.9
     """The same, in a patch of more points than there are registers."""
-    filter_transform: float = 2.2
+    filter_transform: float = 2
     """For a vector of weights at one point."""
     folding: float = 1
     """For a float of an input whose stride is folded into its channels."""
 
-    marking: float = 6
+    marking: float = 4
     """For noting which elements of a vector are zero. It mostly waits for another cache."""
-    skipping_step: float = 3.5
+    skipping_step: float = 2.3
     """The least for an element that is not zero: few vectors wait for their FMAs."""
-    chunk: float = 12
+    chunk: float = 14
     """For starting and ending a row's chunk, besides one cycle for each vector."""
-    warming: float = 0.0625
+    warming: float = 0.074
     """For bringing a float of a chunk into the first cache."""
 
     direct_gradient: float = 0.6
