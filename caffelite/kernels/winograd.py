@@ -11,6 +11,7 @@ the plain ones as it goes. So one algorithm suits a layer at every size, and a p
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import gcd, prod
 from typing import NamedTuple
@@ -134,6 +135,8 @@ class _Schedule(Bundle):
     pads: tuple[int, int]
     channels: int
     tile: Tile
+    remainders: tuple[int, ...]
+    """The numbers of patches that may be left for a last, shorter tile."""
     cut: Cut
     chunk: int
     """How many channels' weights are transformed at once, or 0 if they come transformed."""
@@ -166,9 +169,10 @@ def winograd(
     chunk = problem.chunk(machine) if problem.in_task else 0
     if chunk:
         lines = ceil_div(_UNROLL * problem.taps * tile.width, problem.points * CACHE_LINE)
-    filterings = problem.down, problem.across
+    filterings, left = (problem.down, problem.across), prod(problem.patches) % tile.rows
+    remainders = tuple(n for n in range(1, tile.rows) if is_symbolic(left) or n == hint(left))
     schedule = _Schedule(
-        filterings, problem.windows, pads, problem.channels, tile, cut, chunk, lines, ragged, large, patches
+        filterings, problem.windows, pads, problem.channels, tile, remainders, cut, chunk, lines, ragged, large, patches
     )
     grouped = out.each(lambda y: y.split(3, (problem.groups, problem.columns)).transposed((3, 0, 1, 2, 4)).view())
     weights = (w.view().fixing({-1: w.shape[-1]}, dict(enumerate(w.strides[1:], 1))) for w in (taps, transform))
@@ -181,20 +185,21 @@ def winograd(
 def _winograd(task: Task, s: _Schedule, image: Image, taps: View, transform: View, out: Fusion[View]) -> None:
     (down, across), tile = s.filterings, s.tile
     group, panels, (first_tile, end_tile) = s.cut.share(task)
-    points, tiles, last_patch = down.size * across.size, end_tile - first_tile, prod(s.patches) - 1
-    first, count, out = first_tile * tile.rows, tiles * tile.rows, out[group]
+    points, first, out = down.size * across.size, first_tile * tile.rows, out[group]
+    count = least(end_tile * tile.rows, prod(s.patches)) - first
     inputs = View(task.scratch, (count, points, s.channels), patch_strides(points, s.channels))
-    products = View(inputs[count].pointer, (count, points, tile.width), patch_strides(points, tile.width))
+    room = (end_tile - first_tile) * tile.rows  # the direct sums below take a whole tile of products
+    products = View(inputs[room].pointer, (count, points, tile.width), patch_strides(points, tile.width))
     strides = row_stride(s.chunk * tile.width), tile.width, 1
-    filters = View(products[count].pointer, (across.size, s.chunk, tile.width), strides)
+    filters = View(products[room].pointer, (across.size, s.chunk, tile.width), strides)
     swamped = _Outputs(Words(filters[across.size].pointer), out.results[0].shape[:3])
 
     def corners(patch: Index, pads: tuple[int, int]) -> tuple[list[Index], list[Index] | None]:
         coming = corner_of(s.filterings, patch + LEAD, s.patches, pads) if s.large else None
         return corner_of(s.filterings, patch, s.patches, pads), coming
 
-    for patch in loop(count):  # the last tile is filled up with the last patch
-        corner, coming = corners(least(first + patch, last_patch), s.pads)
+    for patch in loop(count):
+        corner, coming = corners(first + patch, s.pads)
         size, channels = (down.size, across.size), (group * s.channels, s.channels)
         magnitudes, forward = PatchMagnitudes(s.filterings, s.windows), Filtering.transform_inputs
         transform_patch(s.filterings, forward, size, image, corner, channels, inputs[patch], coming, magnitudes.notice)
@@ -206,10 +211,10 @@ def _winograd(task: Task, s: _Schedule, image: Image, taps: View, transform: Vie
     for panel in loop(*panels):
         column = panel * tile.width
         if s.chunk:
-            _multiply_by_taps(s, inputs, taps[group, panel], transform, filters, products, tiles)
+            _multiply_by_taps(s, inputs, taps[group, panel], transform, filters, products)
         else:
-            _multiply_by_points(s, inputs, transform[group, panel], products, tiles)
-        for patch in loop(least(count, last_patch + 1 - first)):
+            _multiply_by_points(s, inputs, transform[group, panel], products)
+        for patch in loop(count):
             corner, coming = corners(first + patch, (0, 0))
             finish_patch(s.filterings, products[patch], corner, column, out, s.ragged, coming)
         for start in loop(0, swamped.count.value, tile.rows):
@@ -221,41 +226,52 @@ def _winograd(task: Task, s: _Schedule, image: Image, taps: View, transform: Vie
                     out[swamped[start + row]].shifted(column).finish(lanes, products[row, 0].load(lanes))
 
 
-def _multiply_by_points(s: _Schedule, inputs: View, weights: View, products: View, tiles: Index) -> None:
+def _multiply_by_points(s: _Schedule, inputs: View, weights: View, products: View) -> None:
     """For each point, the inputs (patch, point, channel) times the weights (point, channel, width)."""
     for point in loop(inputs.shape[1]):
-        ahead = [streaming(weights[point + 1], s.tile.width // tiles, s.lines)]
-        for top in loop(0, inputs.shape[0], s.tile.rows):
-            rows, places = (_tile_rows(s, view, top, point) for view in (inputs, products))
+        ahead = [streaming(weights[point + 1], s.tile.width // _tile_count(s, inputs), s.lines)]
+        for rows, places in _tiles(s, inputs, products, point):
             sums = multiply(rows, weights[point], s.tile.vectors, unrolling(s.channels), ahead)
             for place, totals in zip(places, sums, strict=True):
                 store_vectors(place, totals)
 
 
-def _multiply_by_taps(
-    s: _Schedule, inputs: View, taps: View, matrix: View, filters: View, products: View, tiles: Index
-) -> None:
+def _multiply_by_taps(s: _Schedule, inputs: View, taps: View, matrix: View, filters: View, products: View) -> None:
     """The same sums in the same order, from weights that pass through `filters` a chunk and a row at a time."""
     (down, across), inputs = s.filterings, replace(inputs, shape=(*inputs.shape[:2], s.chunk))
-    pace = ceil_div(_UNROLL * down.taps * across.taps * s.tile.width, down.size * across.size)
+    pace = ceil_div(_UNROLL * down.taps * across.taps * s.tile.width, down.size * across.size) // _tile_count(s, inputs)
     for channel in loop(0, s.channels, s.chunk):
         started = Mask.of(Int.of(channel) > 0)
-        ahead = [streaming(taps[channel + s.chunk], pace // tiles, s.lines, every=_UNROLL)]
+        ahead = [streaming(taps[channel + s.chunk], pace, s.lines, every=_UNROLL)]
         for y in loop(down.size):
             transform_row(s.filterings, taps.shifted(channel), matrix[y], filters, s.chunk)
-            for x, number in grid((across.size, tiles)):
-                top, point = number * s.tile.rows, y * across.size + x
-                rows, places = (_tile_rows(s, view, top, point) for view in (inputs.shifted(0, 0, channel), products))
-                for row in rows:
-                    row.shifted(2 * inputs.strides[1]).prefetch(nearest=True)
-                partial = [[started.select(total, 0.0) for total in vectors_of(p, s.tile.vectors)] for p in places]
-                sums = multiply(rows, filters[x], s.tile.vectors, _UNROLL, ahead, partial=partial)
-                for place, totals in zip(places, sums, strict=True):
-                    store_vectors(place, totals)
+            for x in loop(across.size):
+                for rows, places in _tiles(s, inputs.shifted(0, 0, channel), products, y * across.size + x):
+                    for row in rows:
+                        row.shifted(2 * inputs.strides[1]).prefetch(nearest=True)
+                    partial = [[started.select(total, 0.0) for total in vectors_of(p, s.tile.vectors)] for p in places]
+                    sums = multiply(rows, filters[x], s.tile.vectors, _UNROLL, ahead, partial=partial)
+                    for place, totals in zip(places, sums, strict=True):
+                        store_vectors(place, totals)
 
 
-def _tile_rows(s: _Schedule, patches: View, top: Index, point: Index) -> list[View]:
-    return [patches.shifted(top, point)[r, 0] for r in range(s.tile.rows)]
+def _tile_count(s: _Schedule, patches: View) -> Index:
+    return (patches.shape[0] + (s.tile.rows - 1)) // s.tile.rows
+
+
+def _tiles(s: _Schedule, inputs: View, products: View, point: Index) -> Iterator[list[list[View]]]:
+    """Loop over the tiles of one point, giving the rows of each in the inputs and in the products."""
+
+    def rows(top: Index, height: int) -> list[list[View]]:
+        return [[patches.shifted(top, point)[r, 0] for r in range(height)] for patches in (inputs, products)]
+
+    left = Int.of(inputs.shape[0]) % s.tile.rows
+    whole = inputs.shape[0] - left
+    for top in loop(0, whole, s.tile.rows):
+        yield rows(top, s.tile.rows)
+    for height in s.remainders:
+        with when(left.equals(height)):
+            yield rows(whole, height)
 
 
 class _Outputs:

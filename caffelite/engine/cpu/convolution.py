@@ -115,9 +115,19 @@ def _winograd_problem(planning: Planning, op: Convolution, x: Tensor, weights: T
     best = planning.choose(op, (x, weights), candidates)
     if best is None or not best.chunk(machine):
         return best
-    schedules = {"filters transformed once": best, "filters transformed in the task": best._replace(in_task=True)}
-    ways = [Candidate(name, _cycles(planning, p.work(machine)), p) for name, p in schedules.items()]
-    return planning.choose(op, (x, weights), ways)
+    # Transformed filters cost far more on a small map than they save on a large one. So a side that varies is small.
+    images, *sides = best.shape
+    sides = [min(hint(side), round(_typical_side(best))) if is_symbolic(side) else side for side in sides]
+    schedules = []
+    for name, in_task in ("filters transformed once", False), ("filters transformed in the task", True):
+        cycles = _cycles(planning, best._replace(shape=(images, *sides), in_task=in_task).work(machine))
+        schedules.append(Candidate(name, cycles, best._replace(in_task=in_task)))
+    return planning.choose(op, (x, weights), schedules)
+
+
+def _typical_side(problem: Problem) -> float:
+    least, most = _TYPICAL_SIDES
+    return min(max(_SIDE_TIMES_CHANNELS / sqrt(problem.channels * problem.columns), least), most)
 
 
 def _typical(problem: Problem) -> Problem:
@@ -129,9 +139,7 @@ def _typical(problem: Problem) -> Problem:
 @lru_cache(maxsize=1024)
 def _cycles_per_pixel(problem: Problem, machine: Machine) -> float:
     """For one image, of a size that is typical of a layer with these channels."""
-    least, most = _TYPICAL_SIDES
-    side = min(max(_SIDE_TIMES_CHANNELS / sqrt(problem.channels * problem.columns), least), most)
-    work = problem.work(machine)
+    side, work = _typical_side(problem), problem.work(machine)
     per_patch = (work.preparation + work.panels * work.product) * work.tiles / _TYPICAL_PATCHES
     patches = prod((side + (f.outputs - 1) / 2) / f.outputs for f in (problem.down, problem.across))  # half hangs over
     filters = work.panels * work.weights / machine.lanes * machine.costs.filter_transform
