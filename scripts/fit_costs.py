@@ -25,7 +25,8 @@ from caffelite.kernels.toom_cook import Filtering
 
 LAYERS = 8
 """In a row, each with weights of its own. There are more if the model expects those to come from memory."""
-FITTED = [name for name in Costs._fields if name != "fma_latency"]
+FITTED = [name for name in Costs._fields if name not in ("fma_latency", "from_memory")]
+"""Those two are facts of the hardware. In a fit they would only make up for what the model leaves out."""
 FACTORS = 0.5, 0.7, 0.85, 0.95, 1.05, 1.18, 1.4, 2
 PULL = 0.002
 """How strongly each cost is held to its present value, so that one which hardly matters does not drift."""

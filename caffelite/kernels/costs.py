@@ -51,7 +51,7 @@ class Costs(NamedTuple):
     from_l2: float = 0.16
     """For a float of a panel that does not stay in the first cache. The next three are for a float too."""
     from_l3: float = 0.25
-    from_memory: float = 0.42
+    from_memory: float = 0.65
     packing: float = 0.1
 
     task: float = 150

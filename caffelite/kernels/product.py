@@ -86,7 +86,8 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, mac
     launch = partial(_launch, a, panels.split(2, depth_shape), out.holding(arrays), batch_rank, machine)
 
     # Tiles either take the rows as they come or stay in line, which is quicker but repeats some rows.
-    flat, lined = (fitted(tallest, rows, depth, machine) for rows in (prod(lines) * length, length))
+    flat = fitted(tallest, prod(lines) * length, depth, machine, prod(panels.shape[:2]))
+    lined = fitted(tallest, length, depth, machine) if lines else flat
     flat_tiles, lined_tiles = ceil_div(prod(lines) * length, flat.rows), prod(lines) * ceil_div(length, lined.rows)
     finding = machine.costs.finding_a_row * flat.rows * (len(lines) + 1)
     flat_cycles = round(flat.cycles(depth, machine) * _SCATTERED_ROWS + finding)

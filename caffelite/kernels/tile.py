@@ -57,18 +57,22 @@ def tallest_tile(vectors: int, machine: Machine) -> Tile:
     return Tile(min((machine.registers - vectors - 1) // vectors, _MOST_ROWS), vectors, machine.lanes)
 
 
-def fitted(tile: Tile, rows: int, depth: int, machine: Machine) -> Tile:
-    """The tile, as much shorter as wastes least. Rows that vary get it whole or halved, which keeps kernels few."""
-    return _fitted(tile, hint(rows), hint(depth), is_symbolic(rows), machine)
+def fitted(tile: Tile, rows: int, depth: int, machine: Machine, panels: int = 0) -> Tile:
+    """The tile, as much shorter as wastes least. Rows that vary get it whole or halved, which keeps kernels few.
+
+    If the threads cannot share the `panels` evenly, they must share the tiles.
+    """
+    sharers = machine.threads if hint(panels) % machine.threads else 1
+    return _fitted(tile, hint(rows), hint(depth), is_symbolic(rows), sharers, machine)
 
 
 @lru_cache(maxsize=8192)
-def _fitted(tile: Tile, rows: int, depth: int, varies: bool, machine: Machine) -> Tile:
+def _fitted(tile: Tile, rows: int, depth: int, varies: bool, sharers: int, machine: Machine) -> Tile:
     if varies:  # on average, half of the last tile is wasted
         halves = tile, tile._replace(rows=ceil_div(tile.rows, 2))
         return min(halves, key=lambda tile: (rows + (tile.rows - 1) / 2) / tile.rows * tile.cycles(depth, machine))
     heights = [tile._replace(rows=height) for height in range(1, tile.rows + 1)]
-    return min(heights, key=lambda tile: ceil_div(rows, tile.rows) * tile.cycles(depth, machine))
+    return min(heights, key=lambda tile: ceil_div(rows, tile.rows * sharers) * tile.cycles(depth, machine))
 
 
 def row_stride(floats: int) -> int:

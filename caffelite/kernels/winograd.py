@@ -106,7 +106,8 @@ class Problem(NamedTuple):
 
     def tile(self, machine: Machine) -> Tile:
         tallest = tallest_tile(2, machine) if self.in_task else best_tile(self.channels, self.columns, machine)
-        return fitted(tallest, prod(self.patches), self.channels, machine)
+        panels = self.groups * ceil_div(self.columns, tallest.width)
+        return fitted(tallest, prod(self.patches), self.channels, machine, panels)
 
     def chunk(self, machine: Machine) -> int:
         """How many channels' weights a task would transform at once, or 0 if no number suits."""

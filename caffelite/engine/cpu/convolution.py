@@ -48,6 +48,7 @@ _SHALLOW = 24  # channels, below which a product is too short for skipping or pa
 _SIDE_TIMES_CHANNELS = 3000  # nets double their channels as they halve their maps
 _TYPICAL_SIDES = 11, 56
 _TYPICAL_PATCHES = 1024
+_PRICE_OF_ERROR = 0.015  # so that of two about equal algorithms the more accurate wins
 _USUAL_SKIPPING = 0.8  # what skipping a rectifier's zeros leaves of the time of direct sums
 
 Algorithm = Callable[[Machine, Convolution, Tensor, Tensor], Tensor]
@@ -144,7 +145,8 @@ def _cycles_per_pixel(problem: Problem, machine: Machine) -> float:
     patches = prod((side + (f.outputs - 1) / 2) / f.outputs for f in (problem.down, problem.across))  # half hangs over
     filters = work.panels * work.weights / machine.lanes * machine.costs.filter_transform
     folding = folding_cycles(problem, machine.costs) / _TYPICAL_PATCHES
-    return problem.groups * (per_patch * patches + filters) / side**2 + folding
+    cycles = problem.groups * (per_patch * patches + filters) / side**2 + folding
+    return cycles * (1 + _PRICE_OF_ERROR * problem.down.error_gain * problem.across.error_gain)
 
 
 def _cycles(planning: Planning, work: Work) -> float:
