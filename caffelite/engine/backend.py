@@ -7,8 +7,9 @@ from typing import NamedTuple, Protocol
 
 from caffelite.engine.memory import Array, Value
 from caffelite.engine.recent import Recent
+from caffelite.ir.expressions import is_recording
 from caffelite.ir.ops.leaves import Source
-from caffelite.ir.sizes import identity, is_recording
+from caffelite.ir.sizes import identity
 from caffelite.ir.tensor import Op, Order, Tensor, channels_last, plain, topological
 from caffelite.jit import Variables
 

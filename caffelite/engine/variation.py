@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from caffelite.engine.blob import Blob
-from caffelite.ir.sizes import Scope, needed_for
+from caffelite.ir.expressions import Scope, needed_for
 from caffelite.ir.tensor import Shape
 
 

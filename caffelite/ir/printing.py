@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
-from caffelite.ir import sizes
+from caffelite.ir.expressions import Operation, Scope, needed_for
 from caffelite.ir.ops.leaves import Literal
-from caffelite.ir.sizes import Operation, Scope, Size, needed_for
+from caffelite.ir.sizes import Size
 from caffelite.ir.tensor import Tensor, topological
 
 _SIGNS = {
@@ -36,7 +36,7 @@ def graph_lines(results: Sequence[Tensor], owners: Mapping[Tensor, str]) -> Iter
 def op_text(op: Any) -> str:
     """An op or a part of one, without the settings that are the defaults. Its shape is left to the tensor."""
     if type(op) is Size:
-        return sizes.name(op)
+        return _size_text(op)
     if is_dataclass(op):
         settings = [(field.name, field.default) for field in fields(op) if field.repr]
     elif hasattr(op, "_fields"):
@@ -53,5 +53,14 @@ def size_lines(scope: Scope, shown: Sequence[int]) -> Iterator[str]:
     guards = {guard.number for guard in scope.guards}
     for size in needed_for([*shown, *scope.guards]):
         if size.operation is not Operation.VARIABLE:
-            formula = _SIGNS[size.operation].format(*map(sizes.name, size.operands))
-            yield f"{sizes.name(size)} := {formula}{'  # guard: not 0' if size.number in guards else ''}"
+            formula = _SIGNS[size.operation].format(*map(_size_text, size.operands))
+            yield f"{_size_text(size)} := {formula}{'  # guard: not 0' if size.number in guards else ''}"
+
+
+def _size_text(size: int) -> str:
+    """A variable as s0=24, and any other Size as t7=12, with the value at hand."""
+    if type(size) is not Size:
+        return str(size)
+    if size.operation is Operation.VARIABLE:
+        return f"s{[id(variable) for variable in size.scope.variables].index(id(size))}={size.hint}"
+    return f"t{size.number}={size.hint}"

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.ir.dtypes import FLOAT, DType
-from caffelite.ir.sizes import Size, as_axis, identity, is_recording
+from caffelite.ir.expressions import is_recording
+from caffelite.ir.sizes import Size, as_axis, identity
 
 F = TypeVar("F", bound=Callable[..., Any])
 

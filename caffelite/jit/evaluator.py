@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import count
 
-from caffelite.ir.sizes import Operation, Size, needed_for, settled
+from caffelite.ir.expressions import Operation, needed_for
+from caffelite.ir.sizes import Size, settled
 from caffelite.jit.compiler import function_address
 from caffelite.jit.control import Var, loop, when
 from caffelite.jit.ir import trace

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from functools import cache
 
-from caffelite.ir.sizes import Scope
+from caffelite.ir.expressions import Scope
 from caffelite.jit import Routine, Target, current_target, team
 from caffelite.kernels import maps
 from caffelite.kernels.machine import Machine

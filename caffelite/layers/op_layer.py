@@ -12,9 +12,10 @@ from caffelite.engine import Blob, Graph, Pass, Role, Shape, Tensor, Traced, Wor
 from caffelite.engine.recent import Recent
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.ir.dtypes import F32, F64
+from caffelite.ir.expressions import is_recording
 from caffelite.ir.ops.leaves import Placeholder, Source
 from caffelite.ir.ops.views import ViewOp
-from caffelite.ir.sizes import Size, is_recording
+from caffelite.ir.sizes import Size
 from caffelite.ir.tensor import rewrite, topological
 from caffelite.layers import fillers
 from caffelite.layers.base import Layer

@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from caffelite.ir.sizes import Scope, below, ceil_div, exact_quotient, hint, identity, larger, same, select, smaller
+from caffelite.ir.expressions import Scope
+from caffelite.ir.sizes import below, ceil_div, exact_quotient, hint, identity, larger, same, select, smaller
 from caffelite.jit import Evaluator
 
 
@@ -27,6 +28,7 @@ STEPS = [
     below,
     min,
     max,
+    lambda a, b: smaller(a, np.int64(7)) + larger(np.int32(5), b) + below(a, np.int64(6)),
     lambda a, b: a // 2,
     lambda a, b: ceil_div(a, 3),
     lambda a, b: a % 4,
@@ -84,6 +86,15 @@ def test_what_needs_an_int_pins_it(use):
     assert np.array_equal(use(size), use(4))
     evaluate = Evaluator([], scope.guards)
     assert scope.pinned and evaluate((4,)) is not None and evaluate((5,)) is None
+
+
+def test_dividing_by_a_size_fails_where_dividing_by_an_int_would():
+    scope = Scope()
+    h, w = scope.variable(6), scope.variable(4)
+    evaluate = Evaluator([100 // (h - 4)], scope.guards)
+    assert evaluate((5, 4))[0] == 100 and evaluate((4, 4)) is None
+    with pytest.raises(ZeroDivisionError):
+        100 % (w - 4)
 
 
 def test_a_key_pins_nothing():

@@ -9,12 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import is_
 
+from caffelite.ir.expressions import is_recording
 from caffelite.ir.ops.assembly import Assemble, Range, Slice, concatenate, whole
 from caffelite.ir.ops.convolution import Convolution
 from caffelite.ir.ops.normalization import ChannelNorm
 from caffelite.ir.ops.pointwise import Pointwise, Reloaded
 from caffelite.ir.ops.pooling import Pool
-from caffelite.ir.sizes import ceil_div, is_recording
+from caffelite.ir.sizes import ceil_div
 from caffelite.ir.tensor import Op, Tensor, topological
 from caffelite.ir.window import Window
 from caffelite.kernels.costs import Caches

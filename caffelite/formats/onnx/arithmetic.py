@@ -6,8 +6,9 @@ from onnx import TensorProto
 
 from caffelite.engine import Tensor, full
 from caffelite.formats.onnx.operator import Sizes, integers, length, node, ops
+from caffelite.ir.expressions import Operation
 from caffelite.ir.ops.leaves import Literal
-from caffelite.ir.sizes import Operation, Size, hint, is_symbolic, same, settled
+from caffelite.ir.sizes import Size, hint, is_symbolic, same, settled
 
 _OPERATORS = {
     Operation.ADD: "Add",

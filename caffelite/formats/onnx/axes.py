@@ -10,7 +10,8 @@ import numpy as np
 from caffelite.engine import Shape
 from caffelite.errors import ShapeError, blaming
 from caffelite.formats.onnx.tracing import DEPENDS_ON_SIZE, Symbols, Trace, resized
-from caffelite.ir.sizes import ON_INTS, Operation, Size, hint, is_symbolic
+from caffelite.ir.expressions import ON_INTS, Operation
+from caffelite.ir.sizes import Size, hint, is_symbolic
 from caffelite.net import Net
 
 _BATCH = 7

@@ -14,8 +14,9 @@ from caffelite.formats.onnx.lowering import ToOperators
 from caffelite.formats.onnx.operator import Operator
 from caffelite.formats.onnx.patterns import recognise
 from caffelite.formats.onnx.rules import Setting, express
+from caffelite.ir.expressions import Scope
 from caffelite.ir.ops.leaves import Noise, Source
-from caffelite.ir.sizes import Scope, Size, same
+from caffelite.ir.sizes import Size, same
 from caffelite.ir.tensor import rewrite, topological
 from caffelite.net import Net
 from caffelite.net.site import Site
