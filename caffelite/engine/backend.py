@@ -76,7 +76,7 @@ class Program(ABC):
 
     @abstractmethod
     def _executable(self, requests: Sequence[Request]) -> Executable:
-        """A way to compute just these. How a result is rounded must not depend on which others are asked for."""
+        """A plan that computes just these. How a result is rounded must not depend on which others are asked for."""
 
 
 def varies(op: Op, changed: Container[int]) -> bool:

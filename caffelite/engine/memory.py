@@ -102,9 +102,9 @@ class Memory:
         return np.ndarray(shape, dtype.typestr, self.array)
 
     def copy(self) -> Memory:
-        twin = Memory.empty(self.size)
-        twin.array[...] = self.array
-        return twin
+        copy = Memory.empty(self.size)
+        copy.array[...] = self.array
+        return copy
 
     def holds_the_same(self, other: Memory) -> bool:
         return np.array_equal(self.array.view(np.uint32), other.array.view(np.uint32))

@@ -158,7 +158,7 @@ class Size(_Int):
     def __rtruediv__(self, other: Any) -> Any:
         return other / int(self)
 
-    def __neg__(self) -> int:
+    def __neg__(self) -> Any:
         return 0 - self
 
     def __bool__(self) -> bool:

@@ -31,30 +31,29 @@ class Evaluator:
     """The values of some ints and Sizes. It never changes, so any number of threads may call it."""
 
     def __init__(self, sizes: Sequence[int], guards: Sequence[Size] = ()) -> None:
-        """The memory that it works in holds the results, then all other numbers, a flag, and the variables."""
+        """The memory that it works in holds the results, constants, computed Sizes, a flag, and the variables."""
         varying = {place: settled(size) for place, size in enumerate(sizes) if type(size) is Size}
-        memory = list(sizes)
         nodes = needed_for([*varying.values(), *guards])
         if any(node.scope is not nodes[0].scope for node in nodes):
             raise RuntimeError(_STALE)
-        self._variables = len(nodes[0].scope.variables) if nodes else 0
-        steps = [node for node in nodes if node.operation is not Operation.VARIABLE]
-        constants = {0, *(x for x in (*varying.values(), *(x for s in steps for x in s.operands)) if type(x) is int)}
-        free = count(len(memory))
-        places = {constant: next(free) for constant in constants}
-        homes = {step.number: next(free) for step in steps}
+        variables = nodes[0].scope.variables if nodes else []
+        self._variables = len(variables)
+        computed = [node for node in nodes if node.operation is not Operation.VARIABLE]
+        operands = [0, *varying.values(), *(x for node in computed for x in node.operands)]
+        free = count(len(sizes))
+        constants = {constant: next(free) for constant in {x for x in operands if type(x) is int}}
+        homes = {node.number: next(free) for node in computed}
         self._flag = next(free)
-        homes |= {v.number: next(free) for v in nodes[0].scope.variables} if nodes else {}
+        homes |= {variable.number: next(free) for variable in variables}
 
         def place(size: int) -> int:
-            return homes[size.number] if type(size) is Size else places[size]
+            return homes[size.number] if type(size) is Size else constants[size]
 
-        code = [(step.operation, place(step), *map(place, step.operands)) for step in steps]
+        code = [(node.operation, place(node), *map(place, node.operands)) for node in computed]
         code += [(_GUARD, self._flag, place(guard), self._flag) for guard in guards]
         code += [(Operation.ADD, result, place(size), place(0)) for result, size in varying.items()]
-        for result in varying:
-            memory[result] = 0
-        self._template = array("q", [*memory, *constants, *[0] * len(steps), 1])
+        results = [0 if type(size) is Size else size for size in sizes]
+        self._template = array("q", [*results, *constants, *[0] * len(computed), 1])
         self._code = array("q", [word for instruction in code for word in instruction])
 
     def __call__(self, variables: Variables) -> "array[int] | None":

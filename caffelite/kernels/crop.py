@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffelite.jit import Int, Lanes, View, Words, lane_count, least, loop, when
+from caffelite.jit.byte_view import ByteView
 from caffelite.jit.direct import call_alone
-from caffelite.jit.octets import Octets
 from caffelite.jit.words import pointer_to
 
 ADDRESS, HEIGHT, WIDTH, TOP, LEFT, MIRRORED = FIELDS = range(6)
@@ -39,7 +39,7 @@ def _crop(
             for i in loop(height):
                 start = (channel * rows + top + i) * columns + left
                 source = (
-                    Octets(pointer_to(address)).at(start)
+                    ByteView(pointer_to(address)).at(start)
                     if of_bytes
                     else View(pointer_to(address), (width,), (1,)).shifted(start)
                 )
@@ -50,11 +50,11 @@ def _crop(
                     _row(source, its_mean, scale, row, mirror=True)
 
 
-def _row(x: Octets | View, mean: View, scale: float, y: View, *, mirror: bool) -> None:
+def _row(x: ByteView | View, mean: View, scale: float, y: View, *, mirror: bool) -> None:
     width, n = Int.of(y.shape[0]), lane_count()
 
     def put(lanes: Lanes) -> None:
-        value = ((x.load(lanes).to_float() if isinstance(x, Octets) else x.load(lanes)) - mean.load(lanes)) * scale
+        value = ((x.load(lanes).to_float() if isinstance(x, ByteView) else x.load(lanes)) - mean.load(lanes)) * scale
         if not mirror:
             y.store(lanes, value)
         elif lanes.count is None:

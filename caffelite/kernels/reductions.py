@@ -35,18 +35,18 @@ COMBINE: dict[str, Callable[[Vec, Vec], Vec]] = {"sum": operator.add, "max": max
 
 
 def reduce(
-    fold: str, terms: Fusion[Region], folded: Sequence[int], by_rows: bool, out: Fusion[Region], machine: Machine
+    kind: str, terms: Fusion[Region], reduced: Sequence[int], by_rows: bool, out: Fusion[Region], machine: Machine
 ) -> Launch:
-    """Fold each result of `terms` along the `folded` axes, where `out` has length 1, and hand them to `out`.
+    """Reduce each result of `terms` along the `reduced` axes, where `out` has length 1, and hand them to `out`.
 
-    Vectors lie along the last folded axis if `by_rows`, and else along a kept one. That and the order of the folded
+    Vectors lie along the last reduced axis if `by_rows`, and else along a kept one. That and the order of the reduced
     axes decide the order of the terms. Strides, and so which axes happen to merge, do not.
     """
-    kept = [axis for axis in out.results[0].order if axis not in folded]
-    regions = [region.transposed([*kept, *folded]) for region in terms.operands + out.arrays]
+    kept = [axis for axis in out.results[0].order if axis not in reduced]
+    regions = [region.transposed([*kept, *reduced]) for region in terms.operands + out.arrays]
     regions = coalesced(regions, 0, len(kept))
-    rank, count = len(regions[0].shape) - len(folded), len(terms.operands)
-    terms = terms.holding(coalesced(regions[:count], rank, rank + len(folded)))
+    rank, count = len(regions[0].shape) - len(reduced), len(terms.operands)
+    terms = terms.holding(coalesced(regions[:count], rank, rank + len(reduced)))
     out = out.holding([region.transposed(range(rank)) for region in regions[count:]])
 
     shape, last = terms.operands[0].shape, len(terms.operands[0].shape) - 1
@@ -55,25 +55,25 @@ def reduce(
         blocks = Blocks.of(shape[:rank], machine, effort=effort + 10 * machine.lanes)
         out = out.each(lambda region: region._replace(shape=(*region.shape, 1), strides=(*region.strides, 1)))
         aligned = last == rank or same(shape[last] % machine.lanes, 0)
-        return Launch(_fold_rows, blocks.tasks, (blocks, fold, aligned, terms.each(_loose), out.each(_loose)))
+        return Launch(_reduce_rows, blocks.tasks, (blocks, kind, aligned, terms.each(_loose), out.each(_loose)))
 
     # Several vectors side by side hide the latency of each one's chain of additions.
     unroll = next((n for n in (4, 2, 1) if same(shape[rank - 1] % (n * machine.lanes), 0)), 0)
     blocks = Blocks.of(shape[:rank], machine, effort=effort, granules=[max(unroll, 1) * machine.lanes])
     terms = terms.each(lambda region: region.transposed([*range(rank - 1), *range(rank, last + 1), rank - 1]))
-    return Launch(_fold_columns, blocks.tasks, (blocks, fold, unroll, terms.each(_loose), out.each(_loose)))
+    return Launch(_reduce_columns, blocks.tasks, (blocks, kind, unroll, terms.each(_loose), out.each(_loose)))
 
 
 def _loose(region: Region) -> View:
     return region.loose_view(0)
 
 
-def _fold_rows(task: Task, blocks: Blocks, fold: str, aligned: bool, terms: Fusion[View], out: Fusion[View]) -> None:
-    """Term number n goes to lane n modulo the lanes, and each result ends with a fold across those.
+def _reduce_rows(task: Task, blocks: Blocks, kind: str, aligned: bool, terms: Fusion[View], out: Fusion[View]) -> None:
+    """Term number n goes to lane n modulo the lanes, and each result ends with a reduction across those.
 
     If `aligned`, every row of terms begins in the first lane.
     """
-    start, combine = IDENTITIES[fold], COMBINE[fold]
+    start, combine = IDENTITIES[kind], COMBINE[kind]
     for at in sweep(blocks.spans(task)):
         totals, part = [Var(Vec.of(start)) for _ in terms.formula.results], terms[at]
         *outer, length = part.operands[0].shape
@@ -92,9 +92,9 @@ def _from_lane(lane: Int, length: Index) -> Iterator[Lanes]:
     yield from vectors(least(lane_count() - lane, length), length)
 
 
-def _fold_columns(task: Task, blocks: Blocks, fold: str, unroll: int, terms: Fusion[View], out: Fusion[View]) -> None:
+def _reduce_columns(task: Task, blocks: Blocks, kind: str, unroll: int, terms: Fusion[View], out: Fusion[View]) -> None:
     """Vectors lie along a kept axis, `unroll` at a time, or singly if that is 0 and the last one needs a mask."""
-    start, combine = IDENTITIES[fold], COMBINE[fold]
+    start, combine = IDENTITIES[kind], COMBINE[kind]
     *outer, inner = blocks.spans(task)
     for at in sweep(outer):
         part, width = terms[at], lane_count()

@@ -125,19 +125,19 @@ class Region(NamedTuple):
 def coalesced(regions: Sequence[Region], start: int, stop: int) -> list[Region]:
     """Regions with axes `start` to `stop` merged as far as all of them allow, but into one axis at least."""
     sizes: list[int] = []
-    steps: list[list[int]] = []  # for each merged axis, every region's stride
+    merged: list[list[int]] = []  # for each merged axis, every region's stride
     for axis in range(start, stop):
         size, strides = regions[0].shape[axis], [region.strides[axis] for region in regions]
         if same(size, 1):
             continue
-        if steps and same_shape(steps[-1], [stride * size for stride in strides]):
+        if merged and same_shape(merged[-1], [stride * size for stride in strides]):
             size *= sizes.pop()
-            steps.pop()
+            merged.pop()
         sizes.append(size)
-        steps.append(strides)
+        merged.append(strides)
     if not sizes:
-        sizes, steps = [1], [[region.strides[stop - 1] if stop > start else 1 for region in regions]]
+        sizes, merged = [1], [[region.strides[stop - 1] if stop > start else 1 for region in regions]]
     return [
         Region(buffer, offset, (*shape[:start], *sizes, *shape[stop:]), (*old[:start], *new, *old[stop:]), dtype)
-        for (buffer, offset, shape, old, dtype), new in zip(regions, zip(*steps, strict=True), strict=True)
+        for (buffer, offset, shape, old, dtype), new in zip(regions, zip(*merged, strict=True), strict=True)
     ]

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from caffelite.ir.sizes import ceil_div
 from caffelite.jit import Bits, Index, Int, Lanes, Pointer, Task, Var, View, Words, least, loop, team, vectors, when
+from caffelite.jit.byte_view import ByteView
 from caffelite.jit.direct import call_alone, call_together
-from caffelite.jit.octets import Octets
 from caffelite.jit.words import pointer_to
 
 _ONE = 2048
@@ -110,7 +110,7 @@ def _bilinear(
     for plane in loop(planes):
         source = x + plane * old_height * old_length
         for i, lanes, (value,) in _resized(one_word, (0,), source, down, along, sums, old_length, length, 0, height):
-            Octets(pointer_to(y)).at((plane * height + i) * length).store(lanes, value)
+            ByteView(pointer_to(y)).at((plane * height + i) * length).store(lanes, value)
 
 
 def _to_planes(task: Task, order: tuple[int, ...], words: Pointer) -> None:
@@ -133,7 +133,7 @@ def _resized(
     columns = View(pointer_to(along), (2, 3, length), (3 * length, length, 1))
     kept = View(pointer_to(sums), (len(order), 2, length), (2 * length, length, 1))  # an even and an odd row, resized
 
-    def blend_along(row: Octets, lanes: Lanes) -> list[Bits]:
+    def blend_along(row: ByteView, lanes: Lanes) -> list[Bits]:
         terms = []
         for tap in range(2):
             offset, shift, weight = (columns[tap, part].load(lanes).bits() for part in range(3))
@@ -152,7 +152,7 @@ def _resized(
         for tap in loop(2):
             with when((row := taps[2 * tap]) > done.value):
                 done.value = row
-                source = Octets(pointer_to(x)).at(row * old_length)
+                source = ByteView(pointer_to(x)).at(row * old_length)
                 for lanes in vectors(0, length):
                     for c, value in enumerate(blend_along(source, lanes)):
                         kept[c, row % 2].store(lanes, value.reinterpret())

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from caffelite.engine import Tensor
 from caffelite.errors import DefinitionError, WeightsError, blaming, did_you_mean
 from caffelite.ir.dtypes import BF16, BIASED8, F16, F64, INT16, UINT8, DType
-from caffelite.ir.ops.narrowing import Steps, kept_quantized, narrowed, quantized, widened
+from caffelite.ir.ops.narrowing import Dequantize, kept_quantized, narrowed, quantized, widened
 from caffelite.layers import OpLayer
 from caffelite.layers.op_layer import Rounding
 from caffelite.net.site import Site, Version
@@ -87,7 +87,7 @@ class Integers(Precision):
         self._signed, self._scales, self.in_float = signed, scales, scales.in_float
 
     def stored(self, x: Tensor, name: str) -> Tensor:
-        if isinstance(x.op, Steps):
+        if isinstance(x.op, Dequantize):
             return x
         return quantized(x, *self._scales.format(name, self._signed), self._scales.powers_of_two)
 

@@ -86,7 +86,7 @@ def test_the_debug_setting_shows_every_stage(monkeypatch, capsys):
     text = capsys.readouterr().err
     traced, lowered, sizes = sections(text, "graph")
     assert re.search(r"Convolution\(windows=.* -> \(s0=5, 20, 24, 24\)  # 'conv1'", traced)
-    assert "Stencil(fold='max'" in lowered and "# guard" in sizes
+    assert "Stencil(kind='max'" in lowered and "# guard" in sizes
     assert any(
         re.search(r"\d  direct sums", choice) and "winograd F(" in choice for choice in sections(text, "choices")
     )

@@ -33,7 +33,7 @@ def pack(steps: Sequence[Step], outside: Container[Buffer]) -> tuple[dict[Buffer
 
     From the largest down, a buffer goes into the middle of the first slot that is free throughout its life. So a pass
     stays within a few slots, which are likely to be in the cache. And since a step gives the first half of its rows to
-    the first half of the threads, a thread writes lines that it had before, not ones that another core must give up.
+    the first half of the threads, a thread writes cache lines that it had before, which no other core must give up.
 
     Where sizes vary, those at hand decide which buffers share a slot, and the slot is as large as the largest of them.
     """
@@ -55,9 +55,9 @@ def pack(steps: Sequence[Step], outside: Container[Buffer]) -> tuple[dict[Buffer
     offsets: dict[Buffer, int] = {}
     top = 0
     for slot in slots:
-        lines = {buffer: ceil_div(buffer.size, ALIGNMENT) for buffer in slot.buffers}
-        room = reduce(larger, lines.values())
-        offsets |= {buffer: (top + (room - its) // 2) * ALIGNMENT for buffer, its in lines.items()}
+        lengths = {buffer: ceil_div(buffer.size, ALIGNMENT) for buffer in slot.buffers}  # in cache lines
+        room = reduce(larger, lengths.values())
+        offsets |= {buffer: (top + (room - its) // 2) * ALIGNMENT for buffer, its in lengths.items()}
         top += room
     return offsets | {buffer: offsets[home] for buffer, home in homes.items()}, top * ALIGNMENT
 

@@ -27,7 +27,7 @@ def density(x: Tensor, reach: int = _FARTHEST) -> float:
             return density(x.inputs[0], reach - 1)
         case Pointwise(function="where") if x.inputs[2] is full((), 0):  # a rectifier's gradient, or Dropout
             return _RECTIFIED * density(x.inputs[1], reach - 1)
-        case Stencil(fold="max"):
+        case Stencil(kind="max"):
             return (1 + density(x.inputs[0], reach - 1)) / 2
         case Assemble():
             return sum(hint(part.count) * density(part, reach - 1) for part in x.inputs) / hint(x.count)

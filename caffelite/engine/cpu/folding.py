@@ -17,7 +17,7 @@ from caffelite.kernels.winograd import Problem
 def winograd_problems(
     windows: Sequence[Window], shape: Shape, groups: int, channels: int, columns: int
 ) -> list[Problem]:
-    """Every way to take a convolution with a result of this batch and space."""
+    """Every candidate for a convolution with a result of this batch and space."""
     taps, channels = [ceil_div(window.size, window.stride) for window in windows], channels * _phases(windows)
     gapless = all(window.dilation == 1 and window.stride <= window.size for window in windows)
     if len(taps) != 2 or prod(taps) == 1 or channels < NARROW or not gapless:

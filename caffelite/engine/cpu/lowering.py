@@ -13,7 +13,7 @@ from caffelite.engine.cpu.weight_gradient import weight_gradient
 from caffelite.ir.lowering import Lowering, Rules
 from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.ir.ops.leaves import Literal, Ramp, constant
-from caffelite.ir.ops.narrowing import Steps
+from caffelite.ir.ops.narrowing import Dequantize
 from caffelite.ir.ops.normalization import NearbySum, Softmax
 from caffelite.ir.ops.pointwise import Affine, Pointwise, Reloaded
 from caffelite.ir.ops.pooling import MaxPoolGradient, Pool, Unpool
@@ -30,11 +30,11 @@ Lower = Lowering[Planning]
 
 
 def _pool(lower: Lower, op: Pool, x: Tensor) -> Tensor:
-    if isinstance(x.op, Steps):
+    if isinstance(x.op, Dequantize):
         return lower(op, x.inputs[0]) * x.inputs[1]
     if op.is_single or not fits_stencil(x, op.windows):
         return lower.decomposed(op, x)
-    y = over_channels(op.fold, x, op.windows, op.space)
+    y = over_channels(op.kind, x, op.windows, op.space)
     return y * lower.behind(op.shares(x.shape[2:]), []) if op.average else y
 
 
@@ -87,10 +87,10 @@ def _reduce(lower: Lower, op: Reduce, x: Tensor) -> Tensor:
     It changes the order of a sum's terms, so only for an extreme may the size at hand decide what is long.
     """
     axes = [axis for axis in x.order if axis in op.axes]
-    long = not op.short if op.fold == "sum" else hint(x.count) >= _LONG_REDUCTION * hint(op(x).count)
+    long = not op.short if op.kind == "sum" else hint(x.count) >= _LONG_REDUCTION * hint(op(x).count)
     if len(axes) > 1 and long:
-        x = Reduce(op.fold, tuple(sorted(axes[1:])))(x)
-        return Reduce(op.fold, (axes[0],), op.order)(x)
+        x = Reduce(op.kind, tuple(sorted(axes[1:])))(x)
+        return Reduce(op.kind, (axes[0],), op.order)(x)
     return op(x)
 
 

@@ -126,9 +126,9 @@ class Placement:
             arrays = [self._region(x) for x in group.terms.operands] or results[:1]
             terms = Fusion(group.terms.formula(inputs), tuple(x.broadcast(inputs[0].shape) for x in arrays), ())
             layout = long_axes(inputs[0].order, inputs[0].shape)
-            folded = [axis for axis in layout if axis in op.axes]
-            launch = reductions.reduce(op.fold, terms, folded, layout[-1:] == folded[-1:], out, self._machine)
-            algorithm = op.fold
+            reduced = [axis for axis in layout if axis in op.axes]
+            launch = reductions.reduce(op.kind, terms, reduced, layout[-1:] == reduced[-1:], out, self._machine)
+            algorithm = op.kind
         else:
             assert isinstance(op, Kernel)
             out = out.each(lambda region: region.transposed(op.result_order(shape)))

@@ -130,7 +130,7 @@ class Winograd(Kernel):
 class Stencil(Kernel):
     """Inputs: x, the pixel that lies outside it, and for a weighted sum the weights as (y, x, channel)."""
 
-    fold: str
+    kind: str
     windows: tuple[Window, Window]
     space: Shape
 
@@ -140,10 +140,10 @@ class Stencil(Kernel):
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
         x, outside, *weights = inputs
         taps = weights[0] if weights else None
-        return stencil(self.fold, _by_pixel(x), outside, taps, self.windows, out, machine)
+        return stencil(self.kind, _by_pixel(x), outside, taps, self.windows, out, machine)
 
     def algorithm(self, *inputs: Tensor) -> str:
-        return "depthwise" if len(inputs) > 2 else f"{self.fold} pool"
+        return "depthwise" if len(inputs) > 2 else f"{self.kind} pool"
 
     def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
         return y.count * self.windows[0].size * self.windows[1].size if len(inputs) > 2 else 0

@@ -24,7 +24,7 @@ _FARTHEST = 8  # ops that are redone for a strided reader
 _MOST_CACHE = 8 << 20  # floats of the last cache to count on: a larger one is shared by many cores
 _MOST_PIECES = 32
 
-Steps = tuple[int, ...]
+Strides = tuple[int, ...]
 
 
 def rearranged(results: Sequence[Tensor], caches: Caches) -> Mapping[Tensor, Tensor]:
@@ -75,26 +75,26 @@ class _Thinning(_Rewrite):
     ignored = (Reloaded,)
 
     def improved(self, node: Tensor) -> Tensor | None:
-        steps = _skips(node)
-        if steps and all(_skips(user) == steps for user in self.users[node.inputs[0]]):
-            return self._convolution(node, (1,) * len(steps), _FARTHEST)
+        strides = _skips(node)
+        if strides and all(_skips(user) == strides for user in self.users[node.inputs[0]]):
+            return self._convolution(node, (1,) * len(strides), _FARTHEST)
         return None
 
-    def _every(self, steps: Steps, x: Tensor, reach: int) -> Tensor:
-        """x[:, :, ::steps], by redoing up to `reach` ops."""
+    def _every(self, strides: Strides, x: Tensor, reach: int) -> Tensor:
+        """x[:, :, ::strides], by redoing up to `reach` ops."""
         if reach and x.ndim and not x.learned and not isinstance(x.op, Reloaded):
             if isinstance(x.op, Convolution):
-                return self._convolution(x, steps, 0 if len(self.users[x.inputs[0]]) > 1 else reach - 1)
+                return self._convolution(x, strides, 0 if len(self.users[x.inputs[0]]) > 1 else reach - 1)
             if isinstance(x.op, Pointwise):
-                return x.op(*(self._every(steps, y, 0 if len(self.users[y]) > 1 else reach - 1) for y in x.inputs))
-        pixels = (Range(0, ceil_div(size, step), step) for size, step in zip(x.shape[2:], steps, strict=False))
+                return x.op(*(self._every(strides, y, 0 if len(self.users[y]) > 1 else reach - 1) for y in x.inputs))
+        pixels = (Range(0, ceil_div(size, stride), stride) for size, stride in zip(x.shape[2:], strides, strict=False))
         return Slice((*whole(x.shape[:2]), *pixels))(self.rebuilt[x])
 
-    def _convolution(self, y: Tensor, steps: Steps, reach: int) -> Tensor:
+    def _convolution(self, y: Tensor, strides: Strides, reach: int) -> Tensor:
         op, (x, weights) = y.op, y.inputs
         assert isinstance(op, Convolution)
-        windows = tuple(w._replace(stride=w.stride * step) for w, step in zip(op.windows, steps, strict=True))
-        space = tuple(ceil_div(size, step) for size, step in zip(op.space, steps, strict=True))
+        windows = tuple(w._replace(stride=w.stride * n) for w, n in zip(op.windows, strides, strict=True))
+        space = tuple(ceil_div(size, stride) for size, stride in zip(op.space, strides, strict=True))
         if not _is_pointwise(op):
             return replace(op, windows=windows, space=space)(self.rebuilt[x], self.rebuilt[weights])
         pixels = self._every(tuple(window.stride for window in windows), x, reach)
@@ -105,7 +105,7 @@ def _is_pointwise(op: Convolution) -> bool:
     return all(window.size == 1 and window.pad == 0 for window in op.windows)
 
 
-def _skips(node: Tensor) -> Steps | None:
+def _skips(node: Tensor) -> Strides | None:
     """The strides, if the node is a 1x1 convolution that leaves pixels out."""
     if isinstance(node.op, Convolution) and _is_pointwise(node.op) and any(w.stride > 1 for w in node.op.windows):
         return tuple(window.stride for window in node.op.windows)

@@ -10,7 +10,7 @@ from caffelite.ir.lowering import Lowering, Rules
 from caffelite.ir.ops.assembly import Assemble, pad
 from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.ir.ops.leaves import Placeholder, full
-from caffelite.ir.ops.narrowing import Narrow, Steps, in_type_of_input, narrowed
+from caffelite.ir.ops.narrowing import Dequantize, Narrow, in_type_of_input, narrowed
 from caffelite.ir.ops.normalization import Softmax
 from caffelite.ir.ops.pointwise import FUNCTIONS, Pointwise, apply
 from caffelite.ir.ops.pooling import MaxPoolGradient, Pool, Unpool
@@ -149,7 +149,7 @@ def _transposed(lower: Lower, op: TransposedConvolution, dy: Tensor, weights: Te
         simpler = _simpler(Convolution(op.windows, dy.shape[2:], op.groups), x, weights)
         return _product(op, dy, weights) if simpler is None else _adjoint(lower, simpler, dy, x, weights)
 
-    if isinstance(dy.op, Steps):  # the steps of the weights go by output channel
+    if isinstance(dy.op, Dequantize):  # the steps of the weights go by output channel
         return in_type_of_input(lambda dy, w: product(dy, _swapped(w, op.groups)), dy, _swapped(weights, op.groups))
     return product(dy, narrowed(weights, dy.dtype))
 

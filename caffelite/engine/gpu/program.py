@@ -107,7 +107,7 @@ class _Step(NamedTuple):
 
 
 class _Steps:
-    """The way from what is `given` to some results."""
+    """The calls that lead from what is `given` to some results."""
 
     def __init__(self, results: Sequence[Tensor], given: Collection[Tensor], context: _Context) -> None:
         self._context, self.steps = context, list[_Step]()

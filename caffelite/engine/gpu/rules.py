@@ -100,17 +100,17 @@ def _narrow(op: Narrow, y: Tensor, place: Place) -> Function:
     return lambda x: x.to(TORCH_DTYPES[op.dtype])
 
 
-def _without_nan(x: torch.Tensor, fold: str = "max") -> torch.Tensor:
+def _without_nan(x: torch.Tensor, kind: str = "max") -> torch.Tensor:
     """As in Caffe, a NaN is never an extreme, and the search starts from the largest finite float."""
-    return x.nan_to_num(-LARGEST, inf, -LARGEST) if fold == "max" else x.nan_to_num(LARGEST, LARGEST, -inf)
+    return x.nan_to_num(-LARGEST, inf, -LARGEST) if kind == "max" else x.nan_to_num(LARGEST, LARGEST, -inf)
 
 
 @rule.register
 def _reduce(op: Reduce, y: Tensor, place: Place) -> Function:
-    if op.fold == "sum":
+    if op.kind == "sum":
         return lambda x: x.sum(op.axes, keepdim=True)
-    extreme = torch.amax if op.fold == "max" else torch.amin
-    return lambda x: extreme(_without_nan(x, op.fold), op.axes, keepdim=True)
+    extreme = torch.amax if op.kind == "max" else torch.amin
+    return lambda x: extreme(_without_nan(x, op.kind), op.axes, keepdim=True)
 
 
 @rule.register

@@ -30,7 +30,7 @@ _FUNCTIONS = {
     "sigmoid": "Sigmoid", "power": "Pow",
 }  # fmt: skip
 _COMPARISONS = {"less": "Less", "at_most": "LessOrEqual", "equal": "Equal"}
-_FOLDS = {"sum": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}
+_REDUCTIONS = {"sum": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}
 _RULES: dict[type[Op], Callable[..., Tensor]] = {
     Operator: lambda lowering, op, *inputs: op(*[operand(x, lowering.context) for x in inputs])
 }
@@ -105,7 +105,7 @@ def _pointwise(op: Pointwise, *inputs: Tensor) -> Tensor | None:
 
 @_rule(Reduce)
 def _reduce(op: Reduce, x: Tensor) -> Tensor:
-    return node(_FOLDS[op.fold], op.result_shape(x), x, integers(op.axes))
+    return node(_REDUCTIONS[op.kind], op.result_shape(x), x, integers(op.axes))
 
 
 @_rule(Softmax)

@@ -26,7 +26,7 @@ class Narrow(Pointwise):
 
 
 @dataclass(frozen=True)
-class Steps(Pointwise):
+class Dequantize(Pointwise):
     """Integers times the size of a step, which is the second input. That is what a quantised number stands for."""
 
     powers_of_two: bool
@@ -38,19 +38,19 @@ def narrowed(x: Tensor, dtype: DType) -> Tensor:
 
 
 def quantized(x: Tensor, dtype: DType, step: float, powers_of_two: bool) -> Tensor:
-    return Steps("multiply", powers_of_two)(narrowed(x * constant(1 / step), dtype), constant(step))
+    return Dequantize("multiply", powers_of_two)(narrowed(x * constant(1 / step), dtype), constant(step))
 
 
 def widened(x: Tensor) -> Tensor:
     """The same numbers, as ordinary floats."""
-    if isinstance(x.op, Steps):
+    if isinstance(x.op, Dequantize):
         return apply("multiply", *x.inputs)
     return x if x.dtype == FLOAT else apply("copy", x)
 
 
 def in_type_of_input(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, weights: Tensor) -> Tensor:
     """The weights are rounded to the type that x comes in: for integers, in steps that suit each output channel."""
-    if not isinstance(x.op, Steps):
+    if not isinstance(x.op, Dequantize):
         return product(x, narrowed(weights, x.dtype))
     integers, step = x.inputs
     dtype = INT8 if integers.dtype.itemsize == 1 else INT16
@@ -66,7 +66,7 @@ def kept_quantized(y: Tensor) -> Tensor:
     if not (isinstance(y.op, ViewOp | Assemble) or (isinstance(y.op, Pool) and not y.op.average)):
         return y
     parts = [x if isinstance(x.op, Literal) else kept_quantized(x) for x in y.inputs]
-    kinds = {(x.op, x.inputs[0].dtype, x.inputs[1]) if isinstance(x.op, Steps) else None for x in parts}
+    kinds = {(x.op, x.inputs[0].dtype, x.inputs[1]) if isinstance(x.op, Dequantize) else None for x in parts}
     if len(kinds) > 1 or (kind := kinds.pop()) is None:
         return y
     steps, dtype, step = kind

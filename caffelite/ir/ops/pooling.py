@@ -31,7 +31,7 @@ class Pool(Op):
     pads_after: tuple[int, ...]
 
     @property
-    def fold(self) -> str:
+    def kind(self) -> str:
         return "sum" if self.average else "max"
 
     @property
@@ -44,7 +44,7 @@ class Pool(Op):
 
     def taps(self, x: Tensor) -> Tensor:
         """x as (batch, channel, *result's space, *taps), padded with a number that changes no result."""
-        return slide(x, self.windows, self.space, fill=IDENTITIES[self.fold])
+        return slide(x, self.windows, self.space, fill=IDENTITIES[self.kind])
 
     def shares(self, space: Shape) -> Tensor:
         """The weight of a cell in each window's average, for an input of this size."""
@@ -65,7 +65,7 @@ class Pool(Op):
     def decompose(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
         taps = self.taps(x)
-        y = Reduce(self.fold, tuple(range(x.ndim, taps.ndim)), short=not self.is_single)(taps)
+        y = Reduce(self.kind, tuple(range(x.ndim, taps.ndim)), short=not self.is_single)(taps)
         y = y.reshape(*self.result_shape(x))
         return y * self.shares(x.shape[2:]) if self.average else y
 

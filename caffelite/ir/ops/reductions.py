@@ -19,7 +19,7 @@ IDENTITIES = {"sum": 0.0, "max": -LARGEST, "min": LARGEST}
 class Reduce(Op):
     """One of the `IDENTITIES`' kinds of reduction along axes, which stay with length 1."""
 
-    fold: str
+    kind: str
     axes: tuple[int, ...]
     order: Order | None = None
     """The result's layout, where the input's is not the right one."""
@@ -28,7 +28,7 @@ class Reduce(Op):
 
     @property
     def value_if_empty(self) -> float:
-        return IDENTITIES[self.fold]
+        return IDENTITIES[self.kind]
 
     def result_shape(self, *inputs: Tensor) -> Shape:
         return tuple([1 if axis in self.axes else size for axis, size in enumerate(inputs[0].shape)])
@@ -38,16 +38,16 @@ class Reduce(Op):
 
     def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
         (x,) = inputs
-        if self.fold == "sum":
+        if self.kind == "sum":
             return [dy.broadcast(x.shape)]
-        return [dy * (x >= y if self.fold == "max" else x <= y)]
+        return [dy * (x >= y if self.kind == "max" else x <= y)]
 
 
 def _reduced(x: Tensor, kind: str, axis: Axes, keepdims: bool | None) -> Tensor:
     """Unless `keepdims` says otherwise, a single axis goes, as in NumPy. Several axes, or all, stay with length 1."""
     chosen = _chosen(x, axis)
-    folded = tuple(long_axes(chosen, x.shape))
-    y = Reduce(kind, folded)(x) if folded else x
+    reduced = tuple(long_axes(chosen, x.shape))
+    y = Reduce(kind, reduced)(x) if reduced else x
     if keepdims or (keepdims is None and not isinstance(axis, Integral)):
         return y
     return y.reshape(*(size for number, size in enumerate(x.shape) if number not in chosen))

@@ -13,5 +13,5 @@ class Reduction(OpLayer, type="Reduction", bottoms=1, tops=1):
     def value(self, x: Tensor) -> Tensor:
         param, axis = self.param, canonical_axis(self.param.axis, x.shape)
         terms = abs(x) if param.operation == param.ASUM else x * x if param.operation == param.SUMSQ else x
-        fold = terms.mean if param.operation == param.MEAN else terms.sum
-        return fold(range(axis, x.ndim)).reshape(*x.shape[:axis]) * param.coeff
+        reduce = terms.mean if param.operation == param.MEAN else terms.sum
+        return reduce(range(axis, x.ndim)).reshape(*x.shape[:axis]) * param.coeff

@@ -11,28 +11,28 @@ from caffelite.jit.views import Lanes
 
 
 @dataclass(frozen=True)
-class Octets:
+class ByteView:
     pointer: Pointer
 
-    def at(self, index: Index) -> Octets:
-        return Octets(self.pointer.advanced(index, "i8"))
+    def at(self, index: Index) -> ByteView:
+        return ByteView(self.pointer.advanced(index, "i8"))
 
     def load(self, lanes: Lanes) -> Bits:
         n, where = lane_count(), self.at(lanes.start).pointer
-        narrow = f"<{n} x i8>"
+        vector = f"<{n} x i8>"
         if lanes.count is None:
-            read = f"load {narrow}, {where}, align 1"
+            read = f"load {vector}, {where}, align 1"
         else:
-            read = code().intrinsic(f"masked.load.v{n}i8.p0", narrow, where, "i32 1", lanes.mask, f"{narrow} poison")
-        return Bits(code().compute(f"zext {narrow} {code().fetch(read)} to {Bits('').type}"))
+            read = code().intrinsic(f"masked.load.v{n}i8.p0", vector, where, "i32 1", lanes.mask, f"{vector} poison")
+        return Bits(code().compute(f"zext {vector} {code().fetch(read)} to {Bits('').type}"))
 
     def store(self, lanes: Lanes, value: Bits) -> None:
         n, where = lane_count(), self.at(lanes.start).pointer
-        narrow = f"<{n} x i8> {code().compute(f'trunc {value} to <{n} x i8>')}"
+        vector = f"<{n} x i8> {code().compute(f'trunc {value} to <{n} x i8>')}"
         if lanes.count is None:
-            code().do(f"store {narrow}, {where}, align 1")
+            code().do(f"store {vector}, {where}, align 1")
         else:
-            code().do(code().intrinsic(f"masked.store.v{n}i8.p0", "void", narrow, where, "i32 1", lanes.mask))
+            code().do(code().intrinsic(f"masked.store.v{n}i8.p0", "void", vector, where, "i32 1", lanes.mask))
 
     def gather(self, offsets: Bits, lanes: Lanes) -> Bits:
         """The four bytes at each offset, the first of them lowest."""
