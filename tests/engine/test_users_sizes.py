@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from caffelite import TRAIN, Net
-from caffelite.engine import ceil_div, constant, full, larger, positions, smaller, sqrt
+from caffelite.engine import ceil_div, constant, full, larger, positions, smaller, sqrt, where
 from caffelite.errors import ShapeError
 from caffelite.layers import OpLayer
 from caffelite.testing import ELEMENTWISE, assert_close
@@ -101,6 +101,32 @@ def test_a_size_beside_a_tensor_is_planned_once_and_rounds_as_an_int_does():
     for shape in (4, 3, 9, 6), (2, 3, 7, 7), (5, 3, 11, 13):
         assert run(net, shape) == run(new_net(), shape)
     assert net.layers[1].traces == traces
+
+
+def largest_zero(x):
+    """Of a few zeros of either sign, among negative numbers."""
+    return where(abs(x) < 0.1, x * 0, -1).max([2, 3])
+
+
+def sum_of_a_part(x):
+    """The slice is whole at 40 x 41, where the reshapes around it merge."""
+    n, c, h, w = x.shape
+    return x.transpose(0, 1, 3, 2).reshape(n, c, w * h)[:, :, : 40 * 41].reshape(n, c, 41, 40).sum([2, 3])
+
+
+@pytest.mark.parametrize(("formula", "earlier"), [(largest_zero, (5, 6)), (sum_of_a_part, (50, 60))])
+def test_the_order_of_terms_does_not_follow_earlier_sizes(formula, earlier):
+    class Formula(OpLayer, type=f"Formula_{formula.__name__}"):
+        value = staticmethod(formula)
+
+    def last_result(*heights):
+        net = Net(given("x", 1, 8, 50, 51) + layer("y", f"Formula_{formula.__name__}", "x"), TRAIN)
+        for height in heights:
+            net.blobs["x"].reshape(1, 8, height, height + 1)
+            y = net.forward(x=np.random.default_rng(0).normal(size=net.blobs["x"].shape))["y"]
+        return y.tobytes()
+
+    assert last_result(*earlier, 40) == last_result(40)
 
 
 def test_len_is_the_batch():

@@ -1,5 +1,6 @@
 """From the ops that layers use to those that this back end has kernels for."""
 
+from math import prod
 from operator import index
 
 import numpy as np
@@ -84,11 +85,11 @@ def _nearby_sum(lower: Lower, op: NearbySum, x: Tensor) -> Tensor:
 def _reduce(lower: Lower, op: Reduce, x: Tensor) -> Tensor:
     """A long reduction leaves its outermost axis for last. That gives threads their tasks, and rounds less.
 
-    It changes the order of a sum's terms, so only for an extreme may the size at hand decide what is long.
+    It changes the order of the terms, which decides a sum's rounding and the sign of an extreme of 0.
+    So a sum is split at every size, and an extreme under a guard.
     """
     axes = [axis for axis in x.order if axis in op.axes]
-    long = not op.short if op.kind == "sum" else hint(x.count) >= _LONG_REDUCTION * hint(op(x).count)
-    if len(axes) > 1 and long:
+    if len(axes) > 1 and (not op.short if op.kind == "sum" else prod(x.shape[a] for a in axes) >= _LONG_REDUCTION):
         x = Reduce(op.kind, tuple(sorted(axes[1:])))(x)
         return Reduce(op.kind, (axes[0],), op.order)(x)
     return op(x)

@@ -16,7 +16,7 @@ from caffelite.errors import ShapeError
 from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.ops.leaves import Literal, full
 from caffelite.ir.ops.pointwise import leading_order, unfoldable
-from caffelite.ir.ops.views import ViewOp
+from caffelite.ir.ops.views import Reshape, ViewOp
 from caffelite.ir.sizes import Size, ceil_div, larger, loosely, same, same_shape, smaller
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, canonical_axis, method
 from caffelite.ir.window import Window
@@ -46,6 +46,14 @@ def is_whole(ranges: Ranges, shape: Shape) -> bool:
     return all(same(r.start, 0) and r.step == 1 and same(r.length, size) for r, size in zip(ranges, shape, strict=True))
 
 
+def _lets_reshapes_merge(x: Tensor, ranges: Ranges, shape: Shape) -> bool:
+    """Whether x is a Reshape, and the ranges are all of the shape at this size, which takes a guard.
+
+    A later Reshape then merges with x. That can change its layout, and so the order in which a sum takes its terms.
+    """
+    return isinstance(x.op, Reshape) and ranges == whole(shape)
+
+
 @dataclass(frozen=True)
 class Slice(ViewOp):
     ranges: Ranges
@@ -57,7 +65,8 @@ class Slice(ViewOp):
         return not is_whole(self.ranges, x.shape)
 
     def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
-        return [embed(dy, inputs[0].shape, self.ranges)]
+        shape = inputs[0].shape
+        return [dy if _lets_reshapes_merge(dy, self.ranges, shape) else embed(dy, shape, self.ranges)]
 
 
 @dataclass(frozen=True)
@@ -140,6 +149,8 @@ def indexed(x: Tensor, index: Any) -> Tensor:
             ranges.append(Range(place + size if place < 0 else place, 1))
         else:
             raise TypeError(f"a tensor takes slices, integers, ... and None as indices, not {part!r}: see `gather`")
+    if _lets_reshapes_merge(x, tuple(ranges), x.shape):
+        return x.reshape(*shape)
     return Slice(tuple(ranges))(unfoldable(x)).reshape(*shape)
 
 
