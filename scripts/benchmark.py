@@ -4,6 +4,9 @@ Every engine has its own process and computes in one precision, from NumPy array
 a time is the best of the rounds' medians. An engine whose output differs from caffelite's in float32 is reported and
 not timed. For int8, every engine is calibrated on the very input, and has a scale for each channel of the weights.
 BVLC Caffe takes part if CAFFELITE_BVLC names an installation of it, with pycaffe in bin/python.
+
+A net is a prototxt, or the name of a trained net on Hugging Face: microsoft/resnet-50, timm/resnet18.a1_in1k or
+timm/mobilenetv2_100.ra_in1k. Give trained nets a --photo, since the time depends on the zeros that ReLUs leave.
 """
 
 import argparse
@@ -15,6 +18,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
+from harness import pretrained
 from harness.engines import ENGINES, LINEUPS
 from harness.models import Model, add_arguments, check
 from harness.processes import Worker, exit_with, python_of
@@ -31,6 +35,8 @@ the noise that a deep net of random weights gathers and its Softmax magnifies. A
 
 def measure(prototxt: Path, options: argparse.Namespace) -> Figures:
     model, precision = Model(prototxt, options.batch, options), options.precision
+    if options.photo:
+        model.feed_photo(options.photo, options.mean, options.scale)
     expected = model.net.forward(**model.inputs)
     figures: Figures = {}
     workers: dict[str, Worker] = {}
@@ -64,6 +70,11 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     parser.add_argument("--batch", type=positive, default=1)
+    parser.add_argument("--photo", type=Path, help="the input (default: noise)")
+    parser.add_argument(
+        "--mean", type=float, nargs=3, default=pretrained.MEAN, metavar=("B", "G", "R"), help="default: ImageNet's"
+    )
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the photo less its mean (default: 1)")
     parser.add_argument("--precision", choices=LINEUPS, default="f32", help="default: %(default)s")
     parser.add_argument("--threads", type=positive, default=thread_count(), help="default: %(default)s")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, help="caffelite's rivals (default: all installed)")
@@ -84,9 +95,12 @@ def main() -> int:
     options = parse_arguments()
     engines, nets = options.engines, []
     setting = f"{options.precision}, batch {options.batch}, threads {options.threads}"
+    setting += f", on {options.photo.name}" if options.photo else ""
     columns = "Net", *(ENGINES[engine].title for engine in engines)
     heading(f"Milliseconds a pass ({setting})", *columns, "Fastest rival / ours")
-    for prototxt in options.nets:
+    for net in options.nets:
+        name = net.as_posix()
+        prototxt = pretrained.converted(name, options.cache) if name in pretrained.NETS else net
         figures = measure(prototxt, options)
         nets.append((prototxt.stem, figures))
         row(prototxt.stem, *cells(figures, engines, "ms"), f"{ratio:.2f}x" if (ratio := speedup(figures)) else "-")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     Run = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
 
 PROTOTXT, WEIGHTS, INPUTS = "net.prototxt", "net.caffemodel", "inputs.npz"
-ONNX, NCNN, MNN = "net.onnx", "net.ncnn.param", "net.mnn"
+ONNX, NCNN, MNN, TFLITE = "net.onnx", "net.ncnn.param", "net.mnn", "net.tflite"
 ONNX_DYNAMIC = "net.dynamic.onnx"
 SCALES, ONNX_INT8 = "net.scales.toml", "net.int8.onnx"
 PYCAFFE = {"caffelite": "caffelite", "bvlc": "caffe"}
@@ -103,6 +103,24 @@ def mnn(folder: Path, outputs: list[str], threads: int) -> Run:
     return run
 
 
+def xnnpack(folder: Path, outputs: list[str], threads: int) -> Run:
+    """It is LiteRT's default delegate."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(str(folder / TFLITE), num_threads=threads)
+    interpreter.allocate_tensors()
+    sources = [tensor["index"] for tensor in interpreter.get_input_details()]
+    results = [tensor["index"] for tensor in interpreter.get_output_details()]
+
+    def run(inputs):
+        for source, x in zip(sources, inputs.values()):  # noqa: B905
+            interpreter.set_tensor(source, x)
+        interpreter.invoke()
+        return [interpreter.get_tensor(result) for result in results]
+
+    return run
+
+
 def opencv(folder: Path, outputs: list[str], threads: int) -> Run:
     import cv2
 
@@ -125,6 +143,8 @@ class Engine(NamedTuple):
     model: str
     """The file that it runs."""
     load: Callable[[Path, list[str], int], Run]
+    channel_axis: int = 1
+    """Where its inputs and outputs have their channels. They are moved off the clock."""
 
 
 ENGINES = {
@@ -133,6 +153,7 @@ ENGINES = {
     "openvino": Engine("OpenVINO", ("onnx", "openvino"), ONNX, openvino),
     "ncnn": Engine("ncnn", ("onnx", "ncnn", "pnnx"), NCNN, ncnn),
     "mnn": Engine("MNN", ("onnx", "MNN"), MNN, mnn),
+    "xnnpack": Engine("XNNPACK", ("ai_edge_litert",), TFLITE, xnnpack, channel_axis=-1),
     "opencv": Engine("OpenCV", ("cv2",), WEIGHTS, opencv),
     "bvlc": Engine("BVLC Caffe", (), WEIGHTS, pycaffe("bvlc")),
 }

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import caffelite
-from caffelite import formats
+from caffelite import formats, io
 from caffelite.cli.flags import positive
 from caffelite.errors import DefinitionError
 from caffelite.files import read_bytes, replacing
@@ -20,7 +20,7 @@ from caffelite.net.scales_file import write_scales
 from caffelite.proto import read_net, write_text
 from caffelite.proto.caffe_pb2 import NetParameter
 from harness import processes, weights
-from harness.engines import INPUTS, MNN, NCNN, ONNX, ONNX_DYNAMIC, ONNX_INT8, PROTOTXT, SCALES, WEIGHTS
+from harness.engines import INPUTS, MNN, NCNN, ONNX, ONNX_DYNAMIC, ONNX_INT8, PROTOTXT, SCALES, TFLITE, WEIGHTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +60,8 @@ class Model:
         sources = [prototxt, self._trained or Path(weights.__file__)]
         home = options.cache.absolute() / f"{prototxt.stem}-{_digest(sources, options.size)}"
         self._weights = home / WEIGHTS
-        self.folder = home / f"batch{batch}-{_digest(sorted(Path(formats.__file__).parent.rglob('*.py')))}"
+        exporters = [*sorted(Path(formats.__file__).parent.rglob("*.py")), Path(__file__).with_name("tflite.py")]
+        self.folder = home / f"batch{batch}-{_digest(exporters)}"
         definition = self._definition(batch)
         self.folder.mkdir(parents=True, exist_ok=True)
         write_text(self.folder / PROTOTXT, definition)
@@ -74,10 +75,21 @@ class Model:
         with replacing(self.folder / INPUTS) as draft, draft.open("wb") as file:
             np.savez(file, **inputs)
 
+    def feed_photo(self, photo: Path, mean: list[float], scale: float) -> None:
+        """Stretch it over every image of each input, in BGR or gray, as (pixel - mean) * scale."""
+        for name, x in self.inputs.items():
+            if x.ndim != 4 or x.shape[1] not in (1, 3):
+                raise DefinitionError(f"{self._prototxt} cannot take a photo: its input '{name}' has shape {x.shape}")
+            color = x.shape[1] == 3
+            pixels = 255 * io.resize_image(io.load_image(photo, color), x.shape[2:])[..., ::-1]
+            x[...] = np.moveaxis(pixels - (mean if color else np.mean(mean)), -1, 0) * scale
+        self.feed(self.inputs)
+
     def file(self, name: str) -> Path:
         path = self.folder / name
         makers = {WEIGHTS: self._link_weights, ONNX: self._export, NCNN: self._to_ncnn, MNN: self._to_mnn}
         makers |= {ONNX_DYNAMIC: self._export, SCALES: self._calibrate, ONNX_INT8: self._quantize_onnx}
+        makers |= {TFLITE: self._to_tflite}
         if name == SCALES or not path.exists():  # scales take no longer than a pass
             makers[name](path)
         return path
@@ -121,6 +133,11 @@ class Model:
             Path(scratch, ONNX).hardlink_to(single.file(ONNX))
             processes.run(pnnx, ONNX, "fp16=0", folder=Path(scratch))
             _collect(Path(scratch), path.with_suffix(".bin"), path)
+
+    def _to_tflite(self, path: Path) -> None:
+        from harness import tflite
+
+        tflite.export(self.net, path)
 
     def _to_mnn(self, path: Path) -> None:
         convert = "import sys, _tools; _tools.mnnconvert(sys.argv)"  # the mnnconvert command would report its use

@@ -61,14 +61,19 @@ def answering():
     return answer
 
 
+def moved(x, source, destination):
+    """A copy with one axis elsewhere."""
+    return np.moveaxis(x, source, destination).copy() if x.ndim > 1 else x
+
+
 def main(engine, precision, folder, threads, results, *outputs):
-    answer = answering()
-    inputs = dict(np.load(Path(folder, INPUTS)))
+    answer, entry = answering(), LINEUPS[precision][engine]
+    inputs = {name: moved(x, 1, entry.channel_axis) for name, x in np.load(Path(folder, INPUTS)).items()}
     start = time.perf_counter()
-    run = LINEUPS[precision][engine].load(Path(folder), list(outputs), int(threads))
+    run = entry.load(Path(folder), list(outputs), int(threads))
     values = run(inputs)
     seconds = time.perf_counter() - start
-    np.savez(results, *values)
+    np.savez(results, *(moved(value, entry.channel_axis, 1) for value in values))
     answer(first_result=seconds)
     for line in sys.stdin:
         answer(ms=median_ms(run, inputs, float(line)), peak_mb=peak_mb())

@@ -5,7 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 NET = """
 input: "data" input_shape { dim: 7 dim: 3 dim: 8 dim: 8 }
@@ -51,6 +53,21 @@ def test_the_benchmark_times_a_rival_only_while_its_output_is_right(script, tmp_
     table, errors = capsys.readouterr()
     assert "| failed | - |" in table
     assert "ONNX Runtime failed: its output differs" in errors
+
+
+def test_xnnpack_gives_the_same_output_on_a_photo(script, tmp_path, capsys):
+    pytest.importorskip("ai_edge_litert")
+    Image.radial_gradient("L").save(tmp_path / "photo.png")
+    assert script("benchmark", f"--engines xnnpack --rounds 1 --seconds 0 --photo {tmp_path / 'photo.png'}") == 0
+    assert "Geometric mean" in capsys.readouterr().out
+
+
+def test_a_photo_is_fed_in_bgr_less_its_mean(script, tmp_path):
+    Image.new("RGB", (20, 10), (30, 20, 10)).save(tmp_path / "photo.png")
+    flags = f"--engines caffelite --rounds 1 --seconds 0 --photo {tmp_path / 'photo.png'} --mean 1 2 3 --scale 2"
+    assert script("benchmark", flags) == 0
+    (inputs,) = tmp_path.rglob("inputs.npz")
+    np.testing.assert_allclose(np.load(inputs)["data"][0, :, 4, 4], [18, 36, 54], rtol=1e-5)
 
 
 def test_a_stream_of_sizes_times_a_rival_only_while_its_output_is_right(script, tmp_path, capsys):
