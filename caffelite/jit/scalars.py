@@ -87,6 +87,9 @@ class Int(Traced):
     within = _comparison("ult")
     """Whether 0 <= self < other."""
 
+    def count_ones(self) -> Int:
+        return Int(code().compute(code().intrinsic("ctpop.i64", "i64", self)))
+
     def overflows_times(self, other: Int) -> Bool:
         outcome = code().compute(code().intrinsic("smul.with.overflow.i64", "{i64, i1}", self, other))
         return Bool(code().compute(f"extractvalue {{i64, i1}} {outcome}, 1"))

@@ -69,10 +69,8 @@ class Costs(NamedTuple):
 
     marking: float = 4
     """For noting which elements of a vector are zero. It mostly waits for another cache."""
-    skipping_step: float = 2.3
-    """The least for an element that is not zero: few vectors wait for their FMAs."""
-    chunk: float = 14
-    """For starting and ending a row's chunk, besides one cycle for each vector."""
+    chunk: float = 24
+    """For a row's chunk, besides one cycle for each vector. It is mostly the partial sums' way to the second cache."""
     warming: float = 0.074
     """For bringing a float of a chunk into the first cache."""
 

@@ -81,17 +81,17 @@ def product(a: Region, panels: Region, out: Fusion[Region], batch_rank: int, mac
     (a,) = coalesced([a], depth_axis, len(a.shape))
     depth_shape = a.shape[depth_axis:]
     a, *arrays = coalesced([a, *out.arrays], batch_rank, depth_axis)
-    *lines, length, _ = arrays[0].shape[batch_rank:]
+    *outer, length, _ = arrays[0].shape[batch_rank:]
     depth, tallest = prod(depth_shape), tallest_tile(panels.shape[3] // machine.lanes, machine)
     launch = partial(_launch, a, panels.split(2, depth_shape), out.holding(arrays), batch_rank, machine)
 
     # Tiles either take the rows as they come or stay in line, which is quicker but repeats some rows.
-    flat = fitted(tallest, prod(lines) * length, depth, machine, prod(panels.shape[:2]))
-    lined = fitted(tallest, length, depth, machine) if lines else flat
-    flat_tiles, lined_tiles = ceil_div(prod(lines) * length, flat.rows), prod(lines) * ceil_div(length, lined.rows)
-    finding = machine.costs.finding_a_row * flat.rows * (len(lines) + 1)
+    flat = fitted(tallest, prod(outer) * length, depth, machine, prod(panels.shape[:2]))
+    lined = fitted(tallest, length, depth, machine) if outer else flat
+    flat_tiles, lined_tiles = ceil_div(prod(outer) * length, flat.rows), prod(outer) * ceil_div(length, lined.rows)
+    finding = machine.costs.finding_a_row * flat.rows * (len(outer) + 1)
     flat_cycles = round(flat.cycles(depth, machine) * _SCATTERED_ROWS + finding)
-    pays = below(lined_tiles * round(lined.cycles(depth, machine)), flat_tiles * flat_cycles + 1) if lines else 1
+    pays = below(lined_tiles * round(lined.cycles(depth, machine)), flat_tiles * flat_cycles + 1) if outer else 1
     in_line = below(lined.rows, length + 1) * pays
     return either(in_line, partial(launch, lined, lined_tiles, True), partial(launch, flat, flat_tiles, False))
 

@@ -30,7 +30,7 @@ Place = tuple[int, ...]
 
 @dataclass(frozen=True)
 class _Schedule(Bundle):
-    fold: str
+    kind: str
     windows: tuple[Window, Window]
     patch: tuple[int, int]
     """The outputs that are made together, so that each input that they share is loaded once."""
@@ -40,7 +40,7 @@ class _Schedule(Bundle):
 
 
 def stencil(
-    fold: str,
+    kind: str,
     x: Region,
     outside: Region,
     weights: Region | None,
@@ -56,7 +56,7 @@ def stencil(
     def launch(rows: int, columns: int) -> Launch:
         shape = images, ceil_div(height, rows), ceil_div(width, columns), channels
         blocks = Blocks.of(shape, machine, effort=rows * columns * taps // 2, granules=[machine.lanes])
-        schedule = _Schedule(fold, windows, (rows, columns), same(channels % machine.lanes, 0), blocks)
+        schedule = _Schedule(kind, windows, (rows, columns), same(channels % machine.lanes, 0), blocks)
         return Launch(_stencil, blocks.tasks, (schedule, image, kernel, out.each(Region.view)))
 
     def best(side: int) -> tuple[int, int]:
@@ -112,7 +112,7 @@ def _pixels(s: _Schedule, image: Image, n: Index, top: Index, left: Index) -> di
 
 def _stencil(task: Task, s: _Schedule, image: Image, weights: View | None, out: Fusion[View]) -> None:
     (rows, columns), (_, height, width, _) = s.patch, out.results[0].shape
-    start, combine = IDENTITIES[s.fold], COMBINE[s.fold]
+    start, combine = IDENTITIES[s.kind], COMBINE[s.kind]
     *outer, channels = s.blocks.spans(task)
     for n, row, column in sweep(outer):
         top, left = least(row * rows, height - rows), least(column * columns, width - columns)  # the last overlaps

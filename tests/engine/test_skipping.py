@@ -68,3 +68,18 @@ def test_it_is_chosen_where_zeros_are_expected(before, skips):
     op, x, w = Convolution((Window(1),) * 2, (14, 14)), np.ones((1, 256, 14, 14)), np.ones((256, 256, 1, 1))
     algorithms = steps(lambda x, w: op(before(x), w), x, w, learned=(1,), channels_last=True)
     assert ("skipping product" in algorithms) == skips
+
+
+@pytest.mark.parametrize("columns", [20, 112, 300])
+@pytest.mark.parametrize("share", [0.1, 1], ids=["sparse", "dense"])
+def test_a_task_goes_by_the_zeros_that_it_finds(share, columns, cpu_target):
+    """A NaN among the weights shows the way taken: it is skipped with the zero that it meets, or it is not."""
+    random, op = np.random.default_rng(3), Convolution((Window(3), Window(1)), (7, 5))
+    x, w = random.random((2, 67, 9, 5)) + 1, random.standard_normal((columns, 67, 3, 1))
+    x *= random.random(x.shape) < share
+    x[:, 0] = 0
+    plain = evaluate(op, x, w, preferred=("direct sums",))
+    arguments, preferred = (lambda x, w: op(masked(x), w), x, w), ("direct sums", "skipping product")
+    np.testing.assert_array_equal(evaluate(*arguments, preferred=preferred), plain)
+    w[:, 0] = np.nan
+    assert np.isnan(evaluate(*arguments, preferred=preferred)).all() == (share == 1)

@@ -12,7 +12,7 @@ from operator import index
 from caffelite.engine.cpu.density import density
 from caffelite.engine.cpu.folding import folded, folding_cycles, unstrided, winograd_problems
 from caffelite.engine.cpu.packing import (
-    NARROW,
+    FEW_CHANNELS,
     as_panels,
     contract,
     contract_groups,
@@ -82,7 +82,7 @@ def _direct_candidates(
     (outputs, channels, *taps), machine = weights.shape, planning.machine
     rows, columns, group = x.shape[0] * prod(op.space), outputs // op.groups, _dot_group(machine, op, x, weights)
     depth = ceil_div(channels, group) * prod(taps)
-    run = ceil_div(channels, group) if x.shape[1] >= NARROW or not taps or group > 1 else taps[-1]
+    run = ceil_div(channels, group) if x.shape[1] >= FEW_CHANNELS or not taps or group > 1 else taps[-1]
     tile = fitted(best_tile(depth, columns, machine), rows, depth, machine)
     work = product_work(op.groups, rows, depth, run, columns, tile, machine)
     yield Candidate("product", _cycles(planning, work), partial(_dotted, group) if group > 1 else _direct)
@@ -163,7 +163,7 @@ def _few_rows(x: Tensor, weights: Tensor) -> Tensor:
 
 def _direct(machine: Machine, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
     x = widened(x)
-    if x.shape[1] >= NARROW and x.order != channels_last(x.ndim):
+    if x.shape[1] >= FEW_CHANNELS and x.order != channels_last(x.ndim):
         x = pixelwise(x)
     patches, depth = windows_of(x, op.windows, op.space, op.groups)
     return contract(machine, *_operands(op, patches, widened(weights), depth), batch_rank=1)
@@ -218,8 +218,8 @@ def unrolled(windows: Sequence[Window]) -> tuple[Window, Window]:
     return down, across
 
 
-def over_channels(fold: str, x: Tensor, windows: Sequence[Window], space: Shape, *weights: Tensor) -> Tensor:
-    return Stencil(fold, unrolled(windows), space)(pixelwise(x), outside(x, IDENTITIES[fold]), *weights)
+def over_channels(kind: str, x: Tensor, windows: Sequence[Window], space: Shape, *weights: Tensor) -> Tensor:
+    return Stencil(kind, unrolled(windows), space)(pixelwise(x), outside(x, IDENTITIES[kind]), *weights)
 
 
 def _winograd(problem: Problem, machine: Machine, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Guessing from the graph what share of a tensor's elements are not zero.
 
-The guess only chooses between algorithms that give the same bits.
+The guess only decides whether a product looks for zeros. Each of its tasks then goes by those that it finds.
 """
 
 from caffelite.engine.cpu.primitives import Copy, Stencil
@@ -12,7 +12,7 @@ from caffelite.ir.sizes import hint
 from caffelite.ir.tensor import Tensor
 
 _RECTIFIED = 0.5
-_RECTIFIED_SUM = 0.7  # a residual branch is added to what has been rectified before
+_RECTIFIED_SUM = 0.6  # a residual branch is added to what has been rectified before
 _FARTHEST = 6
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from caffelite.engine.cpu.packing import NARROW, dense, pixelwise
+from caffelite.engine.cpu.packing import FEW_CHANNELS, dense, pixelwise
 from caffelite.ir.ops.assembly import pad
 from caffelite.ir.ops.named_axes import rearrange
 from caffelite.ir.sizes import ceil_div
@@ -20,7 +20,7 @@ def winograd_problems(
     """Every candidate for a convolution with a result of this batch and space."""
     taps, channels = [ceil_div(window.size, window.stride) for window in windows], channels * _phases(windows)
     gapless = all(window.dilation == 1 and window.stride <= window.size for window in windows)
-    if len(taps) != 2 or prod(taps) == 1 or channels < NARROW or not gapless:
+    if len(taps) != 2 or prod(taps) == 1 or channels < FEW_CHANNELS or not gapless:
         return []
     kernel = windows[0], windows[1]
     return [Problem(*pair, kernel, shape, groups, channels, columns) for pair in Filtering.choices(*taps)]

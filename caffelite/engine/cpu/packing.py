@@ -22,7 +22,7 @@ from caffelite.kernels.machine import Machine
 from caffelite.kernels.tile import best_tile
 from caffelite.kernels.toom_cook import Filtering
 
-NARROW = 8
+FEW_CHANNELS = 8
 """With fewer channels than this, as in a photo, a pixel is too short a run and the planes are read where they lie."""
 
 
@@ -45,7 +45,7 @@ def windows_of(x: Tensor, windows: Sequence[Window], space: Shape, groups: int) 
     taps = Slide(2, tuple(windows), space)(x) if inside else slide(x, windows, space)
     patches = taps.reshape(x.shape[0], groups, x.shape[1] // groups, *taps.shape[2:])
     spatial = list(range(2, x.ndim))
-    return patches, [1, *spatial] if x.shape[1] < NARROW else [*spatial, 1]
+    return patches, [1, *spatial] if x.shape[1] < FEW_CHANNELS else [*spatial, 1]
 
 
 def as_panels(b: Tensor, batch_rank: int, width: int) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from math import gcd, prod
 from operator import mul
 
-from caffelite.engine.cpu.packing import NARROW, dense
+from caffelite.engine.cpu.packing import FEW_CHANNELS, dense
 from caffelite.engine.cpu.planning import Planning
 from caffelite.engine.cpu.primitives import Copy
 from caffelite.ir.lowering import Lowering
@@ -54,7 +54,7 @@ def _phases_as_channels(lower: Lowering[Planning], op: TransposedConvolution, x:
 
     y = y.reshape(x.shape[0], groups, *strides, columns, *blocks)
     y = y.transpose(0, 1, 2 + rank, *(axis for a in range(rank) for axis in (3 + rank + a, 2 + a)))
-    y = Copy((0, *range(3, y.ndim), 1, 2) if columns >= NARROW else plain(y.ndim))(y)
+    y = Copy((0, *range(3, y.ndim), 1, 2) if columns >= FEW_CHANNELS else plain(y.ndim))(y)
     y = y.reshape(x.shape[0], groups * columns, *map(mul, blocks, strides))
     return pad(y, 2, [-w.pad for w in op.windows], op.space)
 

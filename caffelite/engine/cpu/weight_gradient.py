@@ -9,7 +9,7 @@ import numpy as np
 
 from caffelite.engine.cpu.convolution import fits_stencil, unrolled
 from caffelite.engine.cpu.folding import folding_cycles, unfolded, unstrided, winograd_problems
-from caffelite.engine.cpu.packing import NARROW, contract, dense, pixelwise, windows_of
+from caffelite.engine.cpu.packing import FEW_CHANNELS, contract, dense, pixelwise, windows_of
 from caffelite.engine.cpu.planning import Candidate, Planning
 from caffelite.engine.cpu.primitives import StencilSums, WinogradSums
 from caffelite.ir.dtypes import F64
@@ -34,10 +34,10 @@ def weight_gradient(lower: Lowering[Planning], op: WeightGradient, x: Tensor, dy
     (outputs, channels, *taps), machine = op.result_shape(x, dy), lower.context.machine
     if not taps and op.groups == 1:
         return contract(machine, dy.transpose(1, 0), x, batch_rank=0)
-    x, dy = pixelwise(x) if x.shape[1] >= NARROW or op.groups > 1 else x, pixelwise(dy)
+    x, dy = pixelwise(x) if x.shape[1] >= FEW_CHANNELS or op.groups > 1 else x, pixelwise(dy)
     if channels == 1 and outputs == op.groups:
         return _depthwise(op, x, dy)
-    if channels >= NARROW and taps == [1, 1] and not any(window.pad for window in op.windows):
+    if channels >= FEW_CHANNELS and taps == [1, 1] and not any(window.pad for window in op.windows):
         return _pointwise(machine, op, x, dy)
     if problem := _winograd_problem(lower.context, op, x, dy):
         return _winograd(machine, problem, op, x, dy)
