@@ -2,16 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 from caffelite.errors import CaffeError
 from caffelite.ir.dtypes import BF16, F16, F32, FLOAT, UINT8, DType
-
-_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+from caffelite.jit.cores import usable_cores
 
 
 @dataclass(frozen=True)
@@ -92,17 +90,7 @@ def _default_target() -> Target:
 
 
 def thread_count() -> int:
-    """`CAFFELITE_THREADS`, or else the number of cores that this process may run on and has the time to fill."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return _setting("CAFFELITE_THREADS", least=1) or min(cores, _quota() or cores)
-
-
-def _quota() -> int | None:
-    """The cores' worth of time that a container allows. More threads would spin it away and then all be stopped."""
-    with suppress(OSError, ValueError):  # the allowance is "max" if there is no limit
-        allowance, period = map(int, _CPU_LIMIT.read_bytes().split())
-        return -(-allowance // period)
-    return None
+    return _setting("CAFFELITE_THREADS", least=1) or usable_cores()
 
 
 def _setting(name: str, least: int) -> int | None:

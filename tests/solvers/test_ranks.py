@@ -240,7 +240,7 @@ def test_ranks_divide_the_cores(monkeypatch):
     log = script("""
 from caffelite.jit import target
 from caffelite.solvers.ranks import current_ranks
-os.sched_getaffinity, target._quota = lambda pid: set(range(8)), lambda: None
+target.usable_cores = lambda: 8
 ranks = current_ranks()
 if threads := ranks.gather(target.thread_count()):
     print(threads)
