@@ -62,7 +62,7 @@ def stencil(
     def best(side: int) -> tuple[int, int]:
         """The best patch, if each side that varies were this long."""
         sides = (side if is_symbolic(size) else hint(size) for size in (height, width))
-        return _patch(windows, *sides, machine.registers * 2 // 3)
+        return _patch(windows, *sides, machine.registers // 2)
 
     def cost(patch: tuple[int, int]) -> int:
         return ceil_div(height, patch[0]) * ceil_div(width, patch[1]) * _patch_cost(windows, patch)
