@@ -21,6 +21,8 @@ from caffelite.kernels.region import Region
 
 MOST_TAPS = 49
 """The kernel unrolls its window."""
+FEWEST_CHANNELS = 4
+"""Its vectors lie along the channels."""
 _MOST_TERMS = 200  # in the unrolled code of a patch
 _ROOMY = 24  # a side that most patches divide
 

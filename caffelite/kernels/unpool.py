@@ -53,4 +53,4 @@ def _unpool(
                 share = dy[n, row, column].load(lanes)
                 for tap, destination in enumerate(destinations):
                     old = Vec.of(0.0) if tiled else destination.load(lanes)
-                    destination.store(lanes, winner.equals(float(tap)).select(share if tiled else old + share, old))
+                    destination.store(lanes, winner.equals(float(tap)).select(old + share, old))

@@ -64,6 +64,8 @@ CASES = [
     ("SoftmaxWithLoss", "", [X, LABELS], 2),
     ("SPP", "pyramid_height: 3", [X], 1),
     ("SPP", "pyramid_height: 2 pool: AVE", [X], 1),
+    ("SPP", "pyramid_height: 2", ["n 3 h w"], 1),
+    ("SPP", "pyramid_height: 2 pool: AVE", ["n 3 h w"], 1),
     ("Subarray", "axis: 2 start: 1 stop: -1", [X], 1),
     ("Tile", "tiles: 2 axis: 2", [X], 1),
     ("Upsample", "scale: 2", [X], 1),

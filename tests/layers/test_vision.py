@@ -188,6 +188,9 @@ class TestSPP(Differentiable):
     cases = {
         "three levels": Case((2, 5, 7, 12), "pyramid_height: 3"),
         "averages": Case(IMAGE, "pyramid_height: 2 pool: AVE"),
+        "large bins": Case((1, 5, 15, 17), "pyramid_height: 2"),
+        "large bins, averages": Case((1, 5, 15, 17), "pyramid_height: 2 pool: AVE"),
+        "few channels": Case((2, 3, 7, 12), "pyramid_height: 3"),
         "stochastic": Case(POSITIVE, "pyramid_height: 2 pool: STOCHASTIC", more="phase: TEST"),
         "one level": Case(IMAGE, "pyramid_height: 1"),
     }

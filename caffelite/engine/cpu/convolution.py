@@ -40,7 +40,7 @@ from caffelite.kernels.cutting import Work, cycles_for
 from caffelite.kernels.machine import Machine
 from caffelite.kernels.product import product_work
 from caffelite.kernels.skipping import choose_chunk, skipping_work
-from caffelite.kernels.stencil import MOST_TAPS
+from caffelite.kernels.stencil import FEWEST_CHANNELS, MOST_TAPS
 from caffelite.kernels.tile import best_tile, fitted
 from caffelite.kernels.winograd import Problem
 
@@ -209,7 +209,7 @@ def _dotted(group: int, machine: Machine, op: Convolution, x: Tensor, weights: T
 
 
 def fits_stencil(x: Tensor, windows: Sequence[Window]) -> bool:
-    return len(windows) == 2 and x.shape[1] >= 4 and prod(window.size for window in windows) <= MOST_TAPS
+    return len(windows) == 2 and x.shape[1] >= FEWEST_CHANNELS and prod(w.size for w in windows) <= MOST_TAPS
 
 
 def unrolled(windows: Sequence[Window]) -> tuple[Window, Window]:

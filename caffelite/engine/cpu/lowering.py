@@ -8,7 +8,7 @@ import numpy as np
 from caffelite.engine.cpu.convolution import convolve, fits_stencil, over_channels, unrolled
 from caffelite.engine.cpu.packing import pixelwise
 from caffelite.engine.cpu.planning import Planning
-from caffelite.engine.cpu.primitives import Copy, Counting, Indexed, MaxUnpool, Neighbours
+from caffelite.engine.cpu.primitives import Copy, Counting, Indexed, LargeMaxUnpool, LargePool, MaxUnpool, Neighbours
 from caffelite.engine.cpu.transposed import convolve_transposed
 from caffelite.engine.cpu.weight_gradient import weight_gradient
 from caffelite.ir.lowering import Lowering, Rules
@@ -21,8 +21,9 @@ from caffelite.ir.ops.pooling import MaxPoolGradient, Pool, Unpool
 from caffelite.ir.ops.reductions import LARGEST, Reduce
 from caffelite.ir.ops.rows import Gather, ScatterAdd
 from caffelite.ir.ops.views import Broadcast, ViewOp
-from caffelite.ir.sizes import hint, same
+from caffelite.ir.sizes import hint, is_symbolic, same
 from caffelite.ir.tensor import Op, Tensor, long_axes
+from caffelite.kernels.stencil import FEWEST_CHANNELS
 
 _LONG_REDUCTION = 1024
 _WORTH_A_STEP = 4096
@@ -33,16 +34,28 @@ Lower = Lowering[Planning]
 def _pool(lower: Lower, op: Pool, x: Tensor) -> Tensor:
     if isinstance(x.op, Dequantize):
         return lower(op, x.inputs[0]) * x.inputs[1]
-    if op.is_single or not fits_stencil(x, op.windows):
+    if op.is_single or not _has_kernel(op, x):
         return lower.decomposed(op, x)
-    y = over_channels(op.kind, x, op.windows, op.space)
+    y = over_channels(op.kind, x, op.windows, op.space) if _unrolls(op, x) else LargePool(op)(pixelwise(x))
     return y * lower.behind(op.shares(x.shape[2:]), []) if op.average else y
 
 
 def _max_pool_gradient(lower: Lower, op: MaxPoolGradient, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
-    if op.pool.is_single or not fits_stencil(x, op.pool.windows):
+    if not _has_kernel(op.pool, x):
         return _in_pixels(lower, op, x, y, dy)
+    if op.pool.is_single or not _unrolls(op.pool, x):
+        return LargeMaxUnpool(op.pool.windows)(pixelwise(x), pixelwise(dy))
     return MaxUnpool(unrolled(op.pool.windows))(pixelwise(x), constant(np.full(x.shape[1], -LARGEST)), pixelwise(dy))
+
+
+def _has_kernel(op: Pool, x: Tensor) -> bool:
+    """The kernels are for images with enough channels to put vectors along them."""
+    return len(op.windows) == 2 and x.shape[1] >= FEWEST_CHANNELS and all(w.dilation == 1 for w in op.windows)
+
+
+def _unrolls(op: Pool, x: Tensor) -> bool:
+    """Either answer gives the same bits."""
+    return not any(is_symbolic(number) for window in op.windows for number in window) and fits_stencil(x, op.windows)
 
 
 def _in_pixels(lower: Lower, op: Op, *inputs: Tensor) -> Tensor:

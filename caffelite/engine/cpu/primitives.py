@@ -6,10 +6,12 @@ from math import prod
 
 from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.ops.leaves import Ramp
+from caffelite.ir.ops.pooling import Pool
 from caffelite.ir.ops.rows import Gather, ScatterAdd
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, channels_last, plain
 from caffelite.ir.window import Window
 from caffelite.jit import Launch
+from caffelite.kernels import large_windows
 from caffelite.kernels.counting import count_from
 from caffelite.kernels.few_rows import few_row_product
 from caffelite.kernels.filters import transform_filters
@@ -150,6 +152,23 @@ class Stencil(Kernel):
 
 
 @dataclass(frozen=True)
+class LargePool(Kernel):
+    """The maximum or the sum of each window."""
+
+    pool: Pool
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        return self.pool.result_shape(*inputs)
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
+        (x,) = inputs
+        return large_windows.pool(self.pool.kind, _by_pixel(x), self.pool.windows, out, machine)
+
+    def algorithm(self, *inputs: Tensor) -> str:
+        return f"{self.pool.kind} pool"
+
+
+@dataclass(frozen=True)
 class Neighbours(Kernel):
     channels: int
     reach: int
@@ -226,6 +245,20 @@ class MaxUnpool(WholeKernel):
     def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
         x, dy = map(_by_pixel, inputs[::2])
         return unpool(x, inputs[1], dy, self.windows, out.results[0], machine)
+
+    def algorithm(self, *inputs: Tensor) -> str:
+        return "max unpool"
+
+
+@dataclass(frozen=True)
+class LargeMaxUnpool(WholeKernel):
+    """Inputs: the pooling's input, and the gradient of its result."""
+
+    windows: tuple[Window, ...]
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
+        x, dy = map(_by_pixel, inputs)
+        return large_windows.max_unpool(x, dy, self.windows, out.results[0], machine)
 
     def algorithm(self, *inputs: Tensor) -> str:
         return "max unpool"

@@ -102,9 +102,28 @@ class Unpool(Op):
         if all(outputs == 1 for outputs in values.shape[2:]):
             chosen = where(equal(winners[0], _tap_numbers(self.windows)), values, 0) if winners else values
             padded = chosen.broadcast((*values.shape[:2], *(window.size for window in self.windows)))
+        elif all(same(window.size, window.stride) for window in self.windows):
+            padded = self._tiled(values, *winners)
         else:
             padded = self._gathered(values, *winners)
         return pad(padded, 2, [-window.pad for window in self.windows], self.space)
+
+    def _tiled(self, values: Tensor, *winners: Tensor) -> Tensor:
+        """Where windows lie edge to edge, padded cell q * size + r is tap r of window q. The sizes may vary."""
+        items, axes = values.shape[:2], list(zip(values.shape[2:], (w.size for w in self.windows), strict=True))
+
+        def by_cell(x: Tensor) -> Tensor:
+            """Axes: batch, (q, 1) for each axis, channel."""
+            return x.transpose(0, *range(2, x.ndim), 1).reshape(
+                items[0], *(n for q, _ in axes for n in (q, 1)), items[1]
+            )
+
+        cells = by_cell(values)
+        if winners:
+            numbers = _tap_numbers(self.windows).reshape(*(n for _, size in axes for n in (1, size)), 1)
+            cells = where(equal(by_cell(*winners), numbers), cells, 0)
+        cells = cells.broadcast((items[0], *(n for axis in axes for n in axis), items[1]))
+        return cells.reshape(items[0], *map(prod, axes), items[1]).transpose(0, -1, *range(1, values.ndim - 1))
 
     def _gathered(self, values: Tensor, *winners: Tensor) -> Tensor:
         """Padded cell q * stride + r is tap r + j * stride of window q - j, for the few j that exist."""

@@ -13,13 +13,11 @@ from caffelite.engine import (
     constant,
     equal,
     log,
-    pad,
     positions,
     slide,
     where,
 )
 from caffelite.errors import DefinitionError, ShapeError, warn
-from caffelite.ir.ops.reductions import LARGEST
 from caffelite.ir.sizes import ceil_div, smaller
 from caffelite.layers.base import TRAIN
 from caffelite.layers.keeping import ALL, Keeps
@@ -91,21 +89,13 @@ class SPP(Pooler, type="SPP", bottoms=1, tops=1):
         return concatenate([y.reshape(y.shape[0], prod(y.shape[1:])) for y in levels], axis=1)
 
     def _level(self, x: Tensor, bins: int) -> Tensor:
-        """Each bin of the padded image becomes an image of its own, which is pooled whole."""
-        (batch, channels), space = x.shape[:2], self.image_size(x)
-        sides = tuple(ceil_div(size, bins) for size in space)
-        margins = [(side * bins - size + 1) // 2 for side, size in zip(sides, space, strict=True)]
-        if any(margin >= side for margin, side in zip(margins, sides, strict=True)):
-            raise ShapeError(f"an image of size {space} is too small for {bins} bins a side")
-        fill = -LARGEST if self.param.pool == SPPParameter.MAX else 0
-        padded = pad(x, 2, margins, [side * bins for side in sides], fill)
-
-        rank = len(space)
-        grid = padded.reshape(batch, channels, *(size for side in sides for size in (bins, side)))
-        grid = grid.transpose(0, *range(2, grid.ndim, 2), *range(3, grid.ndim, 2), 1)
-        images = grid.reshape(batch * bins**rank, *sides, channels).transpose(0, -1, *range(1, rank + 1))
-        y = self.pooled(images, tuple(map(Window, sides)), (1,) * rank, (0,) * rank)
-        return y.reshape(batch, *[bins] * rank, channels).transpose(0, -1, *range(1, rank + 1))
+        windows = []
+        for size in self.image_size(x):
+            side = ceil_div(size, bins)
+            windows.append(Window(side, side, pad=(side * bins - size + 1) // 2))
+            if windows[-1].pad >= side:
+                raise ShapeError(f"an image of size {x.shape[2:]} is too small for {bins} bins a side")
+        return self.pooled(x, tuple(windows), (bins,) * len(windows), tuple(w.pad for w in windows))
 
 
 class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
