@@ -29,6 +29,7 @@ def plain(rank: int) -> Order:
     return tuple(range(rank))
 
 
+@cache
 def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1) if rank > 2 else plain(rank)
 
@@ -68,9 +69,12 @@ class Op:
             return Tensor(self, inputs)
         fields = tuple(vars(self).values())  # which hash faster than the op
         key = type(self), identity(fields) if is_recording() else fields, *map(id, inputs)
-        tensor = _tensors.get(key)
+        known = _tensors.get(key)
+        tensor = None if known is None else known()
         if tensor is None:
-            tensor = _tensors[key] = Tensor(self, inputs)
+            tensor = Tensor(self, inputs)
+            known = _Interned(tensor, _forget)
+            known.key, _tensors[key] = key, known
         return tensor
 
     def result_shape(self, *inputs: Tensor) -> Shape:
@@ -104,7 +108,17 @@ class Op:
         raise DefinitionError(f"{type(self).__name__} has no gradient")
 
 
-_tensors: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakValueDictionary()
+class _Interned(weakref.ref["Tensor"]):
+    __slots__ = ("key",)
+    key: tuple[object, ...]
+
+
+_tensors: dict[tuple[object, ...], _Interned] = {}
+"""Those that are alive. A WeakValueDictionary takes several times as long."""
+
+
+def _forget(dead: _Interned) -> None:
+    _tensors.pop(dead.key, None)
 
 
 class Tensor:
@@ -136,7 +150,7 @@ class Tensor:
         """How many of its axes have a length other than 1."""
         self.count: int = prod(shape)
         order = op.result_order(shape, *inputs)
-        self.order: Order = _simplest(order, shape)
+        self.order: Order = order if self.long_rank == self.ndim else _simplest(order, shape)
         self.dtype: DType = op.result_dtype(*inputs)
         self.learned: bool = op.is_learned(*inputs)
         """Whether it depends on nothing but parameters and constants."""
@@ -211,16 +225,15 @@ def topological(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[T
     """
     order: list[Tensor] = []
     seen: set[Tensor] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[Tensor | None] = [*reversed(list(roots))]  # below a None lies a node whose inputs are done
     while stack:
-        node, finished = stack.pop()
-        if finished:
-            order.append(node)
+        node = stack.pop()
+        if node is None:
+            order.append(stack.pop())  # type: ignore[arg-type]
         elif node not in seen and node not in stop:
             seen.add(node)
-            stack.append((node, True))
-            for x in node.inputs if len(node.inputs) < 2 else sorted(node.inputs, key=_weight, reverse=True):
-                stack.append((x, False))
+            stack += node, None
+            stack += node.inputs if len(node.inputs) < 2 else sorted(node.inputs, key=_weight, reverse=True)
     return order
 
 

@@ -32,6 +32,9 @@ class Evaluator:
 
     def __init__(self, sizes: Sequence[int], guards: Sequence[Size] = ()) -> None:
         """The memory that it works in holds the results, constants, computed Sizes, a flag, and the variables."""
+        if not guards and Size not in map(type, sizes):
+            self._template, self._code = array("q", sizes), array("q")
+            return
         varying = {place: settled(size) for place, size in enumerate(sizes) if type(size) is Size}
         nodes = needed_for([*varying.values(), *guards])
         if any(node.scope is not nodes[0].scope for node in nodes):

@@ -7,12 +7,11 @@ All else is fixed in its code, and with the kernel's name makes the signature by
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from caffelite.caching import cached_property
 from caffelite.ir.sizes import Size, is_symbolic, settled
 from caffelite.jit.ir import trace
 from caffelite.jit.scalars import Int, Pointer
@@ -35,7 +34,8 @@ def runtime(number: int) -> int:
     return number if type(number) is Size else _Runtime(number)
 
 
-_PASSED = _Runtime, Size, Address
+_PASSED = {_Runtime: "?", Size: "?", Address: "@"}
+"""The types of the arguments that are passed at run time, each with its mark in a signature."""
 
 
 class Task(NamedTuple):
@@ -57,21 +57,27 @@ class Launch:
     def __post_init__(self) -> None:
         self._passed: list[int | Address] = []
         self.signature = f"{self.kernel.__module__}.{self.kernel.__name__}({_describe(self.arguments, self._passed)})"
+        self.buffers = [leaf.buffer for leaf in self._passed if type(leaf) is Address]
+        """That of each Address."""
 
     @property
     def variants(self) -> list[Launch]:
         return [self, *self.otherwise.variants] if self.otherwise else [self]
 
-    @cached_property
-    def buffers(self) -> list[Hashable]:
-        return [leaf.buffer for leaf in self._passed if isinstance(leaf, Address)]
+    def on(self, buffers: Sequence[Hashable]) -> Launch:
+        """The same launch on these buffers, if its own are numbers among them."""
+        moved = object.__new__(Launch)
+        vars(moved).update(vars(self), buffers=[buffers[cast(int, number)] for number in self.buffers])
+        moved.otherwise = self.otherwise and self.otherwise.on(buffers)
+        return moved
 
     def words(self, locate: Locator, target: Target) -> list[int]:
         """The run-time arguments, as the kernel reads them."""
         words: list[int] = []
+        places = map(locate, self.buffers)
         for leaf in self._passed:
             if isinstance(leaf, Address):
-                base, offset = locate(leaf.buffer)
+                base, offset = next(places)
                 words += base, offset + leaf.offset * target.stored(leaf.dtype).itemsize
             else:
                 words.append(leaf)
@@ -111,7 +117,7 @@ def _describe(arguments: Iterable[Any], passed: list[int | Address]) -> str:
         kind = type(argument)
         if kind in _PASSED:
             passed.append(argument)
-            texts.append("@" if kind is Address else "?")
+            texts.append(_PASSED[kind])
         elif kind is tuple:
             texts.append(f"({_describe(argument, passed)})")
         elif isinstance(argument, Bundle):

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from caffelite.engine.cpu.fusion import Group, fuse
+from caffelite.engine.cpu.launches import Launches
 from caffelite.engine.cpu.primitives import Copy, Kernel
 from caffelite.ir.ops.assembly import Assemble, Ranges, Slice, Slide
 from caffelite.ir.ops.leaves import Literal, Noise
@@ -48,11 +50,15 @@ class Placement:
     """The steps that compute each result into a buffer of its own, dense in the order that comes with it."""
 
     def __init__(
-        self, results: Sequence[tuple[Tensor, Order]], given: Mapping[Tensor, Buffer], machine: Machine
+        self,
+        results: Sequence[tuple[Tensor, Order]],
+        given: Mapping[Tensor, Buffer],
+        machine: Machine,
+        launches: Launches,
     ) -> None:
         self.steps: list[Step] = []
         self.outputs: list[Buffer] = []
-        self._machine = machine
+        self._machine, self._launches = machine, launches
         self._regions = {x: Region.dense(buffer, x.shape, x.order, x.dtype) for x, buffer in given.items()}
         self._taken = set(given.values())
 
@@ -131,12 +137,19 @@ class Placement:
             algorithm = op.kind
         else:
             assert isinstance(op, Kernel)
-            out = out.each(lambda region: region.transposed(op.result_order(shape)))
-            launch = op.launch(list(map(self._region, inputs)), out, self._machine)
-            algorithm = op.algorithm(*inputs)
+            launch, algorithm = self._kernel(op, list(map(self._region, inputs)), out), op.algorithm(*inputs)
         computes = [*group.terms.nodes, *group.anchors, *group.epilogue.nodes]
         multiply_adds = sum(y.op.multiply_adds(y, *y.inputs) for y in group.anchors)
         self.steps.append(Step(launch, algorithm, multiply_adds, computes, _alike(out) if op is None else ()))
+
+    def _kernel(self, op: Kernel, inputs: Sequence[Region], out: Fusion[Region]) -> Launch:
+        def launch(*regions: Region) -> Launch:
+            order = op.result_order(out.results[0].shape)
+            arrays = [region.transposed(order) for region in regions[len(inputs) :]]
+            return op.launch(regions[: len(inputs)], out.holding(arrays), self._machine)
+
+        kind = op, repr(out.formula), self._machine  # as text, since 1 and 1.0 differ in a formula
+        return self._launches.of(kind, [*inputs, *out.arrays], launch)
 
     def _move(self, node: Tensor) -> None:
         match node.op:
@@ -164,7 +177,9 @@ class Placement:
             fill = Fusion(Formula(results=(x.op.value,)), (), (destination,))
             self.steps.append(Step(maps.apply(fill, self._machine), "fill", 0, computes))
         elif not (source := self._region(x)).coincides(destination):
-            self.steps.append(Step(maps.copy(source, destination, self._machine), "copy", 0, computes))
+            copy = partial(maps.copy, machine=self._machine)
+            launch = self._launches.of((maps.copy, self._machine), [source, destination], copy)
+            self.steps.append(Step(launch, "copy", 0, computes))
 
     def _output(self, tensor: Tensor, order: Order) -> Buffer:
         region, own = self._region(tensor), Buffer.holding(tensor, self._machine)

@@ -11,6 +11,7 @@ import numpy as np
 from caffelite import debug
 from caffelite.engine.backend import Receivers
 from caffelite.engine.cpu import arena
+from caffelite.engine.cpu.launches import Launches
 from caffelite.engine.cpu.placement import Buffer, Placement
 from caffelite.engine.cpu.planning import Planning
 from caffelite.engine.memory import Layout, Memory, Value
@@ -31,6 +32,8 @@ class Workspace:
         """How they are planned, if not for this machine and by cost alone."""
         self.dtype = dtype
         """What they compute in."""
+        self.launches = Launches(shared=True)
+        """Those of the plans without Sizes."""
         self._idle: Memory | None = None
 
     def take(self, size: int) -> Memory:
@@ -59,9 +62,11 @@ class _Sized(NamedTuple):
 class Plan:
     """Any number of threads may run it at once. `given` are addresses, which the caller keeps alive."""
 
-    def __init__(self, results: Sequence[tuple[Tensor, Order]], given: Sequence[Tensor], machine: Machine) -> None:
+    def __init__(
+        self, results: Sequence[tuple[Tensor, Order]], given: Sequence[Tensor], machine: Machine, shared: Launches
+    ) -> None:
         inputs = {tensor: Buffer.holding(tensor, machine) for tensor in given}
-        placement = Placement(results, inputs, machine)
+        placement = Placement(results, inputs, machine, shared)
         bases = {buffer: number for number, buffer in enumerate([*placement.outputs, *inputs.values()], 1)}
         launches = [step.launch for step in placement.steps]
         offsets, arena_size = arena.pack(placement.steps, outside=bases)

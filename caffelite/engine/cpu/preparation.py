@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from caffelite.engine.cpu.launches import Launches
 from caffelite.engine.cpu.plan import Plan, Workspace
 from caffelite.engine.cpu.primitives import Filters
 from caffelite.engine.memory import Memory, Value
@@ -16,9 +17,11 @@ _LARGE = 1 << 20  # floats
 
 
 class Preparation(Prepared[Value]):
-    def __init__(self, tensors: Sequence[Tensor], numbers: Mapping[Tensor, int], machine: Machine) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], numbers: Mapping[Tensor, int], machine: Machine, launches: Launches
+    ) -> None:
         super().__init__(tensors, numbers, place=machine.target.dtype)
-        self._numbers, self._machine = numbers, machine
+        self._numbers, self._machine, self._launches = numbers, machine, launches
         self._plans: Recent[tuple[Tensor, ...], tuple[Plan, list[Tensor]]] = Recent(4)
 
     def _compute(self, tensors: Sequence[Tensor], sources: Sequence[Value], again: bool) -> dict[Tensor, Value]:
@@ -38,7 +41,7 @@ class Preparation(Prepared[Value]):
     @uncollected()
     def _plan(self, tensors: Sequence[Tensor]) -> tuple[Plan, list[Tensor]]:
         leaves = [x for x in topological(tensors) if isinstance(x.op, Source | Constant)]
-        return Plan([(x, x.order) for x in tensors], leaves, self._machine), leaves
+        return Plan([(x, x.order) for x in tensors], leaves, self._machine, self._launches), leaves
 
 
 def _rounds(tensors: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:

@@ -7,6 +7,7 @@ from operator import call
 from caffelite import debug
 from caffelite.engine import backend
 from caffelite.engine.backend import Inputs, Parts, Receivers, Request, StepTime, owners_of
+from caffelite.engine.cpu.launches import Launches
 from caffelite.engine.cpu.lowering import RULES
 from caffelite.engine.cpu.plan import Plan, Workspace
 from caffelite.engine.cpu.planning import Planning
@@ -14,6 +15,7 @@ from caffelite.engine.cpu.preparation import Preparation
 from caffelite.engine.cpu.rearranging import rearranged
 from caffelite.engine.memory import Value
 from caffelite.garbage import uncollected
+from caffelite.ir.expressions import is_recording
 from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.leaves import Literal, Source
 from caffelite.ir.ops.narrowing import widened
@@ -48,9 +50,12 @@ class Program(backend.Program):
         if debug.wanted("graph"):
             debug.show("graph", "lowered", graph_lines(results, owners_of(self._parts)))
         self._workspace, self._machine = workspace, machine
+        self._launches = Launches(shared=False) if is_recording() else workspace.launches
 
     def _executable(self, requests: Sequence[Request]) -> "Executable":
-        return Executable(requests, self.sources, self.steady, self._parts, self._workspace, self._machine)
+        return Executable(
+            requests, self.sources, self.steady, self._parts, self._workspace, self._machine, self._launches
+        )
 
 
 class Executable:
@@ -65,6 +70,7 @@ class Executable:
         parts: Parts,
         workspace: Workspace,
         machine: Machine,
+        launches: Launches,
     ) -> None:
         distinct = {request: number for number, request in enumerate(dict.fromkeys(requests))}
         self._places = [distinct[request] for request in requests] if len(distinct) < len(requests) else None
@@ -75,10 +81,10 @@ class Executable:
         varying = [x for x in given if x not in steady]
         weights, prepared = ([x for x in given if x in steady and (x in numbers) is direct] for direct in (True, False))
         self._varying, self._weights = ([numbers[x] for x in some] for some in (varying, weights))
-        self._preparation = Preparation(prepared, numbers, machine)
+        self._preparation = Preparation(prepared, numbers, machine, workspace.launches)
         self._steady: tuple[object, list[weakref.ref[Value]], list[int]] = None, [], []
         """The last version of the weights, the values prepared from it, and the addresses of both."""
-        self._plan = Plan([(r.tensor, r.order) for r in distinct], varying + weights + prepared, machine)
+        self._plan = Plan([(r.tensor, r.order) for r in distinct], varying + weights + prepared, machine, launches)
 
     def run(self, inputs: Inputs, receivers: Receivers = ()) -> list[Value]:
         sources, version, variables = inputs
