@@ -29,8 +29,7 @@ def function_address(signature: str, module: str, assembly: Callable[[str, Targe
             identity = signature, target, author, _llvm().llvm_version_info
             name = f"k{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
             if debug.wanted("asm"):
-                listing = _machine(target).emit_assembly(_optimized(assembly(name, target), target))
-                debug.show("asm", signature, listing.splitlines())
+                debug.show("asm", signature, listing(assembly(name, target), target).splitlines())
             code = disk.load(name)
             if code is None:
                 code = object_code(assembly(name, target), target)
@@ -48,6 +47,11 @@ def loaded_functions() -> int:
 
 def object_code(assembly: str, target: Target) -> bytes:
     return bytes(_machine(target).emit_object(_optimized(assembly, target)))
+
+
+def listing(assembly: str, target: Target) -> str:
+    """The machine code, as text."""
+    return str(_machine(target).emit_assembly(_optimized(assembly, target)))
 
 
 def _optimized(assembly: str, target: Target) -> Any:

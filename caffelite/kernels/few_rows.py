@@ -15,9 +15,10 @@ MOST_ROWS = 4
 _WIDEST = 2048  # bytes: memory delivers scattered pieces much shorter than this at half its speed
 
 
-def panel_width(columns: int, size: int) -> int:
-    """For weights of `size` bytes."""
-    return ceil_div(columns, max(2, ceil_div(columns * size, _WIDEST)) * CACHE_LINE) * CACHE_LINE
+def panel_width(columns: int, size: int, machine: Machine) -> int:
+    """For weights of `size` bytes. A panel is a task, and every thread gets as many."""
+    panels = ceil_div(columns * size, _WIDEST * machine.threads) * machine.threads
+    return ceil_div(columns, panels * CACHE_LINE) * CACHE_LINE
 
 
 def few_row_product(rows: int, a: Region, panels: Region, out: Fusion[Region], machine: Machine) -> Launch:

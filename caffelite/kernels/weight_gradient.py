@@ -4,7 +4,8 @@ A task takes a chunk of the patches, a block at a time. It transforms a block's 
 adds their product over the block to its own sums. With a 1x1 kernel a patch is a pixel and the transforms are copies.
 
 In the end it transforms the sums back to taps. A large input that meets no gradient, a large gradient over a black
-window and a NaN all show there as digits that cancel. The task then computes its taps again as direct sums.
+window and a NaN all show there as digits that cancel. The task then computes those taps again as direct sums.
+It judges them in *cells* of a few input channels and one panel, so that the result does not depend on what a task has.
 """
 
 from __future__ import annotations
@@ -56,20 +57,32 @@ from caffelite.kernels.patches import (
     transform_patch,
 )
 from caffelite.kernels.region import Region
-from caffelite.kernels.tile import Tile, accumulate, best_tile, fitted, multiply, store_vectors, vectors_of
+from caffelite.kernels.tile import (
+    Tile,
+    accumulate,
+    best_tile,
+    fitted,
+    multiply,
+    store_vectors,
+    tallest_tile,
+    vectors_of,
+)
 from caffelite.kernels.toom_cook import Filtering
 from caffelite.kernels.winograd import Problem
 
 _BLOCKS = 32, 128
 """The least patches that are worth a visit to the sums, and the most for which a panel stays in the first cache."""
-_MOST_TASKS = 16
+_USUAL_TASKS, _MOST_TASKS = 16, 64
+"""More than the usual ones are made only of chunks whose sums cost next to nothing."""
+_POWERS = [1 << n for n in range(_MOST_TASKS.bit_length())]
+_CELL = 16  # input channels, at least
 _SLICE = 256  # input channels: a square of sums takes the fewest copies for its room in the cache
 _CANCELLATION = 1 / 64
 """Taps that are this much smaller than the terms that they are summed from have lost too many digits."""
 
 
 class Division(NamedTuple):
-    """It depends on the problem alone, not on the number of threads, because it decides the order of the sums."""
+    """The chunks and the block decide the order of the sums, so they do not depend on the number of threads."""
 
     tile: Tile
     chunks: int
@@ -81,23 +94,46 @@ class Division(NamedTuple):
 
     @staticmethod
     def of(problem: Problem, machine: Machine) -> Division:
+        """The one that suits the caches."""
         points, patches = problem.points, prod(problem.patches)
-        slices = gcd(problem.channels, _power_of_two(problem.channels // _SLICE)) if points == 1 else 1
+        slices = _slices(problem, _SLICE) if points == 1 else 1
         channels = problem.channels // slices
         tile = fitted(best_tile(_BLOCKS[0], problem.columns, machine), channels, _BLOCKS[0], machine)
         panels = ceil_div(problem.columns, tile.width)
         sums = points * channels * panels * tile.width
         room = _SLICE**2 if points == 1 else machine.caches.room // 2
-        parts = _power_of_two(min(panels, max(problem.columns // 128, 2), sums // room))
+        parts = _power_of_two(min(panels, max(problem.columns // 128, 2), sums // room, _USUAL_TASKS))
         affordable = patches * points * (channels + problem.columns) // (4 * sums)  # chunks' sums, beside the operands
-        wanted = smaller(larger(affordable, 2 // (parts * slices)), _MOST_TASKS // (parts * slices))
+        usual = smaller(larger(affordable, 2 // (parts * slices)), _USUAL_TASKS // (parts * slices))
+        wanted = larger(usual, affordable // (16 * parts * slices))
         chunks = _power_of_two(smaller(wanted, patches // _BLOCKS[0]))
         fitting = machine.caches.room // 2 // (points * (channels + ceil_div(panels, parts) * tile.width))
         share = ceil_div(patches, chunks)
         block = ceil_div(share, ceil_div(share, min(max(fitting, _BLOCKS[0]), _BLOCKS[1])))
         return Division(tile, chunks, slices, parts, block)
 
+    def for_threads(self, problem: Problem, machine: Machine) -> Division:
+        """With more slices and parts, if they end sooner on this machine's threads. Each repeats some transforms."""
+        at_hand = problem._replace(shape=tuple(map(hint, problem.shape)))
+        chunks, block, panels = hint(self.chunks), hint(self.block), ceil_div(problem.columns, self.tile.width)
+
+        def duration(division: Division) -> float:
+            _, _, slices, parts, _ = division
+            rounds = ceil_div(chunks * problem.groups * slices * parts, machine.threads)
+            cycles = division._replace(chunks=chunks, block=block).cycles(at_hand, machine)
+            return rounds * cycles / slices * ceil_div(panels, parts)
+
+        all_slices = [n for n in _POWERS if n >= self.slices and _slices(problem, _CELL) % n == 0]
+        tallest = tallest_tile(self.tile.vectors, machine)
+        tiles = {n: fitted(tallest, problem.channels // n, _BLOCKS[0], machine) for n in all_slices}
+        all_parts = sorted({min(self.parts * n, panels) for n in _POWERS})
+        finer = (self._replace(tile=tiles[n], slices=n, parts=parts) for n in all_slices for parts in all_parts)
+        return (
+            min(finer, key=duration) if chunks * problem.groups * self.slices * self.parts % machine.threads else self
+        )
+
     def cycles(self, problem: Problem, machine: Machine) -> float:
+        """Of all tasks together."""
         tile, patches, channels = self.tile, prod(problem.patches), problem.channels // self.slices
         panels = ceil_div(problem.columns, tile.width)
         visit = tile.cycles(self.block, machine) + 2 * tile.rows * tile.vectors
@@ -108,10 +144,14 @@ class Division(NamedTuple):
         return problem.groups * self.slices * problem.points * (products + transforms + adding)
 
 
+def _slices(problem: Problem, least_channels: int) -> int:
+    """Into how many equal slices the input channels can be halved."""
+    return gcd(problem.channels, _power_of_two(problem.channels // least_channels))
+
+
 def _power_of_two(limit: int) -> int:
     """The greatest from 1 to `_MOST_TASKS` that is within the limit."""
-    powers = [1 << n for n in range(1, _MOST_TASKS.bit_length())]
-    return 1 + sum(power // 2 * below(power - 1, limit) for power in powers)
+    return 1 + sum(power // 2 * below(power - 1, limit) for power in _POWERS[1:])
 
 
 @dataclass(frozen=True)
@@ -120,6 +160,8 @@ class _Schedule(Bundle):
     pads: tuple[int, int]
     channels: int
     """In a slice."""
+    cell: int
+    """The input channels of one."""
     room: int
     """For the output channels of a part."""
     tile: Tile
@@ -151,14 +193,15 @@ def weight_gradient(
 
     The taps are left in place of the first points.
     """
-    (tile, chunks, slices, parts, block), filterings = Division.of(problem, machine), (problem.down, problem.across)
+    tile, chunks, slices, parts, block = Division.of(problem, machine).for_threads(problem, machine)
+    filterings, cell = (problem.down, problem.across), problem.channels // _slices(problem, _CELL)
     channels, panels = problem.channels // slices, ceil_div(sums.shape[3], parts)
     tiles = problem.points * panels * ceil_div(channels, tile.rows)
     usual_block = _BLOCKS[1] // 2 if is_symbolic(block) else hint(block)
     pace = ceil_div(usual_block * problem.down.outputs * problem.across.outputs, tiles)
     patches, tasks = (tuple(map(runtime, ns)) for ns in (problem.patches, (chunks, problem.groups, slices, parts)))
     numbers = patches, tasks, runtime(block), runtime(problem.columns)
-    schedule = _Schedule(filterings, pads, channels, panels * tile.width, tile, pace, *numbers)
+    schedule = _Schedule(filterings, pads, channels, cell, panels * tile.width, tile, pace, *numbers)
     images = (Image(region.view(), zeros.view()) for region in (x, dy))
     scratch = block * sum(patch_strides(problem.points, n)[0] for n in (channels, schedule.room))
     return Launch(_weight_gradient, prod(tasks), (schedule, *images, sums.view()), scratch)
@@ -192,24 +235,27 @@ def _weight_gradient(task: Task, s: _Schedule, x: Image, dy: Image, sums: View) 
                 _add_products(tile, left, matrix, mine, Int.of(first) > begin, ahead)
 
     if points > 1:
-        mine = replace(sums, shape=(s.channels, panels, *sums.shape[2:]))
-        with when(_transform_back(s, mine, columns[1], View(task.scratch, (2, s.room), (s.room, 1)))):
-            _sum_directly(s, x, dy, (begin, end), channels[0], columns, mine)
+        for channel in loop(0, s.channels, s.cell):
+            for panel in loop(panels):
+                cell = sums.shifted(channel, panel).transposed(0, 2, 3)
+                its_columns = columns[0] + panel * tile.width, least(tile.width, columns[1] - panel * tile.width)
+                with when(_transform_back(s, cell, its_columns[1], View(task.scratch, (2, s.room), (s.room, 1)))):
+                    _sum_directly(s, x, dy, (begin, end), channels[0] + channel, its_columns, cell)
 
 
 def _transform_back(s: _Schedule, sums: View, columns: Index, scratch: View) -> Bool:
-    """Replace points by taps, and tell whether a column, or a tap in all columns, was swamped by rounding."""
-    (down, across), (channels, _, _, _), width = s.filterings, sums.shape, s.tile.width
+    """Replace a cell's points by taps, and tell whether a column, or a tap in all columns, was swamped by rounding."""
+    down, across = s.filterings
     gains = np.outer(*(abs(filtering.filter_matrix()).max(1) for filtering in s.filterings))
     column_terms, column_taps = scratch[0], scratch[1]
-    for lanes in vectors(0, s.room, whole=True):
+    for lanes in vectors(0, s.tile.width, whole=True):
         column_terms.store(lanes, Vec.of(0.0))
         column_taps.store(lanes, Vec.of(0.0))
 
     tap_peaks = [Peak() for _ in range(down.taps * across.taps)]
-    for channel in loop(channels):
+    for channel in loop(s.cell):
         for start in loop(0, columns, lane_count()):
-            here, lanes = sums[channel, start // width].shifted(0, start % width), Lanes(0, columns - start)
+            here, lanes = sums[channel].shifted(0, start), Lanes(0, columns - start)
             points = [[here[y * across.size + x].load(lanes) for y in range(down.size)] for x in range(across.size)]
             halfway = zip(*map(down.transform_sums, points), strict=True)
             taps = [tap for row in halfway for tap in across.transform_sums(row)]
@@ -231,14 +277,14 @@ def _transform_back(s: _Schedule, sums: View, columns: Index, scratch: View) -> 
 def _sum_directly(
     s: _Schedule, x: Image, dy: Image, patches: Span, channel: Index, columns: tuple[Index, Index], sums: View
 ) -> None:
-    """The taps by their definition, over the outputs of these patches. x's channels begin at number `channel`."""
+    """A cell's taps by their definition, over the outputs of these patches. x's channels begin at number `channel`."""
     (down, across), tile, (_, height, width, _) = s.filterings, s.tile, dy.pixels.shape
     for first in loop(*patches, s.block):
         keep = Mask.of(Int.of(first) > patches[0])
-        for i, j, panel in grid((down.taps, across.taps, sums.shape[1])):
-            starts = [panel * tile.width + v * lane_count() for v in range(tile.vectors)]
-            for top in loop(0, s.channels, tile.rows):
-                rows = [least(top + r, s.channels - 1) for r in range(tile.rows)]
+        for i, j in grid((down.taps, across.taps)):
+            starts = range(0, tile.width, lane_count())
+            for top in loop(0, s.cell, tile.rows):
+                rows = [least(top + r, s.cell - 1) for r in range(tile.rows)]
                 totals = [[Var(Vec.of(0.0)) for _ in starts] for _ in rows]
                 for patch in loop(first, least(first + s.block, patches[1])):
                     n, y0, x0 = corner_of(s.filterings, patch, s.patches, (0, 0))
@@ -249,8 +295,8 @@ def _sum_directly(
                         factors = [gradient.load(Lanes(start, columns[1] - start)) for start in starts]
                         accumulate(totals, [pixel[r] for r in rows], factors)
                 for r, its in enumerate(totals):
-                    with when(Int.of(top + r) < s.channels):
-                        _add_to(sums[top + r, panel, i * across.taps + j], [total.value for total in its], keep)
+                    with when(Int.of(top + r) < s.cell):
+                        _add_to(sums[top + r, i * across.taps + j], [total.value for total in its], keep)
 
 
 def _transform(s: _Schedule, sides: Sequence[_Side], first: Index) -> None:

@@ -12,7 +12,7 @@ CACHES = Caches(l1=12 * 1024)
 """Fixed, so that the same algorithms are tested on every machine."""
 
 
-def as_pass(function, arrays, *, learned=(), channels_last=False, preferred=(), caches=CACHES):
+def as_pass(function, arrays, *, learned=(), channels_last=False, preferred=(), caches=CACHES, threads=None):
     inputs, outputs = [Blob() for _ in arrays], []
     for blob, array in zip(inputs, arrays, strict=True):
         blob.adopt(np.array(array, np.float32))
@@ -25,9 +25,8 @@ def as_pass(function, arrays, *, learned=(), channels_last=False, preferred=(), 
         for blob, tensor in zip(outputs, results, strict=True):
             graph.write(blob, tensor)
 
-    return Pass(
-        [Traced("test", "", trace)], Workspace(planning=Planning(Machine.here()._replace(caches=caches), preferred))
-    ), outputs
+    machine = Machine.here()._replace(caches=caches, threads=threads or Machine.here().threads)
+    return Pass([Traced("test", "", trace)], Workspace(planning=Planning(machine, preferred))), outputs
 
 
 def evaluate(function, *arrays, **options):

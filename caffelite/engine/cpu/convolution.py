@@ -64,7 +64,7 @@ def _convolve(planning: Planning, op: Convolution, x: Tensor, weights: Tensor) -
         kernel = dense(rearrange(widened(weights), "c one h w -> h w (c one)"))
         return over_channels("sum", x, op.windows, op.space, kernel)
     if _streams(machine, op, weights) and not planning.learning and x.shape[0] <= few_rows.MOST_ROWS:
-        return _few_rows(x, weights)
+        return _few_rows(machine, x, weights)
     if problem := _winograd_problem(planning, op, x, weights):
         return _winograd(problem, machine, op, x, weights)
     algorithm = planning.choose(op, (x, weights), _direct_candidates(planning, op, x, weights))
@@ -154,9 +154,9 @@ def _cycles(planning: Planning, work: Work) -> float:
     return cycles_for(work, planning.machine) + packing
 
 
-def _few_rows(x: Tensor, weights: Tensor) -> Tensor:
+def _few_rows(machine: Machine, x: Tensor, weights: Tensor) -> Tensor:
     outputs = weights.shape[0]
-    width = few_rows.panel_width(outputs, (F32 if weights.dtype == FLOAT else weights.dtype).itemsize)
+    width = few_rows.panel_width(outputs, (F32 if weights.dtype == FLOAT else weights.dtype).itemsize, machine)
     panels = as_panels(weights.transpose(1, 0), 0, width)
     return FewRowProduct(fixed(x.shape[0]), outputs)(x, panels.reshape(*panels.shape[1:]))
 
