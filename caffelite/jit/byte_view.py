@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from caffelite.jit.ir import code
-from caffelite.jit.scalars import Index, Pointer
+from caffelite.jit.scalars import Index, Int, Pointer
 from caffelite.jit.simd import Bits, lane_count
 from caffelite.jit.views import Lanes
 
@@ -16,6 +16,18 @@ class ByteView:
 
     def at(self, index: Index) -> ByteView:
         return ByteView(self.pointer.advanced(index, "i8"))
+
+    def __getitem__(self, index: Index) -> Int:
+        byte = code().fetch(f"load i8, {self.at(index).pointer}")
+        return Int(code().compute(f"zext i8 {byte} to i64"))
+
+    def __setitem__(self, index: Index, value: Int) -> None:
+        code().do(f"store i8 {code().compute(f'trunc {value} to i8')}, {self.at(index).pointer}")
+
+    def copy_from(self, source: ByteView, count: int) -> None:
+        """Copy a few bytes as one word."""
+        word = code().fetch(f"load i{8 * count}, {source.pointer}, align 1")
+        code().do(f"store i{8 * count} {word}, {self.pointer}, align 1")
 
     def load(self, lanes: Lanes) -> Bits:
         n, where = lane_count(), self.at(lanes.start).pointer

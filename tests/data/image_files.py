@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from itertools import cycle
 
 import numpy as np
 from PIL import Image
@@ -53,11 +54,12 @@ def rows(channels, bits):
     return [np.packbits(row[:, :bits]).tobytes() for row in np.unpackbits(values, axis=2)]
 
 
-def png(color_type=2, bits=8, before=b"", after=b""):
+def png(color_type=2, bits=8, before=b"", after=b"", filters=(0,)):
+    """The rows take the `filters` in turn. The stored bytes stay the same, so each gives other pixels."""
     header = chunk(b"IHDR", struct.pack(">IIBB3x", WIDTH, HEIGHT, bits, color_type))
     palette = chunk(b"PLTE", NOISE.tobytes()[-3 << bits :]) if color_type == 3 else b""
     lines = rows({0: 1, 2: 3, 3: 1, 4: 2, 6: 4}[color_type], bits)
-    pixels = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + line for line in lines)))
+    pixels = chunk(b"IDAT", zlib.compress(b"".join(bytes([kind]) + line for kind, line in zip(cycle(filters), lines))))
     return b"\x89PNG\r\n\x1a\n" + header + before + palette + pixels + after + chunk(b"IEND", b"")
 
 

@@ -187,3 +187,15 @@ def test_what_cannot_be_decoded(content, message):
 @pytest.mark.parametrize("kind", ["TGA", "PCX", "SGI", "DIB"])
 def test_formats_that_opencv_lacks(kind):
     assert_array_equal(decode_image(saved("RGB", kind)), decode_image(saved("RGB", "PNG")))
+
+
+@pytest.mark.parametrize("color_type", [0, 2, 6])
+@pytest.mark.parametrize("filters", [(0,), (1,), (2,), (3,), (4,), (4, 3, 2, 1, 0)])
+def test_png_filters_are_undone_as_pillow_undoes_them(color_type, filters):
+    content = png(color_type, filters=filters)
+    assert_array_equal(decode_image(content), planes.planes_of(planes.open_image(content), None))
+
+
+def test_an_unknown_png_filter_is_an_error():
+    with pytest.raises(DataError, match="Could not decode"):
+        decode_image(png(filters=(0, 5)))
