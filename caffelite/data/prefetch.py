@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
+from caffelite.ir.sizes import ceil_div
+
 T = TypeVar("T")
 
 _LARGE_BLOCK = 30 << 20
@@ -18,14 +20,17 @@ class Prefetcher(Generic[T]):
     `produce(n)` gives the same stream from item n on. So `position` is the only state, and whatever disturbs the
     thread (a seek, an error, a fork) is met by starting another there. `produce` must not refer to the prefetcher's
     owner, or the thread would keep them both alive.
+
+    Waking the thread takes longer than making a small item. So it makes a `bunch` at a time, and keeps two at least.
     """
 
-    def __init__(self, produce: Callable[[int], Iterator[T]], depth: int) -> None:
+    def __init__(self, produce: Callable[[int], Iterator[T]], depth: int, bunch: int = 1) -> None:
         # Once glibc has freed a block this large, it keeps twice as much free heap. Otherwise it would give the pages
         # of each batch's records back to the system, and fault them in again for the next.
         bytes(_LARGE_BLOCK)
         self._produce = produce
-        self._depth = max(depth, 1)
+        self._bunch = bunch
+        self._bunches = max(ceil_div(depth, bunch), min(bunch, 2))
         self._worker: _Worker[T] | None = None
         self.position = 0  # how many items have been taken
 
@@ -46,7 +51,7 @@ class Prefetcher(Generic[T]):
         """The next item, or the error that came in its place; that item is then tried again the next time."""
         if self._worker is None or self._worker.pid != os.getpid():
             self.stop()
-            self._worker = _Worker(self._produce(self.position), self._depth)
+            self._worker = _Worker(self._produce(self.position), self._bunches, self._bunch)
             self._dismiss = weakref.finalize(self, self._worker.dismiss)
         try:
             item = self._worker.take()
@@ -58,14 +63,16 @@ class Prefetcher(Generic[T]):
 
 
 class _Worker(Generic[T]):
-    """A thread that makes one item per ticket. Putting into a SimpleQueue never blocks, so finalizers may do it."""
+    """A thread that makes a bunch per ticket. Putting into a SimpleQueue never blocks, so finalizers may do it."""
 
-    def __init__(self, items: Iterator[T], depth: int) -> None:
+    def __init__(self, items: Iterator[T], tickets: int, bunch: int) -> None:
         self.pid = os.getpid()
+        self._bunch = bunch
+        self._taken = 0
         self._dismissed = False
         self._ready: SimpleQueue[T | BaseException] = SimpleQueue()
         self._tickets: SimpleQueue[None] = SimpleQueue()
-        for _ in range(depth):
+        for _ in range(tickets):
             self._tickets.put(None)
         threading.Thread(target=self._run, args=[items], name="caffelite-prefetch", daemon=True).start()
 
@@ -73,7 +80,9 @@ class _Worker(Generic[T]):
         item = self._ready.get()
         if isinstance(item, BaseException):
             raise item
-        self._tickets.put(None)
+        self._taken += 1
+        if self._taken % self._bunch == 0:
+            self._tickets.put(None)
         return item
 
     def dismiss(self) -> None:
@@ -84,8 +93,9 @@ class _Worker(Generic[T]):
         try:
             while True:
                 self._tickets.get()
-                if self._dismissed:
-                    return
-                self._ready.put(next(items))
+                for _ in range(self._bunch):
+                    if self._dismissed:
+                        return
+                    self._ready.put(next(items))
         except BaseException as error:
             self._ready.put(error)

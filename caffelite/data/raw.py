@@ -1,19 +1,28 @@
-"""Images as a kernel takes them, and the short way there from a batch of records that differ only in content."""
+"""Images as a kernel takes them, and the short way there from records that hold bytes or floats.
 
-import ctypes
+Protobuf would make a Python object of each record, which takes longer than all else that a small one needs. So a
+kernel reads the fields of a Datum. It leaves whatever it does not know to protobuf, which can say what is wrong.
+"""
+
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelite.data.datum import Pixels, parse_datum
-from caffelite.errors import DataError
-from caffelite.proto.caffe_pb2 import Datum
+from caffelite.data.datum import Pixels
+from caffelite.db.store import Values
+from caffelite.jit import Int, Var, Words, loop, when
+from caffelite.jit.byte_view import ByteView
+from caffelite.jit.control import repeating
+from caffelite.jit.direct import call_alone
+from caffelite.jit.words import pointer_to
 
-_LONGEST_TAIL = 16  # bytes: a negative label and `encoded: false`
+_ADDRESS, _CHANNELS, _HEIGHT, _WIDTH, _DATA, _LABEL, _FLOAT_DATA, _ENCODED, _FOREIGN = _COLUMNS = range(9)
+"""What is found in a record. From 1 to 7 these are Datum's field numbers, and an array stands for its length."""
+_VARINT, _BYTES, _FIXED32 = 0, 2, 5  # protobuf's wire types
+_LONGEST_VARINT = 10
+_BYTES_HEADER = bytes.__basicsize__ - 1  # from the `id` of a bytes object to its content; ctypes is ten times slower
 
 
 class Located(NamedTuple):
@@ -32,40 +41,89 @@ def locate(images: Sequence[Pixels]) -> Located:
     return Located(addresses, np.array([array.shape for array in arrays], np.int64), dtype, arrays)
 
 
-def locate_in_records(values: Sequence[bytes]) -> tuple[Located, list[int]] | None:
-    """The pixels, uncopied, and the labels, if all records are raw bytes of one shape as Caffe's tools lay them out.
+def locate_in_records(values: Values) -> tuple[Located, NDArray[np.int32]] | None:
+    """The pixels and the labels, if all records are Datums of one shape and type that are not encoded."""
+    count = len(values.sizes)
+    holders = np.fromiter(map(id, values.holders), np.int64, count) + _BYTES_HEADER
+    places, table = np.stack([holders + values.starts, values.sizes], 1), np.zeros((count, len(_COLUMNS)), np.int64)
+    floats = np.empty(values.sizes.sum(), np.uint8)  # its pages cost nothing unless there are floats
+    call_alone(_read_datums, (), places.ctypes.data, table.ctypes.data, floats.ctypes.data, count)
 
-    Such a record is a head (the shape, and the length of the pixels), the pixels, and a tail (the label).
-    """
-    try:
-        first = parse_datum(values[0])
-        shape = first.channels, first.height, first.width
-        if first.encoded or min(shape) < 1 or len(first.data) != shape[0] * shape[1] * shape[2]:
-            return None
-        head, end = _layout(*shape)
-        labels = [_label(value[end:]) for value in values if 0 <= len(value) - end <= _LONGEST_TAIL]
-    except DataError:
+    _, channels, height, width, data, _, float_data, encoded, foreign = table[0].tolist()
+    is_whole = min(channels, height, width) > 0 and sorted([data, float_data]) == [0, channels * height * width]
+    if encoded or foreign or not is_whole:
         return None
-    if len(labels) < len(values) or not all(map(bytes.startswith, values, repeat(head))):
+    differences = table ^ table[0]
+    differences[:, _ADDRESS] = differences[:, _LABEL] = 0
+    if differences.any():
         return None
-    pointers = (ctypes.c_char_p * len(values))()
-    pointers[:] = list(values)
-    return Located(
-        np.frombuffer(memoryview(pointers), np.int64) + len(head), np.array([shape]), np.uint8, values
-    ), labels
+    shapes, dtype = table[:1, _CHANNELS : _WIDTH + 1], np.uint8 if data else np.float32
+    return Located(table[:, _ADDRESS], shapes, dtype, (values, floats)), table[:, _LABEL].astype(np.int32)
 
 
-@lru_cache(256)
-def _layout(channels: int, height: int, width: int) -> tuple[bytes, int]:
-    """The head of such a record, and where its pixels end."""
-    size = channels * height * width
-    record = Datum(channels=channels, height=height, width=width, data=bytes(size)).SerializeToString()
-    return record[:-size], len(record)
+def _read_datums(places: Int, table: Int, floats: Int, count: Int) -> None:
+    """Fill a row of the table for each record's address and size. Floats lie between tags, so they are copied out."""
+    next_float = Var(floats)
+    for number in loop(count):
+        place, row = Words(pointer_to(places)).at(2 * number), Words(pointer_to(table)).at(number * len(_COLUMNS))
+        record, row[_ADDRESS] = _Reader(place[0], place[0] + place[1]), next_float.value
+        with repeating() as go_on_if:
+            go_on_if(record.at.value < record.end)
+            _read_field(record, row, next_float)
+        with when(record.at.value > record.end):
+            row[_FOREIGN] = 1
 
 
-@lru_cache(32768)
-def _label(tail: bytes) -> int:
-    datum = parse_datum(tail)
-    if datum.encoded or any(field.name not in ("label", "encoded") for field, _ in datum.ListFields()):
-        raise DataError("The tail holds more than a label")
-    return int(datum.label)
+class _Reader:
+    """A place in a record. It reads nothing beyond the end, and stays beyond the end once it has met a mistake."""
+
+    def __init__(self, start: Int, end: Int) -> None:
+        self.at, self.end = Var(start), end
+
+    def give_up(self) -> None:
+        self.at.value = self.end + 1
+
+    def byte(self) -> Int:
+        value, at = Var(Int.of(0)), self.at.value
+        with when(at < self.end):
+            value.value = _at(at)[0]
+        self.at.value = at + 1
+        return value.value
+
+    def varint(self) -> Int:
+        value, weight, start = Var(Int.of(0)), Var(Int.of(1)), self.at.value
+        with repeating() as go_on_if:
+            byte = self.byte()
+            value.value += (byte & 0x7F) * weight.value
+            weight.value *= 0x80
+            go_on_if(byte > 0x7F)
+        with when(self.at.value - start > _LONGEST_VARINT):
+            self.give_up()
+        return value.value
+
+
+def _read_field(record: _Reader, row: Words, next_float: Var[Int]) -> None:
+    tag = record.byte()
+    is_float, is_data = tag.equals(_FLOAT_DATA << 3 | _FIXED32), tag.equals(_DATA << 3 | _BYTES)
+    is_number = tag.equals(_CHANNELS << 3 | _VARINT)
+    for field in _HEIGHT, _WIDTH, _LABEL, _ENCODED:
+        is_number |= tag.equals(field << 3 | _VARINT)
+
+    with when(is_float):
+        start, record.at.value = record.at.value, record.at.value + 4
+        with when(record.at.value <= record.end):
+            _at(next_float.value).copy_from(_at(start), 4)
+            next_float.value += 4
+            row[_FLOAT_DATA] += 1
+    with when(is_data):
+        length = row[_DATA] = record.varint()
+        row[_ADDRESS] = start = record.at.value
+        record.at.value = ((length > 0) & (length <= record.end - start)).select(start + length, record.end + 1)
+    with when(is_number):
+        row[tag // 8] = record.varint()
+    with when(~(is_float | is_data | is_number)):
+        record.give_up()
+
+
+def _at(address: Int) -> ByteView:
+    return ByteView(pointer_to(address))

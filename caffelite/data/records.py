@@ -1,20 +1,19 @@
 """A database as an endless stream of batches of records, which can be joined at any position."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from caffelite.data.order import numbered_batches
-from caffelite.db import DB, Record
+from caffelite.db import DB
+from caffelite.db.database import Stretch
 from caffelite.db.index import KeyIndex
+from caffelite.db.store import Records
 from caffelite.device import Share
 from caffelite.errors import DataError
-
-T = TypeVar("T")
 
 _ALL = Share()
 
 
-def in_order(db: DB, batch_size: int, position: int = 0, share: Share = _ALL) -> Iterator[list[Record]]:
+def in_order(db: DB, batch_size: int, position: int = 0, share: Share = _ALL) -> Iterator[Records]:
     """Batches in key order, from `position` records into the stream. A batch runs over the end into the start.
 
     Of each batch, only the records of the `share` are read.
@@ -24,7 +23,7 @@ def in_order(db: DB, batch_size: int, position: int = 0, share: Share = _ALL) ->
         cursor.seek_to_first()
         cursor.skip(position % length)
 
-    def next_batch(take: Callable[[int], list[T]]) -> list[T]:
+    def next_batch(take: Callable[[int], Stretch]) -> Stretch:
         batch = take(batch_size)
         while len(batch) < batch_size:
             cursor.seek_to_first()
@@ -34,16 +33,19 @@ def in_order(db: DB, batch_size: int, position: int = 0, share: Share = _ALL) ->
         return batch
 
     while True:
-        yield next_batch(cursor.take) if share == _ALL else db.lookup(share.of(next_batch(cursor.take_keys)))
+        if share == _ALL:
+            yield next_batch(cursor.take_in_place)
+        else:
+            yield Records.of(db.lookup(share.of(next_batch(cursor.take_keys))))
 
 
-def shuffled(db: DB, batch_size: int, position: int = 0, share: Share = _ALL, *, key: int) -> Iterator[list[Record]]:
+def shuffled(db: DB, batch_size: int, position: int = 0, share: Share = _ALL, *, key: int) -> Iterator[Records]:
     """Like `in_order`, but each epoch has an order of its own, decided by `key` and the number of records alone."""
     keys = KeyIndex(db.keys())
     if not keys:
         raise _no_records(db)
     for numbers in numbered_batches(len(keys), batch_size, position, key):
-        yield db.lookup(keys.take(share.of(numbers)))
+        yield Records.of(db.lookup(keys.take(share.of(numbers))))
 
 
 def _no_records(db: DB) -> DataError:

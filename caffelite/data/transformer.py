@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 
 import numpy as np
+from numpy.typing import NDArray
 
 from caffelite.data.datum import Pixels
 from caffelite.data.raw import Located, locate
@@ -65,6 +66,11 @@ class DataTransformer:
 
     def __call__(self, images: Sequence[Pixels] | Located, random: np.random.Generator | None) -> Array:
         """A new (images, channels, height, width) array. `random` may be None unless the transformer `is_random`."""
+        batch: Array = self.several(images, [random])[0]
+        return batch
+
+    def several(self, images: Sequence[Pixels] | Located, randoms: Sequence[np.random.Generator | None]) -> Array:
+        """The images as so many batches of one size as there are generators: (batches, images, channels, ...)."""
         if not isinstance(images, Located):
             images = locate(images)
         shapes = {self.output_shape(shape) for shape in set(map(tuple, images.shapes.tolist()))}
@@ -75,16 +81,23 @@ class DataTransformer:
         table[:, kernel.ADDRESS] = images.addresses
         table[:, kernel.HEIGHT : kernel.WIDTH + 1] = images.shapes[:, 1:]
         if self.param.crop_size:
-            slack = images.shapes[:, 1:] - self.param.crop_size
-            corners = random.integers(slack + 1, size=(count, 2)) if random and self.phase == TRAIN else slack // 2
-            table[:, kernel.TOP : kernel.LEFT + 1] = corners
-        if random and self.param.mirror:  # in both phases, as in Caffe
-            table[:, kernel.MIRRORED] = random.integers(2, size=count)
+            table[:, kernel.TOP : kernel.LEFT + 1] = (images.shapes[:, 1:] - self.param.crop_size) // 2
+        for rows, random in zip(table.reshape(len(randoms), -1, len(kernel.FIELDS)), randoms, strict=True):
+            if random:
+                self._draw(rows, random)
         batch = new_batch((count, *shapes.pop()))
         step = max(_PART // batch[0].size, 1)
         parts = [slice(start, start + step) for start in range(0, count, step)]
         on_all_cores(lambda part: kernel.crop(table[part], images.dtype, self.mean, scale, batch[part]), parts)
-        return batch
+        return batch.reshape(len(randoms), -1, *batch.shape[1:])
+
+    def _draw(self, table: NDArray[np.int64], random: np.random.Generator) -> None:
+        """Choose the crops and mirrors of a batch."""
+        if self.param.crop_size and self.phase == TRAIN:
+            slack = table[:, kernel.HEIGHT : kernel.WIDTH + 1] - self.param.crop_size
+            table[:, kernel.TOP : kernel.LEFT + 1] = random.integers(slack + 1)
+        if self.param.mirror:  # in both phases, as in Caffe
+            table[:, kernel.MIRRORED] = random.integers(2, size=len(table))
 
 
 def new_batch(shape: Shape) -> Array:

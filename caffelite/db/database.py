@@ -9,11 +9,12 @@ from typing import Literal, Self, TypeVar, get_args
 from caffelite.db.connection import Connection
 from caffelite.db.leveldb_store import LevelDBStore
 from caffelite.db.lmdb_store import LMDBStore
-from caffelite.db.store import Record, Store, Tally, show_key
+from caffelite.db.store import Record, Records, Store, Tally, show_key
 from caffelite.errors import DataError, DefinitionError, FileError, FormatError, did_you_mean
 from caffelite.files import StrPath, describe
 
-T = TypeVar("T")
+Stretch = TypeVar("Stretch", Records, list[bytes])
+"""Records that follow one another, or their keys."""
 Mode = Literal["read", "write", "new"]
 
 _STORES: dict[str, type[Store]] = {"lmdb": LMDBStore, "leveldb": LevelDBStore}
@@ -158,13 +159,17 @@ class Cursor:
 
     def take(self, limit: int) -> list[Record]:
         """Read `limit` records, or as many as are left, and move past them."""
+        return list(self.take_in_place(limit))
+
+    def take_in_place(self, limit: int) -> Records:
+        """Like `take`, without copying each value out of its page."""
         with self._db._store() as store:
-            return self._advance(store, store.records, lambda record: record[0], limit)
+            return self._advance(store, store.records, Records.of([]), limit)
 
     def take_keys(self, limit: int) -> list[bytes]:
         """Like `take`, without the values."""
         with self._db._store() as store:
-            return self._advance(store, store.keys, lambda key: key, limit)
+            return self._advance(store, store.keys, list[bytes](), limit)
 
     def skip(self, limit: int) -> int:
         """Move past `limit` records, or as many as are left, and say how many that was."""
@@ -173,15 +178,13 @@ class Cursor:
             skipped += len(keys)
         return skipped
 
-    def _advance(
-        self, store: Store, read: Callable[[bytes, int], list[T]], key_of: Callable[[T], bytes], limit: int
-    ) -> list[T]:
+    def _advance(self, store: Store, read: Callable[[bytes, int], Stretch], items: Stretch, limit: int) -> Stretch:
         if self._passed == 0:
             self._tally = store.tally()
         start = self._start
-        items: list[T] = []
         while len(items) < limit and (more := read(start, limit - len(items))):
-            if (key := key_of(more[-1])) < start:  # going on would go round in circles
+            key = more.keys[-1] if isinstance(more, Records) else more[-1]
+            if key < start:  # going on would go round in circles
                 raise FormatError(f"Database {self._db.source} is corrupt: key {show_key(key)} is out of order")
             start = key + b"\0"  # the least key above it
             items += more

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
-from caffelite.db.store import Record, Store
+from caffelite.db.store import Record, Records, Store
 from caffelite.errors import FileError, FormatError
 from caffelite.extras import require
 
@@ -70,8 +70,8 @@ class LevelDBStore(Store):
     def keys(self, start: bytes, limit: int) -> list[bytes]:
         return [place.key() for place in islice(_walk(self._db, start), limit)]
 
-    def records(self, start: bytes, limit: int) -> list[Record]:
-        return [place.item() for place in islice(_walk(self._db, start), limit)]
+    def records(self, start: bytes, limit: int) -> Records:
+        return Records.of([place.item() for place in islice(_walk(self._db, start), limit)])
 
     def values(self, keys: Sequence[bytes]) -> list[bytes | None]:
         return [self._db.get(key, verify_checksums=True) for key in keys]

@@ -12,10 +12,12 @@ import struct
 from functools import partial
 from io import FileIO
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
+
+from caffelite.db.store import Values
 
 Integers = NDArray[np.int64]
 
@@ -92,29 +94,30 @@ class DataFile:
             raise self._too_short((starts + sizes).max())
         return pieces
 
-    def pages(self, numbers: Integers) -> bytes:
-        """These pages, end to end. Neighbours are read in one call."""
+    def pages(self, numbers: Integers) -> tuple[bytes, Integers]:
+        """Bytes that hold these pages, and where each starts in them. Pages that lie close are read in one call."""
+        first, last, size = int(numbers.min()), int(numbers.max()), self.page_size
+        if last - first < 2 * len(numbers):
+            return self.read(first * size, (last + 1 - first) * size), (numbers - first) * size
         is_edge = np.ones(len(numbers) + 1, bool)
         is_edge[1:-1] = numbers[1:] != numbers[:-1] + 1
         (edges,) = is_edge.nonzero()
         firsts, counts = numbers[edges[:-1]], edges[1:] - edges[:-1]
-        return b"".join(self.read_each(firsts * self.page_size, counts * self.page_size))
+        return b"".join(self.read_each(firsts * size, counts * size)), np.arange(len(numbers)) * size
 
-    def values(self, starts: Integers, sizes: Integers) -> list[bytes]:
-        """The values at these places. One that has overflow pages follows the header of the first, which is checked."""
+    def values(self, starts: Integers, sizes: Integers) -> Values:
+        """Read the values that start here. One with overflow pages follows the first one's header, which is checked."""
         header = self.format.header.itemsize
         pages, offsets = np.divmod(starts, self.page_size)
         overflows = offsets == header
-        if not overflows.any():
-            return self.read_each(starts, sizes)
-        if overflows.all() and header + sizes.max() <= self.page_size:  # a copy costs less than a second read
-            content = self.pages(pages)
-            self._check_overflow(pages, content, self.page_size)
-            starts = np.arange(header, len(content), self.page_size)
-            return cut(content, starts, starts + sizes)
-        headers = self.read_each(starts[overflows] - header, offsets[overflows])
-        self._check_overflow(pages[overflows], b"".join(headers), header)
-        return self.read_each(starts, sizes)
+        if overflows.any():
+            if overflows.all() and header + sizes.max() <= self.page_size:  # each is read together with its header
+                content, bases = self.pages(pages)
+                self._check_overflow(pages, items_at(content, bases, self.format.header))
+                return Values([content] * len(sizes), bases + header, sizes)
+            headers = self.read_each(starts[overflows] - header, offsets[overflows])
+            self._check_overflow(pages[overflows], np.frombuffer(b"".join(headers), self.format.header))
+        return Values(self.read_each(starts, sizes), np.zeros_like(sizes), sizes)
 
     def latest(self) -> Meta:
         """The state after the last commit."""
@@ -128,9 +131,8 @@ class DataFile:
             self._latest = newer
         return self._latest
 
-    def _check_overflow(self, pages: Integers, headers: bytes, stride: int) -> None:
-        found = np.ndarray(len(pages), self.format.header, headers, strides=stride)
-        sound = (found["number"] == pages) & (found["kind"] == _OVERFLOW)
+    def _check_overflow(self, pages: Integers, headers: NDArray[np.void]) -> None:
+        sound = (headers["number"] == pages) & (headers["kind"] == _OVERFLOW)
         require(sound, pages, "does not hold the value that belongs there")
 
     def _too_short(self, needed: int) -> DamageError:
@@ -151,6 +153,13 @@ class DataFile:
 
 def cut(content: bytes, starts: Integers, ends: Integers) -> list[bytes]:
     return [content[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+
+
+def items_at(content: bytes, starts: Integers, dtype: DTypeLike) -> NDArray[Any]:
+    """The items of this type that start at these bytes."""
+    size = np.dtype(dtype).itemsize
+    at_every_byte = np.ndarray(len(content) - size + 1, f"V{size}", content, strides=1)
+    return at_every_byte[starts].view(dtype)
 
 
 def require(sound: NDArray[np.bool_], pages: Integers, complaint: str) -> None:

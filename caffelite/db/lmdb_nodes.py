@@ -5,12 +5,11 @@ header and a key. In a leaf, its value follows, or else the number of the value'
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
-from caffelite.db.lmdb_file import BRANCH, LEAF, DamageError, DataFile, Integers, Meta, cut, require
+from caffelite.db.lmdb_file import BRANCH, LEAF, DamageError, DataFile, Integers, Meta, cut, items_at, require
+from caffelite.db.store import Values
 
 _NODE = np.dtype([("size", "u4"), ("flags", "u2"), ("key_size", "u2")])  # in a branch, the first two are a page number
 _PAGE_NUMBER = np.dtype(np.uint64)
@@ -27,9 +26,8 @@ class Nodes:
             raise DamageError(f"it refers to page {max(pages)}, but the last is {meta.last_page}")
         header, origin, _ = file.format
         numbers = np.array(pages, np.int64)
-        self._content = file.pages(numbers)
-        bases = np.arange(0, len(self._content), file.page_size)
-        headers = self._at(bases, header)
+        self._content, bases = file.pages(numbers)
+        headers = items_at(self._content, bases, header)
         ends = headers["end"].astype(np.int64) + origin
         sound = (headers["number"] == numbers) & (headers["kind"] == self.kind)
         sound &= (header.itemsize < ends) & (ends < file.page_size) & (ends % 2 == 0)
@@ -43,21 +41,17 @@ class Nodes:
         """For each node, the number of its page."""
         self._bases = bases.repeat(counts)
         ranks = np.arange(len(self.pages)) - firsts.repeat(counts)
-        offsets = self._at(self._bases + header.itemsize + 2 * ranks, np.uint16).astype(np.int64) + origin
+        offsets = (
+            items_at(self._content, self._bases + header.itemsize + 2 * ranks, np.uint16).astype(np.int64) + origin
+        )
         require(offsets + _NODE.itemsize <= file.page_size, self.pages, "has a node beyond its end")
-        self._headers = self._at(self._bases + offsets, _NODE)
+        self._headers = items_at(self._content, self._bases + offsets, _NODE)
         key_starts = self._bases + offsets + _NODE.itemsize
         self._key_ends = key_starts + self._headers["key_size"]
         require(self._key_ends <= self._bases + file.page_size, self.pages, "has a key beyond its end")
         key_bytes = np.add.reduceat(self._key_ends - key_starts, firsts)
         require(key_bytes < file.page_size, numbers, "has more keys than fit in it")
         self.keys = cut(self._content, key_starts, self._key_ends)
-
-    def _at(self, places: Integers, dtype: DTypeLike) -> NDArray[Any]:
-        """The items of this type that start at these bytes of the pages."""
-        size = np.dtype(dtype).itemsize
-        at_every_byte = np.ndarray(len(self._content) - size + 1, f"V{size}", self._content, strides=1)
-        return at_every_byte[places].view(dtype)
 
 
 class Branch(Nodes):
@@ -87,12 +81,15 @@ class Leaves(Nodes):
         ends = self._places + np.where(overflows, _PAGE_NUMBER.itemsize, self.sizes)
         require(ends <= self._bases + file.page_size, self.pages, "has a value that lies out of bounds")
         if self._has_overflow:
-            firsts = np.minimum(self._at(self._places[overflows], _PAGE_NUMBER), meta.last_page + 1).astype(np.int64)
+            firsts = np.minimum(
+                items_at(self._content, self._places[overflows], _PAGE_NUMBER), meta.last_page + 1
+            ).astype(np.int64)
             self.starts[overflows] = firsts * file.page_size + header.itemsize
             in_file = self.starts + self.sizes <= (meta.last_page + 1) * file.page_size
             require(in_file, self.pages, "has a value that lies out of bounds")
 
-    def values(self, nodes: slice | Integers) -> list[bytes]:
+    def values(self, nodes: slice | Integers) -> Values:
         if self._has_overflow:
             return self._file.values(self.starts[nodes], self.sizes[nodes])
-        return cut(self._content, self._places[nodes], self._places[nodes] + self.sizes[nodes])
+        sizes = self.sizes[nodes]
+        return Values([self._content] * len(sizes), self._places[nodes], sizes)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from caffelite.db.lmdb_file import DamageError, DataFile
 from caffelite.db.lmdb_tree import Snapshot
-from caffelite.db.store import Record, Store, Tally, show_key
+from caffelite.db.store import Record, Records, Store, Tally, show_key
 from caffelite.errors import DataError, FileError, FormatError
 from caffelite.files import check_file
 
@@ -72,12 +72,12 @@ class LMDBStore(Store):
 
         return self._read(read, limit)
 
-    def records(self, start: bytes, limit: int) -> list[Record]:
-        def read(snapshot: Snapshot, count: int) -> list[Record]:
+    def records(self, start: bytes, limit: int) -> Records:
+        def read(snapshot: Snapshot, count: int) -> Records:
             if (found := snapshot.scan(start, count)) is None:
-                return []
+                return Records.of([])
             leaves, nodes = found
-            return list(zip(leaves.keys[nodes], leaves.values(nodes), strict=True))
+            return Records(leaves.keys[nodes], leaves.values(nodes))
 
         return self._read(read, limit)
 

@@ -57,7 +57,7 @@ class _Index:
         if not self._is_distinct or (self._hashes[places] != hashes).any():
             return None
         read = self._file.read_each if self._checked[places].all() else self._file.values
-        values = read(self._starts[places], self._sizes[places])
+        values = list(read(self._starts[places], self._sizes[places]))
         self._checked[places] = True
         return values
 

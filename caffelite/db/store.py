@@ -1,12 +1,64 @@
 """What a database library has to provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 Record = tuple[bytes, bytes]
+
+
+@dataclass(frozen=True)
+class Values:
+    """Values that are left where they were read: number n is `sizes[n]` bytes of `holders[n]`, from `starts[n]` on."""
+
+    holders: list[bytes]
+    starts: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+
+    @staticmethod
+    def of(values: list[bytes]) -> "Values":
+        return Values(values, np.zeros(len(values), np.int64), np.fromiter(map(len, values), np.int64, len(values)))
+
+    def __getitem__(self, part: slice) -> "Values":
+        return Values(self.holders[part], self.starts[part], self.sizes[part])
+
+    def __add__(self, other: "Values") -> "Values":
+        starts, sizes = np.concatenate([self.starts, other.starts]), np.concatenate([self.sizes, other.sizes])
+        return Values(self.holders + other.holders, starts, sizes)
+
+    def __iter__(self) -> Iterator[bytes]:
+        places = zip(self.holders, self.starts.tolist(), (self.starts + self.sizes).tolist(), strict=True)
+        return iter([holder[start:end] for holder, start, end in places])
+
+
+@dataclass(frozen=True)
+class Records:
+    """Many records without a Python object for each value. Iterating makes those."""
+
+    keys: list[bytes]
+    values: Values
+
+    @staticmethod
+    def of(records: Sequence[Record]) -> "Records":
+        return Records([key for key, _ in records], Values.of([value for _, value in records]))
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, part: slice) -> "Records":
+        return Records(self.keys[part], self.values[part])
+
+    def __add__(self, other: "Records") -> "Records":
+        return Records(self.keys + other.keys, self.values + other.values) if self else other
+
+    def __iter__(self) -> Iterator[Record]:
+        return zip(self.keys, self.values, strict=True)
 
 
 def show_key(key: bytes) -> str:
@@ -52,7 +104,7 @@ class Store(ABC):
         """The first keys that are not below `start`: at most `limit`, and none only if there is none."""
 
     @abstractmethod
-    def records(self, start: bytes, limit: int) -> list[Record]:
+    def records(self, start: bytes, limit: int) -> Records:
         """Those keys with their values."""
 
     @abstractmethod

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from caffelite.data import Dataset, array_to_datum, writing
+from caffelite.data import Dataset, DataTransformer, array_to_datum, decode_datum, writing
 from caffelite.data.order import numbered_batches
 from caffelite.data.raw import locate_in_records
+from caffelite.db.store import Values
 from caffelite.errors import DataError, FileError
-from caffelite.proto.caffe_pb2 import Datum
+from caffelite.proto.caffe_pb2 import TEST, Datum, TransformationParameter
 
 IMAGES = np.random.default_rng(0).integers(256, size=(12, 3, 4, 5), dtype=np.uint8)
 
@@ -76,10 +77,29 @@ def test_each_epoch_is_a_new_permutation_that_can_be_joined_anywhere(length):
         assert abs(np.corrcoef([both[:length], both[length:], both[1 : length + 1], range(length)])[0, 1:]).max() < 0.03
 
 
-def test_only_plain_records_of_one_shape_are_read_in_place():
-    plain, negative = (array_to_datum(IMAGES[0], label).SerializeToString() for label in (300, -1))
-    assert locate_in_records([plain, negative, plain + Datum(encoded=False).SerializeToString()])[1] == [300, -1, 300]
-    turned = array_to_datum(IMAGES[0].T, 300).SerializeToString()
-    tails = Datum(encoded=True), Datum(data=b"1"), Datum(width=1)
-    for other in turned, plain[:-1], plain[:-9], *(plain + tail.SerializeToString() for tail in tails):
-        assert locate_in_records([plain, other]) is None
+def read_in_place(*values):
+    if (located := locate_in_records(Values.of(list(values)))) is None:
+        return None
+    return DataTransformer(TransformationParameter(), TEST)(located[0], None), located[1].tolist()
+
+
+@pytest.mark.parametrize("image", [IMAGES[0], IMAGES[0] / np.float32(3)], ids=["bytes", "floats"])
+def test_only_plain_records_of_one_shape_are_read_in_place(image):
+    plain, negative = (array_to_datum(image, label).SerializeToString() for label in (300, -1))
+    pixels, labels = read_in_place(plain, negative, plain + Datum(encoded=False).SerializeToString())
+    assert (pixels.tolist(), labels) == ([image.tolist()] * 3, [300, -1, 300])
+    turned = array_to_datum(image.T, 300).SerializeToString()
+    tails = Datum(encoded=True), Datum(data=b"1"), Datum(data=b""), Datum(width=1), Datum(float_data=[1])
+    for other in turned, plain[:-1], plain[:-9], b"", *(plain + tail.SerializeToString() for tail in tails):
+        assert read_in_place(plain, other) is None
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_a_damaged_record_is_read_in_place_only_as_protobuf_reads_it(dtype):
+    sound = array_to_datum(np.array([[[1, 2]]], dtype), -5).SerializeToString()
+    damaged = [sound[:at] + bytes([byte]) + sound[at + 1 :] for at in range(len(sound)) for byte in range(256)]
+    for record in *damaged, *(sound[:length] for length in range(len(sound))):
+        if found := read_in_place(record):
+            datum = Datum.FromString(record)
+            assert np.array_equal(found[0][0], decode_datum(datum), equal_nan=True)
+            assert found[1] == [datum.label]

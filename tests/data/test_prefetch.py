@@ -61,3 +61,10 @@ numbers = Prefetcher(produce, 2)
 print(next(numbers))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "7\n"
+
+
+def test_bunches_change_neither_the_items_nor_the_position():
+    numbers = Prefetcher(count, depth=1, bunch=4)
+    assert [next(numbers) for _ in range(21)] == list(range(21))
+    numbers.seek(numbers.position - 2)
+    assert next(numbers) == 19

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import count, islice, repeat
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from caffelite.data.datum import Pixels
 from caffelite.data.raw import locate_in_records
 from caffelite.data.workers import on_all_cores
 from caffelite.db import Record, open_db, show_key
+from caffelite.db.store import Records
 from caffelite.device import Share
 from caffelite.engine import Array, Shape
 from caffelite.errors import DefinitionError, blaming
@@ -19,6 +21,8 @@ from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
 from caffelite.proto.caffe_pb2 import DataParameter
 
 MOST_PREFETCHED = 65_536
+_BUNCH_FLOATS = 1 << 20  # small batches are made this much at a time, since each call of NumPy has a fixed cost
+_LARGEST_BUNCH = 32
 
 
 class DataLayer(PrefetchingLayer, type="Data", bottoms=0, tops=(1, 2)):
@@ -40,25 +44,37 @@ class _DatumFeed(Feed):
         self._param = param
         self._transformer = transformer
         self._db = open_db(param.source, "read", param.backend if param.HasField("backend") else None)
+        (image,), _ = self._decode(list(next(in_order(self._db, 1))))
+        self._shape = param.batch_size, *transformer.output_shape(image.shape)
+        self.bunch = min(max(_BUNCH_FLOATS // (param.batch_size * image.size), 1), _LARGEST_BUNCH)
 
     def shapes(self) -> Sequence[Shape]:
-        (image,), _ = self._decode(next(in_order(self._db, 1)))
-        size = self._param.batch_size
-        return (size, *self._transformer.output_shape(image.shape)), (size,)
+        return self._shape, self._shape[:1]
 
     def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Array]]:
         size = self._param.batch_size * share.solvers
         position = keys.skipped(self._param.rand_skip) + first * size
         if self._param.shuffle:
-            stream = shuffled(self._db, size, position, share, key=keys.order)
+            stream = shuffled(self._db, self.bunch * size, position, share, key=keys.order)
         else:
-            stream = in_order(self._db, size, position, share)
-        for number, records in enumerate(stream, first):
-            images, labels = locate_in_records([value for _, value in records]) or self._decode(records)
-            random = rng.generator(keys.transform, share.draw(number)) if self._transformer.is_random else None
-            with blaming(place_of(self._db, records[0][0])):
-                batch = self._transformer(images, random)
-            yield batch, np.array(labels, np.float32)
+            stream = in_order(self._db, self.bunch * size, position, share)
+        randoms: Iterator[np.random.Generator | None] = repeat(None)
+        if self._transformer.is_random:
+            randoms = (rng.generator(keys.transform, share.draw(number)) for number in count(first))
+        for records in stream:
+            yield from self._transformed(records, list(islice(randoms, self.bunch)))
+
+    def _transformed(self, records: Records, randoms: list[np.random.Generator | None]) -> Iterator[Sequence[Array]]:
+        """A batch for each generator. Batches of like records are made together, and others one by one."""
+        located, size = locate_in_records(records.values), self._param.batch_size
+        if located is None and len(randoms) > 1:
+            for number, random in enumerate(randoms):
+                yield from self._transformed(records[number * size : (number + 1) * size], [random])
+            return
+        images, labels = located or self._decode(list(records))
+        with blaming(place_of(self._db, records.keys[0])):
+            batches = self._transformer.several(images, randoms)
+        yield from zip(batches, np.array(labels, np.float32).reshape(-1, size), strict=True)
 
     def _decode(self, records: Sequence[Record]) -> tuple[Sequence[Pixels], Sequence[int]]:
         decode = partial(decode_record, self._db, color=self._transformer.color)

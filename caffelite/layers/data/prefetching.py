@@ -28,6 +28,7 @@ class Feed(ABC):
     """Where a layer's batches come from. It runs on the prefetch thread, so it must not refer to the layer."""
 
     prefetch = 4  # how many batches to keep ready
+    bunch = 1  # how many it makes at a time
 
     @abstractmethod
     def shapes(self) -> Sequence[Shape]:
@@ -87,5 +88,6 @@ class PrefetchingLayer(Layer):
 
     def _start(self, position: int) -> None:
         self._keys = self._current_keys()
-        self._batches = Prefetcher(partial(self._feed.batches, self._keys, self.share), self._feed.prefetch)
+        produce = partial(self._feed.batches, self._keys, self.share)
+        self._batches = Prefetcher(produce, self._feed.prefetch, self._feed.bunch)
         self._batches.seek(position)
