@@ -1,7 +1,8 @@
 """Time convert_imageset and the Data layer, beside BVLC Caffe if CAFFELITE_BVLC names an installation of it.
 
-The images are 500x375 JPEG files, stored at 256x256. A conversion is timed as a whole command, start-up included. The
-Data layer crops to 227, mirrors and subtracts a mean image. The engines take turns; a rate is the best of the rounds.
+The images are 500x375 JPEG or PNG files, stored at 256x256. A conversion is a whole command, start-up included.
+The Data layer crops those to 227, mirrors and subtracts a mean image. Small records are noise, and are only scaled.
+The engines take turns; a rate is the best of the rounds.
 """
 
 import argparse
@@ -18,19 +19,24 @@ from harness.tables import heading, row
 from PIL import Image
 
 from caffelite.cli.flags import positive
+from caffelite.data import writing
 
 RESIZE = "-resize_height", 256, "-resize_width", 256
+FILES = "jpeg", "png"
 RECORDS = {"raw": (), "JPEG": ("-encode_type", "jpg")}
 NET = """layer {{
   name: "data" type: "Data" top: "data" top: "label"
   data_param {{ source: "{source}" backend: LMDB batch_size: 64 }}
-  transform_param {{ crop_size: 227 mirror: true mean_file: "mean.binaryproto" }}
+  transform_param {{ {transform} }}
 }}"""
+AUGMENTING, SCALING = 'crop_size: 227 mirror: true mean_file: "mean.binaryproto"', "scale: 0.00390625"
+SMALL = {"1x28x28 bytes": ((1, 28, 28), np.uint8), "3x32x32 bytes": ((3, 32, 32), np.uint8)}
+SMALL["64 floats"] = (64, 1, 1), np.float32
 # It runs in each engine's own Python. The first passes empty the queue of prefetched batches.
 READER = """
 import sys, time, {module} as caffe
 net = caffe.Net("net.prototxt", caffe.TRAIN)
-for _ in range(8):
+for _ in range(80):
     net.forward()
 start, images = time.perf_counter(), 0
 while time.perf_counter() - start < float(sys.argv[1]):
@@ -46,25 +52,33 @@ def make_images(folder: Path, count: int) -> None:
     for number in range(files):
         octaves = [Image.fromarray(noise.integers(256, size=(n, n, 3), dtype=np.uint8)) for n in (4, 16, 64, 256)]
         pixels = np.average([image.resize((500, 375)) for image in octaves], axis=0, weights=[4, 3, 2, 1])
-        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.jpg", quality=95)
-    (folder / "list.txt").write_text("".join(f"{n % files}.jpg {n % 10}\n" for n in range(count)))
+        for ending in FILES:
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.{ending}", quality=95)
+    for ending in FILES:
+        (folder / f"{ending}.txt").write_text("".join(f"{n % files}.{ending} {n % 10}\n" for n in range(count)))
+
+
+def make_small(path: Path, shape: tuple[int, ...], dtype: type) -> None:
+    with writing(path) as db:
+        for number, record in enumerate(np.random.default_rng(0).integers(256, size=(20_000, *shape), dtype=np.uint8)):
+            db.append(record.astype(dtype), number % 10)
 
 
 def tool(engine: str, name: str) -> list[object]:
     return [python_of(engine).with_name(name)] if engine == "bvlc" else [sys.executable, "-m", "caffelite", name]
 
 
-def convert(engine: str, folder: Path, kind: str) -> float:
-    """Seconds to make the database `kind`."""
+def convert(engine: str, folder: Path, kind: str, ending: str = "jpeg") -> float:
+    """Seconds to make the database `kind` from the files with this ending."""
     shutil.rmtree(folder / kind, ignore_errors=True)
     start = perf_counter()
-    run(*tool(engine, "convert_imageset"), *RESIZE, *RECORDS[kind], "./", "list.txt", kind, folder=folder)
+    run(*tool(engine, "convert_imageset"), *RESIZE, *RECORDS[kind], "./", f"{ending}.txt", kind, folder=folder)
     return perf_counter() - start
 
 
 def read(engine: str, folder: Path, kind: str, seconds: float) -> float:
     """Images a second."""
-    (folder / "net.prototxt").write_text(NET.format(source=kind))
+    (folder / "net.prototxt").write_text(NET.format(source=kind, transform=SCALING if kind in SMALL else AUGMENTING))
     run(python_of(engine), "-c", READER.format(module=PYCAFFE[engine]), seconds, folder=folder)
     return float((folder / "rate").read_text())
 
@@ -86,11 +100,16 @@ def main() -> None:
     heading("Images a second", "Work", "caffelite", "BVLC", "Ratio")
     with tempfile.TemporaryDirectory() as scratch:
         make_images(folder := Path(scratch), options.images)
-        report("convert_imageset", [options.images / convert(engine, folder, "raw") for engine in turns])
+        for ending in FILES:
+            rates = [options.images / convert(engine, folder, "raw", ending) for engine in turns]
+            report(f"convert_imageset from {ending.upper()}", rates)
         convert("caffelite", folder, "JPEG")
         run(*tool("caffelite", "compute_image_mean"), "raw", "mean.binaryproto", folder=folder)
         for kind in RECORDS:
             report(f"Data layer, {kind} records", [read(engine, folder, kind, options.seconds) for engine in turns])
+        for kind, (shape, dtype) in SMALL.items():
+            make_small(folder / kind, shape, dtype)
+            report(f"Data layer, {kind}", [read(engine, folder, kind, options.seconds) for engine in turns])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Time a net's forward and backward passes, layer by layer.
 
 Layers are fused into steps. A step's time goes to its main layer, and the others in it show 0. In a precision of fewer
-than 32 bits there is no backward pass.
+than 32 bits there is no backward pass. Inputs are noise, and so are weights that would all be zero.
 
 example:
   caffelite time -model deploy.prototxt -phase TEST -iterations 100
@@ -25,7 +25,7 @@ from caffelite.ir.dtypes import NARROW_DTYPES
 from caffelite.log import logger
 from caffelite.net import Net
 from caffelite.net.precision import TRAINABLE
-from caffelite.net.timing import Timing, time_net
+from caffelite.net.timing import Timing, fill_with_noise, time_net
 from caffelite.proto.caffe_pb2 import Phase
 from caffelite.text import printable
 
@@ -48,6 +48,7 @@ def run(flags: Namespace) -> None:
     net = Net(flags.model, phase, flags.level, flags.stage, **precision_options(flags, *flags.weights))
     if flags.weights:
         net.copy_from(*flags.weights)
+    fill_with_noise(net)
     logger.info("*** Benchmark begins ***")
     logger.info(f"Testing for {flags.iterations} iterations.")
     forward, backward = time_net(net, flags.iterations)

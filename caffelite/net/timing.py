@@ -2,11 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from math import prod, sqrt
 from time import perf_counter
 from typing import NamedTuple
 
+import numpy as np
+
 from caffelite.device import synchronize
 from caffelite.engine import Pass, Role, StepTime, Traced
+from caffelite.layers.normalization.batch_norm import BatchNorm
 from caffelite.net.net import Net
 
 _WARM_UP = 4
@@ -25,6 +29,22 @@ class Timing(NamedTuple):
             for layer in step.parts[:1]:
                 seconds[layer] += step.seconds
         return seconds
+
+
+def fill_with_noise(net: Net) -> None:
+    """Give values to the inputs, and to weights that have none. Kernels skip zeros, so those would be timed short."""
+    random = np.random.default_rng(0)
+    for number, name in enumerate(net.inputs):
+        # As a label or an index, each of these is 0. Later inputs may be sizes or boxes, and so are not negative.
+        net.blobs[name].assign(random.uniform(0 if number else -0.99, 0.99, net.blobs[name].shape))
+    for layer in net.layers:
+        weights = layer.blobs[0] if layer.blobs else None
+        if weights is not None and len(weights.shape) > 1 and weights.count and not weights.peek().any():
+            deviation = sqrt(2 / prod(weights.shape[1:]))  # He's, which keeps the size of values through ReLUs
+            weights.assign(deviation * random.standard_normal(weights.shape, np.float32))
+        if isinstance(layer, BatchNorm) and not layer.blobs[1].peek().any():
+            for blob in layer.blobs[1:3]:  # variances of 0 would make the values overflow
+                blob.assign(1)
 
 
 def time_net(net: Net, iterations: int) -> tuple[Timing, Timing]:
