@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, chdir, contextmanager
 from importlib.util import find_spec
+from itertools import product
 from math import inf, isclose
 from pathlib import Path
 from statistics import median
@@ -102,6 +103,24 @@ def time_steps(options: argparse.Namespace) -> None:
         row(Path(net).stem, *cells(figures, names, "ms"), ratio, *cells(figures, names, "peak_mb"))
 
 
+def compare_memory(options: argparse.Namespace) -> None:
+    """In the third iteration every copy of the weights has been made and used."""
+    engines = [OURS, "bvlc"] if processes.python_of("bvlc") else [OURS]
+    columns = (f"{engine}, {figure}" for figure in ("peak MB", "ms") for engine in engines)
+    heading(f"Three iterations of SGD (threads {options.threads})", "Net", "iter_size", *columns)
+    for net, iter_size in product(options.nets, options.memory):
+        param = read_solver(f"base_lr: 1e-9 lr_policy: 'fixed' momentum: 0.9 weight_decay: 5e-4 iter_size: {iter_size}")
+        param.net_param.CopyFrom(training_nets.on_noise(Path(net), options.batch))
+        figures: Figures = {}
+        with tempfile.TemporaryDirectory() as folder:
+            write_text(Path(folder, "solver.prototxt"), param)
+            for engine in engines:
+                command = [processes.python_of(engine), "-m", "harness.memory_worker", engine, "solver.prototxt", 3]
+                with processes.Child(engine, command, options.threads, Path(folder)) as trainer:
+                    figures[engine] = trainer.answer()
+        row(Path(net).stem, str(iter_size), *cells(figures, engines, "peak_mb"), *cells(figures, engines, "ms"))
+
+
 def time_to_accuracy(options: argparse.Namespace) -> None:
     columns = "Seconds of training", "Iterations", "Accuracy", "Seconds to start", "Peak MB"
     heading(f"Fashion-MNIST to {GOAL:.0%} (threads {options.threads})", "Framework", *columns)
@@ -157,6 +176,8 @@ def parse_arguments() -> argparse.Namespace:
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--fashion-mnist", type=Path, metavar="IDX_FOLDER", help="instead, time training to 92%% accuracy")
     instead("--ranks", type=positive, metavar="N", help="instead, time N ranks of caffelite beside one")
+    memory = "instead, compare the peak memory of fine-tuning prototxts with BVLC Caffe's, from CAFFELITE_BVLC"
+    instead("--memory", type=positive, nargs="+", metavar="ITER_SIZE", help=memory)
     options = parser.parse_args()
     rivals = ["PyTorch", *["torch.compile"] * options.compile] if find_spec("torch") else []
     options.frameworks = [OURS, *rivals]
@@ -166,7 +187,14 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     options = parse_arguments()
     init_log(1)
-    (time_ranks if options.ranks else time_to_accuracy if options.fashion_mnist else time_steps)(options)
+    if options.memory:
+        compare_memory(options)
+    elif options.ranks:
+        time_ranks(options)
+    elif options.fashion_mnist:
+        time_to_accuracy(options)
+    else:
+        time_steps(options)
 
 
 if __name__ == "__main__":

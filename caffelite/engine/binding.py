@@ -15,10 +15,6 @@ from caffelite.engine.storage import Storage, clock
 from caffelite.errors import CaffeError, blaming
 from caffelite.ir.dtypes import DType
 
-_LARGE = 1 << 16
-"""A result of this many floats frees its last value first, to be written into the same memory, which is in the cache.
-A pass does not free what it reads, nor anything if it checks its data: a refusal must leave all as it was."""
-
 
 class _Selection:
     """Which results a run stores and which it leaves pending, with the plan that computes the stored ones."""
@@ -35,8 +31,9 @@ class _Selection:
         self.stored = [(storage, n, outputs[storage].shape) for n, storage in enumerate(layouts, footprint.shown)]
         """Each with its place among the plan's results, and its shape."""
         self.pending = [(storage, output.shape) for storage, output in outputs.items() if storage not in layouts]
-        large = [storage for storage in layouts if outputs[storage].usual_count >= _LARGE and storage not in carried]
-        self.evicted = [] if footprint.shown else large
+        large = [storage for storage in layouts if outputs[storage].large and storage not in carried]
+        self.evicted = [] if footprint.shown and not footprint.saves_memory else large
+        """These free their last values first. A pass that checks its data must leave all as it was if it refuses."""
         self.replayable = {s.serial: (outputs[s].number, outputs[s].role) for s, _ in self.pending}
         self.replayable_evicted = {s.serial: (outputs[s].number, Role.HIDDEN) for s in self.evicted}
         requests = [program.request(number, False) for number in range(footprint.shown)]
@@ -86,8 +83,14 @@ class Binding:
         else:
             values, quiet = self._read_all(extents), False
             version = self._version_of(values)
+        for number, storage, shape, _ in footprint.expendable:
+            values[number] = None  # type: ignore[call-overload]
+            values[number] = storage.surrender(extents.counts[shape])
         inputs = values, version, extents.variables
 
+        if footprint.saves_memory:  # the last replay goes now, and with it the weights before the last update
+            self._commit(selection, inputs, (), extents, replay, time, quiet)
+            replay, quiet = None, False
         if selection.evicted:
             self._evict(selection, inputs, extents)
         outputs = selection.plan.run(inputs, footprint.receivers) if selection.stored or footprint.shown else []
@@ -137,15 +140,18 @@ class Binding:
         time: int,
         quiet: bool,
     ) -> None:
-        """If `quiet`, the last run's `replay` still stands in all pending storages. Doing this twice does no harm."""
+        """A pass that saves memory commits its pending results first, when it has no `outputs` yet.
+
+        If `quiet`, the last run's `replay` still stands in all pending storages. Doing this twice does no harm.
+        """
         _, shapes, counts = extents
         for blob, shape in self._footprint.shapes:
             blob.shape = shapes[shape]
         stale = []
-        for storage, number, shape in selection.stored:
+        for storage, number, shape in selection.stored if outputs else ():
             if storage.replace(outputs[number], counts[shape]):
                 stale.append(storage)
-        if selection.pending:
+        if selection.pending and not (outputs and self._footprint.saves_memory):
             if replay is None or not replay.amend(inputs):
                 replay, quiet = Replay(self._program, selection.replayable, self._demand.requests, inputs), False
             if not quiet:

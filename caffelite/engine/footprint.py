@@ -13,6 +13,9 @@ from caffelite.ir.ops.leaves import Source
 from caffelite.ir.sizes import hint
 from caffelite.ir.tensor import Tensor, plain
 
+_LARGE = 1 << 16
+"""From this many elements on, it pays to write a result into memory that was in use until just now."""
+
 
 class Input(NamedTuple):
     number: int
@@ -28,7 +31,7 @@ class Output(NamedTuple):
     shape: int
     channels_last: bool
     role: Role
-    usual_count: int
+    large: bool
 
 
 class Inspection(NamedTuple):
@@ -45,6 +48,16 @@ def results_of(graph: Graph) -> list[Tensor]:
     return shown + [write.tensor for write in graph.writes.values()]
 
 
+def _is_large(tensor: Tensor) -> bool:
+    return hint(tensor.count) >= _LARGE
+
+
+def expendable_in(graph: Graph) -> set[int]:
+    """The serials of the storages whose memory a run may use for its results."""
+    written = graph.expendable & graph.writes.keys()
+    return {storage.serial for storage in written if _is_large(graph.writes[storage].tensor)}
+
+
 class Footprint:
     """It holds no tensor. Each of its shapes is a number in the `table`."""
 
@@ -57,6 +70,9 @@ class Footprint:
         self.steady = [read for read in self.inputs if program.sources[read.number] in program.steady]
         """The parameters that the program leaves as they are."""
         self.varying = [read for read in self.inputs if program.sources[read.number] not in program.steady]
+        self.saves_memory = bool(graph.learning)
+        expendable = expendable_in(graph)
+        self.expendable = [read for read in self.inputs if read.storage.serial in expendable]
         self.inspections = [
             Inspection(table.number(tensor.shape), inspect, table.number(sizes), place)
             for tensor, inspect, sizes, place in graph.checks
@@ -65,7 +81,7 @@ class Footprint:
         self.shown = len(self.inspections) + len(self.receivers)
         """How many results go to Python."""
         self.outputs = {
-            storage: Output(number, table.number(tensor.shape), channels_last, role, hint(tensor.count))
+            storage: Output(number, table.number(tensor.shape), channels_last, role, _is_large(tensor))
             for number, (storage, (tensor, role, channels_last)) in enumerate(graph.writes.items(), self.shown)
         }
         self.shapes = [(blob, table.number(shape)) for blob, shape in graph.shapes.items()]

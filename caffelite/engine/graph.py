@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -68,6 +68,9 @@ class Graph:
         """The `wiring` of each blob that it reads or writes."""
         self.checks: list[Check] = []
         self.deliveries: list[tuple[Tensor, Callable[[Array], None]]] = []
+        self.learning: set[Storage] = set()
+        self.expendable: set[Storage] = set()
+        """See `save_memory` for both."""
         self.parts: list[tuple[str, list[Tensor]]] = []
         """The name of each part of the trace, with what it wrote."""
         self._place = ""
@@ -133,6 +136,16 @@ class Graph:
     def deliver(self, tensor: Tensor, receive: Callable[[Array], None]) -> None:
         """Hand `receive` the tensor's flat value to read, as soon as it is computed and after earlier deliveries."""
         self.deliveries.append((tensor, receive))
+
+    def save_memory(self, learning: Iterable[Storage], expendable: Iterable[Storage]) -> None:
+        """Make this a pass that keeps nothing for the case that it fails. Its pending blobs move on before it runs.
+
+        The `learning` weights change between runs, so what is derived from them is not kept.
+        The pass may write over what it reads from the `expendable` storages. It must write to each that it reads,
+        and store every result that depends on one.
+        """
+        self.learning.update(learning)
+        self.expendable.update(expendable)
 
     def _read(self, blob: Blob, storage: Storage, shape: Shape, learned: bool) -> Tensor:
         self.touched[blob] = blob.wiring

@@ -147,3 +147,9 @@ class Value:
         if size < self.size:  # a blob that has shrunk sees these again when it grows
             result.memory.array[size:] = self.memory.array[size:]
         return result
+
+
+class Expendable(Value):
+    """The one exception: an input whose last holder has given it up, so that a run may write a result over it."""
+
+    __slots__ = ()

@@ -33,7 +33,7 @@ from typing import Protocol, final
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffelite.engine.memory import Array, Layout, Memory, Value
+from caffelite.engine.memory import Array, Expendable, Layout, Memory, Value
 from caffelite.ir.dtypes import F32, DType
 from caffelite.locks import new_lock
 
@@ -112,6 +112,17 @@ class _Stale:
     lease: weakref.ref[_Lease]
     count: int | None
     """How many elements of the content matter, if not all."""
+
+
+@final
+@dataclass(slots=True, eq=False)
+class _Surrendered:
+    """Pending content that a pass is writing over. As in Caffe, a reader gets the elements as they are just then."""
+
+    memory: Memory
+
+    def resolve(self, storage: int, layout: Layout) -> Value:
+        return Value(self.memory.copy())
 
 
 class Storage:
@@ -198,6 +209,17 @@ class Storage:
             state.view = None
         if isinstance(state, Value) or (type(state) is _Lent and state.lease() is None):
             self._move(state, substitute)
+
+    def surrender(self, count: int) -> Value:
+        """For the engine: like `value`, but Expendable if nothing else holds it. `replace` should follow."""
+        value: Value | None = self.value(count, None)
+        assert value is not None
+        memory = value.memory
+        released = _Released(memory, weakref.ref(value))
+        moved, value = self._move(value, released), None  # not even this function may hold the Value now
+        if moved and released.value() is None and self._move(released, _Surrendered(memory)):
+            return Expendable(memory)
+        return self.value(count, None)
 
     def put(self, content: Value | Pending, count: int) -> None:
         if self.replace(content, count):

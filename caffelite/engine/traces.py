@@ -15,7 +15,7 @@ from caffelite.engine.binding import Binding
 from caffelite.engine.blob import Blob
 from caffelite.engine.cpu import Workspace
 from caffelite.engine.extents import Extents, ShapeTable
-from caffelite.engine.footprint import Footprint, results_of
+from caffelite.engine.footprint import Footprint, expendable_in, results_of
 from caffelite.engine.graph import Graph
 from caffelite.engine.variation import Symbols, Variation
 from caffelite.errors import CaffeError
@@ -152,9 +152,9 @@ class Traces:
         results = results_of(graph)
         if debug.wanted("graph"):
             debug.show("graph", "traced", graph_lines(results, owners_of(graph.parts)))
-        changed = {storage.serial for storage in graph.writes}
+        changed = {storage.serial for storage in (*graph.writes, *graph.learning)}
         if self.gpu is None:
-            return cpu.Program(results, changed, graph.parts, self._workspace)
+            return cpu.Program(results, changed, graph.parts, self._workspace, expendable_in(graph))
         from caffelite.engine import gpu  # which imports PyTorch
 
         return gpu.Program(results, changed, graph.parts, self.gpu, dtype)

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import cache
 from queue import SimpleQueue
 
@@ -106,6 +107,12 @@ def interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None:
     if errors:
         raise errors[0]
     return None
+
+
+def uninterrupted(work: Callable[[], None]) -> None:
+    """Do all of the work or none. What a signal handler raises meanwhile comes out afterwards."""
+    context, cancelled = copy_context(), list[bool]()
+    interruptibly(lambda: None if cancelled else context.run(work), lambda: cancelled.append(True))
 
 
 @cache

@@ -73,13 +73,16 @@ class Fusion(Bundle, Generic[A]):
     formula: Formula
     operands: tuple[A, ...]
     results: tuple[A, ...]
+    in_place: bool = False
+    """Whether a result may lie on an operand, so that no element may be finished twice."""
 
     @property
     def arrays(self) -> tuple[A, ...]:
         return self.results + self.operands
 
     def holding(self, arrays: Sequence[B]) -> Fusion[B]:
-        return Fusion(self.formula, tuple(arrays[len(self.results) :]), tuple(arrays[: len(self.results)]))
+        written = len(self.results)
+        return Fusion(self.formula, tuple(arrays[written:]), tuple(arrays[:written]), self.in_place)
 
     def each(self, change: Callable[[A], B]) -> Fusion[B]:
         return self.holding([change(array) for array in self.arrays])

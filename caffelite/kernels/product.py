@@ -15,6 +15,7 @@ from typing import NamedTuple
 from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.sizes import below, ceil_div, hint, is_symbolic, same
 from caffelite.jit import (
+    Bool,
     Bundle,
     Index,
     Int,
@@ -25,6 +26,7 @@ from caffelite.jit import (
     least,
     loop,
     unravel,
+    when,
 )
 from caffelite.kernels.cutting import Cut, Work, cut_for
 from caffelite.kernels.formula import Fusion
@@ -154,8 +156,9 @@ def _product(task: Task, s: _Schedule, a: View, b: View, out: Fusion[View]) -> N
                 lookaheads.append(covering(coming, tile.rows, width, epilogue_steps))
             sums = multiply(_rows(s, a, number, row_shape), b[panel], tile.vectors, s.unroll, lookaheads, s.packed)
             destinations = zip(*(_rows(s, view, number, row_shape) for view in out.arrays), strict=True)
-            for views, totals in zip(destinations, sums, strict=True):
-                out.holding(views).finish_run(panel * width, totals, columns if s.ragged else None)
+            for row, (views, totals) in enumerate(zip(destinations, sums, strict=True)):
+                with when(not out.in_place or _is_new(s, Int.of(number), row, row_shape)):
+                    out.holding(views).finish_run(panel * width, totals, columns if s.ragged else None)
 
 
 def _rows(s: _Schedule, view: View, number: Index, shape: Sequence[Index]) -> list[View]:
@@ -166,6 +169,15 @@ def _rows(s: _Schedule, view: View, number: Index, shape: Sequence[Index]) -> li
     *line, place = unravel(number, (*shape[:-1], (shape[-1] + (height - 1)) // height))
     first = view[tuple(line)].shifted(least(place * height, shape[-1] - height))
     return [first[r] for r in range(height)]
+
+
+def _is_new(s: _Schedule, number: Int, row: int, shape: Sequence[Index]) -> Bool:
+    """Whether this row of a tile is not one of those that `_rows` repeats."""
+    height = s.tile.rows
+    if not s.in_line:
+        return number * height + row < prod(shape)
+    place = number % ((shape[-1] + (height - 1)) // height)
+    return place * height + (height - 1 - row) < shape[-1]
 
 
 def _block(s: _Schedule, view: View, number: Index, shape: Sequence[Index]) -> View:

@@ -26,13 +26,19 @@ def outputs(phase: str, net: Net, values: scores.Scores) -> None:
         logger.info(f"    {phase} net output #{index}: {line}")
 
 
-def update(solver: TrainingState, steps_down: int, norm: float, *, displayed: bool) -> None:
-    """The lines of an update that is made, but not yet counted."""
-    if displayed:
-        logger.info(f"Iteration {solver.iter}, lr = {solver.lr:g}")
+def rate_lines(solver: TrainingState, steps_down: int, *, displayed: bool) -> list[str]:
+    """What to say of the rate of an update that is not yet counted."""
+    lines = [f"Iteration {solver.iter}, lr = {solver.lr:g}"] if displayed else []
     if steps_down != solver.current_step and solver.param.lr_policy == "multistep":
-        logger.info(f"MultiStep Status: Iteration {solver.iter}, step = {steps_down}")
-    if 0 <= (limit := solver.param.clip_gradients) < norm:
+        lines.append(f"MultiStep Status: Iteration {solver.iter}, step = {steps_down}")
+    return lines
+
+
+def update(lines: list[str], norm: float, limit: float) -> None:
+    """Log the `rate_lines` of an update that is made, and whether its gradients were clipped to the `limit`."""
+    for line in lines:
+        logger.info(line)
+    if 0 <= limit < norm:
         logger.info(
             f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) by scale factor {limit / norm:g}"
         )

@@ -16,6 +16,7 @@ from caffelite.engine import Array, Traced
 from caffelite.errors import DefinitionError, DivergenceError, did_you_mean
 from caffelite.files import StrPath
 from caffelite.ir.dtypes import F64
+from caffelite.jit.threads import uninterrupted
 from caffelite.log import logger
 from caffelite.net import Net, scores
 from caffelite.net.precision import TRAINABLE
@@ -117,8 +118,7 @@ class Solver(TrainingState):
     def apply_update(self) -> None:
         """Finish an iteration with whatever gradients the parameters' diffs hold."""
         with self._lock:
-            self._passes.update()
-            self._advance()
+            self._advance(self._passes.update)
 
     def add_callback(
         self, on_start: Callable[[], object] | Callback, on_gradients_ready: Callable[[], object] | None = None
@@ -226,7 +226,7 @@ class Solver(TrainingState):
                 blob.data_storage.promote(F64)
         me = weakref.proxy(self)
         update = Traced("update", "", self._update.trace, lambda: me._set_rate())
-        self._passes = Passes(self.net, self.ranks, update, lambda place, loss: me._add_loss(place, loss))
+        self._passes = Passes(self.net, self.ranks, update, self.history, lambda *loss: me._add_loss(*loss))
 
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
@@ -244,7 +244,8 @@ class Solver(TrainingState):
         if tests and not stopping.wanted:
             self.test_all()
         self._passes.begin()
-        if ranks.any(stopping.wanted) or not stopping.iterate(self, self._iterate, self._passes.abandon):
+        update = self.apply_update if self._passes.in_place else None
+        if ranks.any(stopping.wanted) or not stopping.iterate(self, self._iterate, self._passes.abandon, update):
             return False
         if ranks.any(self._wants_snapshot or self._is_due(param.snapshot)):
             self._gather_states()
@@ -254,30 +255,46 @@ class Solver(TrainingState):
         return True
 
     def _iterate(self) -> None:
-        """Unless a callback has to see the gradients, clearing and applying them is part of the batches' passes."""
-        param, fused, displays = self.param, not self._callbacks, self._is_due(self.param.display)
-        if not fused:
+        """All of an iteration but an update in place.
+
+        Unless a callback has to see the gradients, clearing and applying them is part of the batches' passes.
+        """
+        param, watched, displays = self.param, bool(self._callbacks), self._is_due(self.param.display)
+        in_place, debug = self._passes.in_place, displays and param.debug_info
+        fused = not watched and not in_place
+        if watched:
             self.net.clear_param_diffs()
         for on_start, _ in self._callbacks:
             on_start()
         self._loss = 0.0
         for batch in range(param.iter_size):
             first, last = batch == 0, batch == param.iter_size - 1
-            self._passes.batch(first=first, last=last, fused=fused, debug=displays and param.debug_info)
+            self._passes.batch(clear=first and not watched, last=last, update=last and fused, debug=debug)
         self._losses.append(self._loss / param.iter_size)
         if displays:
             self._display.show(self, self.loss)
         if fused:
-            return self._advance()
+            self._advance()
+            return
         for _, on_gradients_ready in self._callbacks:
             on_gradients_ready()
-        return self.apply_update()
+        if not in_place:
+            self.apply_update()
 
-    def _advance(self) -> None:
-        """Log the update that was just made, and count it."""
+    def _advance(self, update: Callable[[], None] = lambda: None) -> None:
+        """Make the update, unless the last batch has, and count and log it."""
         steps_down = rates.steps_down(self.param, self.iter, self.current_step)
-        report.update(self, steps_down, self._update.norm, displayed=self._is_due(self.param.display))
-        self.iter, self.current_step = self.iter + 1, steps_down
+        lines = report.rate_lines(self, steps_down, displayed=self._is_due(self.param.display))
+
+        def advance() -> None:
+            update()
+            self.iter, self.current_step = self.iter + 1, steps_down
+
+        if self._passes.in_place:
+            uninterrupted(advance)
+        else:
+            advance()
+        report.update(lines, self._update.norm, self.param.clip_gradients)
 
     def _set_rate(self) -> None:
         self._update.rate.assign(self.rule_rate())

@@ -40,50 +40,54 @@ class Stopping:
                 raise
             return False
 
-    def iterate(self, solver: TrainingState, iteration: Callable[[], object], abandon: Callable[[], None]) -> bool:
+    def iterate(
+        self,
+        solver: TrainingState,
+        iteration: Callable[[], object],
+        abandon: Callable[[], None],
+        update: Callable[[], None] | None,
+    ) -> bool:
         """False if any rank gave the iteration up, and called `abandon`. All have then undone it.
 
         If it raises, the weights are as they were too. After an error, the data stays ahead of the batch that failed.
+        An `update` in place follows the `iteration`. Once that is counted, it stays whatever comes.
         """
         start, slow = perf_counter(), solver.ranks.any(self._pace >= _SLOW)
-        checkpoint = _Checkpoint(solver, with_layers=slow)
+        checkpoint = _Checkpoint(solver, with_history=not update, with_layers=slow)
         try:
             abandoned = (self.attempt(iteration) if slow else iteration()) is False
+            if abandoned:
+                abandon()
+            if slow and solver.ranks.any(abandoned):
+                checkpoint.restore(with_layers=True)
+                return False
+            if update:
+                update()
         except BaseException as error:
-            checkpoint.restore_weights()
-            if isinstance(error, KeyboardInterrupt):
-                checkpoint.restore_layers()
+            if not update or solver.iter == checkpoint.iter:
+                checkpoint.restore(with_layers=isinstance(error, KeyboardInterrupt))
             raise
-        if abandoned:
-            abandon()
-        if slow and solver.ranks.any(abandoned):
-            checkpoint.restore_weights()
-            checkpoint.restore_layers()
-            return False
         self._pace = perf_counter() - start
         return True
 
 
 class _Checkpoint:
-    """What a snapshot would hold, in memory. It copies no weights, because a pass never overwrites what it reads."""
+    """What a snapshot would hold, in memory. It copies no weights, because no pass writes over them."""
 
-    def __init__(self, solver: TrainingState, *, with_layers: bool) -> None:
+    def __init__(self, solver: TrainingState, *, with_history: bool, with_layers: bool) -> None:
         wiring = solver.net.wiring
-        blobs = [parameter.blob for parameter in wiring.parameters] + solver.history
+        blobs = [parameter.blob for parameter in wiring.parameters] + (solver.history if with_history else [])
         blobs += [blob for layer in wiring.layers for blob in layer.carried]
-        self._solver, self._counts = solver, (solver.iter, solver.current_step)
+        self._solver, self.iter, self._current_step = solver, solver.iter, solver.current_step
         self._values = [(blob, blob.shape, blob.data_storage.value(blob.count, None)) for blob in blobs]
         self._states = [(layer, layer.save_state()) for layer in wiring.layers] if with_layers else []
 
-    def restore_weights(self) -> None:
-        """With their history, the running statistics, the recurrent states and the iteration's number."""
-        self._solver.iter, self._solver.current_step = self._counts
+    def restore(self, *, with_layers: bool) -> None:
+        """The weights, history, running statistics and recurrent states, and perhaps the layers' places in the data."""
+        self._solver.iter, self._solver.current_step = self.iter, self._current_step
         for blob, shape, value in self._values:
             blob.shape = shape
             blob.data_storage.put(value, blob.count)
-
-    def restore_layers(self) -> None:
-        """Their places in the data and in the random numbers."""
         for layer, state in self._states:
-            if state:
+            if state and with_layers:
                 layer.load_state(state)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from caffelite import TEST, Net, to_proto
 from caffelite import layers as L
 from caffelite import params as P
-from caffelite import to_proto
 from caffelite.errors import DefinitionError
 from caffelite.net_spec import Top
 from caffelite.proto import read_net
@@ -107,6 +107,17 @@ def fine_tuned(prototxt: Path, batch: int) -> tuple[NetParameter, Shape]:
     net.layer.extend(body)
     net.layer.add(name="loss", type="SoftmaxWithLoss", bottom=[body[-1].top[0], "label"], top=["loss"])
     return net, (batch, *source.input_param.shape[0].dim[1:])
+
+
+def on_noise(prototxt: Path, batch: int) -> NetParameter:
+    """Like `fine_tuned`, but it needs no database, and a net that segments gets a label for each pixel."""
+    net, shape = fine_tuned(prototxt, batch)
+    _, _, *space = Net(prototxt, TEST).blobs[net.layer[-1].bottom[0]].shape
+    shapes = [{"dim": list(shape)}, {"dim": [batch, 1, *space]}]
+    (noise,) = to_proto(*L.DummyData(shape=shapes, data_filler=[{"type": "uniform"}, {"value": 0}], ntop=2)).layer
+    noise.top[:] = net.layer[0].top
+    net.layer[0].CopyFrom(noise)
+    return net
 
 
 def _data(batch: int) -> tuple[Top, Top]:

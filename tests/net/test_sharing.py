@@ -63,7 +63,7 @@ def in_threads(work, threads=3):
 def outputs(request, monkeypatch):
     """A large output gives its memory up before the pass."""
     if request.param == "large":
-        monkeypatch.setattr("caffelite.engine.binding._LARGE", 1)
+        monkeypatch.setattr("caffelite.engine.footprint._LARGE", 1)
 
 
 @pytest.mark.parametrize("blob", BLOBS.values(), ids=BLOBS)

@@ -62,6 +62,19 @@ def pack(steps: Sequence[Step], outside: Container[Buffer]) -> tuple[dict[Buffer
     return offsets | {buffer: offsets[home] for buffer, home in homes.items()}, top * ALIGNMENT
 
 
+def overwritable(steps: Sequence[Step], results: Container[Buffer], given: Container[Buffer]) -> dict[Buffer, Buffer]:
+    """For some of the results, a given buffer that could be the same memory, as no later step reads it."""
+    uses = [(buffer, number) for number, step in enumerate(steps) for buffer in step.launch.buffers]
+    first, last = dict(reversed(uses)), dict(uses)
+    homes: dict[Buffer, Buffer] = {}
+    for number, step in enumerate(steps):
+        for result, operand in step.may_overwrite:
+            if result in results and operand in given and first.get(result) == last.get(operand) == number:
+                homes[result] = operand
+                del first[result], last[operand]
+    return homes
+
+
 def _in_place(steps: Sequence[Step], first: dict[Any, int], last: dict[Any, int]) -> dict[Buffer, Buffer]:
     """Results that take over an operand that dies with their step, and so extend its life. It is in the cache."""
     homes: dict[Any, Any] = {}

@@ -26,7 +26,7 @@ from caffelite.engine.cpu.planning import Candidate, Planning
 from caffelite.engine.cpu.primitives import FewRowProduct, Filters, SkippingProduct, Stencil, Winograd
 from caffelite.ir.dtypes import BF16, BIASED8, F32, F64, FLOAT, UINT8
 from caffelite.ir.lowering import Lowering
-from caffelite.ir.ops.assembly import pad
+from caffelite.ir.ops.assembly import concatenate, pad
 from caffelite.ir.ops.convolution import Convolution
 from caffelite.ir.ops.named_axes import rearrange
 from caffelite.ir.ops.narrowing import in_type_of_input, widened
@@ -50,6 +50,8 @@ _TYPICAL_SIDES = 11, 56
 _TYPICAL_PATCHES = 1024
 _PRICE_OF_ERROR = 0.015  # so that of two about equal algorithms the more accurate wins
 _USUAL_SKIPPING = 0.8  # what skipping a rectifier's zeros leaves of the time of direct sums
+_PIECE = 1 << 21  # weights
+_WHOLE_PANELS = 384  # columns, which panels of any width divide
 
 Algorithm = Callable[[Machine, Convolution, Tensor, Tensor], Tensor]
 
@@ -68,7 +70,16 @@ def _convolve(planning: Planning, op: Convolution, x: Tensor, weights: Tensor) -
     if problem := _winograd_problem(planning, op, x, weights):
         return _winograd(problem, machine, op, x, weights)
     algorithm = planning.choose(op, (x, weights), _direct_candidates(planning, op, x, weights))
+    if planning.learning and _streams(machine, op, weights) and algorithm is not _exchanged:
+        return _in_pieces(algorithm, machine, op, x, weights)
     return algorithm(machine, op, x, weights)
+
+
+def _in_pieces(algorithm: Algorithm, machine: Machine, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    """An inner product that packs its weights a piece at a time, each into the memory of the last."""
+    outputs, channels = weights.shape
+    step = ceil_div(_PIECE // channels + 1, _WHOLE_PANELS) * _WHOLE_PANELS
+    return concatenate([algorithm(machine, op, x, weights[at : at + step]) for at in range(0, outputs, step)], 1)
 
 
 def _streams(machine: Machine, op: Convolution, weights: Tensor) -> bool:

@@ -64,6 +64,10 @@ class Group:
         self.members[node] = None
 
     @property
+    def works_in_place(self) -> bool:
+        return all(isinstance(anchor.op, Kernel) and anchor.op.works_in_place for anchor in self.anchors)
+
+    @property
     def reads(self) -> list[Tensor]:
         direct = [x for anchor in self.anchors if isinstance(anchor.op, Kernel) for x in anchor.inputs]
         return [*direct, *self.terms.operands, *self.epilogue.operands]
@@ -72,8 +76,11 @@ class Group:
 _NO_SWEEP = -1, Group([], {})
 
 
-def fuse(roots: Sequence[Tensor], given: Container[Tensor]) -> list[Group | Tensor]:
-    """The groups, and the nodes that belong to none, in an order in which they can run."""
+def fuse(roots: Sequence[Tensor], given: Container[Tensor], expendable: Container[Tensor] = ()) -> list[Group | Tensor]:
+    """The groups, and the nodes that belong to none, in an order in which they can run.
+
+    What is `expendable` is read only by groups that could write over it.
+    """
     # Shallow results come first: so a layer's weights are updated while its gradient is still in the cache.
     nodes = [
         node
@@ -94,7 +101,8 @@ def fuse(roots: Sequence[Tensor], given: Container[Tensor]) -> list[Group | Tens
             last = max((ready.get(x, -1) for x in expression.operands), default=-1)
             host = sequence[last] if last >= 0 else None
             latest = [x for x in expression.operands if ready.get(x) == last]
-            if isinstance(host, Group) and _can_absorb(host, node, latest):
+            in_place = any(x in expendable for x in expression.operands)
+            if isinstance(host, Group) and _can_absorb(host, node, latest) and (host.works_in_place or not in_place):
                 ready[node] = last
             else:
                 sequence.append(host := Group([], {}))

@@ -1,6 +1,6 @@
 """Giving each tensor of a fused graph its place in memory, and each group its launch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -55,14 +55,15 @@ class Placement:
         given: Mapping[Tensor, Buffer],
         machine: Machine,
         launches: Launches,
+        expendable: Collection[Tensor] = (),
     ) -> None:
         self.steps: list[Step] = []
         self.outputs: list[Buffer] = []
-        self._machine, self._launches = machine, launches
+        self._machine, self._launches, self._expendable = machine, launches, expendable
         self._regions = {x: Region.dense(buffer, x.shape, x.order, x.dtype) for x, buffer in given.items()}
         self._taken = set(given.values())
 
-        sequence = fuse([tensor for tensor, _ in results], given)
+        sequence = fuse([tensor for tensor, _ in results], given, expendable)
         self._reserve(sequence)
         for item in sequence:
             if isinstance(item, Group):
@@ -122,7 +123,9 @@ class Placement:
         shape, op = members[0].shape, group.anchors[0].op if group.anchors else None
         operands = tuple(self._region(x).broadcast(shape) for x in group.epilogue.operands)
         results = tuple(map(self._region, members))
-        out = Fusion(group.epilogue.formula(members, group.anchors), operands, results)
+        overwrites = any(x in self._expendable for x in group.epilogue.operands)
+        in_place = overwrites and group.works_in_place
+        out = Fusion(group.epilogue.formula(members, group.anchors), operands, results, in_place)
         if same(members[0].count, 0):
             return
         inputs = [x for anchor in group.anchors for x in anchor.inputs]
@@ -140,7 +143,8 @@ class Placement:
             launch, algorithm = self._kernel(op, list(map(self._region, inputs)), out), op.algorithm(*inputs)
         computes = [*group.terms.nodes, *group.anchors, *group.epilogue.nodes]
         multiply_adds = sum(y.op.multiply_adds(y, *y.inputs) for y in group.anchors)
-        self.steps.append(Step(launch, algorithm, multiply_adds, computes, _alike(out) if op is None else ()))
+        pairs = _alike(out, [*map(self._region, inputs)]) if op is None or in_place else ()
+        self.steps.append(Step(launch, algorithm, multiply_adds, computes, pairs))
 
     def _kernel(self, op: Kernel, inputs: Sequence[Region], out: Fusion[Region]) -> Launch:
         def launch(*regions: Region) -> Launch:
@@ -148,7 +152,7 @@ class Placement:
             arrays = [region.transposed(order) for region in regions[len(inputs) :]]
             return op.launch(regions[: len(inputs)], out.holding(arrays), self._machine)
 
-        kind = op, repr(out.formula), self._machine  # as text, since 1 and 1.0 differ in a formula
+        kind = op, repr(out.formula), out.in_place, self._machine  # as text, since 1 and 1.0 differ in a formula
         return self._launches.of(kind, [*inputs, *out.arrays], launch)
 
     def _move(self, node: Tensor) -> None:
@@ -193,12 +197,15 @@ class Placement:
         return buffer
 
 
-def _alike(out: Fusion[Region]) -> list[tuple[Any, Any]]:
-    """The first result with each operand that a map reads only at the very places that it writes."""
-    y = out.results[0]
-    clashing = {x.buffer for x in out.operands if not x.coincides(y._replace(buffer=x.buffer))}
-    alone = all(other.buffer is not y.buffer for other in out.arrays[1:])
-    return [(y.buffer, x.buffer) for x in out.operands if alone and x.buffer not in clashing]
+def _alike(out: Fusion[Region], inputs: Sequence[Region]) -> list[tuple[Any, Any]]:
+    """Each result with each operand that is read only where that is written, and is none of a kernel's inputs."""
+    pairs = []
+    for y in out.results:
+        clashing = {x.buffer for x in out.operands if not x.coincides(y._replace(buffer=x.buffer))}
+        clashing.update(x.buffer for x in inputs)
+        if sum(other.buffer is y.buffer for other in out.arrays) == 1:
+            pairs += [(y.buffer, x.buffer) for x in out.operands if x.buffer not in clashing]
+    return pairs
 
 
 def _keeps_vectors(part: Tensor, whole: Region, place: Ranges) -> bool:

@@ -1,6 +1,6 @@
 """A fused graph, linked and ready to run."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from operator import attrgetter
 from statistics import median
 from time import perf_counter
@@ -63,13 +63,22 @@ class Plan:
     """Any number of threads may run it at once. `given` are addresses, which the caller keeps alive."""
 
     def __init__(
-        self, results: Sequence[tuple[Tensor, Order]], given: Sequence[Tensor], machine: Machine, shared: Launches
+        self,
+        results: Sequence[tuple[Tensor, Order]],
+        given: Sequence[Tensor],
+        machine: Machine,
+        shared: Launches,
+        expendable: Collection[Tensor] = (),
     ) -> None:
         inputs = {tensor: Buffer.holding(tensor, machine) for tensor in given}
-        placement = Placement(results, inputs, machine, shared)
+        placement = Placement(results, inputs, machine, shared, expendable)
         bases = {buffer: number for number, buffer in enumerate([*placement.outputs, *inputs.values()], 1)}
         launches = [step.launch for step in placement.steps]
         offsets, arena_size = arena.pack(placement.steps, outside=bases)
+        spent = {inputs[x]: x for x in expendable if x in inputs}
+        homes = arena.overwritable(placement.steps, set(placement.outputs), spent)
+        self.overwritable = {n: spent[homes[y]] for n, y in enumerate(placement.outputs) if y in homes}
+        """The results that may be written over an `expendable` tensor, by their numbers."""
 
         def locate(buffer: Hashable) -> tuple[int, int]:
             assert isinstance(buffer, Buffer)
@@ -100,11 +109,17 @@ class Plan:
         receivers: Receivers = (),
         *,
         together: bool = False,
+        homes: Sequence[tuple[int, Memory]] = (),
     ) -> list[Value]:
+        """`homes` gives some `overwritable` results the memory of their tensors."""
         sized = self._latest
         if sized is None or sized.variables != variables:
             sized = self._latest = self._at(variables)
-        outputs = Memory.together(sized.sizes) if together else [*map(Memory.empty, sized.sizes)]
+        if homes:
+            reused = {result: memory for result, memory in homes if memory.size == sized.sizes[result]}
+            outputs = [reused.get(result) or Memory.empty(size) for result, size in enumerate(sized.sizes)]
+        else:
+            outputs = Memory.together(sized.sizes) if together else [*map(Memory.empty, sized.sizes)]
         memory, bases, scratch = _lay_out(sized, given, workspace, outputs)
         done = 0
         for result, receive in receivers:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import ClassVar
 
 from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.ops.leaves import Ramp
@@ -45,6 +46,9 @@ class Copy(Op):
 class Kernel(Op):
     """Its result comes channels last, and passes through an epilogue."""
 
+    works_in_place: ClassVar[bool] = False
+    """Whether it heeds an epilogue that is `in_place`. Other kernels may finish some results twice."""
+
     def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
         return channels_last(len(shape))
 
@@ -68,6 +72,7 @@ class Product(Kernel):
     batch_rank: int
     depth_rank: int
     columns: int
+    works_in_place: ClassVar[bool] = True
 
     def result_shape(self, *inputs: Tensor) -> Shape:
         shape = inputs[0].shape
@@ -97,6 +102,7 @@ class Product(Kernel):
 @dataclass(frozen=True)
 class SkippingProduct(Product):
     density: float
+    works_in_place: ClassVar[bool] = False
     """The share of the rows' elements that are expected not to be zero."""
 
     def multiply(self, a: Region, panels: Region, out: Fusion[Region], machine: Machine) -> Launch:

@@ -13,7 +13,7 @@ from caffelite.engine.cpu.plan import Plan, Workspace
 from caffelite.engine.cpu.planning import Planning
 from caffelite.engine.cpu.preparation import Preparation
 from caffelite.engine.cpu.rearranging import rearranged
-from caffelite.engine.memory import Value
+from caffelite.engine.memory import Expendable, Value
 from caffelite.garbage import uncollected
 from caffelite.ir.expressions import is_recording
 from caffelite.ir.lowering import Lowering
@@ -34,7 +34,9 @@ class Program(backend.Program):
         changed: Collection[int],
         parts: Parts,
         workspace: Workspace,
+        expendable: Container[int] = (),
     ) -> None:
+        """`expendable` are the serials of the storages whose values may come as Expendable."""
         planning = workspace.planning or Planning(Machine.here())
         better, lowered = rearranged(results, planning.machine.caches), dict[Tensor, Tensor]()
         weights = {x.op.storage: hint(x.count) for x in better if isinstance(x.op, Source) and x.learned}
@@ -51,10 +53,18 @@ class Program(backend.Program):
             debug.show("graph", "lowered", graph_lines(results, owners_of(self._parts)))
         self._workspace, self._machine = workspace, machine
         self._launches = Launches(shared=False) if is_recording() else workspace.launches
+        self._expendable = {x for x in self.sources if isinstance(x.op, Source) and x.op.storage in expendable}
 
     def _executable(self, requests: Sequence[Request]) -> "Executable":
         return Executable(
-            requests, self.sources, self.steady, self._parts, self._workspace, self._machine, self._launches
+            requests,
+            self.sources,
+            self.steady,
+            self._expendable,
+            self._parts,
+            self._workspace,
+            self._machine,
+            self._launches,
         )
 
 
@@ -67,6 +77,7 @@ class Executable:
         requests: Sequence[Request],
         sources: Sequence[Tensor],
         steady: Container[Tensor],
+        expendable: Collection[Tensor],
         parts: Parts,
         workspace: Workspace,
         machine: Machine,
@@ -84,14 +95,17 @@ class Executable:
         self._preparation = Preparation(prepared, numbers, machine, workspace.launches)
         self._steady: tuple[object, list[weakref.ref[Value]], list[int]] = None, [], []
         """The last version of the weights, the values prepared from it, and the addresses of both."""
-        self._plan = Plan([(r.tensor, r.order) for r in distinct], varying + weights + prepared, machine, launches)
+        results = [(request.tensor, request.order) for request in distinct]
+        self._plan = Plan(results, varying + weights + prepared, machine, launches, expendable)
+        self._overwritable = [(result, numbers[x]) for result, x in self._plan.overwritable.items()]
 
     def run(self, inputs: Inputs, receivers: Receivers = ()) -> list[Value]:
         sources, version, variables = inputs
         given, held = self._locate(sources, version)
         if receivers and self._places:
             receivers = [(self._places[result], receive) for result, receive in receivers]
-        values = self._plan.run(given, variables, self._workspace, receivers)
+        homes = [(result, sources[n].memory) for result, n in self._overwritable if type(sources[n]) is Expendable]
+        values = self._plan.run(given, variables, self._workspace, receivers, homes=homes)
         del held
         return values if self._places is None else [values[place] for place in self._places]
 
