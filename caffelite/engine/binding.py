@@ -111,8 +111,12 @@ class Binding:
     def _version_of(self, values: Sequence[Value]) -> object:
         """The last run's token, unless a steady value has changed."""
         serials = [values[read.number].serial for read in self._footprint.steady]
-        version = self._version = self._version if serials == self._version else serials
-        return version
+        if serials == (version := self._version):
+            return version
+        for read in self._footprint.steady:
+            values[read.number].steady = True
+        self._version = serials
+        return serials
 
     def _evict(self, selection: _Selection, inputs: Inputs, extents: Extents) -> None:
         """Whoever reads these blobs before the run has ended computes their new values."""

@@ -9,11 +9,11 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from caffelite.errors import OutOfMemoryError
 from caffelite.ir.dtypes import F32, DType
-from caffelite.kernels import layouts
+from caffelite.kernels import bulk, layouts
 
 Array = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -21,6 +21,7 @@ Layout = tuple[int, ...] | None
 """None for Caffe's row-major order, or else the shape of an array that lies with its axis 1 innermost."""
 
 ALIGNMENT = 64  # a cache line
+_LONG_COPY, _LONG_COMPARISON = 1 << 20, 1 << 16  # from which the team is worth the microseconds of its call
 _MOST_SPARE = 64 << 20  # beyond as much as is in use
 _LEAST_SPARE = 16 << 10  # what a small block is counted as
 _SIZE_BITS = 3  # that a block's size is rounded up to, so that few blocks serve all sizes; unused pages cost nothing
@@ -97,17 +98,40 @@ class Memory:
         flat = np.require(array, dtype.typestr, ["C", "ALIGNED", "WRITEABLE"]).reshape(-1)
         return Memory(flat.view(np.uint8), flat.ctypes.data)
 
+    @staticmethod
+    def filled(shape: tuple[int, ...], dtype: DType, values: ArrayLike) -> Memory:
+        """New memory, with the values broadcast to this shape."""
+        memory = Memory.empty(prod(shape) * dtype.itemsize)
+        array = np.ndarray(shape, dtype.typestr, memory.array)
+        if memory.size >= _LONG_COPY and _lie_alike(values, array):
+            bulk.copy(np.asarray(values).ctypes.data, memory.address, memory.size)
+        else:
+            array[...] = values
+        return memory
+
     def shaped(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """A view of its first elements."""
         return np.ndarray(shape, dtype.typestr, self.array)
 
     def copy(self) -> Memory:
         copy = Memory.empty(self.size)
-        copy.array[...] = self.array
+        if self.size < _LONG_COPY:
+            copy.array[...] = self.array
+        else:
+            bulk.copy(self.address, copy.address, self.size)
         return copy
 
     def holds_the_same(self, other: Memory) -> bool:
-        return np.array_equal(self.array.view(np.uint32), other.array.view(np.uint32))
+        if self.size != other.size or self.size < _LONG_COMPARISON:
+            return self.size == other.size and self.array.tobytes() == other.array.tobytes()
+        return bulk.are_equal(self.address, other.address, self.size)
+
+
+def _lie_alike(values: ArrayLike, array: Array) -> bool:
+    """Whether the values' bytes are just those that the dense array needs."""
+    if type(values) is not np.ndarray:
+        return False
+    return values.shape == array.shape and values.dtype == array.dtype and values.flags.c_contiguous
 
 
 def allocate(size: int) -> tuple[Bytes, int]:
@@ -125,12 +149,14 @@ def allocate(size: int) -> tuple[Bytes, int]:
 class Value:
     """Memory that is never written again, and belongs to no other Value. `serial` stands for its content."""
 
-    __slots__ = ("__weakref__", "layout", "memory", "serial", "size")
+    __slots__ = ("__weakref__", "layout", "memory", "serial", "size", "steady")
     _serials = itertools.count()
 
     def __init__(self, memory: Memory, layout: Layout = None) -> None:
         self.memory, self.layout, self.serial = memory, layout, next(self._serials)
         self.size = memory.size  # known without the memory, which a value on a GPU gets only on demand
+        self.steady = False
+        """Whether a pass has taken it for weights that stay, and so may have packed it."""
 
     def converted(self, layout: Layout) -> Value:
         """The same elements in another layout. Only values of F32 have more than one."""

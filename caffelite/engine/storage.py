@@ -17,6 +17,9 @@ Users get memory on a *lease* instead, which their arrays keep alive. A storage 
 
 Once the lease has ended, `value` and `replace` treat a lent or stale storage as a stored one.
 
+Users get only a copy of a `steady` Value. Unless they change a bit of that, the engine goes on with the same Value, so
+that looking at weights does not have them packed again.
+
 Another thread or a signal handler may read at any moment, and an exception may come at any moment. So a transition is
 prepared aside, and `_move` then makes it in one step, unless the state has changed meanwhile. No reader waits for a
 pass, and none can undo what a pass wrote.
@@ -39,6 +42,8 @@ from caffelite.locks import new_lock
 
 _refreshing = new_lock()
 """Held for a copy into users' arrays, so that a late one cannot land on top of a newer one."""
+_READS_BEFORE_FREEING = 3
+"""A copy of weights that users gave back unchanged waits this long, since they often look again."""
 
 
 class Pending(Protocol):
@@ -103,6 +108,8 @@ class _Lent:
     """The last live array, to make more from. It is dropped before anything asks whether the lease has ended."""
     copy: Value | None = None
     """What the engine last got. It serves again if the memory still holds the same."""
+    idle: int = 0
+    """How often the engine has read it since it found that the lease had ended, and that the `copy` was right."""
 
 
 @final
@@ -228,9 +235,7 @@ class Storage:
     def assign(self, shape: tuple[int, ...], values: ArrayLike) -> None:
         """Like a write to all of an `array`, without first fetching what is about to be overwritten."""
         count = prod(shape)
-        memory = Memory.empty(count * self.dtype.itemsize)
-        np.ndarray(shape, self.dtype.typestr, memory.array)[...] = values
-        if self.replace(Value(memory), count):
+        if self.replace(Value(Memory.filled(shape, self.dtype, values)), count):
             self.refresh()
 
     def array(self, blob: Shaped, *, live: bool = True) -> Array:
@@ -246,7 +251,8 @@ class Storage:
                 array = self._lend_again(state, shape, size, dtype, live)
             elif isinstance(state, Value) and state.layout is None and state.size >= size:
                 released = _Released(state.memory, weakref.ref(state))
-                moved, state = self._move(state, released), None  # not even this function may hold the Value now
+                moved = self._move(state, released)
+                state = state if state.steady else None  # while this function holds the Value, users get a copy
                 array = self._lend_released(released, shape, size, dtype, live) if moved else None
             elif type(state) is _Released:
                 array = self._lend_released(state, shape, size, dtype, live)
@@ -302,8 +308,8 @@ class Storage:
         """A copy of what users can still write. Otherwise None, and the state has moved on."""
         state.view = None
         if state.lease() is None:
-            self._move(state, Value(state.memory))
-        elif state.memory.size < size:
+            return self._take_back(state, size)
+        if state.memory.size < size:
             self._move(state, Value(state.memory.copy()))
         else:
             copy = state.copy
@@ -314,12 +320,23 @@ class Storage:
                 return copy
         return None
 
+    def _take_back(self, state: _Lent, size: int) -> Value | None:
+        """After the lease: the steady Value, if users left its copy as it was. Otherwise as `_collect`."""
+        value, memory = state.copy, state.memory
+        if value and value.steady and value.size >= size and (state.idle or value.memory.holds_the_same(memory)):
+            waiting = _Lent(memory, state.lease, state.live, copy=value, idle=state.idle + 1)
+            return value if self._move(state, waiting if state.idle < _READS_BEFORE_FREEING else value) else None
+        self._move(state, Value(memory))
+        return None
+
     # Each of the following gives `array` its result, or None if the state has moved on and must be looked at again.
 
     def _lend(self, old: _State, memory: Memory, shape: tuple[int, ...], dtype: DType, live: bool) -> Array | None:
         lease = _Lease(memory, shape, dtype)
         array = np.asarray(lease)
-        moved = self._move(old, _Lent(memory, weakref.ref(lease), live, array.view() if live else None))
+        original = old.copy if type(old) is _Lent else old
+        steady = original if isinstance(original, Value) and original.steady else None
+        moved = self._move(old, _Lent(memory, weakref.ref(lease), live, array.view() if live else None, steady))
         return array if moved else None
 
     def _lend_released(

@@ -71,6 +71,12 @@ class StorageMachine(RuleBasedStateMachine):
     def drop(self, what):
         getattr(self, what).clear()
 
+    @rule()
+    def read_as_weights(self):
+        value = self.blob.data_storage.value(self.blob.count, None)
+        value.steady = True
+        np.testing.assert_array_equal(value.memory.shaped(self.blob.shape, F32), self.expected)
+
     @rule(channels_last=st.booleans())
     def read_as_a_pass_does(self, channels_last):
         layout = self.blob.shape if channels_last else None

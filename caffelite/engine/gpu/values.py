@@ -28,6 +28,7 @@ class Resident(Value):
         """The tensor may have any strides and type: `floats` and `layout` are what the host will get."""
         self.tensor, self.floats, self.layout = tensor, floats, layout
         self.size, self.serial = tensor.numel() * floats.itemsize, next(self._serials)
+        self.steady = False
 
     def __getattr__(self, name: str) -> Memory:
         """Python comes here only while the slot is empty, so other Values pay nothing for this."""
