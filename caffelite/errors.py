@@ -1,6 +1,5 @@
 """What caffelite raises where Caffe would abort, and how it warns."""
 
-import difflib
 import warnings
 from collections.abc import Iterable
 
@@ -68,6 +67,8 @@ class blaming:
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, to append to a message; empty when none is near."""
+    import difflib
+
     by_lower_case = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""

@@ -1,10 +1,10 @@
 """Gradients of a graph, as more graph."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 from caffelite.ir.ops.assembly import superpose
+from caffelite.ir.records import record
 from caffelite.ir.tensor import Op, Tensor, topological
 
 
@@ -30,7 +30,7 @@ def gradients(ys: Sequence[Tensor], dys: Sequence[Tensor], xs: Sequence[Tensor])
     return [totals.get(x) for x in xs]
 
 
-@dataclass(frozen=True)
+@record
 class StatedGradient(Op):
     """The first input, with a gradient that goes by `rule` straight to the other inputs."""
 

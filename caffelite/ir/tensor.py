@@ -52,7 +52,7 @@ def canonical_axis(axis: int, shape: Shape) -> int:
 
 
 class Op:
-    """A pure function of tensors. Subclasses are frozen dataclasses of whatever else the result depends on."""
+    """A pure function of tensors. Subclasses are records of whatever else the result depends on."""
 
     interned: ClassVar[bool] = True
     """Whether equal ops on the same inputs give the very same Tensor, which removes all repeated work from a graph."""

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from caffelite.ir.records import record
 from caffelite.jit.ir import code
 from caffelite.jit.scalars import Index, Int, Pointer
 from caffelite.jit.simd import Bits, lane_count
 from caffelite.jit.views import Lanes
 
 
-@dataclass(frozen=True)
+@record
 class ByteView:
     pointer: Pointer
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from caffelite.ir.dtypes import FLOAT, DType
+from caffelite.ir.records import record
 from caffelite.ir.sizes import is_symbolic
 from caffelite.jit.control import loop, when
 from caffelite.jit.ir import code
@@ -27,7 +28,7 @@ class Address(NamedTuple):
     dtype: DType = FLOAT
 
 
-@dataclass(frozen=True)
+@record
 class Lanes:
     """A vector's worth of neighbouring positions on an axis. At an edge, only the first `count` of them exist."""
 
@@ -54,7 +55,7 @@ def vectors(start: Index, stop: Index, *, whole: bool = False) -> Iterator[Lanes
         yield Lanes(stop - left_over, left_over)
 
 
-@dataclass(frozen=True)
+@record
 class View(Bundle):
     """Floats in memory. Nothing checks bounds here: shapes are validated before a kernel is launched."""
 

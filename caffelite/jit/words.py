@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from caffelite.ir.records import record
 from caffelite.jit.ir import code
 from caffelite.jit.scalars import Bool, Index, Int, Pointer, Traced
 
 
-@dataclass(frozen=True)
+@record
 class Words:
     """`read`, `write`, `add` and `exchange` are atomic; indexing is not."""
 

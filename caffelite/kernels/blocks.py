@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 
+from caffelite.ir.records import record
 from caffelite.ir.sizes import ceil_div, larger, smaller
 from caffelite.jit import Bundle, Span, Task, least, runtime, unravel
 from caffelite.kernels.machine import Machine
@@ -16,7 +16,7 @@ TASKS_PER_THREAD = 8
 """Enough for stealing to even out a thread that falls behind."""
 
 
-@dataclass(frozen=True)
+@record
 class Blocks(Bundle):
     shape: tuple[int, ...]
     block: tuple[int, ...]

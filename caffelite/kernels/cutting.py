@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from caffelite.ir.records import record
 from caffelite.ir.sizes import below, ceil_div, hint, is_symbolic, select, settled, smaller
 from caffelite.jit import Bundle, Index, Span, Task, runtime, unravel
 from caffelite.kernels.machine import Machine
@@ -34,7 +34,7 @@ class Work(NamedTuple):
     """Cycles for a panel before its first tile."""
 
 
-@dataclass(frozen=True)
+@record
 class Cut(Bundle):
     """A task takes one batch, one of `parts` ranges of its panels, and one of `blocks` ranges of its tiles."""
 

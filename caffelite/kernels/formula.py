@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from caffelite.ir.dtypes import NARROW_DTYPES
+from caffelite.ir.records import record
 from caffelite.jit import Bundle, Index, Lanes, Vec, View, elementary, lane_count, simd
 from caffelite.jit.narrow import nearest
 from caffelite.kernels.region import Region
@@ -63,7 +63,7 @@ A = TypeVar("A", Region, View)
 B = TypeVar("B", Region, View)
 
 
-@dataclass(frozen=True)
+@record
 class Fusion(Bundle, Generic[A]):
     """A formula with the arrays that it reads and writes, all of one shape.
 

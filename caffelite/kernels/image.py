@@ -1,11 +1,10 @@
 """Images that a window may hang over the edge of."""
 
-from dataclasses import dataclass
-
+from caffelite.ir.records import record
 from caffelite.jit import Bundle, Index, Int, View
 
 
-@dataclass(frozen=True)
+@record
 class Image(Bundle):
     pixels: View
     """Axes: image, y, x, channel."""

@@ -7,12 +7,13 @@ left-hand side, rows are pixels and depth is taps and channels, or the other way
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import NamedTuple
 
 from caffelite.ir.dtypes import FLOAT, DType
+from caffelite.ir.records import record
 from caffelite.ir.sizes import below, ceil_div, hint, is_symbolic, same
 from caffelite.jit import (
     Bool,
@@ -50,7 +51,7 @@ class _Prefetching(NamedTuple):
     """Over how many steps the next tile of the epilogue's arrays is fetched, or 0 if they are in the core's caches."""
 
 
-@dataclass(frozen=True)
+@record
 class _Schedule(Bundle):
     tile: Tile
     cut: Cut

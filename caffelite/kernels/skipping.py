@@ -11,11 +11,11 @@ the plain product's result, to the bit.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 from math import prod
 from typing import NamedTuple
 
+from caffelite.ir.records import record
 from caffelite.ir.sizes import ceil_div
 from caffelite.jit import (
     Bundle,
@@ -102,7 +102,7 @@ def skipping_work(
     return Work(batches, rows, panels, marking, product, depth + chunk.width, weights, warming)
 
 
-@dataclass(frozen=True)
+@record
 class _Schedule(Bundle):
     chunk: Chunk
     tile: Tile

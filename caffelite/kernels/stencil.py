@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import numpy as np
 
 from caffelite.ir.ops.reductions import IDENTITIES
+from caffelite.ir.records import record
 from caffelite.ir.sizes import below, ceil_div, hint, is_symbolic, same
 from caffelite.ir.window import Window
 from caffelite.jit import Bundle, Index, Launch, Task, Vec, View, either, fma, least, loop, sweep, vectors
@@ -30,7 +30,7 @@ _ROOMY = 24  # a side that most patches divide
 Place = tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@record
 class _Schedule(Bundle):
     kind: str
     windows: tuple[Window, Window]

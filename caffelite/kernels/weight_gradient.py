@@ -12,13 +12,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from math import gcd, prod
 from typing import NamedTuple
 
 import numpy as np
 
+from caffelite.ir.records import record
 from caffelite.ir.sizes import below, ceil_div, hint, is_symbolic, larger, smaller
 from caffelite.jit import (
     Bool,
@@ -154,7 +155,7 @@ def _power_of_two(limit: int) -> int:
     return 1 + sum(power // 2 * below(power - 1, limit) for power in _POWERS[1:])
 
 
-@dataclass(frozen=True)
+@record
 class _Schedule(Bundle):
     filterings: Filterings
     pads: tuple[int, int]

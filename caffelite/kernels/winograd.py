@@ -12,10 +12,11 @@ the plain ones as it goes. So one algorithm suits a layer at every size, and a p
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import gcd, prod
 from typing import NamedTuple
 
+from caffelite.ir.records import record
 from caffelite.ir.sizes import ceil_div, hint, is_symbolic
 from caffelite.ir.window import Window
 from caffelite.jit import (
@@ -129,7 +130,7 @@ class Problem(NamedTuple):
         return Work(self.groups, tiles, panels, preparation, product, held, weights, warming)
 
 
-@dataclass(frozen=True)
+@record
 class _Schedule(Bundle):
     filterings: Filterings
     windows: tuple[Window, Window]

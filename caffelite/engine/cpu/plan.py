@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Hashable, Sequence
 from operator import attrgetter
-from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
@@ -143,7 +142,7 @@ class Plan:
                 sized.routine.run(bases, scratch, number, number + 1)
                 samples[repeat] = perf_counter() - start
         workspace.give_back(memory)
-        return list(map(median, times))
+        return [float(np.median(samples)) for samples in times]
 
     def _at(self, variables: Variables) -> _Sized:
         numbers = self._evaluate(variables)

@@ -1,18 +1,18 @@
 """What the CPU's planner knows besides the graph, and how it chooses among algorithms."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from caffelite import debug
 from caffelite.ir.printing import op_text
+from caffelite.ir.records import record
 from caffelite.ir.tensor import Op, Tensor
 from caffelite.kernels.machine import Machine
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@record
 class Candidate(Generic[T]):
     name: str
     cycles: float

@@ -1,7 +1,6 @@
 """The ops that only this back end has: one for each kernel that computes in a way of its own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
 
@@ -9,6 +8,7 @@ from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.ops.leaves import Ramp
 from caffelite.ir.ops.pooling import Pool
 from caffelite.ir.ops.rows import Gather, ScatterAdd
+from caffelite.ir.records import record
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, channels_last, plain
 from caffelite.ir.window import Window
 from caffelite.jit import Launch
@@ -30,7 +30,7 @@ from caffelite.kernels.weight_gradient import weight_gradient
 from caffelite.kernels.winograd import Problem, winograd
 
 
-@dataclass(frozen=True)
+@record
 class Copy(Op):
     """The input, dense in this order."""
 
@@ -65,7 +65,7 @@ def _by_pixel(x: Region) -> Region:
     return x.transposed(channels_last(len(x.shape)))
 
 
-@dataclass(frozen=True)
+@record
 class Product(Kernel):
     """a (*batch, *rows, *depth) times packed panels. It gives (first row axis, batch x columns, other rows)."""
 
@@ -99,7 +99,7 @@ class Product(Kernel):
         return y.count * prod(a.shape[-self.depth_rank :]) * group
 
 
-@dataclass(frozen=True)
+@record
 class SkippingProduct(Product):
     density: float
     works_in_place: ClassVar[bool] = False
@@ -112,7 +112,7 @@ class SkippingProduct(Product):
         return "skipping product"
 
 
-@dataclass(frozen=True)
+@record
 class Winograd(Kernel):
     """Inputs: x, a pixel of zeros, the packed weights, and either their transform or the G to make it with."""
 
@@ -134,7 +134,7 @@ class Winograd(Kernel):
         return y.count * self.problem.channels * self.problem.taps
 
 
-@dataclass(frozen=True)
+@record
 class Stencil(Kernel):
     """Inputs: x, the pixel that lies outside it, and for a weighted sum the weights as (y, x, channel)."""
 
@@ -157,7 +157,7 @@ class Stencil(Kernel):
         return y.count * self.windows[0].size * self.windows[1].size if len(inputs) > 2 else 0
 
 
-@dataclass(frozen=True)
+@record
 class LargePool(Kernel):
     """The maximum or the sum of each window."""
 
@@ -174,7 +174,7 @@ class LargePool(Kernel):
         return f"{self.pool.kind} pool"
 
 
-@dataclass(frozen=True)
+@record
 class Neighbours(Kernel):
     channels: int
     reach: int
@@ -188,7 +188,7 @@ class Neighbours(Kernel):
         return "channel sum"
 
 
-@dataclass(frozen=True)
+@record
 class FewRowProduct(Kernel):
     """A few rows (row, depth) times panels (panel, depth, width)."""
 
@@ -209,7 +209,7 @@ class FewRowProduct(Kernel):
         return y.count * inputs[0].shape[1]
 
 
-@dataclass(frozen=True)
+@record
 class Indexed(Kernel):
     op: Gather | ScatterAdd
 
@@ -224,7 +224,7 @@ class Indexed(Kernel):
         return "gather" if isinstance(self.op, Gather) else "scatter"
 
 
-@dataclass(frozen=True)
+@record
 class Counting(Kernel):
     ramp: Ramp
 
@@ -242,7 +242,7 @@ class WholeKernel(Kernel):
     """It returns to its results until it ends, and so has no epilogue."""
 
 
-@dataclass(frozen=True)
+@record
 class MaxUnpool(WholeKernel):
     """Inputs: the pooling's input, the pixel that lies outside it, and the gradient of its result."""
 
@@ -256,7 +256,7 @@ class MaxUnpool(WholeKernel):
         return "max unpool"
 
 
-@dataclass(frozen=True)
+@record
 class LargeMaxUnpool(WholeKernel):
     """Inputs: the pooling's input, and the gradient of its result."""
 
@@ -270,7 +270,7 @@ class LargeMaxUnpool(WholeKernel):
         return "max unpool"
 
 
-@dataclass(frozen=True)
+@record
 class Filters(WholeKernel):
     """From taps (batch, panel, channel, y, x, width) to points (batch, panel, point, channel, width).
 
@@ -294,7 +294,7 @@ class Filters(WholeKernel):
         return "packing"
 
 
-@dataclass(frozen=True)
+@record
 class GradientSums(WholeKernel):
     """Parts of a weight gradient, to be added up. Inputs: x, dy and a pixel of zeros."""
 
@@ -307,7 +307,7 @@ class GradientSums(WholeKernel):
         return plain(len(shape))
 
 
-@dataclass(frozen=True)
+@record
 class StencilSums(GradientSums):
     windows: tuple[Window, Window]
 
@@ -322,7 +322,7 @@ class StencilSums(GradientSums):
         return inputs[1].count * prod(self.shape[1:3])
 
 
-@dataclass(frozen=True)
+@record
 class WinogradSums(GradientSums):
     problem: Problem
     pads: tuple[int, int]

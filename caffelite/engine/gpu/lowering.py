@@ -1,7 +1,7 @@
 """From the ops that layers use to those that `rules` has, in the cases that PyTorch takes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from caffelite.ir.autodiff import gradients
@@ -16,13 +16,14 @@ from caffelite.ir.ops.pointwise import FUNCTIONS, Pointwise, apply
 from caffelite.ir.ops.pooling import MaxPoolGradient, Pool, Unpool
 from caffelite.ir.ops.reductions import Reduce
 from caffelite.ir.ops.views import ViewOp
+from caffelite.ir.records import record
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, channels_last
 from caffelite.ir.window import Window
 
 Lower = Lowering[None]
 
 
-@dataclass(frozen=True)
+@record
 class ChannelsLast(ViewOp):
     """The same elements, laid out as cuDNN's tensor-core kernels take them."""
 

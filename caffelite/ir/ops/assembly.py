@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate, repeat
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.ops.leaves import Literal, full
 from caffelite.ir.ops.pointwise import leading_order, unfoldable
 from caffelite.ir.ops.views import Reshape, ViewOp
+from caffelite.ir.records import record
 from caffelite.ir.sizes import Size, ceil_div, larger, loosely, same, same_shape, smaller
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, canonical_axis, method
 from caffelite.ir.window import Window
@@ -54,7 +54,7 @@ def _lets_reshapes_merge(x: Tensor, ranges: Ranges, shape: Shape) -> bool:
     return isinstance(x.op, Reshape) and ranges == whole(shape)
 
 
-@dataclass(frozen=True)
+@record
 class Slice(ViewOp):
     ranges: Ranges
 
@@ -69,7 +69,7 @@ class Slice(ViewOp):
         return [dy if _lets_reshapes_merge(dy, self.ranges, shape) else embed(dy, shape, self.ranges)]
 
 
-@dataclass(frozen=True)
+@record
 class Slide(ViewOp):
     """Windows that lie inside the input. The axes from `axis` on count outputs, and one axis of taps each is added."""
 
@@ -101,7 +101,7 @@ class Slide(ViewOp):
         return [dy]
 
 
-@dataclass(frozen=True)
+@record
 class Assemble(Op):
     """A tensor pieced together from its inputs, whose places cover it exactly: a concatenation, padding or the like."""
 

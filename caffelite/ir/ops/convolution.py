@@ -1,15 +1,15 @@
 """Convolution and its two gradients. Tensors are (batch, channel, *space), with any number of spatial axes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 
 from caffelite.ir.ops.narrowing import kept_quantized
+from caffelite.ir.records import record
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, channels_last, plain
 from caffelite.ir.window import Window
 
 
-@dataclass(frozen=True)
+@record
 class Convolution(Op):
     """Cross-correlation of x with weights (outputs, channels / groups, *taps). With no space, it is x Wᵀ."""
 
@@ -37,7 +37,7 @@ class Convolution(Op):
         return transposed(dy, weights), WeightGradient(self.windows, self.groups)(x, dy)
 
 
-@dataclass(frozen=True)
+@record
 class TransposedConvolution(Op):
     """The adjoint of Convolution with the same weights: its data gradient, and Caffe's Deconvolution."""
 
@@ -63,7 +63,7 @@ class TransposedConvolution(Op):
         return convolution(dy, weights), WeightGradient(self.windows, self.groups)(dy, x)
 
 
-@dataclass(frozen=True)
+@record
 class WeightGradient(Op):
     """The gradient of Convolution's weights, from its input x and the gradient dy of its result."""
 

@@ -1,18 +1,19 @@
 """Ops without inputs, and noise."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from caffelite.ir.records import record
 from caffelite.ir.sizes import is_symbolic
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, channels_last, plain
 
 _RAMP_LIMIT = 2**31  # a vector's integers have 32 bits
 
 
-@dataclass(frozen=True)
+@record
 class Leaf(Op):
     shape: Shape
 
@@ -20,7 +21,7 @@ class Leaf(Op):
         return self.shape
 
 
-@dataclass(frozen=True)
+@record
 class Source(Leaf):
     """What a storage holds when a pass begins."""
 
@@ -35,7 +36,7 @@ class Source(Leaf):
         return self.learned
 
 
-@dataclass(frozen=True)
+@record
 class Placeholder(Leaf):
     """A stand-in for any tensor of its shape, to find shapes and gradients with."""
 
@@ -45,14 +46,14 @@ class Placeholder(Leaf):
         return False
 
 
-@dataclass(frozen=True)
+@record
 class Literal(Leaf):
     """One number everywhere. It is compiled into kernels, so a size must come from `constant` instead."""
 
     value: float
 
 
-@dataclass(frozen=True)
+@record
 class Constant(Leaf):
     content: bytes = field(repr=False)
 
@@ -65,14 +66,14 @@ class Constant(Leaf):
         return np.frombuffer(self.content).reshape(self.shape)
 
 
-@dataclass(frozen=True)
+@record
 class Ramp(Leaf):
     """The whole numbers from `start` on, along at most one axis. It stands for a Constant that depends on Sizes."""
 
     start: int
 
 
-@dataclass(frozen=True)
+@record
 class Noise(Op):
     """Uniform numbers in [0, 1), decided by a seed of two whole numbers."""
 

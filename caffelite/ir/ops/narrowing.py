@@ -1,7 +1,6 @@
 """Numbers in fewer bits. A convolution computes in the type that its input comes in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from caffelite.ir.dtypes import FLOAT, INT8, INT16, DType
 from caffelite.ir.ops.assembly import Assemble
@@ -9,10 +8,11 @@ from caffelite.ir.ops.leaves import Literal, constant
 from caffelite.ir.ops.pointwise import Pointwise, affine, apply, maximum
 from caffelite.ir.ops.pooling import Pool
 from caffelite.ir.ops.views import ViewOp
+from caffelite.ir.records import record
 from caffelite.ir.tensor import Tensor
 
 
-@dataclass(frozen=True)
+@record
 class Narrow(Pointwise):
     """The nearest value of a narrow dtype, stored in that type."""
 
@@ -25,7 +25,7 @@ class Narrow(Pointwise):
         return inputs[0] if inputs[0].dtype == self.dtype else None
 
 
-@dataclass(frozen=True)
+@record
 class Dequantize(Pointwise):
     """Integers times the size of a step, which is the second input. That is what a quantised number stands for."""
 

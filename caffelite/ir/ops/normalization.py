@@ -1,15 +1,14 @@
 """Softmax and local response normalisation, which other back ends and formats know by name."""
 
-from dataclasses import dataclass
-
 from caffelite.ir.ops.assembly import slide
 from caffelite.ir.ops.pointwise import exp, fma
 from caffelite.ir.ops.reductions import Reduce
+from caffelite.ir.records import record
 from caffelite.ir.tensor import Op, Tensor
 from caffelite.ir.window import Window
 
 
-@dataclass(frozen=True)
+@record
 class Softmax(Op):
     axis: int
 
@@ -22,7 +21,7 @@ class Softmax(Op):
         return [y * (dy - (y * dy).sum([self.axis]))]
 
 
-@dataclass(frozen=True)
+@record
 class NearbySum(Op):
     """For each element, the sum over the `size` nearest channels of x or of x²."""
 
@@ -35,7 +34,7 @@ class NearbySum(Op):
         return Reduce("sum", (x.ndim,), short=True)(taps).reshape(*x.shape)
 
 
-@dataclass(frozen=True)
+@record
 class ChannelNorm(Op):
     """y = x (k + alpha / size * the sum of x² over the `size` nearest channels) ^ -beta."""
 

@@ -1,7 +1,6 @@
 """Arithmetic on each element by itself. A back end fuses it into whatever computes its inputs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from numbers import Real
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.ir.dtypes import NARROW_DTYPES
 from caffelite.ir.ops.leaves import Literal, constant, full
+from caffelite.ir.records import record
 from caffelite.ir.sizes import Size, same_shape
 from caffelite.ir.tensor import Op, Operand, Order, Shape, Tensor, method, plain
 
@@ -60,7 +60,7 @@ FUNCTIONS = {
 _DEEPEST_FOLD = 64  # ops behind a folded coefficient. Each link repeats its chain's, so an endless one is quadratic
 
 
-@dataclass(frozen=True)
+@record
 class Pointwise(Op):
     """One of the `FUNCTIONS`. Each input is a scalar or has the result's rank."""
 
@@ -94,7 +94,7 @@ class Pointwise(Op):
         return [None if dx is None or isinstance(x.op, Literal) else sum_to(dx, x.shape) for x, dx in gradients]
 
 
-@dataclass(frozen=True)
+@record
 class Affine(Pointwise):
     """x * scale + shift. With learned coefficients, two in a row become one: this is what folds BatchNorm and Scale.
 
@@ -116,7 +116,7 @@ class Affine(Pointwise):
         return affine(start, first_scale * scale, first_shift * scale + shift)
 
 
-@dataclass(frozen=True)
+@record
 class Reloaded(Pointwise):
     """x as a later pass would read it from its blob. No rewrite that changes rounding looks through it."""
 

@@ -1,6 +1,5 @@
 """Pooling and its gradient. Tensors are (batch, channel, *space), with any number of spatial axes."""
 
-from dataclasses import dataclass
 from math import prod
 
 import numpy as np
@@ -9,6 +8,7 @@ from caffelite.ir.ops.assembly import pad, slide
 from caffelite.ir.ops.leaves import constant, full, positions
 from caffelite.ir.ops.pointwise import equal, maximum, minimum, where
 from caffelite.ir.ops.reductions import IDENTITIES, LARGEST, Reduce
+from caffelite.ir.records import record
 from caffelite.ir.sizes import ceil_div, larger, same
 from caffelite.ir.tensor import Op, Shape, Tensor
 from caffelite.ir.window import Window
@@ -20,7 +20,7 @@ def _tap_numbers(windows: tuple[Window, ...]) -> Tensor:
     return positions((prod(sizes),), 0).reshape(*sizes)
 
 
-@dataclass(frozen=True)
+@record
 class Pool(Op):
     """The maximum or the average of each window. An average counts padding, but not what hangs over beyond it."""
 
@@ -76,7 +76,7 @@ class Pool(Op):
         return [MaxPoolGradient(self)(x, y, dy)]
 
 
-@dataclass(frozen=True)
+@record
 class MaxPoolGradient(Op):
     """From the pooling's input x, its result y and the gradient of that."""
 
@@ -87,7 +87,7 @@ class MaxPoolGradient(Op):
         return Unpool(self.pool.windows, x.shape[2:])(dy, self.pool.winners(x, y))
 
 
-@dataclass(frozen=True)
+@record
 class Unpool(Op):
     """Add each value to all cells of its window or, given `Pool.winners` as a second input, to that cell alone."""
 

@@ -1,6 +1,5 @@
 """Sums and extremes along axes."""
 
-from dataclasses import dataclass
 from math import prod
 from numbers import Integral
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from caffelite.ir.ops.leaves import constant
+from caffelite.ir.records import record
 from caffelite.ir.tensor import Axes, Op, Order, Shape, Tensor, canonical_axis, long_axes, method
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -15,7 +15,7 @@ IDENTITIES = {"sum": 0.0, "max": -LARGEST, "min": LARGEST}
 """Each kind of reduction, with what it starts from. A NaN is never an extreme."""
 
 
-@dataclass(frozen=True)
+@record
 class Reduce(Op):
     """One of the `IDENTITIES`' kinds of reduction along axes, which stay with length 1."""
 

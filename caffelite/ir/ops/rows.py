@@ -1,12 +1,12 @@
 """Picking rows by their numbers, and the gradient of that."""
 
-from dataclasses import dataclass
 from math import prod
 
+from caffelite.ir.records import record
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, plain
 
 
-@dataclass(frozen=True)
+@record
 class Gather(Op):
     """The rows of a matrix that a vector of indices names. An index is truncated, and clamped to the rows."""
 
@@ -22,7 +22,7 @@ class Gather(Op):
         return [ScatterAdd(table.shape[0])(dy, indices), None]
 
 
-@dataclass(frozen=True)
+@record
 class ScatterAdd(Op):
     """The adjoint of Gather: each of `rows` rows is the sum, in order, of the input's rows whose index names it."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -11,6 +10,7 @@ from caffelite.errors import ShapeError
 from caffelite.ir.dtypes import DType
 from caffelite.ir.ops.leaves import Literal, full
 from caffelite.ir.ops.pointwise import sum_to
+from caffelite.ir.records import record
 from caffelite.ir.sizes import exact_quotient, same, same_shape
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, canonical_axis, long_axes, method, plain
 
@@ -29,7 +29,7 @@ class ViewOp(Op):
         return full(self.result_shape(x), x.op.value) if isinstance(x.op, Literal) else None
 
 
-@dataclass(frozen=True)
+@record
 class Reshape(ViewOp):
     shape: Shape
 
@@ -77,7 +77,7 @@ def _regrouped(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     return groups
 
 
-@dataclass(frozen=True)
+@record
 class Transpose(ViewOp):
     axes: tuple[int, ...]
 
@@ -94,7 +94,7 @@ class Transpose(ViewOp):
         return [dy.transpose(*map(self.axes.index, range(y.ndim)))]
 
 
-@dataclass(frozen=True)
+@record
 class Broadcast(ViewOp):
     shape: Shape
 
