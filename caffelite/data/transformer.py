@@ -82,13 +82,18 @@ class DataTransformer:
         table[:, kernel.HEIGHT : kernel.WIDTH + 1] = images.shapes[:, 1:]
         if self.param.crop_size:
             table[:, kernel.TOP : kernel.LEFT + 1] = (images.shapes[:, 1:] - self.param.crop_size) // 2
-        for rows, random in zip(table.reshape(len(randoms), -1, len(kernel.FIELDS)), randoms, strict=True):
+        for part, random in zip(table.reshape(len(randoms), -1, len(kernel.FIELDS)), randoms, strict=True):
             if random:
-                self._draw(rows, random)
+                self._draw(part, random)
         batch = new_batch((count, *shapes.pop()))
+        mean, rows = self.mean, batch
+        if not self.param.crop_size and not self.param.mirror:  # short rows are slow, and these can be joined
+            planes = len(mean) if mean.size == len(mean) else 1
+            mean, rows = mean.reshape(planes, 1, -1), batch.reshape(count, planes, 1, -1)
+            table[:, kernel.HEIGHT : kernel.WIDTH + 1] = rows.shape[2:]
         step = max(_PART // batch[0].size, 1)
         parts = [slice(start, start + step) for start in range(0, count, step)]
-        on_all_cores(lambda part: kernel.crop(table[part], images.dtype, self.mean, scale, batch[part]), parts)
+        on_all_cores(lambda part: kernel.crop(table[part], images.dtype, mean, scale, rows[part]), parts)
         return batch.reshape(len(randoms), -1, *batch.shape[1:])
 
     def _draw(self, table: NDArray[np.int64], random: np.random.Generator) -> None:

@@ -152,6 +152,10 @@ class DataFile:
 
 
 def cut(content: bytes, starts: Integers, ends: Integers) -> list[bytes]:
+    sizes = ends - starts
+    if sizes[0] and (sizes == sizes[0]).all():  # as keys mostly are
+        pieces: list[bytes] = items_at(content, starts, f"V{sizes[0]}").tolist()
+        return pieces
     return [content[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 

@@ -15,7 +15,7 @@ _NO_PAGE = 2**64 - 1
 _MOST_LEVELS = 32
 _CACHED_BRANCHES = 2048  # about 30 MB, which lead to 300,000 leaves
 _MOST_AHEAD = 4096  # records that a cursor decodes at once
-_MOST_LEAVES = 128  # that hold those, so that they stay in the CPU's cache
+_MOST_LEAVES = 512  # that hold those, so that they stay in the CPU's cache
 _INDEX_AFTER = 1 / 64  # of the records. To look so many up in the tree takes about as long as to index all
 _ABOVE_ALL = b"\xff" * (1 << 16)  # longer than any key
 

@@ -137,6 +137,19 @@ class View(Bundle):
             name, where = self._masked("store", "scatter", lanes)
             code().do(code().intrinsic(name, "void", raw, where, "i32 1", lanes.mask))
 
+    @property
+    def address(self) -> Int:
+        return Int(code().compute(f"ptrtoint {self.pointer} to i64"))
+
+    @property
+    def is_aligned(self) -> Bool:
+        """Whether it starts at a multiple of a vector's size."""
+        return (self.address % _vector_bytes()).equals(0)
+
+    def stream(self, lanes: Lanes, value: Vec) -> None:
+        """Store a whole, aligned vector of floats past the caches. Other threads are sure to see it after `fence`."""
+        code().do(f"store {value}, {self[lanes.start].pointer}, align {_vector_bytes()}, !nontemporal !{{i32 1}}")
+
     def prefetch(self, *, nearest: bool = False) -> None:
         """Ask for the first element's cache line to be brought into L2, or L1. Any address is allowed."""
         code().do(code().intrinsic("prefetch.p0", "void", self.pointer, "i32 0", f"i32 {2 + nearest}", "i32 1"))
@@ -153,6 +166,15 @@ class View(Bundle):
             return f"masked.{contiguous}.{kind}.p0", str(first)
         pointers = code().compute(f"getelementptr {self._stored}, {first}, {Bits.lane_numbers() * self.strides[0]}")
         return f"masked.{strided}.{kind}.v{n}p0", f"<{n} x ptr> {pointers}"
+
+
+def fence() -> None:
+    """Finish all stores before going on."""
+    code().do("fence seq_cst")
+
+
+def _vector_bytes() -> int:
+    return lane_count() * code().target.dtype.itemsize
 
 
 def _is(index: Index, number: int) -> bool:

@@ -1,6 +1,7 @@
 """A formula applied to every element, and copies from one layout to another."""
 
-from caffelite.ir.sizes import same
+from caffelite.ir.dtypes import FLOAT
+from caffelite.ir.sizes import hint, same
 from caffelite.jit import (
     Index,
     Lanes,
@@ -15,6 +16,7 @@ from caffelite.jit import (
     vectors,
     when,
 )
+from caffelite.jit.views import fence
 from caffelite.kernels.blocks import Blocks
 from caffelite.kernels.formula import Formula, Fusion
 from caffelite.kernels.machine import Machine
@@ -28,7 +30,14 @@ def apply(fusion: Fusion[Region], machine: Machine) -> Launch:
     effort = (2 * len(fusion.arrays) + len(fusion.formula.instructions) + 2) // 4
     views = fusion.each(lambda region: region.loose_view(3))
     blocks = Blocks.of(_three_axes(fusion.results[0]), machine, effort=effort, granules=[machine.lanes])
-    return Launch(_apply, blocks.tasks, (blocks, views))
+    return Launch(_apply_streaming if _outgrows_caches(fusion, machine) else _apply, blocks.tasks, (blocks, views))
+
+
+def _outgrows_caches(fusion: Fusion[Region], machine: Machine) -> bool:
+    """Whether there is one result, of contiguous floats, that will have left the last cache before it is read."""
+    y, *others = fusion.results
+    floats = sum(hint(x.size) for x in fusion.arrays if not any(same(stride, 0) for stride in x.strides))
+    return floats > machine.caches.l3 and not others and y.dtype == FLOAT and same(y.strides[-1], 1)
 
 
 def _three_axes(region: Region) -> tuple[int, ...]:
@@ -42,6 +51,24 @@ def _apply(task: Task, blocks: Blocks, fusion: Fusion[View]) -> None:
         row = fusion[at]
         for lanes in vectors(*inner):
             row.finish(lanes)
+
+
+def _apply_streaming(task: Task, blocks: Blocks, fusion: Fusion[View]) -> None:
+    """A store past the caches saves reading the line that it overwrites."""
+    *outer, inner = blocks.spans(task)
+    for at in sweep(outer):
+        row = fusion[at]
+        (y,) = row.results
+        streams = y.is_aligned
+        for x in row.operands:
+            streams &= ~x.address.equals(y.address)  # in place, the line has been read anyway
+        for lanes in vectors(*inner):  # a task starts at a whole number of vectors
+            (value,) = row.evaluate(lanes)
+            with when(lanes.count is not None or ~streams):
+                y.store(lanes, value)
+            with when(lanes.count is None and streams):
+                y.stream(lanes, value)
+    fence()
 
 
 def copy(source: Region, destination: Region, machine: Machine) -> Launch:

@@ -5,6 +5,7 @@ import pytest
 
 from caffelite import engine
 from caffelite.engine import Convolution, Window, affine, concatenate, maximum, pad, uniform
+from caffelite.kernels.costs import Caches
 from tests.engine.running import assert_near, evaluate, steps, with_gradients
 
 random = np.random.default_rng(0)
@@ -134,3 +135,10 @@ class TestFusion:
             return concatenate([maximum(self.conv(x, w), 0), self.conv(x, w * c)], 1)
 
         assert self.steps(block) == ["product", "product"]
+
+
+@pytest.mark.parametrize("columns", [64, 37])
+def test_a_map_that_outgrows_the_caches_gives_the_same(target, columns):
+    """The row of biases keeps the rows apart, so that only some of them are aligned."""
+    x, bias = (np.random.default_rng(0).standard_normal((rows, columns), np.float32) for rows in (900, 1))
+    assert np.array_equal(evaluate(lambda x, bias: x + bias, x, bias, caches=Caches(l3=1024)), x + bias)
