@@ -1,6 +1,6 @@
 """Python functions traced to vector code, compiled by LLVM and run on all cores. Nothing here knows of neural nets."""
 
-from caffelite.jit.control import Span, Var, grid, loop, set_bits, sweep, when
+from caffelite.jit.control import Span, Var, grid, in_order, loop, set_bits, sweep, when
 from caffelite.jit.evaluator import Evaluator, Variables
 from caffelite.jit.launch import Launch, Task, either, runtime
 from caffelite.jit.routine import Routine
@@ -25,6 +25,7 @@ from caffelite.jit.words import Words
 __all__ = [
     "Address", "Bits", "Bool", "Bundle", "Evaluator", "Index", "Int", "Lanes", "Launch", "Mask", "Pointer", "Real",
     "Routine", "Span", "Target", "Task", "Var", "Variables", "Vec", "View", "Words", "across_lanes",
-    "available_targets", "current_target", "either", "fma", "grid", "lane_count", "least", "loop", "maximum", "minimum",
-    "runtime", "set_bits", "sweep", "team", "transposed", "unravel", "using", "vectors", "when",
+    "available_targets", "current_target", "either", "fma", "grid", "in_order", "lane_count", "least", "loop",
+    "maximum", "minimum", "runtime", "set_bits", "sweep", "team", "transposed", "unravel",
+    "using", "vectors", "when",
 ]  # fmt: skip

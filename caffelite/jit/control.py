@@ -67,6 +67,11 @@ def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[I
         go_on_if(index + step < stop)
 
 
+def in_order() -> None:
+    """Keep LLVM from moving later loads up, where they would crowd sums out of registers. It emits no instruction."""
+    code().do('fence syncscope("singlethread") seq_cst')
+
+
 def set_bits(word: Int) -> Iterator[Int]:
     """Loop over the positions of a word's ones, from the lowest up."""
     rest = Var(word)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from caffelite.ir.dtypes import DType
 from caffelite.ir.sizes import ceil_div, hint, is_symbolic
-from caffelite.jit import Lanes, Var, Vec, View, fma, grid, lane_count, loop
+from caffelite.jit import Lanes, Var, Vec, View, fma, grid, in_order, lane_count, loop
 from caffelite.jit.narrow import dot
 from caffelite.kernels.lookahead import CACHE_LINE, Lookahead
 from caffelite.kernels.machine import Machine
@@ -103,6 +103,7 @@ def accumulate(sums: Sums, elements: Sequence[View], weights: Sequence[Vec], pac
         x = element.word() if packed else element.splat()
         for total, vector in zip(totals, weights, strict=True):
             total.value = dot(packed, x, vector, total.value) if packed else fma(x, vector, total.value)
+        in_order()
 
 
 def multiply(

@@ -73,9 +73,10 @@ from caffelite.kernels.winograd import Problem
 
 _BLOCKS = 32, 128
 """The least patches that are worth a visit to the sums, and the most for which a panel stays in the first cache."""
-_USUAL_TASKS, _MOST_TASKS = 16, 64
-"""More than the usual ones are made only of chunks whose sums cost next to nothing."""
-_POWERS = [1 << n for n in range(_MOST_TASKS.bit_length())]
+_USUAL_TASKS = 16
+"""Patches are cut into more chunks than make so many tasks only if the chunks' sums cost next to nothing."""
+_POWERS = 1, 2, 4, 8, 16, 32, 64
+_UNROLL = 4  # steps in depth, which share the work of finding what to prefetch
 _CELL = 16  # input channels, at least
 _SLICE = 256  # input channels: a square of sums takes the fewest copies for its room in the cache
 _CANCELLATION = 1 / 64
@@ -151,7 +152,7 @@ def _slices(problem: Problem, least_channels: int) -> int:
 
 
 def _power_of_two(limit: int) -> int:
-    """The greatest from 1 to `_MOST_TASKS` that is within the limit."""
+    """The greatest of `_POWERS` that is within the limit, or else 1."""
     return 1 + sum(power // 2 * below(power - 1, limit) for power in _POWERS[1:])
 
 
@@ -162,7 +163,7 @@ class _Schedule(Bundle):
     channels: int
     """In a slice."""
     cell: int
-    """The input channels of one."""
+    """Input channels in a cell."""
     room: int
     """For the output channels of a part."""
     tile: Tile
@@ -331,16 +332,19 @@ def _add_products(
     tile: Tile, left: View, panel: View, sums: View, started: Bool, ahead: Callable[[], list[Lookahead]]
 ) -> None:
     """sums += left.T @ panel, where the sums count as zero until they have been `started`."""
-    channels, keep = left.shape[1], Mask.of(started)
+    (depth, channels), keep = left.shape, Mask.of(started)
     assert isinstance(channels, int)
-    whole = channels - channels % tile.rows
+    whole, unrolled = channels - channels % tile.rows, depth - depth % _UNROLL
     for start, stop, height in (0, whole, tile.rows), (whole, channels, channels - whole or 1):
         for top in loop(start, stop, height):
             mine = [sums.shifted(top)[r] for r in range(height)]
             for row in mine:
                 prefetch(row, tile.width, nearest=True)
             rows = left.shifted(0, top).transposed(1, 0)
-            products = multiply([rows[r] for r in range(height)], panel, tile.vectors, 1, ahead())
+            head = [replace(rows[r], shape=(unrolled,)) for r in range(height)]
+            tail = [replace(rows[r].shifted(unrolled), shape=(depth - unrolled,)) for r in range(height)]
+            products = multiply(head, panel, tile.vectors, _UNROLL, ahead())
+            products = multiply(tail, panel.shifted(unrolled), tile.vectors, 1, partial=products)
             for row, values in zip(mine, products, strict=True):
                 _add_to(row, values, keep)
 
