@@ -1,13 +1,14 @@
 """ONNX's operators as ops of the engine's graph."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto
 
 from caffelite.ir.ops.leaves import Leaf, full
+from caffelite.ir.records import record
 from caffelite.ir.sizes import Size, fixed, is_symbolic
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, plain
 
@@ -18,7 +19,7 @@ END = 2**63 - 1
 Attribute = int | float | str | tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Operator(Op):
     """It stands for the operator's last output."""
 
@@ -44,7 +45,7 @@ class Operator(Op):
         return False  # the engine cannot evaluate it
 
 
-@dataclass(frozen=True)
+@record
 class Integers(Leaf):
     """Sizes, axes or indices, which ONNX takes as inputs."""
 
@@ -55,7 +56,7 @@ class Integers(Leaf):
         return np.frombuffer(self.content, np.int64).reshape(self.shape)
 
 
-@dataclass(frozen=True)
+@record
 class Sizes(Leaf):
     """One integer or a list of them, of which some depend on the inputs' shapes."""
 
