@@ -25,8 +25,10 @@ class ShapeTable:
         self._shapes: list[Shape] = []
 
     def number(self, shape: Shape) -> int:
-        shape = tuple(map(settled, shape)) if Size in map(type, shape) else shape
-        key = identity(shape)
+        key: Hashable = shape
+        if Size in map(type, shape):
+            shape = tuple(map(settled, shape))
+            key = identity(shape)
         if key not in self._numbers:
             self._numbers[key] = len(self._shapes)
             self._shapes.append(shape)

@@ -36,8 +36,7 @@ class _Spares:
         self.in_use = 0
 
     def take(self, size: int) -> Memory:
-        step = 1 << max(size.bit_length() - _SIZE_BITS, 0)
-        room = size + -size % step
+        room = size + -size % (1 << (size >> _SIZE_BITS).bit_length())
         self.in_use += room
         try:
             block, address = self._blocks[room].pop()

@@ -152,7 +152,8 @@ class Storage:
     @property
     def pending(self) -> Pending | None:
         """What will compute the content, if that is yet to be done."""
-        state = self._state
+        if type(state := self._state) is Value:
+            return None
         content = state.content if type(state) is _Stale else state
         return None if isinstance(content, (Value, _Lent, _Released)) else content
 

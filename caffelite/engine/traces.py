@@ -7,6 +7,7 @@ kernels are tuned to them. All of these give the same bits.
 
 from collections.abc import Callable
 from contextvars import copy_context
+from operator import attrgetter
 
 from caffelite import debug
 from caffelite.engine import cpu
@@ -29,6 +30,7 @@ _TRACES_REMEMBERED = 64
 _RUNS_BEFORE_TUNING = 32
 _FAULTS_OF_A_LAYER = TypeError, ValueError, AttributeError, AssertionError, IndexError, KeyError
 """What code raises that cannot work with a Size in place of an int."""
+_shape = attrgetter("shape")
 
 Tracer = Callable[[Graph], None]
 
@@ -62,7 +64,7 @@ class _Trace:
         expected, _ = self.latest
         if not self.is_symbolic and expected and self._blobs[0].shape != expected[0]:
             return None
-        shapes = [blob.shape for blob in self._blobs]
+        shapes = [*map(_shape, self._blobs)]
         if shapes != expected and not self._resize(shapes):
             return None
         if (rewirings := Blob.rewirings) != self._checked:

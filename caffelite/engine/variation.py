@@ -33,7 +33,8 @@ class Variation:
         def observed(blob: Blob) -> tuple[_Axis, ...]:
             shape, known = blob.shape, self._axes.get(blob, ())
             if len(known) != len(shape):  # counted from the end, the axes of images and of their masks line up
-                known = tuple(_Axis(size, ("new", n and n - len(shape))) for n, size in enumerate(shape))
+                new = [(("new", n and n - len(shape)), size) for n, size in enumerate(shape)]
+                return tuple([_Axis(size, kinds.setdefault((kind, size), len(kinds))) for kind, size in new])
             changed = [axis.size != size for axis, size in zip(known, shape, strict=True)]
             changed[2:] = [any(changed[2:])] * len(changed[2:])  # where the height varies, the width soon will
             return tuple(

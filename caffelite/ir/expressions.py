@@ -205,9 +205,8 @@ def hint(size: int) -> int:
     return size.hint if type(size) is Size else size
 
 
-def is_recording() -> bool:
-    """Whether Sizes may be about."""
-    return _recording.get()
+is_recording = _recording.get
+"""Whether Sizes may be about."""
 
 
 def needed_for(sizes: Sequence[int]) -> list[Size]:

@@ -44,7 +44,13 @@ def same(a: int, b: int) -> bool:
 
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
-    return a is b or (len(a) == len(b) and all(map(same, a, b)))
+    if Size in map(type, a) or Size in map(type, b):
+        return a is b or (len(a) == len(b) and all(map(same, a, b)))
+    return tuple(a) == tuple(b)
+
+
+def settled_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(settled, shape) if Size in map(type, shape) else shape)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -36,7 +36,7 @@ def channels_last(rank: int) -> Order:
 
 def long_axes(order: Iterable[int], shape: Shape) -> list[int]:
     """The axes whose length is not 1."""
-    return [axis for axis in order if type(shape[axis]) is Size or shape[axis] != 1]
+    return [axis for axis in order if type(size := shape[axis]) is Size or size != 1]
 
 
 def _simplest(order: Order, shape: Shape) -> Order:

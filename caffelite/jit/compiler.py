@@ -22,6 +22,8 @@ def function_address(signature: str, module: str, assembly: Callable[[str, Targe
 
     `module` is where the function is defined.
     """
+    if address := _addresses.get((signature, target)):
+        return address
     with _lock:
         if (signature, target) not in _addresses:
             # Where we cannot tell which Python code would be traced, only tracing tells what the function is.

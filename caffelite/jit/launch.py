@@ -29,9 +29,9 @@ class _Runtime(int):
 
 def runtime(number: int) -> int:
     """An argument that the kernel is not specialised on. It receives an Int."""
-    if type(number) is Size:
-        number = settled(number)
-    return number if type(number) is Size else _Runtime(number)
+    if type(number) is Size and type(number := settled(number)) is Size:
+        return number
+    return _Runtime(number)
 
 
 _PASSED = {_Runtime: "?", Size: "?", Address: "@"}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from caffelite.ir.dtypes import FLOAT, DType
 from caffelite.ir.ops.assembly import Ranges
-from caffelite.ir.sizes import hint, larger, same, same_shape, settled
+from caffelite.ir.sizes import Size, hint, larger, same, same_shape, settled, settled_shape
 from caffelite.ir.window import Window
 from caffelite.jit import Address, View, runtime
 
@@ -27,9 +27,10 @@ class Region(NamedTuple):
     @staticmethod
     def dense(buffer: Hashable, shape: Shape, order: Sequence[int] | None = None, dtype: DType = FLOAT) -> Region:
         """A whole buffer, with the axes nested in `order` from the outermost in."""
-        shape, strides, stride = tuple(map(settled, shape)), [0] * len(shape), 1
+        shape, strides, stride = settled_shape(shape), [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
-            strides[axis], stride = stride, stride * larger(shape[axis], 1)
+            size = shape[axis]
+            strides[axis], stride = stride, stride * (larger(size, 1) if type(size) is Size else size or 1)
         return Region(buffer, 0, shape, tuple(strides), dtype)
 
     @property
@@ -82,7 +83,7 @@ class Region(NamedTuple):
             taken *= size
         if len(runs) > 1:
             return None
-        return Region(self.buffer, self.offset, tuple(map(settled, shape)), tuple(reversed(strides)), self.dtype)
+        return Region(self.buffer, self.offset, settled_shape(shape), tuple(reversed(strides)), self.dtype)
 
     def slid(self, axis: int, windows: Sequence[Window], outputs: Shape) -> Region:
         """The axes from `axis` on count the windows' outputs, and one axis of taps is added for each."""

@@ -29,7 +29,8 @@ class Filtering(NamedTuple):
     taps: int
 
     @staticmethod
-    def choices(height: int, width: int) -> list[tuple[Filtering, Filtering]]:
+    @cache
+    def choices(height: int, width: int) -> Sequence[tuple[Filtering, Filtering]]:
         """For a kernel of this size. The errors of its two axes multiply."""
         down, across = (
             [Filtering(size - taps + 1, taps) for size in _PAIRS if size > taps] if taps > 1 else [Filtering(1, 1)]

@@ -23,6 +23,8 @@ class Hooks:
         return Hooks(self.before + other.before, self.after + other.after)
 
     def around(self, number: int, actions: Iterable[Action]) -> list[Action]:
+        if self is NO_HOOKS:
+            return [*actions]
         before, after = ([partial(_call, hook, number) for hook in hooks] for hooks in (self.before, self.after))
         return [*before, *actions, *after]
 

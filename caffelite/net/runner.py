@@ -145,6 +145,6 @@ def _fused(compose: Compose, segments: Sequence[range], wanted: Sequence[Blob], 
 
 def _run_of(calls: Calls, sites: Sequence[Site] = ()) -> Run:
     """Among the calls are the forward steps of `sites`."""
-    overwritten = frozenset(version for site in sites for version in site.overwrites)
-    intact = frozenset(top for site in sites for top in site.tops if top.kept is not None) - overwritten
+    overwritten = frozenset([version for site in sites for version in site.overwrites])
+    intact = frozenset([top for site in sites for top in site.tops if top.kept is not None]) - overwritten
     return Run(calls, overwritten, intact)

@@ -46,10 +46,10 @@ def decode_blob(proto: BlobProto, values: NDArray[Any] | None = None) -> StoredB
     shape = tuple(getattr(proto, axis) for axis in _LEGACY_AXES) if legacy else tuple(proto.shape.dim)
     dtype: Any = np.float64 if proto.double_data else np.float32
     data = np.asarray((proto.double_data or proto.data) if values is None else values, dtype)
-    diff = np.asarray(proto.double_diff or proto.diff, dtype)
+    diff = proto.double_diff or proto.diff
     if not shape and not data.size:
         shape = (0,)  # Caffe saved a blob that was never shaped
-    return StoredBlob(_shaped(data, shape), _shaped(diff, shape) if diff.size else None, legacy)
+    return StoredBlob(_shaped(data, shape), _shaped(np.asarray(diff, dtype), shape) if diff else None, legacy)
 
 
 def encode_blob(

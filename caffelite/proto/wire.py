@@ -19,7 +19,7 @@ def fields(message: memoryview) -> Iterator[Field]:
     """The fields of an encoded message, as views on it."""
     end = 0
     while (start := end) < len(message):
-        tag, payload = _read_varint(message, start)
+        tag, payload = (first, start + 1) if (first := message[start]) < 0x80 else _read_varint(message, start)
         number, kind = divmod(tag, 8)
         if kind == VARINT:
             _, end = _read_varint(message, payload)

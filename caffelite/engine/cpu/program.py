@@ -104,7 +104,10 @@ class Executable:
         given, held = self._locate(sources, version)
         if receivers and self._places:
             receivers = [(self._places[result], receive) for result, receive in receivers]
-        homes = [(result, sources[n].memory) for result, n in self._overwritable if type(sources[n]) is Expendable]
+        homes = []
+        for result, number in self._overwritable:
+            if type(sources[number]) is Expendable:
+                homes.append((result, sources[number].memory))
         values = self._plan.run(given, variables, self._workspace, receivers, homes=homes)
         del held
         return values if self._places is None else [values[place] for place in self._places]
