@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffelite.engine.memory import Array, Layout, Memory, Value
+from caffelite.engine.memory import Array, Layout, Loaded, Memory, Value
 from caffelite.engine.storage import Storage
 from caffelite.errors import ShapeError
 from caffelite.ir.dtypes import F64, DType
@@ -118,6 +118,10 @@ class Blob:
         """Take an array's shape, and its memory as the data. The caller must not use the array again."""
         self.reshape(*array.shape)
         self.data_storage.put(Value(Memory.of(array, self.data_storage.dtype)), array.size)
+
+    def adopt_weights(self, array: Array) -> None:
+        """Like `adopt`, for an array of its shape. Once passes have packed it, it is freed until somebody reads it."""
+        self.data_storage.put(Loaded(Memory.of(array, self.data_storage.dtype)), array.size)
 
     def promote(self, dtype: DType) -> None:
         """Hold the data and the diff in this dtype from now on, if it is wider than theirs."""

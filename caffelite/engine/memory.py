@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -178,3 +178,33 @@ class Expendable(Value):
     """The one exception: an input whose last holder has given it up, so that a run may write a result over it."""
 
     __slots__ = ()
+
+
+class Loaded(Value):
+    """Weights from a file. Until somebody asks for their `memory`, a packed form can stand in for it."""
+
+    __slots__ = ("_fetch", "_kept")
+
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
+        del self.memory
+        self._fetch: Callable[[], Memory] = lambda: memory
+        self._kept: Memory | None = None
+
+    def __getattr__(self, name: str) -> Memory:
+        """Python comes here only while the slot is empty. From then on, the memory stays where it is."""
+        if name != "memory":
+            raise AttributeError(name)
+        memory = self._fetch()
+        self.memory = self._kept = kept = self._kept or memory  # which another thread may have fetched meanwhile
+        self._fetch = lambda: kept
+        return kept
+
+    def borrow(self) -> Memory:
+        """The memory, for only as long as the caller holds it."""
+        return self._fetch()
+
+    def shed(self, unpack: Callable[[], Memory]) -> None:
+        """Free the memory, unless somebody has asked for it. `unpack` makes it again."""
+        if self._kept is None:
+            self._fetch = unpack

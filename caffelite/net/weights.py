@@ -54,12 +54,14 @@ def load(wiring: Wiring, files: Files, *, strict: bool, adopt: bool = False) -> 
     for source in unused:
         logger.debug(f"Ignoring source layer {source.name}")
     _extend(wiring, shapes)
-    # One adopted array keeps its whole file in memory.
-    adopt = adopt and len(files) == 1 and 8 * _count(unused) <= _count(match.source for match in matches)
     for match in matches:
         for number, values in match.blobs.items():
             blob = match.layer.blobs[number]
-            (blob.adopt if adopt and blob.count >= _LARGE else blob.assign)(values.data.reshape(blob.shape))
+            array = values.data.reshape(blob.shape)
+            if blob.count < _LARGE:
+                blob.assign(array)
+            else:
+                blob.adopt_weights(array if adopt else array.copy())
         if isinstance(match.layer, Extensible):
             match.layer.after_loading()
 
@@ -198,10 +200,6 @@ def _check_shapes(match: _Match, shapes: Sequence[Shape]) -> None:
             raise WeightsError(
                 f"blob {number} of layer '{layer.name}' is stored as {theirs}, but the net needs {ours}. {_RENAME}"
             )
-
-
-def _count(layers: Iterable[StoredLayer]) -> int:
-    return sum(blob.data.size for layer in layers for blob in layer.blobs)
 
 
 def listing(layers: Iterable[_Weighted], most: int = 8) -> str:

@@ -39,10 +39,11 @@ def check_text(content: bytes, origin: str) -> None:
 
 
 @contextmanager
-def decoding(content: bytes | memoryview, message_type: type[Message], origin: str) -> Iterator[None]:
+def decoding(content: bytes | memoryview, message_type: type[Message], origin: str, size: int = 0) -> Iterator[None]:
     """Check that `content` is a binary message of this type, and explain a failure to decode it inside the block.
 
     The check comes first because protobuf skips unknown fields: a file of another kind may decode without complaint.
+    If the `size` of the message is given, its first fields will do as the content.
     """
     _check_signature(content, origin)
     wanted = _KINDS[message_type][0] if message_type in _KINDS else f"a binary {message_type.__name__}"
@@ -54,7 +55,8 @@ def decoding(content: bytes | memoryview, message_type: type[Message], origin: s
     except DecodeError as error:
         if _is_text(content):  # not checked sooner, because packed floats can pass for text
             raise FormatError(f"{origin} is a text file, such as a prototxt, not {wanted}.") from error
-        raise FormatError(f"{origin} is truncated or corrupt ({len(content)} bytes), or is not {wanted}.") from error
+        size = size or len(content)
+        raise FormatError(f"{origin} is truncated or corrupt ({size} bytes), or is not {wanted}.") from error
 
 
 def mistaken(origin: str, kind: type[Message], wanted: type[Message]) -> FormatError:

@@ -5,7 +5,10 @@ leaves the values where they are: a caffemodel costs its own size in memory, onc
 """
 
 import os
+from contextlib import suppress
 from dataclasses import replace
+from io import BufferedReader
+from itertools import pairwise
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -20,36 +23,58 @@ from caffelite.proto.diagnosis import decoding
 # NVCaffe adds two fields to BlobProto: an element type, and the values as bytes.
 _RAW_TYPE, _RAW_DATA = 10, 12
 _RAW_TYPES = {b"\0": "<f8", b"\1": "<f4", b"\2": "<f2"}
+_PIECE = 1 << 16  # bytes, at least
 
 
 def read_weights(source: StrPath | bytes) -> list[StoredLayer]:
     """Every layer of a caffemodel (a path, or the file's content; binary or HDF5), with or without blobs."""
-    content, origin = (
-        (memoryview(source), "<weights>") if isinstance(source, bytes) else (_read(source), os.fspath(source))
+    pieces, origin = (
+        ([memoryview(source)], "<weights>") if isinstance(source, bytes) else (_read(source), os.fspath(source))
     )
-    if content[: len(hdf5.SIGNATURE)] == hdf5.SIGNATURE:
-        return hdf5.read_weights(content, origin)
+    if pieces[0][: len(hdf5.SIGNATURE)] == hdf5.SIGNATURE:
+        return hdf5.read_weights(pieces[0], origin)
+    with decoding(pieces[0], NetParameter, origin, sum(map(len, pieces))), blaming(origin):
+        return [layer for piece in pieces for layer in _layers(piece)]
+
+
+def _layers(content: memoryview) -> list[StoredLayer]:
     layers = []
-    with decoding(content, NetParameter, origin), blaming(origin):
-        for number, kind, layer, _ in wire.fields(content):
-            if (number, kind) == (NetParameter.LAYER_FIELD_NUMBER, wire.SIZED):
-                layers.append(_layer(layer, LayerParameter))
-            elif (number, kind) == (NetParameter.LAYERS_FIELD_NUMBER, wire.SIZED):
-                v0 = wire.payloads(layer, V1LayerParameter.LAYER_FIELD_NUMBER)
-                layers.append(_layer(v0[0], V0LayerParameter) if v0 else _layer(layer, V1LayerParameter))
+    for number, kind, layer, _ in wire.fields(content):
+        if (number, kind) == (NetParameter.LAYER_FIELD_NUMBER, wire.SIZED):
+            layers.append(_layer(layer, LayerParameter))
+        elif (number, kind) == (NetParameter.LAYERS_FIELD_NUMBER, wire.SIZED):
+            v0 = wire.payloads(layer, V1LayerParameter.LAYER_FIELD_NUMBER)
+            layers.append(_layer(v0[0], V0LayerParameter) if v0 else _layer(layer, V1LayerParameter))
     if not content.readonly:
         for stored in layers:
             stored.blobs[:] = [_aligned(blob, content) for blob in stored.blobs]
     return layers
 
 
-def _read(path: StrPath) -> memoryview:
-    """The file in memory from NumPy, which has huge pages if it is large. They fill several times as fast."""
+def _read(path: StrPath) -> list[memoryview]:
+    """The file in pieces, so that each large layer's memory can be freed alone.
+
+    The memory is from NumPy, which has huge pages if it is large. They fill several times as fast.
+    """
     with reading(path) as file:
-        content = np.empty(os.fstat(file.fileno()).st_size, np.uint8).data
-        content = content[: file.readinto(content)]
+        pieces = [np.empty(size, np.uint8).data for size in _piece_sizes(file)]
+        pieces = [piece[: file.readinto(piece)] for piece in pieces]
         rest = file.read()  # a pipe has no size
-    return memoryview(bytes(content) + rest) if rest else content
+    return [memoryview(b"".join([*pieces, rest]))] if rest else pieces
+
+
+def _piece_sizes(file: BufferedReader) -> list[int]:
+    """Each piece is whole fields. A file that is not made of fields is one piece."""
+    size, cuts, end = os.fstat(file.fileno()).st_size, [0], 0
+    with suppress(DecodeError):
+        while end < size:
+            if end >= cuts[-1] + _PIECE:
+                cuts.append(end)
+            file.seek(end)
+            end += wire.field_size(file.read(wire.LONGEST_HEADER))
+    if size:
+        file.seek(0)
+    return [stop - start for start, stop in pairwise([*cuts, size])] if end == size else [size]
 
 
 def _aligned(blob: StoredBlob, content: memoryview) -> StoredBlob:

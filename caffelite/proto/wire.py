@@ -6,6 +6,7 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
+LONGEST_HEADER = 20  # bytes: two varints
 
 
 class Field(NamedTuple):
@@ -19,20 +20,17 @@ def fields(message: memoryview) -> Iterator[Field]:
     """The fields of an encoded message, as views on it."""
     end = 0
     while (start := end) < len(message):
-        tag, payload = (first, start + 1) if (first := message[start]) < 0x80 else _read_varint(message, start)
-        number, kind = divmod(tag, 8)
-        if kind == VARINT:
-            _, end = _read_varint(message, payload)
-        elif kind == SIZED:
-            size, payload = _read_varint(message, payload)
-            end = payload + size
-        elif kind in (FIXED32, FIXED64):
-            end = payload + (4 if kind == FIXED32 else 8)
-        else:
-            raise DecodeError("unknown wire type")
-        if number == 0 or end > len(message):
-            raise DecodeError("broken field")
+        number, kind, payload, end = _header(message, start)
+        if end > len(message):
+            raise DecodeError("unfinished field")
         yield Field(number, kind, message[payload:end], message[start:end])
+
+
+def field_size(head: bytes) -> int:
+    """The length of the whole field that starts with these `LONGEST_HEADER` bytes."""
+    if not head:
+        raise DecodeError("no field")
+    return _header(memoryview(head), 0)[-1]
 
 
 def payloads(message: memoryview, number: int) -> list[memoryview]:
@@ -43,6 +41,24 @@ def payloads(message: memoryview, number: int) -> list[memoryview]:
 def sized_field(number: int, payload: memoryview) -> bytes:
     """Encode a string, a message or a packed array."""
     return _varint(number * 8 + SIZED) + _varint(payload.nbytes) + payload
+
+
+def _header(message: memoryview, start: int) -> tuple[int, int, int, int]:
+    """A field's number and kind, and where its payload starts and ends."""
+    tag, payload = (first, start + 1) if (first := message[start]) < 0x80 else _read_varint(message, start)
+    number, kind = divmod(tag, 8)
+    if kind == VARINT:
+        _, end = _read_varint(message, payload)
+    elif kind == SIZED:
+        size, payload = _read_varint(message, payload)
+        end = payload + size
+    elif kind in (FIXED32, FIXED64):
+        end = payload + (4 if kind == FIXED32 else 8)
+    else:
+        raise DecodeError("unknown wire type")
+    if number == 0:
+        raise DecodeError("broken field")
+    return number, kind, payload, end
 
 
 def _read_varint(message: memoryview, start: int) -> tuple[int, int]:
