@@ -24,5 +24,12 @@ def uncollected() -> Iterator[None]:
         gc.enable()
 
 
+def age_all() -> None:
+    """Move all objects to the oldest generation. After a large import, that spares the collector two walks."""
+    if not gc.get_freeze_count():  # what the program has frozen must stay so
+        gc.freeze()
+        gc.unfreeze()
+
+
 if hasattr(os, "register_at_fork"):  # a child has lost the thread that would end the pause
     os.register_at_fork(after_in_child=lambda: gc.enable() if _paused else None)
