@@ -9,11 +9,11 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from caffelite.errors import OutOfMemoryError
 from caffelite.ir.dtypes import F32, DType
-from caffelite.kernels import bulk, layouts
+from caffelite.kernels import comparing, layouts
 
 Array = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -21,7 +21,7 @@ Layout = tuple[int, ...] | None
 """None for Caffe's row-major order, or else the shape of an array that lies with its axis 1 innermost."""
 
 ALIGNMENT = 64  # a cache line
-_LONG_COPY, _LONG_COMPARISON = 1 << 20, 1 << 16  # from which the team is worth the microseconds of its call
+_LONG_COMPARISON = 64 << 10  # from which the team is worth the microseconds of its call
 _MOST_SPARE = 64 << 20  # beyond as much as is in use
 _LEAST_SPARE = 16 << 10  # what a small block is counted as
 _SIZE_BITS = 3  # that a block's size is rounded up to, so that few blocks serve all sizes; unused pages cost nothing
@@ -97,40 +97,21 @@ class Memory:
         flat = np.require(array, dtype.typestr, ["C", "ALIGNED", "WRITEABLE"]).reshape(-1)
         return Memory(flat.view(np.uint8), flat.ctypes.data)
 
-    @staticmethod
-    def filled(shape: tuple[int, ...], dtype: DType, values: ArrayLike) -> Memory:
-        """New memory, with the values broadcast to this shape."""
-        memory = Memory.empty(prod(shape) * dtype.itemsize)
-        array = np.ndarray(shape, dtype.typestr, memory.array)
-        if memory.size >= _LONG_COPY and _lie_alike(values, array):
-            bulk.copy(np.asarray(values).ctypes.data, memory.address, memory.size)
-        else:
-            array[...] = values
-        return memory
-
     def shaped(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """A view of its first elements."""
         return np.ndarray(shape, dtype.typestr, self.array)
 
     def copy(self) -> Memory:
         copy = Memory.empty(self.size)
-        if self.size < _LONG_COPY:
-            copy.array[...] = self.array
-        else:
-            bulk.copy(self.address, copy.address, self.size)
+        copy.array[...] = self.array
         return copy
 
     def holds_the_same(self, other: Memory) -> bool:
-        if self.size != other.size or self.size < _LONG_COMPARISON:
-            return self.size == other.size and self.array.tobytes() == other.array.tobytes()
-        return bulk.are_equal(self.address, other.address, self.size)
-
-
-def _lie_alike(values: ArrayLike, array: Array) -> bool:
-    """Whether the values' bytes are just those that the dense array needs."""
-    if type(values) is not np.ndarray:
-        return False
-    return values.shape == array.shape and values.dtype == array.dtype and values.flags.c_contiguous
+        if self.size != other.size:
+            return False
+        if self.size < _LONG_COMPARISON:
+            return self.array.tobytes() == other.array.tobytes()
+        return comparing.are_equal(self.address, other.address, self.size)
 
 
 def allocate(size: int) -> tuple[Bytes, int]:

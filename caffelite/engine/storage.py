@@ -236,7 +236,9 @@ class Storage:
     def assign(self, shape: tuple[int, ...], values: ArrayLike) -> None:
         """Like a write to all of an `array`, without first fetching what is about to be overwritten."""
         count = prod(shape)
-        if self.replace(Value(Memory.filled(shape, self.dtype, values)), count):
+        memory = Memory.empty(count * self.dtype.itemsize)
+        np.ndarray(shape, self.dtype.typestr, memory.array)[...] = values
+        if self.replace(Value(memory), count):
             self.refresh()
 
     def array(self, blob: Shaped, *, live: bool = True) -> Array:

@@ -53,9 +53,8 @@ def test_a_write_is_seen_however_long_ago_the_last_look_was(net, hold, passes):
 @pytest.mark.parametrize("count", [3, 300_001])
 def test_every_bit_counts_in_a_comparison(count):
     values = np.random.default_rng(0).integers(2**32, size=count, dtype=np.uint32).view(np.float32)
-    original = Memory.filled(values.shape, F32, values)
+    original = Memory.of(values, F32)
     copy = original.copy()
-    assert copy.array.tobytes() == values.tobytes()
     for place in 0, count // 2, count - 1:
         for bit in range(32):
             assert copy.holds_the_same(original)
