@@ -1,6 +1,7 @@
 """Weights from a file are held once, packed, and come back whole for whoever needs them."""
 
 import gc
+import weakref
 from itertools import count
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import caffelite
 from caffelite import TEST, Net
+from caffelite.engine.cpu.preparation import Preparation
 from caffelite.engine.memory import Memory
 from tests.engine.interruptions import interrupted, time_out
 
@@ -100,3 +102,21 @@ def test_a_read_or_a_timeout_in_the_first_pass_loses_nothing(twins, times_out):
         assert_array_equal(weights(net).data, weights(original).data)
         if not outcome.happened:
             break
+
+
+def test_changed_weights_are_packed_only_after_their_old_form_has_gone(monkeypatch):
+    net, packed, compute = Net(NET % LAYERS["inner product"], TEST), [], Preparation._compute
+
+    def watched(*arguments):
+        assert not any(value() for value in packed)
+        values = compute(*arguments)
+        packed.extend(map(weakref.ref, values.values()))
+        return values
+
+    monkeypatch.setattr(Preparation, "_compute", watched)
+    net.forward()
+    once = len(packed)
+    for blob in net.params["w"]:
+        blob.assign(1)
+    net.forward()
+    assert len(packed) == 2 * once > 0

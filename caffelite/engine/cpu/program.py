@@ -133,6 +133,7 @@ class Executable:
         last_version, references, steady = self._steady
         held = [*map(call, references)]
         if version is not last_version or None in held:
+            held.clear()  # so that what is outdated makes room
             prepared = list(self._preparation.bring_up_to_date(sources).values())
             weights = [sources[number] for number in self._weights]
             steady = [value.memory.address for value in weights + prepared]
