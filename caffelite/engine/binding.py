@@ -32,8 +32,11 @@ class _Selection:
         """Each with its place among the plan's results, and its shape."""
         self.pending = [(storage, output.shape) for storage, output in outputs.items() if storage not in layouts]
         large = [storage for storage in layouts if outputs[storage].large and storage not in carried]
-        self.evicted = [] if footprint.shown and not footprint.saves_memory else large
-        """These free their last values first. A pass that checks its data must leave all as it was if it refuses."""
+        self.evicted = [] if footprint.expendable or (footprint.shown and not footprint.saves_memory) else large
+        """These free their last values first, and are replayed if they are read meanwhile.
+
+        That needs inputs that stay whole. And a pass that checks its data must leave all as it was if it refuses.
+        """
         self.replayable = {s.serial: (outputs[s].number, outputs[s].role) for s, _ in self.pending}
         self.replayable_evicted = {s.serial: (outputs[s].number, Role.HIDDEN) for s in self.evicted}
         requests = [program.request(number, False) for number in range(footprint.shown)]

@@ -1,6 +1,8 @@
 """Training in place, as large nets do: the same values and promises, with fewer copies of the weights."""
 
 import gc
+import signal
+import threading
 from itertools import count
 
 import numpy as np
@@ -11,6 +13,7 @@ import caffelite
 from caffelite.device import current_gpu
 from caffelite.engine.memory import Memory
 from caffelite.errors import DivergenceError
+from caffelite.solvers.passes import Passes
 from tests.engine.interruptions import interrupted, time_out
 
 SOLVER = """
@@ -136,7 +139,37 @@ def test_a_timeout_leaves_it_before_or_after_an_iteration(new_solver):
             break
 
 
-def test_reading_at_any_moment_changes_nothing(new_solver, monkeypatch):
+def test_a_snapshot_from_a_signal_handler_waits_for_the_update(new_solver, monkeypatch):
+    if current_gpu():
+        pytest.skip("only the CPU back end trains in place")
+    solver, twin = new_solver(), new_solver()
+    update, saved, paths = Passes.update, threading.Event(), []
+
+    def take_snapshot(*_):
+        paths.append(solver.snapshot())
+        saved.set()
+
+    def update_and_linger(passes):
+        update(passes)
+        signal.raise_signal(signal.SIGINT)
+        saved.wait(0.5)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Passes, "update", update_and_linger)
+        usual = signal.signal(signal.SIGINT, take_snapshot)
+        try:
+            solver.step(1)
+        finally:
+            signal.signal(signal.SIGINT, usual)
+    assert paths == ["s_iter_1.caffemodel"]
+    twin.restore("s_iter_1.solverstate")
+    assert_alike(solver, twin)
+
+
+@pytest.mark.parametrize("forgetful", [False, True])
+def test_reading_at_any_moment_changes_nothing(new_solver, monkeypatch, forgetful):
+    if forgetful:  # it writes a history that it does not read
+        monkeypatch.setattr(caffelite.SGDSolver, "rule", lambda self, gradient, rate, _: [rate * gradient] * 2)
     monkeypatch.setattr("caffelite.solvers.solver.uninterrupted", lambda work: work())  # so reads come within it too
     solver, twin = new_solver(f"{SGD} iter_size: 2"), new_solver(f"{SGD} iter_size: 2", in_place=False)
     weights, seen = solver.net.params["b"][0], []
