@@ -26,16 +26,19 @@ LAYERS = [
     ("Convolution", "", "convolution_param { num_output: 64 kernel_size: 3 group: 64 }"),
     ("LRN", "", ""),
     ("Pooling", "", "pooling_param { kernel_size: 2 stride: 2 }"),
+    ("Pooling", "", "pooling_param { kernel_size: 8 }"),
     ("Dropout", "", ""),
     ("Softmax", "", ""),
     ("Reduction", "", "reduction_param { operation: MEAN }"),
     ("InnerProduct", "row", "inner_product_param { num_output: 1024 }"),
     ("Softmax", "", ""),
+    ("ReLU", "large", ""),
     ("Embed", "words", "embed_param { num_output: 8 input_dim: 4 }"),
 ]
 NET = f"""force_backward: true
-    layer {{ name: "in" type: "Input" top: ["image", "row", "words"] input_param {{
-      shape {{ dim: [1, 3, 24, 24] }} shape {{ dim: [1, {9 * Caches.here().room // 1024}] }} shape {{ dim: 3 }} }} }}
+    layer {{ name: "in" type: "Input" top: ["image", "row", "words", "large"] input_param {{
+      shape {{ dim: [1, 3, 24, 24] }} shape {{ dim: [1, {9 * Caches.here().room // 1024}] }} shape {{ dim: 3 }}
+      shape {{ dim: {Caches.here().l3} }} }} }}
     """ + "".join(
     f'layer {{ name: "{n}" type: "{kind}" bottom: "{bottom or n - 1}" top: "{n}" {settings} }}'
     for n, (kind, bottom, settings) in enumerate(LAYERS)
