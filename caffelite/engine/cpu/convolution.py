@@ -49,6 +49,7 @@ _SIDE_TIMES_CHANNELS = 3000  # nets double their channels as they halve their ma
 _TYPICAL_SIDES = 11, 56
 _TYPICAL_PATCHES = 1024
 _PRICE_OF_ERROR = 0.015  # so that of two about equal algorithms the more accurate wins
+_DOT_PRODUCT_CYCLES = 1.2  # against an FMA's, with the padded copy of the input that it needs
 _USUAL_SKIPPING = 0.8  # what skipping a rectifier's zeros leaves of the time of direct sums
 _PIECE = 1 << 21  # weights
 _WHOLE_PANELS = 384  # columns, which panels of any width divide
@@ -113,15 +114,20 @@ def _winograd_problem(planning: Planning, op: Convolution, x: Tensor, weights: T
     """How Winograd's algorithm would take the convolution, if it beats direct sums."""
     (outputs, channels, *taps), machine = weights.shape, planning.machine
     # Only with bf16 may another way of rounding stand in: the other types are there to show what a device would get.
-    if op.direct or x.dtype not in (FLOAT, BF16) or machine.target.dtype == F64 or prod(op.space) == 1:
+    if op.direct or x.dtype not in (FLOAT, BF16) or machine.target.dtype == F64:
         return None
+    if any(size == 1 and window.size > 1 for size, window in zip(op.space, op.windows, strict=True)):
+        return None  # a patch would mostly hang over; a length of 1 is under a guard anyway
     depth, columns = channels * prod(taps) // _dot_group(machine, op, x, weights), outputs // op.groups
     problems = winograd_problems(op.windows, (x.shape[0], *op.space), op.groups, channels, columns)
     if not problems:
         return None
     tile = best_tile(depth, columns, machine)
     direct = op.groups * ceil_div(columns, tile.width) * tile.cycles(depth, machine) / tile.rows
-    direct *= _USUAL_SKIPPING if channels >= _SHALLOW else 1
+    if x.dtype != FLOAT:
+        direct *= _DOT_PRODUCT_CYCLES
+    elif channels >= _SHALLOW:
+        direct *= _USUAL_SKIPPING
     candidates: list[Candidate[Problem | None]] = [Candidate("direct sums", direct, None)]
     candidates += [Candidate(f"winograd {p.name}", _cycles_per_pixel(_typical(p), machine), p) for p in problems]
     best = planning.choose(op, (x, weights), candidates)
