@@ -17,10 +17,10 @@ from caffelite.jit.byte_view import ByteView
 from caffelite.jit.control import repeating
 from caffelite.jit.direct import call_alone
 from caffelite.jit.words import pointer_to
+from caffelite.proto.wire import FIXED32, SIZED, VARINT
 
 _ADDRESS, _CHANNELS, _HEIGHT, _WIDTH, _DATA, _LABEL, _FLOAT_DATA, _ENCODED, _FOREIGN = _COLUMNS = range(9)
 """What is found in a record. From 1 to 7 these are Datum's field numbers, and an array stands for its length."""
-_VARINT, _BYTES, _FIXED32 = 0, 2, 5  # protobuf's wire types
 _LONGEST_VARINT = 10
 _BYTES_HEADER = bytes.__basicsize__ - 1  # from the `id` of a bytes object to its content; ctypes is ten times slower
 
@@ -104,10 +104,10 @@ class _Reader:
 
 def _read_field(record: _Reader, row: Words, next_float: Var[Int]) -> None:
     tag = record.byte()
-    is_float, is_data = tag.equals(_FLOAT_DATA << 3 | _FIXED32), tag.equals(_DATA << 3 | _BYTES)
-    is_number = tag.equals(_CHANNELS << 3 | _VARINT)
+    is_float, is_data = tag.equals(_FLOAT_DATA << 3 | FIXED32), tag.equals(_DATA << 3 | SIZED)
+    is_number = tag.equals(_CHANNELS << 3 | VARINT)
     for field in _HEIGHT, _WIDTH, _LABEL, _ENCODED:
-        is_number |= tag.equals(field << 3 | _VARINT)
+        is_number |= tag.equals(field << 3 | VARINT)
 
     with when(is_float):
         start, record.at.value = record.at.value, record.at.value + 4

@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
 
+from caffelite.ir.sizes import ceil_div
+
 _ROOT = Path("/")
 
 
@@ -47,7 +49,7 @@ def _quotas(root: Path) -> Iterator[int]:
             with suppress(ValueError):  # without a limit, the files are missing or the quota is "max" or -1
                 quota, period = (int(word) for name in files for word in _read(mount / folder / name).split())
                 if quota > 0:
-                    yield -(-quota // period)
+                    yield ceil_div(quota, period)
 
 
 def _read(path: Path) -> str:

@@ -10,8 +10,8 @@ from caffelite.ir.window import Window
 
 
 @record
-class Convolution(Op):
-    """Cross-correlation of x with weights (outputs, channels / groups, *taps). With no space, it is x Wᵀ."""
+class _Windowed(Op):
+    """What a convolution and its transpose have in common. The inputs are x and the weights."""
 
     windows: tuple[Window, ...] = ()
     space: Shape = ()
@@ -20,12 +20,17 @@ class Convolution(Op):
     direct: bool = False
     """Whether each output must be its plain sum, so that equal windows give equal bits."""
 
+    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
+        return channels_last(len(shape))
+
+
+@record
+class Convolution(_Windowed):
+    """Cross-correlation of x with weights (outputs, channels / groups, *taps). With no space, it is x Wᵀ."""
+
     def result_shape(self, *inputs: Tensor) -> Shape:
         x, weights = inputs
         return x.shape[0], weights.shape[0], *self.space
-
-    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
-        return channels_last(len(shape))
 
     def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
         _, weights = inputs
@@ -38,20 +43,12 @@ class Convolution(Op):
 
 
 @record
-class TransposedConvolution(Op):
+class TransposedConvolution(_Windowed):
     """The adjoint of Convolution with the same weights: its data gradient, and Caffe's Deconvolution."""
-
-    windows: tuple[Window, ...] = ()
-    space: Shape = ()
-    groups: int = 1
-    direct: bool = False
 
     def result_shape(self, *inputs: Tensor) -> Shape:
         x, weights = inputs
         return x.shape[0], weights.shape[1] * self.groups, *self.space
-
-    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
-        return channels_last(len(shape))
 
     def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
         x, weights = inputs
