@@ -90,4 +90,8 @@ _machine = cache(_new_machine)
 
 @cache
 def _engine() -> Any:
-    return _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _new_machine(available_targets()[0]))
+    """What links object files into this process."""
+    empty = _llvm().parse_assembly("")
+    engine = _llvm().create_mcjit_compiler(empty, _new_machine(available_targets()[0]))
+    engine.remove_module(empty)  # compiling it would page in 5 MB of LLVM, which cached code does not need
+    return engine
