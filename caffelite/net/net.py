@@ -223,13 +223,16 @@ class Net(Structure):
         self._check_scales()
 
     def to_proto(self, write_diff: bool = False) -> NetParameter:
-        return stored_weights.to_proto(self.name, self.wiring.layers, diffs=write_diff)
+        with self.wiring.update_lock:
+            return stored_weights.to_proto(self.name, self.wiring.layers, diffs=write_diff)
 
     def save(self, path: StrPath) -> None:
         write_binary(path, self.to_proto())
 
     def save_hdf5(self, path: StrPath, write_diff: bool = False) -> None:
-        hdf5.write_weights(path, stored_weights.to_stored(self.wiring.layers, diffs=write_diff))
+        with self.wiring.update_lock:
+            layers = stored_weights.to_stored(self.wiring.layers, diffs=write_diff)
+        hdf5.write_weights(path, layers)
 
     def load_hdf5(self, path: StrPath) -> None:
         """The same as `copy_from`, which tells the formats apart by content."""

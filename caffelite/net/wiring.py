@@ -38,6 +38,8 @@ class Wiring:
         self.definition, self.state = definition, state
         self.lock = new_lock()
         """Held by whoever runs the layers, or changes what they run on."""
+        self.update_lock = new_lock()
+        """Held by the thread that updates weights in place. A signal handler runs beside it, and `lock` lets that in."""
         self.sites: list[Site] = []
         self.blobs: OrderedDict[str, Blob] = OrderedDict()
         self.parameters = Parameters()

@@ -17,7 +17,6 @@ from caffelite.errors import DefinitionError, DivergenceError, did_you_mean
 from caffelite.files import StrPath
 from caffelite.ir.dtypes import F64
 from caffelite.jit.threads import uninterrupted
-from caffelite.locks import new_lock
 from caffelite.log import logger
 from caffelite.net import Net, scores
 from caffelite.net.precision import TRAINABLE
@@ -81,9 +80,7 @@ class Solver(TrainingState):
         self._follow_parameters()
         self.net.wiring.after_extending(self._follow_parameters)
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
-        self._lock = self.net.wiring.lock
-        self._advancing = new_lock()
-        """Held by the thread that updates in place. A signal handler runs beside that, and `_lock` lets it in."""
+        self._lock, self._update_lock = self.net.wiring.lock, self.net.wiring.update_lock
         self._others_states: list[LayerState] = []
         self._stopping = Stopping()
         self._wants_snapshot = self._stopped = False
@@ -198,7 +195,7 @@ class Solver(TrainingState):
         Ranks other than the first write nothing, and need not call it.
         """
         self._wants_snapshot = False
-        with self._lock, self._advancing:
+        with self._lock, self._update_lock:
             for parameter in self.net.wiring.parameters:
                 if self.param.stop_on_divergence and not np.isfinite(parameter.blob.peek()).all():
                     raise DivergenceError(
@@ -290,7 +287,7 @@ class Solver(TrainingState):
         lines = report.rate_lines(self, steps_down, displayed=self._is_due(self.param.display))
 
         def advance() -> None:
-            with self._advancing:
+            with self._update_lock:
                 update()
                 self.iter, self.current_step = self.iter + 1, steps_down
 

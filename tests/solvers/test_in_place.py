@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 import caffelite
 from caffelite.device import current_gpu
 from caffelite.engine.memory import Memory
+from caffelite.engine.storage import Storage
 from caffelite.errors import DivergenceError
 from caffelite.solvers.passes import Passes
 from tests.engine.interruptions import interrupted, time_out
@@ -137,6 +138,36 @@ def test_a_timeout_leaves_it_before_or_after_an_iteration(new_solver):
         solver.step(1)
         if not outcome.happened:
             break
+
+
+@pytest.mark.parametrize("method", ["save", "save_hdf5"])
+def test_weights_saved_by_a_signal_handler_are_of_one_iteration(new_solver, monkeypatch, method):
+    if current_gpu():
+        pytest.skip("only the CPU back end trains in place")
+    solver, twin, saved = new_solver(), new_solver(), threading.Event()
+    replace, first = Storage.replace, solver.net.params["a"][0].data_storage
+    solver.step(1)
+
+    def save(*_):
+        getattr(solver.net, method)("weights")
+        saved.set()
+
+    def replace_and_linger(storage, *content):
+        stale = replace(storage, *content)
+        if storage is first:
+            signal.raise_signal(signal.SIGINT)
+            saved.wait(0.5)
+        return stale
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Storage, "replace", replace_and_linger)
+        usual = signal.signal(signal.SIGINT, save)
+        try:
+            solver.step(1)
+        finally:
+            signal.signal(signal.SIGINT, usual)
+    twin.net.copy_from("weights")
+    assert twin.net.to_proto() == solver.net.to_proto()
 
 
 def test_a_snapshot_from_a_signal_handler_waits_for_the_update(new_solver, monkeypatch):
