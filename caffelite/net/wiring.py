@@ -39,7 +39,7 @@ class Wiring:
         self.lock = new_lock()
         """Held by whoever runs the layers, or changes what they run on."""
         self.update_lock = new_lock()
-        """Held by the thread that updates weights in place. A signal handler runs beside it, and `lock` lets that in."""
+        """Held by the thread that updates weights in place. A signal handler runs beside it, within `lock`."""
         self.sites: list[Site] = []
         self.blobs: OrderedDict[str, Blob] = OrderedDict()
         self.parameters = Parameters()
