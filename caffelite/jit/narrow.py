@@ -16,19 +16,22 @@ def stored_as(dtype: DType) -> str:
 def nearest(dtype: DType, x: Vec) -> Vec:
     """The nearest value of this type, with ties to even. Integers saturate."""
     if dtype.limits:
-        return minimum(maximum(float(dtype.limits[0]), x), float(dtype.limits[1])) + _ROUNDER - _ROUNDER
+        low, high = dtype.limits
+        rounded = minimum(maximum(float(low), x), float(high)) + (_ROUNDER + dtype.bias)
+        return widen(dtype, _cast("trunc", rounded.bits().name, "i32", stored_as(dtype)))
     return widen(dtype, narrow(dtype, x))
 
 
 def narrow(dtype: DType, x: Vec) -> str:
-    """The name of a vector of the type in memory. An integer must be within its limits."""
+    """The name of a vector of the type in memory. An integer must be whole and within its limits."""
     if dtype == FLOAT:
         return x.name
     if dtype in code().target.converts:
         half = _LLVM[dtype]
         return _cast("bitcast", _cast("fptrunc", x.name, "float", half), half, stored_as(dtype))
-    if dtype.limits:
-        return _cast("trunc", (x + (_ROUNDER + dtype.bias)).bits().name, "i32", stored_as(dtype))
+    if dtype.limits:  # LLVM cancels this against the conversion that `widen` or `nearest` ends with
+        whole = Bits(_cast("fptosi", x.name, "float", "i32"))
+        return _cast("trunc", (whole + dtype.bias).name, "i32", stored_as(dtype))
     bits = _to_bf16(x) if dtype == BF16 else _to_f16(x)
     return _cast("trunc", bits.name, "i32", stored_as(dtype))
 

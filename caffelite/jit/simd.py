@@ -221,10 +221,13 @@ def across_lanes(combine: Callable[[Vec, Vec], Vec], x: Vec) -> Vec:
 
 
 def transposed(rows: Sequence[Vec]) -> list[Vec]:
-    """The columns of a square of vectors. Each round interleaves the first half of the rows with the second."""
-    lanes, half = lane_count(), lane_count() // 2
+    """The columns of a power of two of vectors, end to end: those of a square fill a vector each.
+
+    Each round interleaves the first half of the rows with the second.
+    """
+    lanes, half = lane_count(), len(rows) // 2
     low = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
-    high = [lane + half for lane in low]
-    for _ in range(lanes.bit_length() - 1):
+    high = [lane + lanes // 2 for lane in low]
+    for _ in range(len(rows).bit_length() - 1):
         rows = [a.shuffle(b, part) for a, b in zip(rows[:half], rows[half:], strict=True) for part in (low, high)]
     return list(rows)

@@ -1,5 +1,7 @@
 """A formula applied to every element, and copies from one layout to another."""
 
+from itertools import count
+
 from caffelite.ir.dtypes import FLOAT
 from caffelite.ir.sizes import hint, same
 from caffelite.jit import (
@@ -82,6 +84,9 @@ def copy(source: Region, destination: Region, machine: Machine) -> Launch:
     others = [axis for axis in range(along) if axis != across]
     x, y = x.transposed([*others, along, across]), y.transposed([*others, across, along])
     blocks = Blocks.of(_three_axes(y), machine, effort=3, granules=[machine.lanes] * 2)
+    for planes in 2, 4:
+        if same(y.shape[-1], planes) and same(y.strides[-2], planes):
+            return Launch(_interleave, blocks.tasks, (blocks, planes, x.loose_view(3), y.loose_view(3)))
     return Launch(_transpose, blocks.tasks, (blocks, x.loose_view(3), y.loose_view(3)))
 
 
@@ -93,6 +98,17 @@ def _transpose(task: Task, blocks: Blocks, x: View, y: View) -> None:
             for j in vectors(*columns):
                 square = [x[at][j.start + _clamped(lane, j)].load(i) for lane in range(lane_count())]
                 _store_rows(y[at].shifted(i.start), i, j, transposed(square))
+
+
+def _interleave(task: Task, blocks: Blocks, planes: int, x: View, y: View) -> None:
+    """As `_transpose`, where a few planes become pixels without a gap, so that a vector holds several pixels."""
+    *outer, pixels, _ = blocks.spans(task)
+    for at in sweep(outer):
+        for i in vectors(*pixels):
+            run = View(y[at][i.start].pointer, (planes * lane_count(),), (1,), y.dtype)
+            values = transposed([x[at][plane].load(i) for plane in range(planes)])
+            for n, value in zip(count(0, lane_count()), values):
+                run.store(Lanes(n, None if i.count is None else planes * i.count - n), value)
 
 
 def _clamped(lane: int, lanes: Lanes) -> Index:

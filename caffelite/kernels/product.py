@@ -109,7 +109,8 @@ def _launch(
         group = b.shape[-1]
         b = Region(b.buffer, b.offset // group, b.shape[:-1], tuple(stride // group for stride in b.strides[:-1]))
     cut = cut_for(product_work(b.shape[0], tiles * tile.rows, depth, run, columns, tile, machine), machine)
-    traffic = hint(a.size) * hint(run) // hint(depth) + hint(prod(shape))
+    per_float = machine.target.dtype.itemsize // machine.target.stored(out.results[0].dtype).itemsize
+    traffic = hint(a.size) * hint(run) // hint(depth) + hint(prod(shape)) // per_float
     prefetching = _prefetching(tile, cut, hint(depth), hint(b.size), traffic, in_line and same(run, depth), machine)
     ragged = not same(columns % tile.width, 0)
     schedule = _Schedule(tile, cut, batch_rank, in_line, unrolling(run), prefetching, ragged, packed)

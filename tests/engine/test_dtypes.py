@@ -37,6 +37,7 @@ CONVOLUTIONS = {
     "pointwise": (1, 32, 70, Window(1)),
     "padded, with channels to spare": (1, 18, 20, Window(3, 2, pad=1)),
     "a photo": (1, 3, 16, Window(5, pad=2)),
+    "a photo in small windows": (1, 3, 16, Window(3, 2)),
     "groups": (2, 8, 5, Window(3, dilation=2, pad=1)),
     "groups that split a word": (2, 3, 5, Window(3)),
     "depthwise": (19, 1, 1, Window(3, pad=1)),

@@ -44,7 +44,8 @@ from caffelite.kernels.stencil import FEWEST_CHANNELS, MOST_TAPS
 from caffelite.kernels.tile import best_tile, fitted
 from caffelite.kernels.winograd import Problem
 
-_SHALLOW = 24  # channels, below which a product is too short for skipping or padding to pay
+_SHALLOW = 24  # channels, below which a product is too short for skipping to pay
+_WORTH_PADDING = 18  # steps in depth that dot products must save, to pay for a copy with padded channels
 _SIDE_TIMES_CHANNELS = 3000  # nets double their channels as they halve their maps
 _TYPICAL_SIDES = 11, 56
 _TYPICAL_PATCHES = 1024
@@ -209,9 +210,9 @@ def _dot_group(machine: Machine, op: Convolution, x: Tensor, weights: Tensor) ->
     """How many channels a dot-product instruction takes at once, or 1 if none will be used."""
     if {BIASED8: UINT8}.get(x.dtype, x.dtype) not in machine.target.dots:
         return 1
-    group = 4 // x.dtype.itemsize
-    worth_padding = op.groups == 1 and prod(weights.shape[1:]) >= 2 * _SHALLOW
-    return group if weights.shape[1] % group == 0 or worth_padding else 1
+    group, (_, channels, *taps) = 4 // x.dtype.itemsize, weights.shape
+    saved = (channels - ceil_div(channels, group)) * prod(taps)
+    return group if channels % group == 0 or (op.groups == 1 and saved >= _WORTH_PADDING) else 1
 
 
 def _dotted(group: int, machine: Machine, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
