@@ -24,6 +24,7 @@ BACKENDS = tuple(_STORES)
 # How many to fetch in one native call. Records may be whole images.
 _KEYS_AT_ONCE = 4096
 _RECORDS_AT_ONCE = 64
+_NO_RECORDS = Records.of([])
 
 
 class DB:
@@ -164,7 +165,7 @@ class Cursor:
     def take_in_place(self, limit: int) -> Records:
         """Like `take`, without copying each value out of its page."""
         with self._db._store() as store:
-            return self._advance(store, store.records, Records.of([]), limit)
+            return self._advance(store, store.records, _NO_RECORDS, limit)
 
     def take_keys(self, limit: int) -> list[bytes]:
         """Like `take`, without the values."""
@@ -183,7 +184,7 @@ class Cursor:
             self._tally = store.tally()
         start = self._start
         while len(items) < limit and (more := read(start, limit - len(items))):
-            key = more.keys[-1] if isinstance(more, Records) else more[-1]
+            key = more.keys.item(-1) if isinstance(more, Records) else more[-1]
             if key < start:  # going on would go round in circles
                 raise FormatError(f"Database {self._db.source} is corrupt: key {show_key(key)} is out of order")
             start = key + b"\0"  # the least key above it

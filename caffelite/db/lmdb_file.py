@@ -17,9 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from caffelite.db.store import Values
-
-Integers = NDArray[np.int64]
+from caffelite.db.store import Integers, Pieces
 
 _MAGIC = struct.pack("=I", 0xBEEFC0DE)
 BRANCH, LEAF, _OVERFLOW, _META = 1, 2, 4, 8  # the kinds of page
@@ -105,7 +103,7 @@ class DataFile:
         firsts, counts = numbers[edges[:-1]], edges[1:] - edges[:-1]
         return b"".join(self.read_each(firsts * size, counts * size)), np.arange(len(numbers)) * size
 
-    def values(self, starts: Integers, sizes: Integers) -> Values:
+    def values(self, starts: Integers, sizes: Integers) -> Pieces:
         """Read the values that start here. One with overflow pages follows the first one's header, which is checked."""
         header = self.format.header.itemsize
         pages, offsets = np.divmod(starts, self.page_size)
@@ -114,10 +112,10 @@ class DataFile:
             if overflows.all() and header + sizes.max() <= self.page_size:  # each is read together with its header
                 content, bases = self.pages(pages)
                 self._check_overflow(pages, items_at(content, bases, self.format.header))
-                return Values([content] * len(sizes), bases + header, sizes)
+                return Pieces.within(content, bases + header, sizes)
             headers = self.read_each(starts[overflows] - header, offsets[overflows])
             self._check_overflow(pages[overflows], np.frombuffer(b"".join(headers), self.format.header))
-        return Values(self.read_each(starts, sizes), np.zeros_like(sizes), sizes)
+        return Pieces.of(self.read_each(starts, sizes))
 
     def latest(self) -> Meta:
         """The state after the last commit."""
@@ -149,14 +147,6 @@ class DataFile:
         if meta.records > (self.size() if meta.commit else 0):
             raise DamageError(f"{self.size()} bytes and {meta.commit:,} commits cannot hold {meta.records:,} records")
         return meta
-
-
-def cut(content: bytes, starts: Integers, ends: Integers) -> list[bytes]:
-    sizes = ends - starts
-    if sizes[0] and (sizes == sizes[0]).all():  # as keys mostly are
-        pieces: list[bytes] = items_at(content, starts, f"V{sizes[0]}").tolist()
-        return pieces
-    return [content[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
 def items_at(content: bytes, starts: Integers, dtype: DTypeLike) -> NDArray[Any]:

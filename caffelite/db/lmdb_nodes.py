@@ -5,11 +5,13 @@ header and a key. In a leaf, its value follows, or else the number of the value'
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from caffelite.db.lmdb_file import BRANCH, LEAF, DamageError, DataFile, Integers, Meta, cut, items_at, require
-from caffelite.db.store import Values
+from caffelite.db.lmdb_file import BRANCH, LEAF, DamageError, DataFile, Meta, items_at, require
+from caffelite.db.store import Integers, Pieces
 
 _NODE = np.dtype([("size", "u4"), ("flags", "u2"), ("key_size", "u2")])  # in a branch, the first two are a page number
 _PAGE_NUMBER = np.dtype(np.uint64)
@@ -35,8 +37,8 @@ class Nodes:
 
         counts = (ends - header.itemsize) // 2
         firsts = counts.cumsum() - counts
-        self.firsts: list[int] = firsts.tolist()
-        """For each page, the index of its first node."""
+        self.firsts, self.lasts = firsts, firsts + counts - 1
+        """For each page, the indices of its first node and its last."""
         self.pages = numbers.repeat(counts)
         """For each node, the number of its page."""
         self._bases = bases.repeat(counts)
@@ -46,12 +48,22 @@ class Nodes:
         )
         require(offsets + _NODE.itemsize <= file.page_size, self.pages, "has a node beyond its end")
         self._headers = items_at(self._content, self._bases + offsets, _NODE)
-        key_starts = self._bases + offsets + _NODE.itemsize
-        self._key_ends = key_starts + self._headers["key_size"]
+        key_starts, key_sizes = self._bases + offsets + _NODE.itemsize, self._headers["key_size"].astype(np.int64)
+        self._key_ends = key_starts + key_sizes
         require(self._key_ends <= self._bases + file.page_size, self.pages, "has a key beyond its end")
-        key_bytes = np.add.reduceat(self._key_ends - key_starts, firsts)
-        require(key_bytes < file.page_size, numbers, "has more keys than fit in it")
-        self.keys = cut(self._content, key_starts, self._key_ends)
+        require(np.add.reduceat(key_sizes, firsts) < file.page_size, numbers, "has more keys than fit in it")
+        self.keys_in_place = Pieces.within(self._content, key_starts, key_sizes)
+        self.keys: NDArray[Any]
+        """An array whose `tolist` and `item` give bytes. Keys mostly have one size, and then need no Python objects."""
+        if key_sizes[0] and (key_sizes == key_sizes[0]).all():
+            self.keys = items_at(self._content, key_starts, f"V{key_sizes[0]}")
+        else:
+            self.keys = np.array(list(self.keys_in_place), object)
+
+    def ascending(self) -> NDArray[np.bool_]:
+        """For each key but the last, whether it is below the next."""
+        keys = self.keys if self.keys.dtype == object else self.keys.view(f"S{self.keys.itemsize}")
+        return keys[:-1] < keys[1:]
 
 
 class Branch(Nodes):
@@ -88,8 +100,7 @@ class Leaves(Nodes):
             in_file = self.starts + self.sizes <= (meta.last_page + 1) * file.page_size
             require(in_file, self.pages, "has a value that lies out of bounds")
 
-    def values(self, nodes: slice | Integers) -> Values:
+    def values(self, nodes: slice | Integers) -> Pieces:
         if self._has_overflow:
             return self._file.values(self.starts[nodes], self.sizes[nodes])
-        sizes = self.sizes[nodes]
-        return Values([self._content] * len(sizes), self._places[nodes], sizes)
+        return Pieces.within(self._content, self._places[nodes], self.sizes[nodes])

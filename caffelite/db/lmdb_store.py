@@ -68,7 +68,8 @@ class LMDBStore(Store):
             if (found := snapshot.scan(start, count)) is None:
                 return []
             leaves, nodes = found
-            return leaves.keys[nodes]
+            keys: list[bytes] = leaves.keys[nodes].tolist()
+            return keys
 
         return self._read(read, limit)
 
@@ -77,7 +78,7 @@ class LMDBStore(Store):
             if (found := snapshot.scan(start, count)) is None:
                 return Records.of([])
             leaves, nodes = found
-            return Records(leaves.keys[nodes], leaves.values(nodes))
+            return Records(leaves.keys_in_place[nodes], leaves.values(nodes))
 
         return self._read(read, limit)
 

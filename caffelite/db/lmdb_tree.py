@@ -1,15 +1,16 @@
 """Walking the B-trees of data.mdb, with a check that each page fits the place where it is found."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from operator import lt
+from operator import le, lt
 from typing import NamedTuple
 
 import numpy as np
 
-from caffelite.db.lmdb_file import DamageError, DataFile, Integers, Meta
+from caffelite.db.lmdb_file import DamageError, DataFile, Meta
 from caffelite.db.lmdb_nodes import Branch, Leaves
+from caffelite.db.store import Integers
 
 _NO_PAGE = 2**64 - 1
 _MOST_LEVELS = 32
@@ -84,7 +85,7 @@ class Snapshot:
         run = self._run
         if run is None or not run.low <= start < run.high:
             run = self._read_run(start, limit)
-        first = bisect_left(run.leaves.keys, start)
+        first = bisect_left(range(len(run.leaves.keys)), start, key=run.leaves.keys.item)
         if first == len(run.leaves.keys):
             if run.high == _ABOVE_ALL:
                 return None
@@ -140,7 +141,7 @@ class Snapshot:
 
     def _get_from_tree(self, keys: Sequence[bytes]) -> list[bytes | None]:
         leaves = Leaves(self._file, self.meta, self._pages_of(keys))
-        nodes = dict(zip(leaves.keys, range(len(leaves.keys)), strict=True))
+        nodes = dict(zip(leaves.keys.tolist(), range(len(leaves.keys)), strict=True))
         values = iter(leaves.values(np.array([nodes[key] for key in keys if key in nodes], np.int64)))
         return [next(values) if key in nodes else None for key in keys]
 
@@ -154,7 +155,9 @@ class Snapshot:
         return pages
 
     def _index_all(self) -> _Index:
-        parts = [np.stack([_hashes(leaves.keys), leaves.starts, leaves.sizes]) for leaves in self._all_leaves()]
+        parts = [
+            np.stack([_hashes(leaves.keys.tolist()), leaves.starts, leaves.sizes]) for leaves in self._all_leaves()
+        ]
         columns = np.concatenate(parts, axis=1)
         if columns.shape[1] != self.meta.records:
             raise DamageError(f"it counts {self.meta.records:,} records, but holds {columns.shape[1]:,}")
@@ -171,10 +174,10 @@ class Snapshot:
         count = min(records, _MOST_AHEAD) * self.meta.leaves // max(self.meta.records, 1) + 1
         pages, bounds = self._leaves_from(start, min(count, _MOST_LEAVES))
         leaves = Leaves(self._file, self.meta, pages)
-        _check_order([*leaves.keys, bounds[-1]], leaves.pages)
-        for page, low, first in zip(pages, bounds, leaves.firsts, strict=False):
-            if leaves.keys[first] < low or (first and leaves.keys[first - 1] >= low):
-                raise _disorder(page)
+        if not (ascending := leaves.ascending()).all():
+            raise _disorder(leaves.pages[ascending.argmin()])
+        _check_order(le, bounds, leaves.keys[leaves.firsts].tolist(), pages)
+        _check_order(lt, leaves.keys[leaves.lasts].tolist(), bounds[1:], pages)
         self._run = _Run(bounds[0], bounds[-1], leaves)
         return self._run
 
@@ -190,8 +193,8 @@ class Snapshot:
 
     def _read_branch(self, page: int, low: bytes, high: bytes) -> _Siblings:
         branch = Branch(self._file, self.meta, [page])
-        children = _Siblings(branch.children(), [low, *branch.keys[1:], high])  # the first node has no key
-        _check_order(children.bounds, branch.pages)
+        children = _Siblings(branch.children(), [low, *branch.keys[1:].tolist(), high])  # the first node has no key
+        _check_order(lt, children.bounds, children.bounds[1:], [page] * len(children.pages))
         if len(self._branches) == _CACHED_BRANCHES:
             self._branches.popitem()
         self._branches[page] = children
@@ -202,10 +205,12 @@ def _hashes(keys: Sequence[bytes]) -> Integers:
     return np.fromiter(map(hash, keys), np.int64, len(keys))
 
 
-def _check_order(keys: list[bytes], pages: Integers) -> None:
-    """Each key but the last, which is a bound, has its page's number in `pages`."""
-    if not all(map(lt, keys, keys[1:])):
-        raise _disorder(pages[list(map(lt, keys, keys[1:])).index(False)])
+def _check_order(
+    precedes: Callable[[bytes, bytes], bool], lows: list[bytes], highs: list[bytes], pages: list[int]
+) -> None:
+    """Each page has a pair of keys that must be in this order."""
+    if not all(in_order := list(map(precedes, lows, highs))):
+        raise _disorder(pages[in_order.index(False)])
 
 
 def _disorder(page: int) -> DamageError:

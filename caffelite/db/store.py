@@ -11,42 +11,58 @@ import numpy as np
 from numpy.typing import NDArray
 
 Record = tuple[bytes, bytes]
+Integers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Values:
-    """Values that are left where they were read: number n is `sizes[n]` bytes of `holders[n]`, from `starts[n]` on."""
+class Pieces:
+    """Byte strings left where they were read: number n is `sizes[n]` bytes of `holders[homes[n]]`, from `starts[n]`."""
 
     holders: list[bytes]
-    starts: NDArray[np.int64]
-    sizes: NDArray[np.int64]
+    homes: Integers
+    starts: Integers
+    sizes: Integers
 
     @staticmethod
-    def of(values: list[bytes]) -> "Values":
-        return Values(values, np.zeros(len(values), np.int64), np.fromiter(map(len, values), np.int64, len(values)))
+    def of(strings: list[bytes]) -> "Pieces":
+        count = len(strings)
+        sizes = np.fromiter(map(len, strings), np.int64, count)
+        return Pieces(strings, np.arange(count), np.zeros(count, np.int64), sizes)
 
-    def __getitem__(self, part: slice) -> "Values":
-        return Values(self.holders[part], self.starts[part], self.sizes[part])
+    @staticmethod
+    def within(holder: bytes, starts: Integers, sizes: Integers) -> "Pieces":
+        return Pieces([holder], np.zeros(len(sizes), np.int64), starts, sizes)
 
-    def __add__(self, other: "Values") -> "Values":
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def item(self, number: int) -> bytes:
+        start = self.starts.item(number)
+        return self.holders[self.homes.item(number)][start : start + self.sizes.item(number)]
+
+    def __getitem__(self, part: slice | Integers) -> "Pieces":
+        return Pieces(self.holders, self.homes[part], self.starts[part], self.sizes[part])
+
+    def __add__(self, other: "Pieces") -> "Pieces":
+        homes = np.concatenate([self.homes, other.homes + len(self.holders)])
         starts, sizes = np.concatenate([self.starts, other.starts]), np.concatenate([self.sizes, other.sizes])
-        return Values(self.holders + other.holders, starts, sizes)
+        return Pieces(self.holders + other.holders, homes, starts, sizes)
 
     def __iter__(self) -> Iterator[bytes]:
-        places = zip(self.holders, self.starts.tolist(), (self.starts + self.sizes).tolist(), strict=True)
-        return iter([holder[start:end] for holder, start, end in places])
+        places = zip(self.homes.tolist(), self.starts.tolist(), (self.starts + self.sizes).tolist(), strict=True)
+        return iter([self.holders[home][start:end] for home, start, end in places])
 
 
 @dataclass(frozen=True)
 class Records:
-    """Many records without a Python object for each value. Iterating makes those."""
+    """Many records without a Python object for each key and value. Iterating makes those."""
 
-    keys: list[bytes]
-    values: Values
+    keys: Pieces
+    values: Pieces
 
     @staticmethod
     def of(records: Sequence[Record]) -> "Records":
-        return Records([key for key, _ in records], Values.of([value for _, value in records]))
+        return Records(Pieces.of([key for key, _ in records]), Pieces.of([value for _, value in records]))
 
     def __len__(self) -> int:
         return len(self.keys)

@@ -116,7 +116,8 @@ class Blob:
 
     def adopt(self, array: Array) -> None:
         """Take an array's shape, and its memory as the data. The caller must not use the array again."""
-        self.reshape(*array.shape)
+        if array.shape != self.shape or not array.ndim:
+            self.reshape(*array.shape)
         self.data_storage.put(Value(Memory.of(array, self.data_storage.dtype)), array.size)
 
     def adopt_weights(self, array: Array) -> None:

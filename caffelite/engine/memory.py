@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from ctypes import addressof, c_char
 from math import prod
 from typing import Any
 
@@ -21,6 +22,7 @@ Layout = tuple[int, ...] | None
 """None for Caffe's row-major order, or else the shape of an array that lies with its axis 1 innermost."""
 
 ALIGNMENT = 64  # a cache line
+_NO_BYTES = c_char * 0
 _LONG_COMPARISON = 64 << 10  # from which the team is worth the microseconds of its call
 _MOST_SPARE = 64 << 20  # beyond as much as is in use
 _LEAST_SPARE = 16 << 10  # what a small block is counted as
@@ -94,8 +96,10 @@ class Memory:
     @staticmethod
     def of(array: NDArray[Any], dtype: DType) -> Memory:
         """The array's own memory if kernels can use it as it is, or else a copy."""
-        flat = np.require(array, dtype.typestr, ["C", "ALIGNED", "WRITEABLE"]).reshape(-1)
-        return Memory(flat.view(np.uint8), flat.ctypes.data)
+        if array.dtype != dtype.typestr or not array.flags.carray:
+            array = np.array(array, dtype.typestr, order="C")
+        flat = np.frombuffer(array, np.uint8)
+        return Memory(flat, addressof(_NO_BYTES.from_buffer(flat.data)))  # much quicker than `flat.ctypes.data`
 
     def shaped(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """A view of its first elements."""

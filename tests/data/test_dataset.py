@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from caffelite.data import Dataset, DataTransformer, array_to_datum, decode_datum, writing
 from caffelite.data.order import numbered_batches
 from caffelite.data.raw import locate_in_records
-from caffelite.db.store import Values
+from caffelite.db.store import Pieces
 from caffelite.errors import DataError, FileError
 from caffelite.proto.caffe_pb2 import TEST, Datum, TransformationParameter
 
@@ -78,7 +78,7 @@ def test_each_epoch_is_a_new_permutation_that_can_be_joined_anywhere(length):
 
 
 def read_in_place(*values):
-    if (located := locate_in_records(Values.of(list(values)))) is None:
+    if (located := locate_in_records(Pieces.of(list(values)))) is None:
         return None
     return DataTransformer(TransformationParameter(), TEST)(located[0], None), located[1].tolist()
 

@@ -220,3 +220,13 @@ def test_a_writer_frees_the_slot_of_a_reader_that_died(tmp_path):
                 for record in records:
                     transaction.put(*record)
     assert (tmp_path / "data.mdb").stat().st_size < 10 * 20 * page_size(tmp_path)
+
+
+@pytest.mark.parametrize("keys", [[b"\0\0", b"\0\1", b"a\0", b"a\x80", b"\xff\0"], [b"\0", b"\0\0", b"a", b"a\0"]])
+def test_keys_keep_their_zero_bytes_and_their_order(tmp_path, keys):
+    records = [(key, key * 500) for key in keys]
+    with open_db(tmp_path / "db", "new") as db:
+        with db.new_transaction() as transaction:
+            for key, value in records:
+                transaction.put(key, value)
+        assert list(db.keys()) == keys and list(db) == records and db.lookup(keys) == records

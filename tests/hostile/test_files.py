@@ -16,7 +16,7 @@ from caffelite.data import Dataset, DataTransformer, array_to_datum, decode_datu
 from caffelite.data.lists import read_image_list
 from caffelite.data.raw import locate_in_records
 from caffelite.data.windows import read_windows
-from caffelite.db.store import Values
+from caffelite.db.store import Pieces
 from caffelite.errors import CaffeError
 from caffelite.formats.darknet import read_darknet
 from caffelite.net.scales_file import read_scales
@@ -75,7 +75,7 @@ def encoded(format):
 def read_record(content):
     """Both ways that a Data layer has."""
     transform = DataTransformer(TransformationParameter(), TEST)
-    if located := locate_in_records(Values.of([content, content])):
+    if located := locate_in_records(Pieces.of([content, content])):
         transform(located[0], None)
     transform([decode_datum(parse_datum(content), color=True)], None)
 

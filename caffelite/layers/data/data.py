@@ -72,7 +72,7 @@ class _DatumFeed(Feed):
                 yield from self._transformed(records[number * size : (number + 1) * size], [random])
             return
         images, labels = located or self._decode(list(records))
-        with blaming(place_of(self._db, records.keys[0])):
+        with blaming(place_of(self._db, records.keys.item(0))):
             batches = self._transformer.several(images, randoms)
         yield from zip(batches, np.array(labels, np.float32).reshape(-1, size), strict=True)
 
