@@ -29,8 +29,8 @@ def narrow(dtype: DType, x: Vec) -> str:
     if dtype in code().target.converts:
         half = _LLVM[dtype]
         return _cast("bitcast", _cast("fptrunc", x.name, "float", half), half, stored_as(dtype))
-    if dtype.limits:  # LLVM cancels this against the conversion that `widen` or `nearest` ends with
-        whole = Bits(_cast("fptosi", x.name, "float", "i32"))
+    if dtype.limits:  # any 24 bits fit a float, so LLVM cancels this against the conversion in `widen`
+        whole = Bits(_cast("sext", _cast("fptosi", x.name, "float", "i24"), "i24", "i32"))
         return _cast("trunc", (whole + dtype.bias).name, "i32", stored_as(dtype))
     bits = _to_bf16(x) if dtype == BF16 else _to_f16(x)
     return _cast("trunc", bits.name, "i32", stored_as(dtype))

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from caffelite.ir.dtypes import FLOAT, INT8, INT16, DType
+from caffelite.ir.dtypes import FLOAT, INT8, INT16, UINT8, DType
 from caffelite.ir.ops.assembly import Assemble
-from caffelite.ir.ops.leaves import Literal, constant
+from caffelite.ir.ops.leaves import Literal, constant, full
 from caffelite.ir.ops.pointwise import Pointwise, affine, apply, maximum
 from caffelite.ir.ops.pooling import Pool
 from caffelite.ir.ops.views import ViewOp
@@ -38,6 +38,8 @@ def narrowed(x: Tensor, dtype: DType) -> Tensor:
 
 
 def quantized(x: Tensor, dtype: DType, step: float, powers_of_two: bool) -> Tensor:
+    if dtype == UINT8 and x.op == Pointwise("maximum") and x.inputs[1] is full((), 0):
+        x = x.inputs[0]  # saturation rectifies it anyway
     return Dequantize("multiply", powers_of_two)(narrowed(x * constant(1 / step), dtype), constant(step))
 
 
