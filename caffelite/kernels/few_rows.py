@@ -4,6 +4,7 @@ Such a product does nothing but stream its weights from memory. After a ReLU hal
 weights that those elements would meet need not be read. For finite weights the result is the same.
 """
 
+from caffelite.ir.dtypes import FLOAT
 from caffelite.ir.sizes import ceil_div
 from caffelite.jit import Index, Int, Launch, Task, Var, Vec, View, Words, fma, least, loop, runtime, vectors
 from caffelite.kernels.formula import Fusion
@@ -45,7 +46,11 @@ def _few_row_product(task: Task, rows: int, unroll: int, a: View, b: View, out: 
         for number in loop(start, stop, together):
             depths = [steps[number + n] for n in range(together)]
             elements = [[a[r, d].splat() for d in depths] for r in range(rows)]
+            coming = [panel[steps[least(number + together + n, count.value - 1)]] for n in range(together)]
             for lanes in vectors(0, width, whole=True):
+                if b.dtype != FLOAT:  # narrow loads are too many to a line for the core to run far ahead
+                    for later in coming:
+                        later[lanes.start].prefetch(nearest=True)
                 weights = [panel[d].load(lanes) for d in depths]
                 for r in range(rows):
                     total = sums[r].load(lanes)

@@ -60,3 +60,14 @@ def test_a_convolution_computes_on_rounded_inputs_and_weights(groups, channels, 
         y = evaluate(lambda x, w: op(narrowed(x, dtype), w), x, w)
         x, w = nearest(x, dtype), nearest(w, dtype)
     assert_near(y, naive_convolution(op, y, x.astype(float), w)[0])
+
+
+@pytest.mark.parametrize("share", [0, 0.002, 0.5, 1])
+@pytest.mark.parametrize("dtype", [BF16, UINT8], ids=lambda dtype: dtype.name)
+def test_a_large_inner_product_takes_any_share_of_inputs_that_are_not_zero(dtype, share):
+    random = np.random.default_rng(0)
+    x = np.float32(random.integers(1, 256, (1, 4099)) * (random.random(4099) < share))
+    w = np.float32(random.integers(-127, 128, (1001, 4099)))
+    w[:, 0] = 127  # so that each step is 1, and neither type rounds anything
+    rounded = (lambda x: quantized(x, dtype, 1, powers_of_two=False)) if dtype.limits else lambda x: narrowed(x, dtype)
+    assert_near(evaluate(lambda x, w: Convolution((), (), 1)(rounded(x), w), x, w), x.astype(float) @ w.T)
