@@ -56,6 +56,8 @@ class Op:
 
     interned: ClassVar[bool] = True
     """Whether equal ops on the same inputs give the very same Tensor, which removes all repeated work from a graph."""
+    learned_last: ClassVar[bool] = False
+    """Whether its learned inputs are large, as packed weights are, and so are best computed after the others."""
 
     @property
     def value_if_empty(self) -> float | None:
@@ -233,12 +235,17 @@ def topological(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[T
         elif node not in seen and node not in stop:
             seen.add(node)
             stack += node, None
-            stack += node.inputs if len(node.inputs) < 2 else sorted(node.inputs, key=_weight, reverse=True)
+            key = _weight_if_learned_last if node.op.learned_last else _weight
+            stack += node.inputs if len(node.inputs) < 2 else sorted(node.inputs, key=key, reverse=True)
     return order
 
 
 def _weight(tensor: Tensor) -> tuple[bool, int, int]:
     return not tensor.learned, tensor.long_rank, tensor.depth
+
+
+def _weight_if_learned_last(tensor: Tensor) -> tuple[bool, int, int]:
+    return tensor.learned, tensor.long_rank, tensor.depth
 
 
 def rewrite(

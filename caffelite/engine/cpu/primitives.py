@@ -46,6 +46,7 @@ class Copy(Op):
 class Kernel(Op):
     """Its result comes channels last, and passes through an epilogue."""
 
+    learned_last = True
     works_in_place: ClassVar[bool] = False
     """Whether it heeds an epilogue that is `in_place`. Other kernels may finish some results twice."""
 
