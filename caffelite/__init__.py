@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from caffelite import provenance as _provenance
 from caffelite._version import __version__ as __version__
-from caffelite.garbage import age_all, uncollected
+from caffelite.garbage import uncollected
 
 if TYPE_CHECKING:
     from caffelite.classifier import Classifier as Classifier
@@ -82,7 +82,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with uncollected():
         globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-        age_all()
     return value
 
 

@@ -5,7 +5,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_MANY = 5000  # objects
+
 _paused = False
+_allowance = 1_000_000
+"""How many more objects may be aged. Those never bring a full collection nearer, so their cycles could pile up."""
 
 
 @contextmanager
@@ -20,13 +24,19 @@ def uncollected() -> Iterator[None]:
         gc.disable()
         yield
     finally:
-        _paused = False
-        gc.enable()
+        try:
+            _age_if_many()
+        finally:
+            _paused = False
+            gc.enable()
 
 
-def age_all() -> None:
-    """Move all objects to the oldest generation. After a large import, that spares the collector two walks."""
-    if not gc.get_freeze_count():  # what the program has frozen must stay so
+def _age_if_many() -> None:
+    """Move many new objects straight to the oldest generation, which spares the collector two walks over them."""
+    global _allowance
+    young, *_ = gc.get_count()
+    if _MANY <= young <= _allowance and not gc.get_freeze_count():  # what the program has frozen must stay so
+        _allowance -= young
         gc.freeze()
         gc.unfreeze()
 

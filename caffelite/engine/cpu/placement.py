@@ -130,7 +130,7 @@ class Placement:
             return
         inputs = [x for anchor in group.anchors for x in anchor.inputs]
         if op is None:
-            launch, algorithm = maps.apply(out, self._machine), "map"
+            launch, algorithm = self._map(out), "map"
         elif isinstance(op, Reduce):
             arrays = [self._region(x) for x in group.terms.operands] or results[:1]
             terms = Fusion(group.terms.formula(inputs), tuple(x.broadcast(inputs[0].shape) for x in arrays), ())
@@ -145,6 +145,10 @@ class Placement:
         multiply_adds = sum(y.op.multiply_adds(y, *y.inputs) for y in group.anchors)
         pairs = _alike(out, [*map(self._region, inputs)]) if op is None or in_place else ()
         self.steps.append(Step(launch, algorithm, multiply_adds, computes, pairs))
+
+    def _map(self, out: Fusion[Region]) -> Launch:
+        kind = maps.apply, repr(out.formula), out.in_place, self._machine
+        return self._launches.of(kind, out.arrays, lambda *arrays: maps.apply(out.holding(arrays), self._machine))
 
     def _kernel(self, op: Kernel, inputs: Sequence[Region], out: Fusion[Region]) -> Launch:
         def launch(*regions: Region) -> Launch:
