@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib.machinery import ModuleSpec
+from importlib.util import source_hash
 from operator import attrgetter
 from types import CodeType, ModuleType
 from typing import Any
@@ -32,12 +33,10 @@ def start_recording() -> None:
 @cache
 def digest(*modules: str) -> str | None:
     """A hash of the code of these modules' `dependencies`, or None unless all of it was recorded."""
-    import hashlib
-
     names = sorted(dependencies(*modules))
     if not all(map(_executed.get, names)):
         return None
-    return hashlib.sha256(b"".join([sys.version.encode(), *map(_serialized, names)])).hexdigest()
+    return source_hash(b"".join([sys.version.encode(), *map(_hash, names)])).hex()
 
 
 def dependencies(*modules: str) -> set[str]:
@@ -59,8 +58,9 @@ def _imports(name: str) -> set[str]:
 
 
 @cache
-def _serialized(name: str) -> bytes:
-    return marshal.dumps(_behaviour(_executed[name]), 2)  # later formats differ with the objects' reference counts
+def _hash(name: str) -> bytes:
+    code = marshal.dumps(_behaviour(_executed[name]), 2)  # later formats differ with the objects' reference counts
+    return source_hash(code)
 
 
 def _behaviour(constant: object) -> Any:

@@ -1,9 +1,11 @@
 """Compiled code on disk. A cache that is missing, read-only or damaged costs only time."""
 
-import hashlib
 import os
 from contextlib import suppress
+from importlib.util import source_hash
 from pathlib import Path
+
+_SEAL_SIZE = len(source_hash(b""))
 
 
 def directory() -> Path:
@@ -17,7 +19,7 @@ def directory() -> Path:
 
 def load(key: str) -> bytes | None:
     with suppress(OSError, RuntimeError), (directory() / key).open("rb") as file:
-        seal, content = file.read(hashlib.sha256().digest_size), file.read()
+        seal, content = file.read(_SEAL_SIZE), file.read()
         if _is_private(os.fstat(file.fileno())) and seal == _seal(key, content):
             return content
     return None
@@ -35,7 +37,8 @@ def store(key: str, content: bytes) -> None:
 
 
 def _seal(key: str, content: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + content).digest()
+    """Python's hash for its own cached code will do. `hashlib` would load OpenSSL, which takes 3 ms and 3 MB."""
+    return source_hash(key.encode() + content)
 
 
 def _is_private(status: os.stat_result) -> bool:

@@ -1,10 +1,10 @@
 """From a traced function to the address of its machine code, by way of the caches in memory and on disk."""
 
-import hashlib
 import os
 import threading
 from collections.abc import Callable
 from functools import cache
+from importlib.util import source_hash
 from typing import Any
 
 from caffelite import debug, provenance
@@ -29,7 +29,7 @@ def function_address(signature: str, module: str, assembly: Callable[[str, Targe
             # Where we cannot tell which Python code would be traced, only tracing tells what the function is.
             author = provenance.digest(module, "caffelite.jit") or assembly("unnamed", target)
             identity = signature, target, author, _llvm().llvm_version_info
-            name = f"k{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+            name = f"k{source_hash(repr(identity).encode()).hex()}"
             if debug.wanted("asm"):
                 debug.show("asm", signature, listing(assembly(name, target), target).splitlines())
             code = disk.load(name)
