@@ -126,8 +126,9 @@ def allocate(size: int) -> tuple[Bytes, int]:
         raise OutOfMemoryError(
             f"out of memory: {size / 2**30:.1f} GiB are needed at once; try a smaller batch"
         ) from error
-    skipped = -raw.ctypes.data % ALIGNMENT
-    return raw[skipped:][:size], raw.ctypes.data + skipped
+    address = raw.ctypes.data
+    skipped = -address % ALIGNMENT
+    return raw[skipped : skipped + size], address + skipped
 
 
 class Value:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from caffelite import TEST, Net, to_proto
+from caffelite import TEST, Net, get_solver, to_proto
 from caffelite import layers as L
 from caffelite.engine.cpu import Planning
 from caffelite.errors import CaffeError
@@ -74,6 +74,17 @@ def test_the_plan_is_the_recorded_one(name, monkeypatch, capsys):
     if os.environ.get("CAFFELITE_RECORD_PLANS"):
         record.write_text(plan, encoding="utf-8")
     assert plan == record.read_text(encoding="utf-8")
+
+
+def test_weights_that_learn_are_packed_just_before_their_product(monkeypatch, capsys):
+    x = L.DummyData(shape={"dim": [2, 8, 4, 4]})
+    for outputs in 24, 40, 56:
+        x = L.Convolution(x, num_output=outputs, kernel_size=1, weight_filler={"type": "xavier"})
+    net = to_proto(L.Reduction(x, operation="SUMSQ", loss_weight=1))
+    monkeypatch.setenv("CAFFELITE_DEBUG", "plan")
+    get_solver(f"base_lr: 0.1 lr_policy: 'fixed' net_param {{ {net} }}").step(1)
+    steps = re.findall(r"^  (copy|product) ", max(sections(capsys.readouterr().err, "plan"), key=len), re.MULTILINE)
+    assert re.match(r"((copy )+product ){3}", " ".join(steps))
 
 
 def test_the_debug_setting_shows_every_stage(monkeypatch, capsys):

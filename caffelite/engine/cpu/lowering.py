@@ -66,7 +66,9 @@ def _in_pixels(lower: Lower, op: Op, *inputs: Tensor) -> Tensor:
 def _pointwise(lower: Lower, op: Pointwise, *inputs: Tensor) -> Tensor:
     """Transposing an operand that lies the other way is several times quicker than gathering from it."""
     y = op(*inputs)
-    crossed = {x for x in inputs if x.order != y.order and same(x.count, y.count) and hint(x.count) >= _WORTH_A_STEP}
+    if hint(y.count) < _WORTH_A_STEP:
+        return y
+    crossed = {x for x in inputs if x.order != y.order and same(x.count, y.count)}
     crossed = {x for x in crossed if not isinstance(x.op, Literal | Broadcast) and _innermost(x) != _innermost(y)}
     return op(*[Copy(y.order)(x) if x in crossed else x for x in inputs]) if crossed else y
 
