@@ -1,24 +1,32 @@
 """Counter-based random numbers: each is a hash of its position and a seed, so any thread can make it, and again."""
 
-from caffelite.jit import Bits, Launch, Task, View, vectors
+from operator import mul
+
+from caffelite.jit import Bits, Index, Launch, Task, View, runtime, sweep, vectors
 from caffelite.kernels.blocks import Blocks
+from caffelite.kernels.formula import Fusion
 from caffelite.kernels.machine import Machine
-from caffelite.kernels.region import Region
+from caffelite.kernels.region import Region, coalesced
 
 _WORD = 0xFFFFFFFF  # so that wider lanes give the same numbers
 
 
-def uniform(seed: Region, y: Region, machine: Machine) -> Launch:
-    """Fill the one axis of y from [0, 1). The seed is two whole numbers."""
-    blocks = Blocks.of(y.shape, machine, effort=4, granules=[machine.lanes])
-    return Launch(_uniform, blocks.tasks, (blocks, seed.view(), y.view()))
+def uniform(seed: Region, positions: Region, out: Fusion[Region], machine: Machine) -> Launch:
+    """Numbers in [0, 1) from a seed of two whole numbers. An element's position is its offset in `positions`."""
+    positions, *arrays = coalesced([positions, *out.arrays], 0, len(positions.shape))
+    blocks = Blocks.of(positions.shape, machine, effort=4, granules=[machine.lanes])
+    strides = tuple(map(runtime, positions.strides))
+    return Launch(_uniform, blocks.tasks, (blocks, seed.view(), strides, out.holding(arrays).each(Region.view)))
 
 
-def _uniform(task: Task, blocks: Blocks, seed: View, y: View) -> None:
+def _uniform(task: Task, blocks: Blocks, seed: View, strides: tuple[Index, ...], out: Fusion[View]) -> None:
     first, second = (mix(Bits.of(seed[half].splat().first_as_index())) for half in range(2))
-    (span,) = blocks.spans(task)
-    for lanes in vectors(*span):
-        y.store(lanes, (mix(mix(Bits.lane_numbers() + lanes.start + first) ^ second) >> 8).to_float() * 2.0**-24)
+    *outer, inner = blocks.spans(task)
+    for at in sweep(outer):
+        counters = Bits.lane_numbers() * strides[-1] + sum(map(mul, at, strides)) + first
+        for lanes in vectors(*inner):
+            bits = mix(mix(counters + lanes.start * strides[-1]) ^ second)
+            out[at].finish(lanes, (bits >> 8).to_float() * 2.0**-24)
 
 
 def mix(x: Bits) -> Bits:

@@ -8,12 +8,21 @@ import numpy as np
 from caffelite.engine.cpu.convolution import convolve, fits_stencil, over_channels, unrolled
 from caffelite.engine.cpu.packing import pixelwise
 from caffelite.engine.cpu.planning import Planning
-from caffelite.engine.cpu.primitives import Copy, Counting, Indexed, LargeMaxUnpool, LargePool, MaxUnpool, Neighbours
+from caffelite.engine.cpu.primitives import (
+    Copy,
+    Counting,
+    Drawing,
+    Indexed,
+    LargeMaxUnpool,
+    LargePool,
+    MaxUnpool,
+    Neighbours,
+)
 from caffelite.engine.cpu.transposed import convolve_transposed
 from caffelite.engine.cpu.weight_gradient import weight_gradient
 from caffelite.ir.lowering import Lowering, Rules
 from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
-from caffelite.ir.ops.leaves import Literal, Ramp, constant
+from caffelite.ir.ops.leaves import Literal, Noise, Ramp, constant
 from caffelite.ir.ops.narrowing import Dequantize
 from caffelite.ir.ops.normalization import NearbySum, Softmax
 from caffelite.ir.ops.pointwise import Affine, Pointwise, Reloaded
@@ -22,7 +31,7 @@ from caffelite.ir.ops.reductions import LARGEST, Reduce
 from caffelite.ir.ops.rows import Gather, ScatterAdd
 from caffelite.ir.ops.views import Broadcast, ViewOp
 from caffelite.ir.sizes import hint, is_symbolic, same
-from caffelite.ir.tensor import Op, Tensor, long_axes
+from caffelite.ir.tensor import Op, Order, Tensor, long_axes, plain
 from caffelite.kernels.stencil import FEWEST_CHANNELS
 
 _LONG_REDUCTION = 1024
@@ -70,7 +79,16 @@ def _pointwise(lower: Lower, op: Pointwise, *inputs: Tensor) -> Tensor:
         return y
     crossed = {x for x in inputs if x.order != y.order and same(x.count, y.count)}
     crossed = {x for x in crossed if not isinstance(x.op, Literal | Broadcast) and _innermost(x) != _innermost(y)}
-    return op(*[Copy(y.order)(x) if x in crossed else x for x in inputs]) if crossed else y
+    return op(*[_in_order(x, y.order) if x in crossed else x for x in inputs]) if crossed else y
+
+
+def _in_order(x: Tensor, order: Order) -> Tensor:
+    """Noise is drawn in this order at once, and so is a mask that is made of nothing else. The rest is copied."""
+    if isinstance(x.op, Drawing):
+        return Drawing(x.op.noise, order)(*x.inputs)
+    if type(x.op) is Pointwise and all(isinstance(operand.op, Drawing | Literal) for operand in x.inputs):
+        return x.op(*[_in_order(z, order) if isinstance(z.op, Drawing) else z for z in x.inputs])
+    return Copy(order)(x)
 
 
 def _reloaded(lower: Lower, op: Reloaded, x: Tensor) -> Tensor:
@@ -117,6 +135,7 @@ RULES: Rules = {
     Gather: lambda lower, op, x, indices: Indexed(op)(x, indices),
     ScatterAdd: lambda lower, op, x, indices: Indexed(op)(x, indices),
     Ramp: lambda lower, op: Counting(op)(),
+    Noise: lambda lower, op, seed: Drawing(op, plain(len(op.shape)))(seed),
     Pool: _pool,
     MaxPoolGradient: _max_pool_gradient,
     Unpool: _in_pixels,

@@ -9,14 +9,14 @@ from caffelite.engine.cpu.fusion import Group, fuse
 from caffelite.engine.cpu.launches import Launches
 from caffelite.engine.cpu.primitives import Copy, Kernel
 from caffelite.ir.ops.assembly import Assemble, Ranges, Slice, Slide
-from caffelite.ir.ops.leaves import Literal, Noise
+from caffelite.ir.ops.leaves import Literal
 from caffelite.ir.ops.pointwise import Pointwise
 from caffelite.ir.ops.reductions import Reduce
 from caffelite.ir.ops.views import Broadcast, Transpose, ViewOp
 from caffelite.ir.sizes import hint, same
 from caffelite.ir.tensor import Order, Tensor, long_axes, plain
 from caffelite.jit import Launch
-from caffelite.kernels import maps, noise, reductions
+from caffelite.kernels import maps, reductions
 from caffelite.kernels.formula import Formula, Fusion
 from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region
@@ -171,9 +171,6 @@ class Placement:
                     self._regions[node] = in_place
                 else:
                     self._copy(node.inputs[0], self._region(node), node)
-            case Noise():
-                seed, y = self._region(*node.inputs), self._region(node)
-                self.steps.append(Step(noise.uniform(seed, y, self._machine), "noise", 0, [node]))
             case _:
                 raise NotImplementedError(f"the CPU back end cannot run {node!r}")
 

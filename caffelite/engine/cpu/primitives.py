@@ -5,7 +5,7 @@ from math import prod
 from typing import ClassVar
 
 from caffelite.ir.dtypes import FLOAT, DType
-from caffelite.ir.ops.leaves import Ramp
+from caffelite.ir.ops.leaves import Noise, Ramp
 from caffelite.ir.ops.pooling import Pool
 from caffelite.ir.ops.rows import Gather, ScatterAdd
 from caffelite.ir.records import record
@@ -19,6 +19,7 @@ from caffelite.kernels.filters import transform_filters
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.machine import Machine
 from caffelite.kernels.neighbours import neighbour_sums
+from caffelite.kernels.noise import uniform
 from caffelite.kernels.patches import Filterings
 from caffelite.kernels.product import product
 from caffelite.kernels.region import Region
@@ -237,6 +238,27 @@ class Counting(Kernel):
 
     def algorithm(self, *inputs: Tensor) -> str:
         return "counting"
+
+
+@record
+class Drawing(Kernel):
+    """Noise from a seed. Each number depends only on its position, so any order is as cheap as another."""
+
+    noise: Noise
+    order: Order
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        return self.noise.shape
+
+    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
+        return self.order
+
+    def launch(self, inputs: Sequence[Region], out: Fusion[Region], machine: Machine) -> Launch:
+        positions = Region.dense(None, self.noise.shape, self.noise.numbering).transposed(self.order)
+        return uniform(inputs[0], positions, out, machine)
+
+    def algorithm(self, *inputs: Tensor) -> str:
+        return "noise"
 
 
 class WholeKernel(Kernel):

@@ -76,7 +76,8 @@ def _noise(op: Noise, y: Tensor, place: Place) -> Function:
 
     def uniform(seed: torch.Tensor) -> torch.Tensor:
         first, second = mix(seed.long())
-        positions = torch.arange(op.count, device=place.device)
+        positions = torch.arange(y.count, device=place.device).reshape([y.shape[axis] for axis in op.numbering])
+        positions = positions.permute(tuple(map(op.numbering.index, range(y.ndim))))
         return (mix(mix(positions + first) ^ second) >> 8).to(place.floats) * 2.0**-24
 
     return uniform

@@ -77,10 +77,19 @@ class Ramp(Leaf):
 class Noise(Op):
     """Uniform numbers in [0, 1), decided by a seed of two whole numbers."""
 
-    count: int
+    shape: Shape
+
+    @property
+    def numbering(self) -> Order:
+        """The order in which the elements take their numbers from the seed's stream, however they lie in memory."""
+        rank = len(self.shape)
+        return channels_last(rank) if rank > 3 else plain(rank)
 
     def result_shape(self, *inputs: Tensor) -> Shape:
-        return (self.count,)
+        return self.shape
+
+    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
+        return plain(len(shape))
 
     def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> list[None]:
         return [None]
@@ -107,6 +116,4 @@ def positions(shape: Shape, axis: int) -> Tensor:
 
 
 def uniform(like: Tensor, seed: Tensor) -> Tensor:
-    order = channels_last(like.ndim) if like.ndim > 3 else plain(like.ndim)
-    noise = Noise(like.count)(seed).reshape(*[like.shape[axis] for axis in order])
-    return noise.transpose(*map(order.index, range(like.ndim)))
+    return Noise(like.shape)(seed)
