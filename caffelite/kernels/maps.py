@@ -24,6 +24,9 @@ from caffelite.kernels.formula import Formula, Fusion
 from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region, coalesced
 
+_STREAMS_FROM = 1.5
+"""Times the last cache. Up to there it still holds so much of a map's arrays that ordinary stores are quicker."""
+
 
 def apply(fusion: Fusion[Region], machine: Machine) -> Launch:
     """Walk the elements in the order of the first result."""
@@ -39,7 +42,7 @@ def _outgrows_caches(fusion: Fusion[Region], machine: Machine) -> bool:
     """Whether there is one result, of contiguous floats, that will have left the last cache before it is read."""
     y, *others = fusion.results
     floats = sum(hint(x.size) for x in fusion.arrays if not any(same(stride, 0) for stride in x.strides))
-    return floats > machine.caches.l3 and not others and y.dtype == FLOAT and same(y.strides[-1], 1)
+    return floats > _STREAMS_FROM * machine.caches.l3 and not others and y.dtype == FLOAT and same(y.strides[-1], 1)
 
 
 def _three_axes(region: Region) -> tuple[int, ...]:
