@@ -99,6 +99,20 @@ def test_one_tensor_can_be_in_several_places():
     assert_near(longer, np.concatenate([both, 2 * x], 1))
 
 
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 7), (2, 3, 9, 5), (2, 20, 13, 11)])
+@pytest.mark.parametrize("last", [False, True])
+def test_a_mask_of_noise_is_the_same_in_every_layout(shape, last):
+    order = (0, 2, 3, 1) if len(shape) == 4 else tuple(range(len(shape)))
+    back, x = tuple(map(order.index, range(len(shape)))), np.ones(shape)
+    stream = evaluate(uniform, x.ravel(), [1, 2]).reshape(x.transpose(order).shape).transpose(back)
+
+    def masked(x, seed):
+        x = x.transpose(*back) if last else x
+        return x * (uniform(x, seed) > 0.5)
+
+    assert np.array_equal(evaluate(masked, x.transpose(order) if last else x, [1, 2]), stream > 0.5)
+
+
 def test_noise_is_uniform_and_decided_by_its_seed():
     like = np.zeros((7, 33, 20, 20))
     a, b, c = (evaluate(uniform, like, seed) for seed in ([1, 2], [1, 2], [1, 3]))
