@@ -87,6 +87,8 @@ class Problem(NamedTuple):
     """Input and output channels in a group."""
     in_task: bool = False
     """Whether each task transforms the weights that it needs."""
+    slim: bool = False
+    """Whether its panels are only two vectors wide, which gives threads more of them to share."""
 
     @property
     def name(self) -> str:
@@ -106,9 +108,14 @@ class Problem(NamedTuple):
         return images, ceil_div(height, self.down.outputs), ceil_div(width, self.across.outputs)
 
     def tile(self, machine: Machine) -> Tile:
-        tallest = tallest_tile(2, machine) if self.in_task else best_tile(self.channels, self.columns, machine)
-        panels = self.groups * ceil_div(self.columns, tallest.width)
-        return fitted(tallest, prod(self.patches), self.channels, machine, panels)
+        return fitted(self._tallest(machine), prod(self.patches), self.channels, machine, self.panels(machine))
+
+    def panels(self, machine: Machine) -> int:
+        """How many there are in all groups."""
+        return self.groups * ceil_div(self.columns, self._tallest(machine).width)
+
+    def _tallest(self, machine: Machine) -> Tile:
+        return tallest_tile(2, machine) if self.slim else best_tile(self.channels, self.columns, machine)
 
     def chunk(self, machine: Machine) -> int:
         """How many channels' weights a task would transform at once, or 0 if no number suits."""

@@ -7,6 +7,7 @@ import pytest
 
 from caffelite.engine import Convolution, Window, maximum
 from caffelite.ir.ops.convolution import WeightGradient
+from caffelite.kernels.machine import Machine
 from tests.engine.running import evaluate
 
 
@@ -41,3 +42,11 @@ def test_an_inner_product_of_one_row(on_threads):
     (expected, few), (actual, many) = (on_threads(threads, "few-row", layer, *arrays) for threads in (1, 64))
     np.testing.assert_array_equal(actual, expected)
     assert (few, many) == (2, 63)
+
+
+def test_a_convolution_of_one_patch_and_one_panel(on_threads):
+    random, op = np.random.default_rng(0), Convolution((Window(3),) * 2, (4, 4))
+    arrays = random.standard_normal((1, 100, 6, 6)), random.standard_normal((4 * Machine.here().lanes, 100, 3, 3))
+    (expected, few), (actual, many) = (on_threads(threads, "winograd F(4x4", op, *arrays) for threads in (1, 64))
+    np.testing.assert_array_equal(actual, expected)
+    assert (few, many) == (1, 2)

@@ -132,16 +132,21 @@ def _winograd_problem(planning: Planning, op: Convolution, x: Tensor, weights: T
     candidates: list[Candidate[Problem | None]] = [Candidate("direct sums", direct, None)]
     candidates += [Candidate(f"winograd {p.name}", _cycles_per_pixel(_typical(p), machine), p) for p in problems]
     best = planning.choose(op, (x, weights), candidates)
-    if best is None or not best.chunk(machine):
-        return best
+    return best and planning.choose(op, (x, weights), _schedules(planning, best))
+
+
+def _schedules(planning: Planning, problem: Problem) -> Iterator[Candidate[Problem]]:
+    """The ways of running one of Winograd's algorithms, all of which give the same bits."""
+    machine, (images, *sides) = planning.machine, problem.shape
+    variants = {"filters transformed once": problem}
+    if problem.chunk(machine):
+        variants["filters transformed in the task"] = problem._replace(in_task=True, slim=True)
+    if problem.panels(machine) < machine.threads and not is_symbolic(prod(problem.shape)):
+        variants["slim panels"] = problem._replace(slim=True)
     # Transformed filters cost far more on a small map than they save on a large one. So a side that varies is small.
-    images, *sides = best.shape
-    sides = [min(hint(side), round(_typical_side(best))) if is_symbolic(side) else side for side in sides]
-    schedules = []
-    for name, in_task in ("filters transformed once", False), ("filters transformed in the task", True):
-        cycles = _cycles(planning, best._replace(shape=(images, *sides), in_task=in_task).work(machine))
-        schedules.append(Candidate(name, cycles, best._replace(in_task=in_task)))
-    return planning.choose(op, (x, weights), schedules)
+    sides = [min(hint(side), round(_typical_side(problem))) if is_symbolic(side) else side for side in sides]
+    for name, variant in variants.items():
+        yield Candidate(name, _cycles(planning, variant._replace(shape=(images, *sides)).work(machine)), variant)
 
 
 def _typical_side(problem: Problem) -> float:
