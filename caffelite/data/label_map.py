@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from caffelite.files import StrPath
+from caffelite.proto.caffe_pb2 import LabelMap
+from caffelite.proto.text import parse_text, read_text
 from caffelite.text import read_lines
 
 LABEL_MAP = "labels.txt"  # in a database's folder, where both libraries ignore it
+DETECTION_LABEL_MAP = "labelmap.prototxt"  # in its place, in a database of AnnotatedDatums
 
 
 def read_labels(path: StrPath) -> list[str]:
@@ -14,8 +17,20 @@ def read_labels(path: StrPath) -> list[str]:
     return [line for line in read_lines(path) if line]
 
 
+def read_label_map(path: StrPath) -> LabelMap:
+    """SSD's file of items, each with a name, a label and perhaps a name to display."""
+    return parse_text(read_text(path), LabelMap, str(path))
+
+
+def display_names(label_map: LabelMap) -> dict[int, str]:
+    """Where several names share a label, the first one stands for it."""
+    return {item.label: item.display_name or item.name for item in reversed(label_map.item)}
+
+
 def class_names(database: StrPath) -> Mapping[int, str]:
     """The name of each label, if the database was made from named classes."""
+    if (path := Path(database, DETECTION_LABEL_MAP)).exists():
+        return display_names(read_label_map(path))
     path = Path(database, LABEL_MAP)
     return dict(enumerate(read_labels(path))) if path.exists() else {}
 
@@ -23,7 +38,7 @@ def class_names(database: StrPath) -> Mapping[int, str]:
 def disagreement(first: StrPath, second: StrPath) -> str | None:
     """The first label on which two databases' maps differ. One map may go on where the other ends."""
     names, other_names = class_names(first), class_names(second)
-    for label in range(min(len(names), len(other_names))):
+    for label in sorted(names.keys() & other_names.keys()):
         if names[label] != other_names[label]:
             return f"label {label} is {names[label]!r} in {first}, but {other_names[label]!r} in {second}"
     return None

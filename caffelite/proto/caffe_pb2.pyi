@@ -156,6 +156,168 @@ class Datum(_message.Message):
 Global___Datum: _TypeAlias = Datum
 
 @_typing.final
+class AnnotatedDatum(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _AnnotationType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _AnnotationTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[AnnotatedDatum._AnnotationType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        BBOX: AnnotatedDatum._AnnotationType.ValueType  # 0
+
+    class AnnotationType(_AnnotationType, metaclass=_AnnotationTypeEnumTypeWrapper): ...
+    BBOX: AnnotatedDatum.AnnotationType.ValueType  # 0
+
+    DATUM_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    ANNOTATION_GROUP_FIELD_NUMBER: _builtins.int
+    type: Global___AnnotatedDatum.AnnotationType.ValueType
+    @_builtins.property
+    def datum(self) -> Global___Datum: ...
+    @_builtins.property
+    def annotation_group(self) -> _containers.RepeatedCompositeFieldContainer[Global___AnnotationGroup]: ...
+    def __init__(
+        self,
+        *,
+        datum: Global___Datum | None = ...,
+        type: Global___AnnotatedDatum.AnnotationType.ValueType | None = ...,
+        annotation_group: _abc.Iterable[Global___AnnotationGroup] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["datum", "type"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotation_group", "datum", "type"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___AnnotatedDatum: _TypeAlias = AnnotatedDatum
+
+@_typing.final
+class AnnotationGroup(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_LABEL_FIELD_NUMBER: _builtins.int
+    ANNOTATION_FIELD_NUMBER: _builtins.int
+    group_label: _builtins.int
+    @_builtins.property
+    def annotation(self) -> _containers.RepeatedCompositeFieldContainer[Global___Annotation]: ...
+    def __init__(
+        self,
+        *,
+        group_label: _builtins.int | None = ...,
+        annotation: _abc.Iterable[Global___Annotation] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group_label"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotation", "group_label"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___AnnotationGroup: _TypeAlias = AnnotationGroup
+
+@_typing.final
+class Annotation(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    BBOX_FIELD_NUMBER: _builtins.int
+    instance_id: _builtins.int
+    @_builtins.property
+    def bbox(self) -> Global___NormalizedBBox: ...
+    def __init__(
+        self,
+        *,
+        instance_id: _builtins.int | None = ...,
+        bbox: Global___NormalizedBBox | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bbox", "instance_id"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bbox", "instance_id"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___Annotation: _TypeAlias = Annotation
+
+@_typing.final
+class NormalizedBBox(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    XMIN_FIELD_NUMBER: _builtins.int
+    YMIN_FIELD_NUMBER: _builtins.int
+    XMAX_FIELD_NUMBER: _builtins.int
+    YMAX_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    DIFFICULT_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    xmin: _builtins.float
+    ymin: _builtins.float
+    xmax: _builtins.float
+    ymax: _builtins.float
+    label: _builtins.int
+    difficult: _builtins.bool
+    score: _builtins.float
+    size: _builtins.float
+    def __init__(
+        self,
+        *,
+        xmin: _builtins.float | None = ...,
+        ymin: _builtins.float | None = ...,
+        xmax: _builtins.float | None = ...,
+        ymax: _builtins.float | None = ...,
+        label: _builtins.int | None = ...,
+        difficult: _builtins.bool | None = ...,
+        score: _builtins.float | None = ...,
+        size: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["difficult", "label", "score", "size", "xmax", "xmin", "ymax", "ymin"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["difficult", "label", "score", "size", "xmax", "xmin", "ymax", "ymin"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___NormalizedBBox: _TypeAlias = NormalizedBBox
+
+@_typing.final
+class LabelMap(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ITEM_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def item(self) -> _containers.RepeatedCompositeFieldContainer[Global___LabelMapItem]: ...
+    def __init__(
+        self,
+        *,
+        item: _abc.Iterable[Global___LabelMapItem] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["item"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___LabelMap: _TypeAlias = LabelMap
+
+@_typing.final
+class LabelMapItem(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    DISPLAY_NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    label: _builtins.int
+    display_name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str | None = ...,
+        label: _builtins.int | None = ...,
+        display_name: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["display_name", "label", "name"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["display_name", "label", "name"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___LabelMapItem: _TypeAlias = LabelMapItem
+
+@_typing.final
 class NetParameter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -349,10 +511,13 @@ class LayerParameter(_message.Message):
     THRESHOLD_PARAM_FIELD_NUMBER: _builtins.int
     TILE_PARAM_FIELD_NUMBER: _builtins.int
     WINDOW_DATA_PARAM_FIELD_NUMBER: _builtins.int
+    ANNOTATED_DATA_PARAM_FIELD_NUMBER: _builtins.int
     BN_PARAM_FIELD_NUMBER: _builtins.int
     CROP_CENTER_PARAM_FIELD_NUMBER: _builtins.int
+    DETECTION_EVALUATE_PARAM_FIELD_NUMBER: _builtins.int
     DETECTION_OUTPUT_PARAM_FIELD_NUMBER: _builtins.int
     INTERP_PARAM_FIELD_NUMBER: _builtins.int
+    MULTIBOX_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     NORM_PARAM_FIELD_NUMBER: _builtins.int
     NORMALIZE_PARAM_FIELD_NUMBER: _builtins.int
     PERMUTE_PARAM_FIELD_NUMBER: _builtins.int
@@ -487,13 +652,19 @@ class LayerParameter(_message.Message):
     @_builtins.property
     def window_data_param(self) -> Global___WindowDataParameter: ...
     @_builtins.property
+    def annotated_data_param(self) -> Global___AnnotatedDataParameter: ...
+    @_builtins.property
     def bn_param(self) -> Global___BNParameter: ...
     @_builtins.property
     def crop_center_param(self) -> Global___CropCenterParameter: ...
     @_builtins.property
+    def detection_evaluate_param(self) -> Global___DetectionEvaluateParameter: ...
+    @_builtins.property
     def detection_output_param(self) -> Global___DetectionOutputParameter: ...
     @_builtins.property
     def interp_param(self) -> Global___InterpParameter: ...
+    @_builtins.property
+    def multibox_loss_param(self) -> Global___MultiBoxLossParameter: ...
     @_builtins.property
     def norm_param(self) -> Global___NormalizeParameter: ...
     @_builtins.property
@@ -586,10 +757,13 @@ class LayerParameter(_message.Message):
         threshold_param: Global___ThresholdParameter | None = ...,
         tile_param: Global___TileParameter | None = ...,
         window_data_param: Global___WindowDataParameter | None = ...,
+        annotated_data_param: Global___AnnotatedDataParameter | None = ...,
         bn_param: Global___BNParameter | None = ...,
         crop_center_param: Global___CropCenterParameter | None = ...,
+        detection_evaluate_param: Global___DetectionEvaluateParameter | None = ...,
         detection_output_param: Global___DetectionOutputParameter | None = ...,
         interp_param: Global___InterpParameter | None = ...,
+        multibox_loss_param: Global___MultiBoxLossParameter | None = ...,
         norm_param: Global___NormalizeParameter | None = ...,
         normalize_param: Global___FaceNormalizeParameter | None = ...,
         permute_param: Global___PermuteParameter | None = ...,
@@ -605,9 +779,9 @@ class LayerParameter(_message.Message):
         reorg_param: Global___ReorgParameter | None = ...,
         subarray_param: Global___SubarrayParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "normalize_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "annotated_data_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_evaluate_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "lrn_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "norm_param", "normalize_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "annotated_data_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_evaluate_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LayerParameter: _TypeAlias = LayerParameter
@@ -795,6 +969,9 @@ class SolverParameter(_message.Message):
     LAYER_WISE_REDUCE_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     STOP_ON_DIVERGENCE_FIELD_NUMBER: _builtins.int
+    EVAL_TYPE_FIELD_NUMBER: _builtins.int
+    AP_VERSION_FIELD_NUMBER: _builtins.int
+    SHOW_PER_CLASS_RESULT_FIELD_NUMBER: _builtins.int
     net: _builtins.str
     train_net: _builtins.str
     test_interval: _builtins.int
@@ -829,6 +1006,9 @@ class SolverParameter(_message.Message):
     solver_type: Global___SolverParameter.SolverType.ValueType
     layer_wise_reduce: _builtins.bool
     stop_on_divergence: _builtins.bool
+    eval_type: _builtins.str
+    ap_version: _builtins.str
+    show_per_class_result: _builtins.bool
     @_builtins.property
     def net_param(self) -> Global___NetParameter: ...
     @_builtins.property
@@ -893,10 +1073,13 @@ class SolverParameter(_message.Message):
         layer_wise_reduce: _builtins.bool | None = ...,
         weights: _abc.Iterable[_builtins.str] | None = ...,
         stop_on_divergence: _builtins.bool | None = ...,
+        eval_type: _builtins.str | None = ...,
+        ap_version: _builtins.str | None = ...,
+        show_per_class_result: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "gamma", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "momentum", "momentum2", "net", "net_param", "power", "random_seed", "regularization_type", "rms_decay", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stop_on_divergence", "test_compute_loss", "test_initialization", "test_interval", "train_net", "train_net_param", "train_state", "type", "weight_decay"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ap_version", "average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "eval_type", "gamma", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "momentum", "momentum2", "net", "net_param", "power", "random_seed", "regularization_type", "rms_decay", "show_per_class_result", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stop_on_divergence", "test_compute_loss", "test_initialization", "test_interval", "train_net", "train_net_param", "train_state", "type", "weight_decay"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "gamma", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "momentum", "momentum2", "net", "net_param", "power", "random_seed", "regularization_type", "rms_decay", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stepvalue", "stop_on_divergence", "test_compute_loss", "test_initialization", "test_interval", "test_iter", "test_net", "test_net_param", "test_state", "train_net", "train_net_param", "train_state", "type", "weight_decay", "weights"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ap_version", "average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "eval_type", "gamma", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "momentum", "momentum2", "net", "net_param", "power", "random_seed", "regularization_type", "rms_decay", "show_per_class_result", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stepvalue", "stop_on_divergence", "test_compute_loss", "test_initialization", "test_interval", "test_iter", "test_net", "test_net_param", "test_state", "train_net", "train_net_param", "train_state", "type", "weight_decay", "weights"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___SolverParameter: _TypeAlias = SolverParameter
@@ -972,14 +1155,33 @@ class TransformationParameter(_message.Message):
     MEAN_VALUE_FIELD_NUMBER: _builtins.int
     FORCE_COLOR_FIELD_NUMBER: _builtins.int
     FORCE_GRAY_FIELD_NUMBER: _builtins.int
+    RESIZE_PARAM_FIELD_NUMBER: _builtins.int
+    NOISE_PARAM_FIELD_NUMBER: _builtins.int
+    EMIT_CONSTRAINT_FIELD_NUMBER: _builtins.int
+    CROP_H_FIELD_NUMBER: _builtins.int
+    CROP_W_FIELD_NUMBER: _builtins.int
+    DISTORT_PARAM_FIELD_NUMBER: _builtins.int
+    EXPAND_PARAM_FIELD_NUMBER: _builtins.int
     scale: _builtins.float
     mirror: _builtins.bool
     crop_size: _builtins.int
     mean_file: _builtins.str
     force_color: _builtins.bool
     force_gray: _builtins.bool
+    crop_h: _builtins.int
+    crop_w: _builtins.int
     @_builtins.property
     def mean_value(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def resize_param(self) -> Global___ResizeParameter: ...
+    @_builtins.property
+    def noise_param(self) -> Global___NoiseParameter: ...
+    @_builtins.property
+    def emit_constraint(self) -> Global___EmitConstraint: ...
+    @_builtins.property
+    def distort_param(self) -> Global___DistortionParameter: ...
+    @_builtins.property
+    def expand_param(self) -> Global___ExpansionParameter: ...
     def __init__(
         self,
         *,
@@ -990,13 +1192,406 @@ class TransformationParameter(_message.Message):
         mean_value: _abc.Iterable[_builtins.float] | None = ...,
         force_color: _builtins.bool | None = ...,
         force_gray: _builtins.bool | None = ...,
+        resize_param: Global___ResizeParameter | None = ...,
+        noise_param: Global___NoiseParameter | None = ...,
+        emit_constraint: Global___EmitConstraint | None = ...,
+        crop_h: _builtins.int | None = ...,
+        crop_w: _builtins.int | None = ...,
+        distort_param: Global___DistortionParameter | None = ...,
+        expand_param: Global___ExpansionParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_size", "force_color", "force_gray", "mean_file", "mirror", "scale"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_h", "crop_size", "crop_w", "distort_param", "emit_constraint", "expand_param", "force_color", "force_gray", "mean_file", "mirror", "noise_param", "resize_param", "scale"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_size", "force_color", "force_gray", "mean_file", "mean_value", "mirror", "scale"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_h", "crop_size", "crop_w", "distort_param", "emit_constraint", "expand_param", "force_color", "force_gray", "mean_file", "mean_value", "mirror", "noise_param", "resize_param", "scale"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___TransformationParameter: _TypeAlias = TransformationParameter
+
+@_typing.final
+class ResizeParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Resize_mode:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _Resize_modeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ResizeParameter._Resize_mode.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        WARP: ResizeParameter._Resize_mode.ValueType  # 1
+        FIT_SMALL_SIZE: ResizeParameter._Resize_mode.ValueType  # 2
+        FIT_LARGE_SIZE_AND_PAD: ResizeParameter._Resize_mode.ValueType  # 3
+
+    class Resize_mode(_Resize_mode, metaclass=_Resize_modeEnumTypeWrapper): ...
+    WARP: ResizeParameter.Resize_mode.ValueType  # 1
+    FIT_SMALL_SIZE: ResizeParameter.Resize_mode.ValueType  # 2
+    FIT_LARGE_SIZE_AND_PAD: ResizeParameter.Resize_mode.ValueType  # 3
+
+    class _Pad_mode:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _Pad_modeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ResizeParameter._Pad_mode.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        CONSTANT: ResizeParameter._Pad_mode.ValueType  # 1
+        MIRRORED: ResizeParameter._Pad_mode.ValueType  # 2
+        REPEAT_NEAREST: ResizeParameter._Pad_mode.ValueType  # 3
+
+    class Pad_mode(_Pad_mode, metaclass=_Pad_modeEnumTypeWrapper): ...
+    CONSTANT: ResizeParameter.Pad_mode.ValueType  # 1
+    MIRRORED: ResizeParameter.Pad_mode.ValueType  # 2
+    REPEAT_NEAREST: ResizeParameter.Pad_mode.ValueType  # 3
+
+    class _Interp_mode:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _Interp_modeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ResizeParameter._Interp_mode.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        LINEAR: ResizeParameter._Interp_mode.ValueType  # 1
+        AREA: ResizeParameter._Interp_mode.ValueType  # 2
+        NEAREST: ResizeParameter._Interp_mode.ValueType  # 3
+        CUBIC: ResizeParameter._Interp_mode.ValueType  # 4
+        LANCZOS4: ResizeParameter._Interp_mode.ValueType  # 5
+
+    class Interp_mode(_Interp_mode, metaclass=_Interp_modeEnumTypeWrapper): ...
+    LINEAR: ResizeParameter.Interp_mode.ValueType  # 1
+    AREA: ResizeParameter.Interp_mode.ValueType  # 2
+    NEAREST: ResizeParameter.Interp_mode.ValueType  # 3
+    CUBIC: ResizeParameter.Interp_mode.ValueType  # 4
+    LANCZOS4: ResizeParameter.Interp_mode.ValueType  # 5
+
+    PROB_FIELD_NUMBER: _builtins.int
+    RESIZE_MODE_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    PAD_MODE_FIELD_NUMBER: _builtins.int
+    PAD_VALUE_FIELD_NUMBER: _builtins.int
+    INTERP_MODE_FIELD_NUMBER: _builtins.int
+    HEIGHT_SCALE_FIELD_NUMBER: _builtins.int
+    WIDTH_SCALE_FIELD_NUMBER: _builtins.int
+    prob: _builtins.float
+    resize_mode: Global___ResizeParameter.Resize_mode.ValueType
+    height: _builtins.int
+    width: _builtins.int
+    pad_mode: Global___ResizeParameter.Pad_mode.ValueType
+    height_scale: _builtins.int
+    width_scale: _builtins.int
+    @_builtins.property
+    def pad_value(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def interp_mode(self) -> _containers.RepeatedScalarFieldContainer[Global___ResizeParameter.Interp_mode.ValueType]: ...
+    def __init__(
+        self,
+        *,
+        prob: _builtins.float | None = ...,
+        resize_mode: Global___ResizeParameter.Resize_mode.ValueType | None = ...,
+        height: _builtins.int | None = ...,
+        width: _builtins.int | None = ...,
+        pad_mode: Global___ResizeParameter.Pad_mode.ValueType | None = ...,
+        pad_value: _abc.Iterable[_builtins.float] | None = ...,
+        interp_mode: _abc.Iterable[Global___ResizeParameter.Interp_mode.ValueType] | None = ...,
+        height_scale: _builtins.int | None = ...,
+        width_scale: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["height", "height_scale", "pad_mode", "prob", "resize_mode", "width", "width_scale"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", "height_scale", "interp_mode", "pad_mode", "pad_value", "prob", "resize_mode", "width", "width_scale"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___ResizeParameter: _TypeAlias = ResizeParameter
+
+@_typing.final
+class NoiseParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROB_FIELD_NUMBER: _builtins.int
+    HIST_EQ_FIELD_NUMBER: _builtins.int
+    INVERSE_FIELD_NUMBER: _builtins.int
+    DECOLORIZE_FIELD_NUMBER: _builtins.int
+    GAUSS_BLUR_FIELD_NUMBER: _builtins.int
+    JPEG_FIELD_NUMBER: _builtins.int
+    POSTERIZE_FIELD_NUMBER: _builtins.int
+    ERODE_FIELD_NUMBER: _builtins.int
+    SALTPEPPER_FIELD_NUMBER: _builtins.int
+    SALTPEPPER_PARAM_FIELD_NUMBER: _builtins.int
+    CLAHE_FIELD_NUMBER: _builtins.int
+    CONVERT_TO_HSV_FIELD_NUMBER: _builtins.int
+    CONVERT_TO_LAB_FIELD_NUMBER: _builtins.int
+    prob: _builtins.float
+    hist_eq: _builtins.bool
+    inverse: _builtins.bool
+    decolorize: _builtins.bool
+    gauss_blur: _builtins.bool
+    jpeg: _builtins.float
+    posterize: _builtins.bool
+    erode: _builtins.bool
+    saltpepper: _builtins.bool
+    clahe: _builtins.bool
+    convert_to_hsv: _builtins.bool
+    convert_to_lab: _builtins.bool
+    @_builtins.property
+    def saltpepper_param(self) -> Global___SaltPepperParameter: ...
+    def __init__(
+        self,
+        *,
+        prob: _builtins.float | None = ...,
+        hist_eq: _builtins.bool | None = ...,
+        inverse: _builtins.bool | None = ...,
+        decolorize: _builtins.bool | None = ...,
+        gauss_blur: _builtins.bool | None = ...,
+        jpeg: _builtins.float | None = ...,
+        posterize: _builtins.bool | None = ...,
+        erode: _builtins.bool | None = ...,
+        saltpepper: _builtins.bool | None = ...,
+        saltpepper_param: Global___SaltPepperParameter | None = ...,
+        clahe: _builtins.bool | None = ...,
+        convert_to_hsv: _builtins.bool | None = ...,
+        convert_to_lab: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["clahe", "convert_to_hsv", "convert_to_lab", "decolorize", "erode", "gauss_blur", "hist_eq", "inverse", "jpeg", "posterize", "prob", "saltpepper", "saltpepper_param"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clahe", "convert_to_hsv", "convert_to_lab", "decolorize", "erode", "gauss_blur", "hist_eq", "inverse", "jpeg", "posterize", "prob", "saltpepper", "saltpepper_param"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___NoiseParameter: _TypeAlias = NoiseParameter
+
+@_typing.final
+class SaltPepperParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FRACTION_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    fraction: _builtins.float
+    @_builtins.property
+    def value(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        fraction: _builtins.float | None = ...,
+        value: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fraction"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fraction", "value"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___SaltPepperParameter: _TypeAlias = SaltPepperParameter
+
+@_typing.final
+class EmitConstraint(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _EmitType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _EmitTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[EmitConstraint._EmitType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        CENTER: EmitConstraint._EmitType.ValueType  # 0
+        MIN_OVERLAP: EmitConstraint._EmitType.ValueType  # 1
+
+    class EmitType(_EmitType, metaclass=_EmitTypeEnumTypeWrapper): ...
+    CENTER: EmitConstraint.EmitType.ValueType  # 0
+    MIN_OVERLAP: EmitConstraint.EmitType.ValueType  # 1
+
+    EMIT_TYPE_FIELD_NUMBER: _builtins.int
+    EMIT_OVERLAP_FIELD_NUMBER: _builtins.int
+    emit_type: Global___EmitConstraint.EmitType.ValueType
+    emit_overlap: _builtins.float
+    def __init__(
+        self,
+        *,
+        emit_type: Global___EmitConstraint.EmitType.ValueType | None = ...,
+        emit_overlap: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["emit_overlap", "emit_type"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["emit_overlap", "emit_type"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___EmitConstraint: _TypeAlias = EmitConstraint
+
+@_typing.final
+class DistortionParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BRIGHTNESS_PROB_FIELD_NUMBER: _builtins.int
+    BRIGHTNESS_DELTA_FIELD_NUMBER: _builtins.int
+    CONTRAST_PROB_FIELD_NUMBER: _builtins.int
+    CONTRAST_LOWER_FIELD_NUMBER: _builtins.int
+    CONTRAST_UPPER_FIELD_NUMBER: _builtins.int
+    HUE_PROB_FIELD_NUMBER: _builtins.int
+    HUE_DELTA_FIELD_NUMBER: _builtins.int
+    SATURATION_PROB_FIELD_NUMBER: _builtins.int
+    SATURATION_LOWER_FIELD_NUMBER: _builtins.int
+    SATURATION_UPPER_FIELD_NUMBER: _builtins.int
+    RANDOM_ORDER_PROB_FIELD_NUMBER: _builtins.int
+    brightness_prob: _builtins.float
+    brightness_delta: _builtins.float
+    contrast_prob: _builtins.float
+    contrast_lower: _builtins.float
+    contrast_upper: _builtins.float
+    hue_prob: _builtins.float
+    hue_delta: _builtins.float
+    saturation_prob: _builtins.float
+    saturation_lower: _builtins.float
+    saturation_upper: _builtins.float
+    random_order_prob: _builtins.float
+    def __init__(
+        self,
+        *,
+        brightness_prob: _builtins.float | None = ...,
+        brightness_delta: _builtins.float | None = ...,
+        contrast_prob: _builtins.float | None = ...,
+        contrast_lower: _builtins.float | None = ...,
+        contrast_upper: _builtins.float | None = ...,
+        hue_prob: _builtins.float | None = ...,
+        hue_delta: _builtins.float | None = ...,
+        saturation_prob: _builtins.float | None = ...,
+        saturation_lower: _builtins.float | None = ...,
+        saturation_upper: _builtins.float | None = ...,
+        random_order_prob: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["brightness_delta", "brightness_prob", "contrast_lower", "contrast_prob", "contrast_upper", "hue_delta", "hue_prob", "random_order_prob", "saturation_lower", "saturation_prob", "saturation_upper"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brightness_delta", "brightness_prob", "contrast_lower", "contrast_prob", "contrast_upper", "hue_delta", "hue_prob", "random_order_prob", "saturation_lower", "saturation_prob", "saturation_upper"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___DistortionParameter: _TypeAlias = DistortionParameter
+
+@_typing.final
+class ExpansionParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROB_FIELD_NUMBER: _builtins.int
+    MAX_EXPAND_RATIO_FIELD_NUMBER: _builtins.int
+    prob: _builtins.float
+    max_expand_ratio: _builtins.float
+    def __init__(
+        self,
+        *,
+        prob: _builtins.float | None = ...,
+        max_expand_ratio: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_expand_ratio", "prob"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_expand_ratio", "prob"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___ExpansionParameter: _TypeAlias = ExpansionParameter
+
+@_typing.final
+class AnnotatedDataParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BATCH_SAMPLER_FIELD_NUMBER: _builtins.int
+    LABEL_MAP_FILE_FIELD_NUMBER: _builtins.int
+    ANNO_TYPE_FIELD_NUMBER: _builtins.int
+    label_map_file: _builtins.str
+    anno_type: Global___AnnotatedDatum.AnnotationType.ValueType
+    @_builtins.property
+    def batch_sampler(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchSampler]: ...
+    def __init__(
+        self,
+        *,
+        batch_sampler: _abc.Iterable[Global___BatchSampler] | None = ...,
+        label_map_file: _builtins.str | None = ...,
+        anno_type: Global___AnnotatedDatum.AnnotationType.ValueType | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["anno_type", "label_map_file"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anno_type", "batch_sampler", "label_map_file"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___AnnotatedDataParameter: _TypeAlias = AnnotatedDataParameter
+
+@_typing.final
+class BatchSampler(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USE_ORIGINAL_IMAGE_FIELD_NUMBER: _builtins.int
+    SAMPLER_FIELD_NUMBER: _builtins.int
+    SAMPLE_CONSTRAINT_FIELD_NUMBER: _builtins.int
+    MAX_SAMPLE_FIELD_NUMBER: _builtins.int
+    MAX_TRIALS_FIELD_NUMBER: _builtins.int
+    use_original_image: _builtins.bool
+    max_sample: _builtins.int
+    max_trials: _builtins.int
+    @_builtins.property
+    def sampler(self) -> Global___Sampler: ...
+    @_builtins.property
+    def sample_constraint(self) -> Global___SampleConstraint: ...
+    def __init__(
+        self,
+        *,
+        use_original_image: _builtins.bool | None = ...,
+        sampler: Global___Sampler | None = ...,
+        sample_constraint: Global___SampleConstraint | None = ...,
+        max_sample: _builtins.int | None = ...,
+        max_trials: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_sample", "max_trials", "sample_constraint", "sampler", "use_original_image"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_sample", "max_trials", "sample_constraint", "sampler", "use_original_image"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___BatchSampler: _TypeAlias = BatchSampler
+
+@_typing.final
+class Sampler(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MIN_SCALE_FIELD_NUMBER: _builtins.int
+    MAX_SCALE_FIELD_NUMBER: _builtins.int
+    MIN_ASPECT_RATIO_FIELD_NUMBER: _builtins.int
+    MAX_ASPECT_RATIO_FIELD_NUMBER: _builtins.int
+    min_scale: _builtins.float
+    max_scale: _builtins.float
+    min_aspect_ratio: _builtins.float
+    max_aspect_ratio: _builtins.float
+    def __init__(
+        self,
+        *,
+        min_scale: _builtins.float | None = ...,
+        max_scale: _builtins.float | None = ...,
+        min_aspect_ratio: _builtins.float | None = ...,
+        max_aspect_ratio: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_aspect_ratio", "max_scale", "min_aspect_ratio", "min_scale"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_aspect_ratio", "max_scale", "min_aspect_ratio", "min_scale"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___Sampler: _TypeAlias = Sampler
+
+@_typing.final
+class SampleConstraint(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MIN_JACCARD_OVERLAP_FIELD_NUMBER: _builtins.int
+    MAX_JACCARD_OVERLAP_FIELD_NUMBER: _builtins.int
+    MIN_SAMPLE_COVERAGE_FIELD_NUMBER: _builtins.int
+    MAX_SAMPLE_COVERAGE_FIELD_NUMBER: _builtins.int
+    MIN_OBJECT_COVERAGE_FIELD_NUMBER: _builtins.int
+    MAX_OBJECT_COVERAGE_FIELD_NUMBER: _builtins.int
+    min_jaccard_overlap: _builtins.float
+    max_jaccard_overlap: _builtins.float
+    min_sample_coverage: _builtins.float
+    max_sample_coverage: _builtins.float
+    min_object_coverage: _builtins.float
+    max_object_coverage: _builtins.float
+    def __init__(
+        self,
+        *,
+        min_jaccard_overlap: _builtins.float | None = ...,
+        max_jaccard_overlap: _builtins.float | None = ...,
+        min_sample_coverage: _builtins.float | None = ...,
+        max_sample_coverage: _builtins.float | None = ...,
+        min_object_coverage: _builtins.float | None = ...,
+        max_object_coverage: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_jaccard_overlap", "max_object_coverage", "max_sample_coverage", "min_jaccard_overlap", "min_object_coverage", "min_sample_coverage"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_jaccard_overlap", "max_object_coverage", "max_sample_coverage", "min_jaccard_overlap", "min_object_coverage", "min_sample_coverage"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___SampleConstraint: _TypeAlias = SampleConstraint
 
 @_typing.final
 class DataParameter(_message.Message):
@@ -2694,12 +3289,15 @@ class SaveOutputParameter(_message.Message):
     LABEL_MAP_FILE_FIELD_NUMBER: _builtins.int
     NAME_SIZE_FILE_FIELD_NUMBER: _builtins.int
     NUM_TEST_IMAGE_FIELD_NUMBER: _builtins.int
+    RESIZE_PARAM_FIELD_NUMBER: _builtins.int
     output_directory: _builtins.str
     output_name_prefix: _builtins.str
     output_format: _builtins.str
     label_map_file: _builtins.str
     name_size_file: _builtins.str
     num_test_image: _builtins.int
+    @_builtins.property
+    def resize_param(self) -> Global___ResizeParameter: ...
     def __init__(
         self,
         *,
@@ -2709,10 +3307,11 @@ class SaveOutputParameter(_message.Message):
         label_map_file: _builtins.str | None = ...,
         name_size_file: _builtins.str | None = ...,
         num_test_image: _builtins.int | None = ...,
+        resize_param: Global___ResizeParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["label_map_file", "name_size_file", "num_test_image", "output_directory", "output_format", "output_name_prefix"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["label_map_file", "name_size_file", "num_test_image", "output_directory", "output_format", "output_name_prefix", "resize_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["label_map_file", "name_size_file", "num_test_image", "output_directory", "output_format", "output_name_prefix"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["label_map_file", "name_size_file", "num_test_image", "output_directory", "output_format", "output_name_prefix", "resize_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___SaveOutputParameter: _TypeAlias = SaveOutputParameter
@@ -2748,6 +3347,7 @@ class DetectionOutputParameter(_message.Message):
     CLIP_FIELD_NUMBER: _builtins.int
     NORMALIZED_BBOX_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
+    OBJECTNESS_SCORE_FIELD_NUMBER: _builtins.int
     num_classes: _builtins.int
     share_location: _builtins.bool
     background_label_id: _builtins.int
@@ -2761,6 +3361,7 @@ class DetectionOutputParameter(_message.Message):
     clip: _builtins.bool
     normalized_bbox: _builtins.bool
     layout: Global___DetectionOutputParameter.Layout.ValueType
+    objectness_score: _builtins.float
     @_builtins.property
     def nms_param(self) -> Global___NonMaximumSuppressionParameter: ...
     @_builtins.property
@@ -2783,13 +3384,183 @@ class DetectionOutputParameter(_message.Message):
         clip: _builtins.bool | None = ...,
         normalized_bbox: _builtins.bool | None = ...,
         layout: Global___DetectionOutputParameter.Layout.ValueType | None = ...,
+        objectness_score: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["background_label_id", "clip", "code_type", "confidence_threshold", "keep_top_k", "layout", "nms_param", "normalized_bbox", "num_classes", "save_file", "save_output_param", "share_location", "variance_encoded_in_target", "visualize", "visualize_threshold"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["background_label_id", "clip", "code_type", "confidence_threshold", "keep_top_k", "layout", "nms_param", "normalized_bbox", "num_classes", "objectness_score", "save_file", "save_output_param", "share_location", "variance_encoded_in_target", "visualize", "visualize_threshold"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["background_label_id", "clip", "code_type", "confidence_threshold", "keep_top_k", "layout", "nms_param", "normalized_bbox", "num_classes", "save_file", "save_output_param", "share_location", "variance_encoded_in_target", "visualize", "visualize_threshold"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["background_label_id", "clip", "code_type", "confidence_threshold", "keep_top_k", "layout", "nms_param", "normalized_bbox", "num_classes", "objectness_score", "save_file", "save_output_param", "share_location", "variance_encoded_in_target", "visualize", "visualize_threshold"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___DetectionOutputParameter: _TypeAlias = DetectionOutputParameter
+
+@_typing.final
+class MultiBoxLossParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _LocLossType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _LocLossTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[MultiBoxLossParameter._LocLossType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        L2: MultiBoxLossParameter._LocLossType.ValueType  # 0
+        SMOOTH_L1: MultiBoxLossParameter._LocLossType.ValueType  # 1
+
+    class LocLossType(_LocLossType, metaclass=_LocLossTypeEnumTypeWrapper): ...
+    L2: MultiBoxLossParameter.LocLossType.ValueType  # 0
+    SMOOTH_L1: MultiBoxLossParameter.LocLossType.ValueType  # 1
+
+    class _ConfLossType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _ConfLossTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[MultiBoxLossParameter._ConfLossType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        SOFTMAX: MultiBoxLossParameter._ConfLossType.ValueType  # 0
+        LOGISTIC: MultiBoxLossParameter._ConfLossType.ValueType  # 1
+
+    class ConfLossType(_ConfLossType, metaclass=_ConfLossTypeEnumTypeWrapper): ...
+    SOFTMAX: MultiBoxLossParameter.ConfLossType.ValueType  # 0
+    LOGISTIC: MultiBoxLossParameter.ConfLossType.ValueType  # 1
+
+    class _MatchType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _MatchTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[MultiBoxLossParameter._MatchType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        BIPARTITE: MultiBoxLossParameter._MatchType.ValueType  # 0
+        PER_PREDICTION: MultiBoxLossParameter._MatchType.ValueType  # 1
+
+    class MatchType(_MatchType, metaclass=_MatchTypeEnumTypeWrapper): ...
+    BIPARTITE: MultiBoxLossParameter.MatchType.ValueType  # 0
+    PER_PREDICTION: MultiBoxLossParameter.MatchType.ValueType  # 1
+
+    class _MiningType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _MiningTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[MultiBoxLossParameter._MiningType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        NONE: MultiBoxLossParameter._MiningType.ValueType  # 0
+        MAX_NEGATIVE: MultiBoxLossParameter._MiningType.ValueType  # 1
+        HARD_EXAMPLE: MultiBoxLossParameter._MiningType.ValueType  # 2
+
+    class MiningType(_MiningType, metaclass=_MiningTypeEnumTypeWrapper): ...
+    NONE: MultiBoxLossParameter.MiningType.ValueType  # 0
+    MAX_NEGATIVE: MultiBoxLossParameter.MiningType.ValueType  # 1
+    HARD_EXAMPLE: MultiBoxLossParameter.MiningType.ValueType  # 2
+
+    LOC_LOSS_TYPE_FIELD_NUMBER: _builtins.int
+    CONF_LOSS_TYPE_FIELD_NUMBER: _builtins.int
+    LOC_WEIGHT_FIELD_NUMBER: _builtins.int
+    NUM_CLASSES_FIELD_NUMBER: _builtins.int
+    SHARE_LOCATION_FIELD_NUMBER: _builtins.int
+    MATCH_TYPE_FIELD_NUMBER: _builtins.int
+    OVERLAP_THRESHOLD_FIELD_NUMBER: _builtins.int
+    USE_PRIOR_FOR_MATCHING_FIELD_NUMBER: _builtins.int
+    BACKGROUND_LABEL_ID_FIELD_NUMBER: _builtins.int
+    USE_DIFFICULT_GT_FIELD_NUMBER: _builtins.int
+    DO_NEG_MINING_FIELD_NUMBER: _builtins.int
+    NEG_POS_RATIO_FIELD_NUMBER: _builtins.int
+    NEG_OVERLAP_FIELD_NUMBER: _builtins.int
+    CODE_TYPE_FIELD_NUMBER: _builtins.int
+    ENCODE_VARIANCE_IN_TARGET_FIELD_NUMBER: _builtins.int
+    MAP_OBJECT_TO_AGNOSTIC_FIELD_NUMBER: _builtins.int
+    IGNORE_CROSS_BOUNDARY_BBOX_FIELD_NUMBER: _builtins.int
+    BP_INSIDE_FIELD_NUMBER: _builtins.int
+    MINING_TYPE_FIELD_NUMBER: _builtins.int
+    NMS_PARAM_FIELD_NUMBER: _builtins.int
+    SAMPLE_SIZE_FIELD_NUMBER: _builtins.int
+    USE_PRIOR_FOR_NMS_FIELD_NUMBER: _builtins.int
+    OBJECTNESS_SCORE_FIELD_NUMBER: _builtins.int
+    loc_loss_type: Global___MultiBoxLossParameter.LocLossType.ValueType
+    conf_loss_type: Global___MultiBoxLossParameter.ConfLossType.ValueType
+    loc_weight: _builtins.float
+    num_classes: _builtins.int
+    share_location: _builtins.bool
+    match_type: Global___MultiBoxLossParameter.MatchType.ValueType
+    overlap_threshold: _builtins.float
+    use_prior_for_matching: _builtins.bool
+    background_label_id: _builtins.int
+    use_difficult_gt: _builtins.bool
+    do_neg_mining: _builtins.bool
+    neg_pos_ratio: _builtins.float
+    neg_overlap: _builtins.float
+    code_type: Global___PriorBoxParameter.CodeType.ValueType
+    encode_variance_in_target: _builtins.bool
+    map_object_to_agnostic: _builtins.bool
+    ignore_cross_boundary_bbox: _builtins.bool
+    bp_inside: _builtins.bool
+    mining_type: Global___MultiBoxLossParameter.MiningType.ValueType
+    sample_size: _builtins.int
+    use_prior_for_nms: _builtins.bool
+    objectness_score: _builtins.float
+    @_builtins.property
+    def nms_param(self) -> Global___NonMaximumSuppressionParameter: ...
+    def __init__(
+        self,
+        *,
+        loc_loss_type: Global___MultiBoxLossParameter.LocLossType.ValueType | None = ...,
+        conf_loss_type: Global___MultiBoxLossParameter.ConfLossType.ValueType | None = ...,
+        loc_weight: _builtins.float | None = ...,
+        num_classes: _builtins.int | None = ...,
+        share_location: _builtins.bool | None = ...,
+        match_type: Global___MultiBoxLossParameter.MatchType.ValueType | None = ...,
+        overlap_threshold: _builtins.float | None = ...,
+        use_prior_for_matching: _builtins.bool | None = ...,
+        background_label_id: _builtins.int | None = ...,
+        use_difficult_gt: _builtins.bool | None = ...,
+        do_neg_mining: _builtins.bool | None = ...,
+        neg_pos_ratio: _builtins.float | None = ...,
+        neg_overlap: _builtins.float | None = ...,
+        code_type: Global___PriorBoxParameter.CodeType.ValueType | None = ...,
+        encode_variance_in_target: _builtins.bool | None = ...,
+        map_object_to_agnostic: _builtins.bool | None = ...,
+        ignore_cross_boundary_bbox: _builtins.bool | None = ...,
+        bp_inside: _builtins.bool | None = ...,
+        mining_type: Global___MultiBoxLossParameter.MiningType.ValueType | None = ...,
+        nms_param: Global___NonMaximumSuppressionParameter | None = ...,
+        sample_size: _builtins.int | None = ...,
+        use_prior_for_nms: _builtins.bool | None = ...,
+        objectness_score: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["background_label_id", "bp_inside", "code_type", "conf_loss_type", "do_neg_mining", "encode_variance_in_target", "ignore_cross_boundary_bbox", "loc_loss_type", "loc_weight", "map_object_to_agnostic", "match_type", "mining_type", "neg_overlap", "neg_pos_ratio", "nms_param", "num_classes", "objectness_score", "overlap_threshold", "sample_size", "share_location", "use_difficult_gt", "use_prior_for_matching", "use_prior_for_nms"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["background_label_id", "bp_inside", "code_type", "conf_loss_type", "do_neg_mining", "encode_variance_in_target", "ignore_cross_boundary_bbox", "loc_loss_type", "loc_weight", "map_object_to_agnostic", "match_type", "mining_type", "neg_overlap", "neg_pos_ratio", "nms_param", "num_classes", "objectness_score", "overlap_threshold", "sample_size", "share_location", "use_difficult_gt", "use_prior_for_matching", "use_prior_for_nms"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___MultiBoxLossParameter: _TypeAlias = MultiBoxLossParameter
+
+@_typing.final
+class DetectionEvaluateParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_CLASSES_FIELD_NUMBER: _builtins.int
+    BACKGROUND_LABEL_ID_FIELD_NUMBER: _builtins.int
+    OVERLAP_THRESHOLD_FIELD_NUMBER: _builtins.int
+    EVALUATE_DIFFICULT_GT_FIELD_NUMBER: _builtins.int
+    NAME_SIZE_FILE_FIELD_NUMBER: _builtins.int
+    RESIZE_PARAM_FIELD_NUMBER: _builtins.int
+    num_classes: _builtins.int
+    background_label_id: _builtins.int
+    overlap_threshold: _builtins.float
+    evaluate_difficult_gt: _builtins.bool
+    name_size_file: _builtins.str
+    @_builtins.property
+    def resize_param(self) -> Global___ResizeParameter: ...
+    def __init__(
+        self,
+        *,
+        num_classes: _builtins.int | None = ...,
+        background_label_id: _builtins.int | None = ...,
+        overlap_threshold: _builtins.float | None = ...,
+        evaluate_difficult_gt: _builtins.bool | None = ...,
+        name_size_file: _builtins.str | None = ...,
+        resize_param: Global___ResizeParameter | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["background_label_id", "evaluate_difficult_gt", "name_size_file", "num_classes", "overlap_threshold", "resize_param"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["background_label_id", "evaluate_difficult_gt", "name_size_file", "num_classes", "overlap_threshold", "resize_param"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___DetectionEvaluateParameter: _TypeAlias = DetectionEvaluateParameter
 
 @_typing.final
 class NormalizeParameter(_message.Message):

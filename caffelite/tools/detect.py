@@ -1,11 +1,10 @@
 """Finding objects in an image with an SSD or a YOLO, and drawing their boxes."""
 
-import colorsys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from caffelite import io
 from caffelite.classifier import ImageModel
@@ -14,10 +13,10 @@ from caffelite.files import StrPath, replacing
 from caffelite.layers.detection.nms import suppress
 from caffelite.net import Net
 from caffelite.text import printable
+from caffelite.tools.drawing import Box, outline
 
 _LISTS = "DetectionOutput", "Yolov3DetectionOutput"
 _YOLO_OVERLAP = 0.45  # as in Darknet's own detector
-_HUE_STEP = 0.618  # keeps the colours of neighbouring classes apart
 
 
 class Detection(NamedTuple):
@@ -72,16 +71,10 @@ def draw_boxes(
     """Save the image as a PNG, with each box, its class and its score. The best ones lie on top."""
     rgb = np.broadcast_to(image, (*image.shape[:2], 3))
     picture = Image.fromarray((rgb.clip(0, 1) * 255).round().astype(np.uint8))
-    pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 350), 1)
-    font = ImageFont.load_default(8 + 4 * line)
-    for found in reversed(detections):
-        colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(found.label * _HUE_STEP % 1, 0.6, 1))
-        text = f"{found.name(labels) or found.label} {found.score:.2f}"
-        _, _, width, height = (edge + 2 * line for edge in font.getbbox(text))
-        left, top = max(min(found.box[0], picture.width - width), 0), max(found.box[1] - height, 0)
-        pen.rectangle(found.box, outline=colour, width=line)
-        pen.rectangle((left, top, left + width, top + height), fill=colour)
-        pen.text((left + line, top), text, fill="black", font=font)
+    boxes = [
+        Box(found.box, found.label, f"{found.name(labels) or found.label} {found.score:.2f}") for found in detections
+    ]
+    outline(picture, boxes[::-1])
     with replacing(path) as draft:
         picture.save(draft, "PNG")
 

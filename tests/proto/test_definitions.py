@@ -88,7 +88,7 @@ MISTAKES = {
     "InnerProductParameter. Did you mean 'num_output'?",
     'layer { param { name: "w" } name: "f" num_output: 2 }': "layer 'f': unknown field 'num_output' in "
     "LayerParameter. It belongs inside convolution_param or",
-    "layer { multibox_loss_param { loc_weight: 1 } }": "SSD (weiliu89/caffe)",
+    "layer { yolov3_param { side: 1 } }": "MobileNet-YOLO",
     "layers { type: VIDEO_DATA }": "C3D",
     "layers { type: CONVOLUTON }": "Did you mean 'CONVOLUTION'?",
     'layers { type: "ReLU" }': "belongs in a `layer` block",

@@ -1,0 +1,48 @@
+"""Drawing boxes and masks over a picture. A class has the same colour wherever it is shown."""
+
+import colorsys
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+_HUE_STEP = 0.618  # keeps the colours of neighbouring classes apart
+_OPACITY = 160  # of a mask, in 255ths
+VOID = 255
+"""The class number of pixels that do not count, in VOC's masks and most others."""
+
+
+class Box(NamedTuple):
+    corners: Sequence[float]
+    """Left, top, right and bottom, in pixels of the picture."""
+    label: int
+    caption: str = ""
+
+
+def class_colour(label: int) -> tuple[int, ...]:
+    """Red, green and blue."""
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * _HUE_STEP % 1, 0.6, 1))
+
+
+def outline(picture: Image.Image, boxes: Iterable[Box]) -> None:
+    """Draw on an RGB picture. Later boxes lie on top."""
+    pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 350), 1)
+    font = ImageFont.load_default(8 + 4 * line)
+    for corners, label, caption in boxes:
+        pen.rectangle(tuple(corners), outline=class_colour(label), width=line)
+        if caption:
+            _, _, width, height = (edge + 2 * line for edge in font.getbbox(caption))
+            left, top = max(min(corners[0], picture.width - width), 0), max(corners[1] - height, 0)
+            pen.rectangle((left, top, left + width, top + height), fill=class_colour(label))
+            pen.text((left + line, top), caption, fill="black", font=font)
+
+
+def tint(picture: Image.Image, mask: NDArray[Any]) -> None:
+    """Lay a mask of class numbers over an RGB picture of any size. Class 0 stays clear, and void pixels turn white."""
+    labels, places = np.unique(mask, return_inverse=True)
+    special = {0: (0, 0, 0, 0), VOID: (255, 255, 255, _OPACITY)}
+    colours = [special.get(label) or (*class_colour(label), _OPACITY) for label in map(int, labels)]
+    layer = Image.fromarray(np.array(colours, np.uint8)[places]).resize(picture.size, Image.Resampling.NEAREST)
+    picture.paste(layer, mask=layer)
