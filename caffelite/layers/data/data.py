@@ -51,6 +51,9 @@ class _DatumFeed(Feed):
     def shapes(self) -> Sequence[Shape]:
         return self._shape, self._shape[:1]
 
+    def example_names(self) -> Iterator[str]:
+        return (key.decode(errors="backslashreplace") for key in self._db.keys())  # noqa: SIM118 (not a dict)
+
     def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Array]]:
         size = self._param.batch_size * share.solvers
         position = keys.skipped(self._param.rand_skip) + first * size

@@ -66,6 +66,9 @@ class _RowFeed(Feed):
     def shapes(self) -> Sequence[Shape]:
         return [(self._param.batch_size, *shape) for shape in self._row_shapes]
 
+    def example_names(self) -> Iterator[str]:
+        return (f"{path}, row {row}" for path, rows in self._files for row in range(rows))
+
     def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Array]]:
         size, filled = self._param.batch_size, 0
         batch = list(map(new_batch, self.shapes()))

@@ -42,6 +42,9 @@ class _ImageFeed(Feed):
         (image,) = self._read(self._listed[:1])
         return (self._param.batch_size, *self._transformer.output_shape(image.shape)), self._label_shape
 
+    def example_names(self) -> Iterator[str]:
+        return (entry.name for entry in self._listed)
+
     def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Array]]:
         param, size = self._param, self._param.batch_size * share.solvers
         position = keys.skipped(param.rand_skip) + first * size

@@ -9,7 +9,7 @@ from caffelite import rng
 from caffelite.data import Prefetcher
 from caffelite.device import Share
 from caffelite.engine import Array, Blob, Shape
-from caffelite.errors import DefinitionError, FormatError, warn
+from caffelite.errors import DataError, DefinitionError, FormatError, warn
 from caffelite.layers.base import Layer
 
 
@@ -41,6 +41,10 @@ class Feed(ABC):
         The solvers' batches of one number together hold the next examples of the stream, which are dealt out in turn.
         """
 
+    def example_names(self) -> Iterator[str]:
+        """The key or file name of each example of one epoch, in the order that they have if nothing is shuffled."""
+        raise DataError("its batches are drawn at random, so it cannot go through its examples once")
+
 
 class PrefetchingLayer(Layer):
     """Hands a feed's batches to the tops without a copy. Tops that the definition leaves out are dropped."""
@@ -68,6 +72,10 @@ class PrefetchingLayer(Layer):
             self._start(self._batches.position)
         for blob, array in zip(top, next(self._batches), strict=False):
             blob.adopt(array)
+
+    def example_names(self) -> Iterator[str]:
+        """As `Feed.example_names`."""
+        return self._feed.example_names()
 
     def save_state(self) -> list[int]:
         return [*self._current_keys(), self._batches.position]
