@@ -60,7 +60,7 @@ def run(flags: Namespace) -> None:
 
 def write_files(backend: str) -> None:
     """Put the prototxts, the databases and the class names in the working directory."""
-    for prototxt in RESOURCES.glob("*.prototxt"):
+    for prototxt in RESOURCES.glob("lenet_*.prototxt"):
         text = prototxt.read_bytes().replace(b"_lmdb", f"_{backend}".encode())
         write_bytes(prototxt.name, text.replace(b"LMDB", backend.upper().encode()))
     with np.load(RESOURCES / "fashion_mnist_sample.npz") as sample:
