@@ -30,16 +30,18 @@ def describe(path: StrPath) -> str:
     return os.fspath(path) if Path(path).is_absolute() else f"{os.fspath(path)} (relative to {Path.cwd()})"
 
 
-def read_bytes(path: StrPath) -> bytes:
-    with reading(path) as file:
+def read_bytes(path: StrPath, is_xml: bool = False) -> bytes:
+    with reading(path, is_xml) as file:
         return file.read()
 
 
 @contextmanager
-def reading(path: StrPath) -> Iterator[BufferedReader]:
+def reading(path: StrPath, is_xml: bool = False) -> Iterator[BufferedReader]:
+    """Markup is taken for what a failed download left, unless the file is meant to be XML."""
     try:
         with Path(path).open("rb") as file:
-            check_download(file.peek(), os.fspath(path))
+            if not is_xml:
+                check_download(file.peek(), os.fspath(path))
             yield file
     except OSError as error:
         raise FileError(f"Could not open file {describe(path)}: {error.strerror}") from error

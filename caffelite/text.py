@@ -8,9 +8,13 @@ from caffelite.files import StrPath, describe, read_bytes
 
 def read_lines(path: StrPath, errors: str = "strict", strip: bool = True) -> list[str]:
     """The lines of a UTF-8 file, by default without the blank space around them."""
+    return [line.strip() if strip else line for line in io.StringIO(read_utf8(path, errors))]
+
+
+def read_utf8(path: StrPath, errors: str = "strict") -> str:
+    """A file's text, without a BOM, and with one kind of line ending."""
     try:
-        lines = io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig", errors)
-        return [line.strip() if strip else line for line in lines]
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig", errors).read()
     except UnicodeDecodeError as error:
         raise FormatError(f"{describe(path)} is not UTF-8 text ({error.reason}): save it as UTF-8") from None
 

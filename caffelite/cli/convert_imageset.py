@@ -10,7 +10,7 @@ examples:
 
 from argparse import ArgumentTypeError, Namespace
 
-from caffelite.cli.converting import add_output_flags, output_options, report
+from caffelite.cli.converting import add_image_flags, add_output_flags, image_options, output_options, report
 from caffelite.cli.flags import Parser, comma_list
 from caffelite.datasets import ImageFormat, convert_imageset
 
@@ -19,19 +19,14 @@ def configure(parser: Parser) -> None:
     parser.add_argument("root", metavar="ROOT", help="the folder that the file names start from")
     parser.add_argument("listing", metavar="LIST", nargs="?", help="a list file or a CSV file")
     parser.add_argument("database", metavar="DB", help="the database to make")
-    parser.switch("gray", "store one channel")
-    parser.flag("resize_height", "H", "resize to this height", type=int, default=0)
-    parser.flag("resize_width", "W", "and this width", type=int, default=0)
-    parser.switch("check_size", "stop unless all images have one size")
-    parser.switch("encoded", "store image files, not pixels")
-    parser.flag("encode_type", "png|jpg", "store image files of this type", default="")
+    add_image_flags(parser)
     parser.switch("skip_bad", "leave out bad lines of a list file and unreadable images, and count them")
     parser.flag("columns", "FILES,LABELS", "the headers of a CSV file's two columns", type=_two_names, default=())
     add_output_flags(parser)
 
 
 def run(flags: Namespace) -> None:
-    form = ImageFormat(flags.gray, flags.resize_height, flags.resize_width, flags.encoded, flags.encode_type)
+    form = ImageFormat(**image_options(flags))
     options = {"check_size": flags.check_size, "skip_bad": flags.skip_bad, "columns": flags.columns}
     report(convert_imageset(flags.root, flags.listing, flags.database, form, **options, **output_options(flags)))
 

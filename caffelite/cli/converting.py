@@ -18,13 +18,27 @@ def add_backend_flag(parser: Parser) -> None:
     parser.flag("backend", "lmdb|leveldb", "the format to write", default="lmdb", **BACKEND)
 
 
-def add_output_flags(parser: Parser) -> None:
+def add_image_flags(parser: Parser) -> None:
+    parser.switch("gray", "store one channel")
+    parser.flag("resize_height", "H", "resize to this height", type=int, default=0)
+    parser.flag("resize_width", "W", "and this width", type=int, default=0)
+    parser.switch("check_size", "stop unless all images have one size")
+    parser.switch("encoded", "store image files, not pixels")
+    parser.flag("encode_type", "png|jpg", "store image files of this type", default="")
+
+
+def image_options(flags: Namespace) -> dict[str, Any]:
+    """The flags that are fields of an `ImageFormat`."""
+    return {name: getattr(flags, name) for name in ("gray", "resize_height", "resize_width", "encoded", "encode_type")}
+
+
+def add_output_flags(parser: Parser, labels: str = "a class name on each line, the first for label 0") -> None:
     add_backend_flag(parser)
     parser.switch("shuffle", "store the items in a random order", default=None)
     parser.flag("test_db", "DB", "hold out a share of each class in this second database")
     parser.flag("test_fraction", "X", f"that share (default: {Split.fraction})", type=float)
     parser.flag("seed", "N", "decides the order and the split (default: 0)", type=int, default=0)
-    parser.flag("labels", "FILE", "a label map: a class name on each line, the first for label 0")
+    parser.flag("labels", "FILE", f"a label map: {labels}")
 
 
 def output_options(flags: Namespace) -> dict[str, Any]:

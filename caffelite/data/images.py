@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from caffelite.data.decoders import jpeg, netpbm, others, png, tiff
+from caffelite.data.decoders import exif, jpeg, netpbm, others, png, tiff
 from caffelite.data.decoders.planes import MOST_PIXELS, Planes, UnknownFormatError
 from caffelite.errors import DataError, ShapeError, blaming
 from caffelite.files import StrPath, describe, read_bytes
@@ -50,6 +50,15 @@ def decode_image(content: bytes, color: bool | None = None) -> Planes:
     By default the image comes as it is stored: unturned, and gray, BGR or BGRA.
     """
     return _decode(content, color, _AS_OPENCV)
+
+
+def exif_turn(content: bytes) -> exif.Turn:
+    """How `decode_image` turns this file, which it can decode, when it is given a `color`."""
+    if content.startswith(jpeg.SIGNATURE):
+        return exif.turn_of(jpeg.exif_data(content))
+    if content.startswith(png.SIGNATURE):
+        return exif.turn_of(png.exif_data(content))
+    return exif.Turn() if any(map(content.startswith, _AS_OPENCV)) else exif.turn_of(others.exif_data(content))
 
 
 def decode_as_pycaffe(content: bytes) -> Planes:

@@ -1,11 +1,11 @@
 """The names of a database's classes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from caffelite.files import StrPath
 from caffelite.proto.caffe_pb2 import LabelMap
-from caffelite.proto.text import parse_text, read_text
+from caffelite.proto.text import parse_text, read_text, write_text
 from caffelite.text import read_lines
 
 LABEL_MAP = "labels.txt"  # in a database's folder, where both libraries ignore it
@@ -27,18 +27,37 @@ def display_names(label_map: LabelMap) -> dict[int, str]:
     return {item.label: item.display_name or item.name for item in reversed(label_map.item)}
 
 
+def save_classes(database: Path, classes: Sequence[str] | LabelMap) -> None:
+    """Keep a classifier's names, or a detector's map, in a database's folder."""
+    if isinstance(classes, LabelMap):
+        write_text(database / DETECTION_LABEL_MAP, classes)
+    elif classes:
+        (database / LABEL_MAP).write_bytes("".join(f"{name}\n" for name in classes).encode())
+
+
+def load_classes(database: StrPath) -> Sequence[str] | LabelMap:
+    if (path := Path(database, DETECTION_LABEL_MAP)).exists():
+        return read_label_map(path)
+    path = Path(database, LABEL_MAP)
+    return read_labels(path) if path.exists() else []
+
+
 def class_names(database: StrPath) -> Mapping[int, str]:
     """The name of each label, if the database was made from named classes."""
-    if (path := Path(database, DETECTION_LABEL_MAP)).exists():
-        return display_names(read_label_map(path))
-    path = Path(database, LABEL_MAP)
-    return dict(enumerate(read_labels(path))) if path.exists() else {}
+    classes = load_classes(database)
+    return display_names(classes) if isinstance(classes, LabelMap) else dict(enumerate(classes))
 
 
 def disagreement(first: StrPath, second: StrPath) -> str | None:
     """The first label on which two databases' maps differ. One map may go on where the other ends."""
     names, other_names = class_names(first), class_names(second)
+    if Path(first, DETECTION_LABEL_MAP).exists():  # the background goes by many names
+        names = {label: name for label, name in names.items() if label}
     for label in sorted(names.keys() & other_names.keys()):
         if names[label] != other_names[label]:
             return f"label {label} is {names[label]!r} in {first}, but {other_names[label]!r} in {second}"
+    labels = {name: label for label, name in names.items()}
+    for label, name in other_names.items():
+        if name in labels and label not in names:
+            return f"{name!r} has label {labels[name]} in {first}, but {label} in {second}"
     return None

@@ -20,9 +20,9 @@ class ListedImage(NamedTuple):
     labels: tuple[float, ...]
 
 
-def numbered_lines(path: StrPath) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, stripped. Bytes that are not UTF-8 pass through, as they do in file names."""
-    for number, line in enumerate(read_lines(path, sys.getfilesystemencodeerrors()), 1):
+def numbered_lines(path: StrPath, errors: str = sys.getfilesystemencodeerrors()) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, stripped. By default, bytes that are not UTF-8 pass, as in file names."""
+    for number, line in enumerate(read_lines(path, errors), 1):
         if "\0" in line:
             raise FormatError(f"{describe(path)} is not UTF-8 text: it is binary, or was saved as UTF-16")
         if line:

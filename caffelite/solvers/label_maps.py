@@ -9,7 +9,7 @@ from caffelite.net import Net
 
 
 def check_label_maps(train: Net, tests: Iterable[Net]) -> None:
-    """Warn of each test database whose `labels.txt` differs from that of the training database for the same labels."""
+    """Warn of each test database whose label map differs from that of the training database for the same labels."""
     learned = _label_sources(train)
     for tested in map(_label_sources, tests):
         if len(learned) == len(tested) == 1:
@@ -23,11 +23,12 @@ def check_label_maps(train: Net, tests: Iterable[Net]) -> None:
             if difference:
                 warn(
                     f"The label maps of the databases disagree: {difference}. Tests will be scored against the wrong "
-                    "classes. Convert both with the same -labels file."
+                    "classes. Convert both with the same -labels file, or for boxes the same -label_map_file."
                 )
 
 
 def _label_sources(net: Net) -> dict[str, str]:
     """The database that fills each blob of labels."""
     params = [layer.layer_param for layer in net.layers]
-    return {param.top[1]: param.data_param.source for param in params if param.type == "Data" and len(param.top) > 1}
+    readers = [param for param in params if param.type in ("Data", "AnnotatedData") and len(param.top) > 1]
+    return {param.top[1]: param.data_param.source for param in readers}

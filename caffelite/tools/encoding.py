@@ -25,6 +25,11 @@ def image_format(ending: str) -> str:
     return name
 
 
+def same_format(ending: str, other: str) -> bool:
+    """Whether files with the `other` ending, which may be any, have the format of those with the first."""
+    return image_format(ending) == _FORMATS.get(other.lower().lstrip("."))
+
+
 def encode_image(pixels: NDArray[np.uint8], ending: str) -> bytes:
     """The file for gray, BGR or BGRA pixels of shape (channels, height, width)."""
     if (name := image_format(ending)) == "PNG":

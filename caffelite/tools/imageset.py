@@ -1,23 +1,25 @@
 """Databases from image files."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from unicodedata import normalize
+from typing import Generic, Protocol, TypeVar
+
+from google.protobuf.message import Message
 
 from caffelite.data import array_to_datum, resize
+from caffelite.data.decoders.planes import Planes
 from caffelite.data.images import decode_file
 from caffelite.db import Record
-from caffelite.errors import CaffeError, DataError, DefinitionError, ShapeError, blaming, warn
+from caffelite.errors import DataError, DefinitionError, ShapeError, blaming, warn
 from caffelite.files import StrPath, read_bytes
 from caffelite.log import logger
-from caffelite.proto.caffe_pb2 import Datum
-from caffelite.text import printable
+from caffelite.proto.caffe_pb2 import Datum, LabelMap
 from caffelite.tools import sources
-from caffelite.tools.encoding import encode_image, image_format
+from caffelite.tools.encoding import encode_image, image_format, same_format
 from caffelite.tools.output import Split, deal, store
-from caffelite.tools.sources import Sample
+from caffelite.tools.sources import Sample, on_disk, prefix_of, skipping
 from caffelite.tools.work import in_parallel, tracked
 
 Shape = tuple[int, ...]
@@ -32,11 +34,15 @@ class ImageFormat:
     resize_width: int = 0
     encoded: bool = False
     encode_type: str = ""
+    min_dim: int = 0
+    max_dim: int = 0
 
     def __post_init__(self) -> None:
         size = self.resize_height, self.resize_width
         if any(size) and min(size) <= 0:
             raise DefinitionError(f"resize_height and resize_width must both be positive, or both 0, not {size}")
+        if min(self.min_dim, self.max_dim) < 0:
+            raise DefinitionError(f"min_dim and max_dim cannot be negative, but are {self.min_dim} and {self.max_dim}")
         if self.encode_type:
             image_format(self.encode_type)
 
@@ -45,15 +51,32 @@ class ImageFormat:
         content = read_bytes(path)
         pixels = decode_file(content, path, color=not self.gray)
         with blaming(path):
-            if self.resize_height:
-                pixels = resize(pixels, self.resize_height, self.resize_width)
-            if not (self.encoded or self.encode_type):
-                datum = array_to_datum(pixels, label)
-                datum.encoded = False  # Caffe's records spell this out
-                return datum, pixels.shape
-            if not self._keeps(content):
-                content = encode_image(pixels, self.encode_type or Path(path).suffix)
-        return Datum(data=content, label=label, encoded=True), pixels.shape
+            resized = self.resized(pixels)
+            if (self.encoded or self.encode_type) and resized is pixels and self._keeps(content):
+                return Datum(data=content, label=label, encoded=True), pixels.shape
+            return self.datum(resized, label, Path(path).suffix), resized.shape
+
+    def resized(self, pixels: Planes) -> Planes:
+        """The same array if its size is right. `min_dim` and `max_dim` keep its proportions, and come first."""
+        _, height, width = pixels.shape
+        if not (self.min_dim or self.max_dim):
+            return resize(pixels, self.resize_height or height, self.resize_width or width)
+        zoom = max(self.min_dim / min(height, width), 1)
+        if self.max_dim:
+            zoom = min(zoom, self.max_dim / max(height, width))
+        return resize(pixels, max(round(zoom * height), 1), max(round(zoom * width), 1))
+
+    def datum(self, pixels: Planes, label: int, ending: str) -> Datum:
+        """The pixels as they are, or encoded afresh, by default as the file with this `ending` that they came from."""
+        if self.encoded or self.encode_type:
+            return Datum(data=encode_image(pixels, self.encode_type or ending), label=label, encoded=True)
+        datum = array_to_datum(pixels, label)
+        datum.encoded = False  # Caffe's records spell this out
+        return datum
+
+    def encodes_as(self, ending: str) -> bool:
+        """Whether records hold files of the type that has this ending."""
+        return same_format(self.encode_type, ending) if self.encode_type else self.encoded
 
     def _keeps(self, content: bytes) -> bool:
         """Caffe 1.0 encodes afresh for any `encode_type`. From JPEG to JPEG that would only lose detail."""
@@ -89,29 +112,53 @@ def convert_imageset(
         samples = sources.from_list(listing, skip_bad)
     if not samples:
         raise DataError(f"{listing} lists no images")
-    logger.info(f"A total of {len(samples)} images.")
+    prefix = prefix_of(root)
 
-    # Caffe puts the root before each name as it stands, so a name may start with a slash and a root may be a prefix.
-    prefix = os.fspath(root) + os.sep * (os.fspath(root)[-1:] not in ("", os.sep) and Path(root).is_dir())
-    reader = _Reader(prefix, form, check_size, skip_bad)
+    def convert(sample: Sample) -> tuple[Datum, Shape]:
+        return form.read(on_disk(prefix + sample.name), sample.label)
+
+    reader = Reader(convert, check_size, skip_bad)
     shuffle = listing is None if shuffle is None else shuffle
-    parts = deal([sample.label for sample in samples], database, split, shuffle, seed)
-    counts = store([(path, reader.records([samples[i] for i in order])) for path, order in parts], backend, classes)
-    if skipped := len(samples) - sum(counts.values()):
-        warn(f"Skipped {skipped} of {len(samples)} images")
+    counts = reader.store(samples, database, backend, classes, split, shuffle, seed)
     if len(reader.shapes) > 1:
         warn(f"The images have {len(reader.shapes)} sizes, so a Data layer needs a crop_size or batch_size: 1")
     return counts
 
 
-class _Reader:
-    """Turns samples into records, and keeps track of their shapes."""
+class _Listed(Protocol):
+    """What a `Sample` has."""
 
-    def __init__(self, prefix: str, form: ImageFormat, check_size: bool, skip_bad: bool) -> None:
-        self.prefix, self.form, self.check_size, self.skip_bad = prefix, form, check_size, skip_bad
+    @property
+    def name(self) -> str: ...
+    @property
+    def label(self) -> int: ...
+    @property
+    def place(self) -> str: ...
+
+
+Listed = TypeVar("Listed", bound=_Listed)
+
+
+class Reader(Generic[Listed]):
+    """Turns samples into records on all cores, and keeps track of their shapes."""
+
+    def __init__(self, convert: Callable[[Listed], tuple[Message, Shape]], check_size: bool, skip_bad: bool) -> None:
+        self.convert, self.check_size, self.skip_bad = convert, check_size, skip_bad
         self.shapes: dict[Shape, str] = {}  # and the first file of each
 
-    def records(self, samples: list[Sample]) -> Iterator[Record]:
+    def store(
+        self, samples: Sequence[Listed], database: StrPath, backend: str, classes: Sequence[str] | LabelMap,
+        split: Split | None, shuffle: bool, seed: int,
+    ) -> dict[Path, int]:  # fmt: skip
+        """Write one database, or two with a `split`, and count their records."""
+        logger.info(f"A total of {len(samples)} images.")
+        parts = deal([sample.label for sample in samples], database, split, shuffle, seed)
+        counts = store([(path, self._records([samples[i] for i in order])) for path, order in parts], backend, classes)
+        if skipped := len(samples) - sum(counts.values()):
+            warn(f"Skipped {skipped} of {len(samples)} images")
+        return counts
+
+    def _records(self, samples: list[Listed]) -> Iterator[Record]:
         results = tracked(in_parallel(self._read, samples), len(samples))
         for number, (sample, result) in enumerate(zip(samples, results, strict=True)):
             if result is not None:  # as in Caffe, a skipped image uses up its number
@@ -119,26 +166,15 @@ class _Reader:
                 self._note(sample, shape)
                 yield b"%08d_%s" % (number, os.fsencode(sample.name)), value
 
-    def _read(self, sample: Sample) -> tuple[bytes, Shape] | None:
-        try:
-            with blaming(sample.place):
-                datum, shape = self.form.read(_on_disk(self.prefix + sample.name), sample.label)
-        except CaffeError as error:
-            if not self.skip_bad:
-                raise
-            logger.warning(f"Skipping {printable(str(error))}")
-            return None
-        return datum.SerializeToString(), shape
+    def _read(self, sample: Listed) -> tuple[bytes, Shape] | None:
+        with skipping(self.skip_bad), blaming(sample.place):
+            record, shape = self.convert(sample)
+            return record.SerializeToString(), shape
+        return None
 
-    def _note(self, sample: Sample, shape: Shape) -> None:
+    def _note(self, sample: Listed, shape: Shape) -> None:
         self.shapes.setdefault(shape, sample.name)
         if self.check_size and len(self.shapes) > 1:
             first, name = next(iter(self.shapes.items()))
             with blaming(sample.place):
                 raise ShapeError(f"{sample.name!r} has shape {shape}, but {name!r} has {first}")
-
-
-def _on_disk(path: str) -> str:
-    """macOS writes an accent as a character of its own, so a list from there may spell a name unlike the file."""
-    spellings = () if path.isascii() else (path, normalize("NFC", path), normalize("NFD", path))
-    return next(filter(os.path.exists, spellings), path)

@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from caffelite import rng
 from caffelite.data import writing
-from caffelite.data.label_map import LABEL_MAP, class_names
+from caffelite.data.label_map import load_classes, save_classes
 from caffelite.db import Record, open_db
 from caffelite.errors import DataError, DefinitionError
 from caffelite.files import StrPath, describe, explaining_write, together
+from caffelite.proto.caffe_pb2 import LabelMap
 from caffelite.tools.work import tracked
 
 Target = tuple[StrPath, Iterable[Record]]
@@ -48,7 +49,7 @@ def deal(
     return [(path, order[~held_out]), (split.path, order[held_out])]
 
 
-def store(targets: Sequence[Target], backend: str, classes: Sequence[str] = ()) -> dict[Path, int]:
+def store(targets: Sequence[Target], backend: str, classes: Sequence[str] | LabelMap = ()) -> dict[Path, int]:
     """Write each database, and count its records. None appears under its name until all are written."""
     check_distinct([path for path, _ in targets])
     with together(), ExitStack() as drafts:
@@ -58,9 +59,8 @@ def store(targets: Sequence[Target], backend: str, classes: Sequence[str] = ()) 
                 writer.put(key, value)
             if not writer.count:
                 raise DataError(f"There are no records to write to {describe(path)}")
-            if classes:
-                with explaining_write(path):
-                    (writer.folder / LABEL_MAP).write_bytes("".join(f"{name}\n" for name in classes).encode())
+            with explaining_write(path):
+                save_classes(writer.folder, classes)
     return {Path(path): writer.count for writer, (path, _) in zip(writers, targets, strict=True)}
 
 
@@ -73,4 +73,4 @@ def copy_database(source: StrPath, target: StrPath, backend: str | None = None) 
     """Copy every key and value to a new database, by default in the other format."""
     with open_db(source) as db:
         backend = backend or ("leveldb" if db.backend == "lmdb" else "lmdb")
-        return store([(target, tracked(db, len(db), "records"))], backend, list(class_names(source).values()))
+        return store([(target, tracked(db, len(db), "records"))], backend, load_classes(source))

@@ -1,8 +1,10 @@
 """Which images there are and what their labels are, from a list file, a CSV file or a folder of class folders."""
 
 import csv
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 from unicodedata import normalize
@@ -11,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffelite.data.lists import numbered_lines, parse_number, read_image_list
-from caffelite.errors import DataError, FileError, FormatError, blaming, did_you_mean, warn
+from caffelite.errors import CaffeError, DataError, FileError, FormatError, blaming, did_you_mean, warn
 from caffelite.files import StrPath, describe
-from caffelite.text import read_lines
+from caffelite.log import logger
+from caffelite.text import printable, read_lines
 from caffelite.tools.predict import IMAGE_TYPES
 
 # Headers, as `_plain` spells them. The earlier is preferred.
@@ -104,7 +107,7 @@ def number_classes(
     names: Sequence[str], classes: Sequence[str], place: Callable[[int], str]
 ) -> tuple[NDArray[np.int64], Sequence[str]]:
     """The label of each name: its position in `classes`, by default among the sorted names."""
-    classes = classes or sorted(set(names), key=_natural)
+    classes = classes or sorted(set(names), key=natural_order)
     labels = {name: label for label, name in enumerate(classes)}
     for index, name in enumerate(names):
         if name not in labels:
@@ -112,6 +115,36 @@ def number_classes(
         if name.splitlines() != [name]:
             raise DataError(f"{place(index)}: a class name is one line of text, not {name!r}")
     return np.array([labels[name] for name in names], np.int64), classes
+
+
+def check_spellings(names: Iterable[tuple[str, str]]) -> None:
+    """Refuse class names, each given with its place, that differ only as a slip of the hand does."""
+    spellings: dict[str, str] = {}
+    for name, place in names:
+        if (first := spellings.setdefault(normalize("NFKC", name).casefold().strip(".\0"), name)) != name:
+            raise DataError(f"{place}: {name!r} and {first!r} look alike. If both are meant, give a label map")
+
+
+def prefix_of(root: StrPath) -> str:
+    """Caffe puts the root before each name as it stands: a name may start with a slash, and a root be a prefix."""
+    return os.fspath(root) + os.sep * (os.fspath(root)[-1:] not in ("", os.sep) and Path(root).is_dir())
+
+
+def on_disk(path: str) -> str:
+    """macOS writes an accent as a character of its own, so a list from there may spell a name unlike the file."""
+    spellings = () if path.isascii() else (path, normalize("NFC", path), normalize("NFD", path))
+    return next(filter(os.path.exists, spellings), path)
+
+
+@contextmanager
+def skipping(skip_bad: bool) -> Iterator[None]:
+    """With `skip_bad`, bad input ends this block with a line in the log, and not with an error."""
+    try:
+        yield
+    except CaffeError as error:
+        if not skip_bad:
+            raise
+        logger.warning(f"Skipping {printable(str(error))}")
 
 
 def _csv_labels(texts: list[str], classes: Sequence[str], places: list[str]) -> tuple[list[int], Sequence[str]]:
@@ -125,10 +158,7 @@ def _csv_labels(texts: list[str], classes: Sequence[str], places: list[str]) -> 
                 f"{places[words[0]]}: the label {texts[words[0]]!r} is a name, but others are numbers. "
                 "If all are class names, list them in a label map"
             )
-        spellings: dict[str, str] = {}
-        for text, place in zip(texts, places, strict=True):
-            if (first := spellings.setdefault(normalize("NFKC", text).casefold().strip(".\0"), text)) != text:
-                raise DataError(f"{place}: {text!r} and {first!r} look alike. If both are meant, give a label map")
+        check_spellings(zip(texts, places, strict=True))
     labels, classes = number_classes(texts, classes, places.__getitem__)
     return labels.tolist(), classes
 
@@ -163,6 +193,6 @@ def _plain(header: str) -> str:
     return re.sub(r"[\W_]", "", header.casefold())
 
 
-def _natural(name: str) -> tuple[bool, int, str]:
+def natural_order(name: str) -> tuple[bool, int, str]:
     """Numbers sort by value, so that folders 0 to 10 get the labels 0 to 10."""
     return not name.isdecimal(), int(name) if name.isdecimal() else 0, name

@@ -2,6 +2,7 @@
 
 import struct
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,14 +13,26 @@ _ORIENTATION = 0x112
 _TEXTS = 0x10E, 0x10F, 0x110  # the description, make and model, which come before it
 
 
-def upright(planes: Planes, exif: bytes) -> Planes:
+class Turn(NamedTuple):
+    """The steps that bring a photo upright, in their order."""
+
+    transposes: bool = False
+    reverses_rows: bool = False
+    reverses_columns: bool = False
+
+
+def turn_of(exif: bytes) -> Turn:
     orientation = _orientation(exif.removeprefix(PREFIX))
-    if not 2 <= orientation <= 8:
+    return Turn(5 <= orientation <= 8, orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7))
+
+
+def upright(planes: Planes, exif: bytes) -> Planes:
+    if not any(turn := turn_of(exif)):
         return planes
-    if orientation >= 5:
+    if turn.transposes:
         planes = planes.swapaxes(1, 2)
-    rows = -1 if orientation in (3, 4, 7, 8) else 1
-    columns = -1 if orientation in (2, 3, 6, 7) else 1
+    rows = -1 if turn.reverses_rows else 1
+    columns = -1 if turn.reverses_columns else 1
     return np.ascontiguousarray(planes[:, ::rows, ::columns])
 
 

@@ -31,6 +31,10 @@ def decode(content: bytes, color: bool | None) -> Planes:
     return planes if color is None else exif.upright(planes, parts.exif)
 
 
+def exif_data(content: bytes) -> bytes:
+    return _split(content).exif
+
+
 def lacks_pixels(content: bytes) -> bool:
     """Whether this is a JPEG file that ends early, so that its last pixels depend on what might have followed."""
     if not content.startswith(SIGNATURE) or content.endswith(_END):
@@ -66,7 +70,7 @@ def _load(content: bytes, color: bool | None) -> Planes:
 
 
 def _split(content: bytes) -> _Parts:
-    kept, exif_data, components, end = [_START], b"", None, len(_START)
+    kept, metadata, components, end = [_START], b"", None, len(_START)
     while found := _SEGMENT.search(content, end):
         marker, start = found[0][1], found.end() + 2
         end = max(found.end() + int.from_bytes(content[found.end() : start]), start)
@@ -75,9 +79,9 @@ def _split(content: bytes) -> _Parts:
         if not is_metadata or len(payload) >= _SHORTEST.get(marker, 2**16):
             kept.append(content[found.start() : end])
         if marker == _EXIF and payload.startswith(exif.PREFIX):
-            exif_data = exif_data or payload
+            metadata = metadata or payload
         elif marker == _BASELINE:
             components = payload[5:6]
         elif marker == _SCAN:
-            return _Parts(b"".join(kept), memoryview(content)[end:], exif_data, payload[:1] == components)
-    return _Parts(b"".join(kept), memoryview(b""), exif_data, False)
+            return _Parts(b"".join(kept), memoryview(content)[end:], metadata, payload[:1] == components)
+    return _Parts(b"".join(kept), memoryview(b""), metadata, False)

@@ -17,12 +17,14 @@ _BIT_FIELDS = 3  # a BMP's "compression", if masks say where its colors are
 
 
 def decode(content: bytes, color: bool | None) -> Planes:
-    if content.startswith(b"RIFF") and content[8:12] == b"WEBP":
-        content = _whole_chunks(content)
-    image = open_image(content)
+    image = _open(content)
     luminance = _CVT_COLOR if image.format in ("AVIF", "JPEG2000", "WEBP") else USUAL_LUMINANCE
     planes = with_channels(planes_of(image, color), color, luminance)
     return planes if color is None else exif.upright(planes, _exif_data(image, content))
+
+
+def exif_data(content: bytes) -> bytes:
+    return _exif_data(_open(content), content)
 
 
 def decode_bmp(content: bytes, color: bool | None) -> Planes:
@@ -61,6 +63,11 @@ def _whole_chunks(webp: bytes) -> bytes:
     while (size := 8 + int.from_bytes(webp[end + 4 : end + 8], "little")) <= len(webp) - end:
         end += size + size % 2
     return b"RIFF" + (end - 8).to_bytes(4, "little") + webp[8:end].ljust(end - 8, b"\0")
+
+
+def _open(content: bytes) -> "ImageFile":
+    is_webp = content.startswith(b"RIFF") and content[8:12] == b"WEBP"
+    return open_image(_whole_chunks(content) if is_webp else content)
 
 
 def _exif_data(image: "ImageFile", content: bytes) -> bytes:

@@ -39,6 +39,10 @@ def decode(content: bytes, color: bool | None) -> Planes:
     return planes if color is None else exif.upright(with_channels(planes, color), parts.exif)
 
 
+def exif_data(content: bytes) -> bytes:
+    return _split(content, keeps_alpha=False).exif
+
+
 def _planes(parts: _Parts, color: bool | None) -> Planes:
     """Pillow undoes filters slowly, so a kernel does that for the common kinds of file, if they are sound."""
     image = open_image(parts.bare)

@@ -1,0 +1,86 @@
+"""A text file for each image, with a box on each line: YOLO's, or the SSD fork's."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from caffelite.data.lists import numbered_lines, parse_number
+from caffelite.errors import DataError, FormatError, blaming
+from caffelite.text import read_lines, read_utf8
+from caffelite.tools.annotations.boxes import Annotation, Box
+
+NAME_FILES = "classes.txt", "obj.names", "_darknet.labels", "data.yaml", "dataset.yaml"
+"""Where LabelImg, CVAT, Roboflow and Ultralytics keep the names of YOLO's classes."""
+
+_SCALAR = r"""'(?:[^']|'')*'|"[^"]*"|[^\s,#\[\]{}'"][^\n,#\[\]{}]*"""
+_ITEM = re.compile(rf"#.*|(?:- +|(\d+) *: *)?({_SCALAR})")
+_NAMES = re.compile(r"^names *:(.*(?:\n(?:[-\s#\]}].*)?)*)", re.MULTILINE)  # up to the next key
+
+
+def read_corners(path: str) -> Annotation:
+    """The fork's lines: a label and the corners, in pixels."""
+    boxes = []
+    for line, label, numbers in _rows(path):
+        if len(numbers) != 4:
+            raise FormatError(
+                f"{path}, line {line}: a box is `label xmin ymin xmax ymax`, not {len(numbers) + 1} numbers"
+            )
+        if max(numbers) <= 1:
+            raise FormatError(f"{path}, line {line}: these are not pixels. If they are YOLO's, pass -label_type yolo")
+        left, top, right, bottom = numbers
+        boxes.append(Box(str(label), (left, top, right, bottom), False, line, label))
+    return Annotation(path, boxes)
+
+
+def read_yolo(path: str, names: Mapping[int, str]) -> Annotation:
+    """Lines of a class and, in fractions of the image, a centre and a size or the points of a polygon.
+
+    YOLO counts classes from 0, which is SSD's background. So without `names`, class 0 is named "0" and has label 1.
+    """
+    boxes = []
+    for line, index, numbers in _rows(path):
+        if len(numbers) == 4:
+            x, y, width, height = numbers
+            corners = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        elif len(numbers) >= 6 and len(numbers) % 2 == 0:
+            corners = min(numbers[::2]), min(numbers[1::2]), max(numbers[::2]), max(numbers[1::2])
+        else:
+            raise FormatError(f"{path}, line {line}: a box is `class x y width height`, not {len(numbers) + 1} numbers")
+        if max(numbers) >= 2:
+            raise FormatError(
+                f"{path}, line {line}: YOLO's numbers are fractions of the image, and {max(numbers):g} is not. "
+                "For corners in pixels, pass -label_type txt"
+            )
+        if names and index not in names:
+            raise DataError(f"{path}, line {line}: class {index} has no name. The names end at class {max(names)}")
+        boxes.append(
+            Box(names[index], corners, False, line) if names else Box(str(index), corners, False, line, index + 1)
+        )
+    return Annotation(path, boxes, in_fractions=True)
+
+
+def read_names(path: Path) -> dict[int, str]:
+    """The name of each of YOLO's classes: the lines of a file, or `names` in a YAML file, as a list or by number."""
+    if path.suffix != ".yaml":
+        return dict(enumerate(filter(None, read_lines(path))))
+    section = _NAMES.search(read_utf8(path))
+    items = [item for item in _ITEM.finditer(section[1] if section else "") if item[2]]
+    if not items:
+        raise FormatError(f"{path} has no `names`. Pass -labels, with a class name on each line")
+    return {int(item[1] or position): _unquoted(item[2].strip()) for position, item in enumerate(items)}
+
+
+def _rows(path: str) -> Iterator[tuple[int, int, list[float]]]:
+    """Each line's own number, its class, and the numbers after that."""
+    for line, text in numbered_lines(path):
+        first, *others = text.split()
+        with blaming(f"{path}, line {line}"):
+            label = int(parse_number(first, integer=True))
+            if not 0 <= label < 2**31 - 1:
+                raise DataError(f"{label} is not the number of a class")
+            numbers = list(map(parse_number, others))
+        yield line, label, numbers
+
+
+def _unquoted(scalar: str) -> str:
+    return scalar[1:-1].replace("''", "'") if scalar[0] in "'\"" else scalar
