@@ -57,6 +57,13 @@ def add_gpu_flag(parser: Parser) -> None:
     parser.flag("gpu", "0,1|all", purpose, type=_gpu_list, default=[])
 
 
+def add_ap_flag(parser: Parser, default: str | None = "Integral") -> None:
+    from caffelite.net.average_precision import VERSIONS
+
+    purpose = "how a detector's average precision is computed"
+    parser.flag("ap_version", "|".join(VERSIONS), purpose, choices=VERSIONS, default=default)
+
+
 def add_precision_flags(parser: Parser) -> None:
     from caffelite.net.precision import PRECISIONS
 

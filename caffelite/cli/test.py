@@ -9,6 +9,7 @@ from pathlib import Path
 
 from caffelite.cli.flags import (
     Parser,
+    add_ap_flag,
     add_gpu_flag,
     add_precision_flags,
     add_state_flags,
@@ -23,13 +24,14 @@ from caffelite.errors import WeightsError
 from caffelite.layers import TEST
 from caffelite.log import logger
 from caffelite.net import Net
-from caffelite.net.scores import Scores, describe, evaluate
+from caffelite.net.scores import Scores, describe, evaluate, rankings
 
 
 def configure(parser: Parser) -> None:
     parser.flag("model", "FILE", "the net's prototxt", type=Path, required=True)
     parser.flag("weights", "A,B", "the caffemodels to score", type=comma_list, required=True)
     parser.flag("iterations", "N", "how many batches to run", type=positive, default=50)
+    add_ap_flag(parser)
     add_strict_flag(parser)
     add_precision_flags(parser)
     add_state_flags(parser)
@@ -44,7 +46,7 @@ def run(flags: Namespace) -> None:
     with needing_weights(flags):
         net.copy_from(*flags.weights)
     logger.info(f"Running for {flags.iterations} iterations.")
-    loss, means = evaluate(net, flags.iterations, _log_batch)
+    loss, means = evaluate(net, flags.iterations, _log_batch, rankings(net, flags.ap_version))
     logger.info(f"Loss: {loss:g}")
     for line in describe(means, net.blob_loss_weights):
         logger.info(line)

@@ -70,6 +70,8 @@ class Layer:
     """A net gives all of its layers the same keys before setting them up, so that paired sources stay in step."""
     order_key: int | None = None
     """A net gives all of its layers one key before setting them up, so that paired sources stay in step."""
+    first_blob: Blob | None = None
+    """A net gives its layers the first of its blobs, which is as long as the batch."""
     shows_ties = False
     """Whether its tops tell which of several equal inputs it chose, as a pooling mask does."""
     direct = False

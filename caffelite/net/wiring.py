@@ -169,6 +169,7 @@ class Wiring:
                 tops.append(Version(_UNNAMED, self.blobs[_UNNAMED]))
             site = Site(layer, place, bottoms, tops, _loss_weights(layer, len(tops)))
         layer.stream_keys = self._stream_keys
+        layer.first_blob = next(iter(self.blobs.values()), None)
         site.setup()
         self._share_views(site)
         for blob, weight in zip(site.top, site.loss_weights, strict=True):

@@ -951,6 +951,12 @@ class SolverParameter(_message.Message):
     REGULARIZATION_TYPE_FIELD_NUMBER: _builtins.int
     STEPSIZE_FIELD_NUMBER: _builtins.int
     STEPVALUE_FIELD_NUMBER: _builtins.int
+    PLATEAU_WINSIZE_FIELD_NUMBER: _builtins.int
+    WARMUP_ITER_FIELD_NUMBER: _builtins.int
+    WARMUP_START_LR_FIELD_NUMBER: _builtins.int
+    RAMPUP_INTERVAL_FIELD_NUMBER: _builtins.int
+    RAMPUP_LR_FIELD_NUMBER: _builtins.int
+    MIN_LR_FIELD_NUMBER: _builtins.int
     CLIP_GRADIENTS_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     SNAPSHOT_PREFIX_FIELD_NUMBER: _builtins.int
@@ -989,6 +995,11 @@ class SolverParameter(_message.Message):
     weight_decay: _builtins.float
     regularization_type: _builtins.str
     stepsize: _builtins.int
+    warmup_iter: _builtins.int
+    warmup_start_lr: _builtins.float
+    rampup_interval: _builtins.int
+    rampup_lr: _builtins.float
+    min_lr: _builtins.float
     clip_gradients: _builtins.float
     snapshot: _builtins.int
     snapshot_prefix: _builtins.str
@@ -1026,6 +1037,8 @@ class SolverParameter(_message.Message):
     @_builtins.property
     def stepvalue(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
+    def plateau_winsize(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
     def weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
@@ -1055,6 +1068,12 @@ class SolverParameter(_message.Message):
         regularization_type: _builtins.str | None = ...,
         stepsize: _builtins.int | None = ...,
         stepvalue: _abc.Iterable[_builtins.int] | None = ...,
+        plateau_winsize: _abc.Iterable[_builtins.int] | None = ...,
+        warmup_iter: _builtins.int | None = ...,
+        warmup_start_lr: _builtins.float | None = ...,
+        rampup_interval: _builtins.int | None = ...,
+        rampup_lr: _builtins.float | None = ...,
+        min_lr: _builtins.float | None = ...,
         clip_gradients: _builtins.float | None = ...,
         snapshot: _builtins.int | None = ...,
         snapshot_prefix: _builtins.str | None = ...,
@@ -1077,9 +1096,9 @@ class SolverParameter(_message.Message):
         ap_version: _builtins.str | None = ...,
         show_per_class_result: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ap_version", "average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "eval_type", "gamma", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "momentum", "momentum2", "net", "net_param", "power", "random_seed", "regularization_type", "rms_decay", "show_per_class_result", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stop_on_divergence", "test_compute_loss", "test_initialization", "test_interval", "train_net", "train_net_param", "train_state", "type", "weight_decay"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ap_version", "average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "eval_type", "gamma", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "min_lr", "momentum", "momentum2", "net", "net_param", "power", "rampup_interval", "rampup_lr", "random_seed", "regularization_type", "rms_decay", "show_per_class_result", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stop_on_divergence", "test_compute_loss", "test_initialization", "test_interval", "train_net", "train_net_param", "train_state", "type", "warmup_iter", "warmup_start_lr", "weight_decay"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ap_version", "average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "eval_type", "gamma", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "momentum", "momentum2", "net", "net_param", "power", "random_seed", "regularization_type", "rms_decay", "show_per_class_result", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stepvalue", "stop_on_divergence", "test_compute_loss", "test_initialization", "test_interval", "test_iter", "test_net", "test_net_param", "test_state", "train_net", "train_net_param", "train_state", "type", "weight_decay", "weights"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ap_version", "average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "eval_type", "gamma", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "min_lr", "momentum", "momentum2", "net", "net_param", "plateau_winsize", "power", "rampup_interval", "rampup_lr", "random_seed", "regularization_type", "rms_decay", "show_per_class_result", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stepvalue", "stop_on_divergence", "test_compute_loss", "test_initialization", "test_interval", "test_iter", "test_net", "test_net_param", "test_state", "train_net", "train_net_param", "train_state", "type", "warmup_iter", "warmup_start_lr", "weight_decay", "weights"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___SolverParameter: _TypeAlias = SolverParameter
@@ -1092,12 +1111,19 @@ class SolverState(_message.Message):
     LEARNED_NET_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
     CURRENT_STEP_FIELD_NUMBER: _builtins.int
+    MINIMUM_LOSS_FIELD_NUMBER: _builtins.int
+    ITER_LAST_EVENT_FIELD_NUMBER: _builtins.int
+    RECENT_LOSS_FIELD_NUMBER: _builtins.int
     LAYER_STATE_FIELD_NUMBER: _builtins.int
     iter: _builtins.int
     learned_net: _builtins.str
     current_step: _builtins.int
+    minimum_loss: _builtins.float
+    iter_last_event: _builtins.int
     @_builtins.property
     def history(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlobProto]: ...
+    @_builtins.property
+    def recent_loss(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def layer_state(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerState]: ...
     def __init__(
@@ -1107,11 +1133,14 @@ class SolverState(_message.Message):
         learned_net: _builtins.str | None = ...,
         history: _abc.Iterable[Global___BlobProto] | None = ...,
         current_step: _builtins.int | None = ...,
+        minimum_loss: _builtins.float | None = ...,
+        iter_last_event: _builtins.int | None = ...,
+        recent_loss: _abc.Iterable[_builtins.float] | None = ...,
         layer_state: _abc.Iterable[Global___LayerState] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["current_step", "iter", "learned_net"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["current_step", "iter", "iter_last_event", "learned_net", "minimum_loss"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["current_step", "history", "iter", "layer_state", "learned_net"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["current_step", "history", "iter", "iter_last_event", "layer_state", "learned_net", "minimum_loss", "recent_loss"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___SolverState: _TypeAlias = SolverState

@@ -12,19 +12,17 @@ class _Fork(NamedTuple):
 _FORKS = (
     _Fork(
         "SSD (weiliu89/caffe)",
-        "AnnotatedData DetectionEvaluate MultiBoxLoss",
-        "annotated_data_param detection_evaluate_param multibox_loss_param resize_param noise_param emit_constraint "
-        "distort_param expand_param eval_type ap_version",
+        "AnnotatedData MultiBoxLoss",
+        "annotated_data_param multibox_loss_param resize_param noise_param emit_constraint distort_param expand_param",
     ),
     _Fork("MobileNet-SSD (chuanqi305/ssd)", "", "reduce_boxes"),
     _Fork("R-FCN", "BoxAnnotatorOHEM SmoothL1LossOHEM", "box_annotator_ohem_param"),
-    _Fork("PVANet (sanghoon/caffe)", "", "plateau_winsize"),
     _Fork("SegNet (alexgkendall/caffe-segnet)", "DenseImageData", "dense_image_data_param"),
     _Fork("PSPNet (hszhao/PSPNet)", "SegAccuracy", "seg_accuracy_param scale_factors crop_width crop_height"),
     _Fork(
         "NVCaffe (NVIDIA/caffe)",
         "",
-        "forward_type backward_type forward_math backward_math torch_pooling rampup_interval rampup_lr",
+        "forward_type backward_type forward_math backward_math torch_pooling",
     ),
     _Fork("MobileNet-YOLO (eric612/MobileNet-YOLO)", "Yolov3", "yolov3_param gaussian_box"),
     _Fork("HED", "ImageLabelmapData", ""),

@@ -70,6 +70,11 @@ def check_names(names: Sequence[str]) -> None:
 def read_state(content: bytes, origin: str) -> SolverState:
     with _reading(content, origin, SolverState) as file:
         state = SolverState(iter=file["iter"][()].item(), current_step=file["current_step"][()].item())
+        if "minimum_loss" in file:
+            state.minimum_loss = file["minimum_loss"][()].item()
+            state.iter_last_event = file["iter_last_event"][()].item()
+        if "recent_loss" in file:
+            state.recent_loss.extend(_values(file["recent_loss"]).tolist())
         if "learned_net" in file:
             state.learned_net = os.fsdecode(file["learned_net"][()])
         for dataset in _in_order(file["history"]):
@@ -83,6 +88,10 @@ def read_state(content: bytes, origin: str) -> SolverState:
 def write_state(path: StrPath, state: SolverState) -> None:
     with _writing(path) as file:
         file["iter"], file["current_step"] = np.array([[state.iter], [state.current_step]], np.int32)
+        if state.HasField("minimum_loss"):
+            file["minimum_loss"] = np.array([state.minimum_loss], np.float32)
+            file["iter_last_event"] = np.array([state.iter_last_event], np.int32)
+            file["recent_loss"] = np.array(state.recent_loss, np.float64)
         model = os.fsencode(state.learned_net)
         file["learned_net"] = np.array(model, f"S{len(model) + 1}")  # Caffe relies on the closing NUL
         history, layers = file.create_group("history"), file.create_group("layer_state")

@@ -7,9 +7,11 @@ from google.protobuf.message import Message
 
 from caffelite.errors import DefinitionError, blaming
 from caffelite.files import StrPath
-from caffelite.net import Net
+from caffelite.net import Net, scores
+from caffelite.net.average_precision import check_version
 from caffelite.proto import NetDefinition, read_net, read_solver
 from caffelite.proto.caffe_pb2 import TEST, TRAIN, NetParameter, NetState, Phase, SolverParameter
+from caffelite.solvers import rates
 from caffelite.solvers.label_maps import check_label_maps
 from caffelite.solvers.ranks import Ranks
 
@@ -45,7 +47,12 @@ def build_nets(param: SolverParameter, ranks: Ranks, precision: str = "f32") -> 
     states = list(param.test_state) or [NetState()] * len(tests)
     test_nets = [_build(test, TEST, state, precision) for test, state in zip(tests, states, strict=True)]
     check_label_maps(net, test_nets)
-    for test_net in test_nets:
+    for number, test_net in enumerate(test_nets):
+        if param.eval_type == "detection" and not scores.rankings(test_net, by_shape=True):
+            raise DefinitionError(
+                f'eval_type is "detection", but none of the outputs of test net #{number}, {test_net.outputs}, '
+                "comes from a DetectionEvaluate layer"
+            )
         test_net.share_with(net, quiet=bool(param.weights))
     if weights := [path.strip() for entry in param.weights for path in entry.split(",") if path.strip()]:
         net.copy_from(*weights)
@@ -64,6 +71,10 @@ def _check(param: SolverParameter) -> None:
             raise DefinitionError(f"{field} must be at least {least}, not {getattr(param, field)}")
     if param.regularization_type not in ("L1", "L2"):
         raise DefinitionError(f'regularization_type must be "L1" or "L2", not "{param.regularization_type}"')
+    if param.eval_type not in ("classification", "detection"):
+        raise DefinitionError(f'eval_type must be "classification" or "detection", not "{param.eval_type}"')
+    check_version(param.ap_version)
+    rates.check(param)
 
     listed, tests = len(param.test_net) + len(param.test_net_param), len(param.test_iter)
     if tests < listed or (tests > listed and not _given(param, "net", "net_param")):

@@ -1,10 +1,14 @@
 """The lines that Caffe logs as it trains. Users' scripts parse them."""
 
+from collections.abc import Iterable
 from time import perf_counter
 
 from caffelite.log import logger
 from caffelite.net import Net, scores
+from caffelite.net.average_precision import Rankings
 from caffelite.solvers.state import TrainingState
+
+_STEPPING = {"multistep": "MultiStep", "plateau": "Plateau"}  # the policies whose steps are logged, and as what
 
 
 class Display:
@@ -26,11 +30,17 @@ def outputs(phase: str, net: Net, values: scores.Scores) -> None:
         logger.info(f"    {phase} net output #{index}: {line}")
 
 
+def classes(rankings: Iterable[Rankings]) -> None:
+    for ranking in rankings:
+        for label, precision in ranking.by_class().items():
+            logger.info(f"class{label}: {precision:g}")
+
+
 def rate_lines(solver: TrainingState, steps_down: int, *, displayed: bool) -> list[str]:
     """What to say of the rate of an update that is not yet counted."""
     lines = [f"Iteration {solver.iter}, lr = {solver.lr:g}"] if displayed else []
-    if steps_down != solver.current_step and solver.param.lr_policy == "multistep":
-        lines.append(f"MultiStep Status: Iteration {solver.iter}, step = {steps_down}")
+    if steps_down != solver.current_step and (policy := _STEPPING.get(solver.param.lr_policy)):
+        lines.append(f"{policy} Status: Iteration {solver.iter}, step = {steps_down}")
     return lines
 
 

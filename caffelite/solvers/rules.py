@@ -2,7 +2,7 @@
 
 import math
 
-from caffelite.engine import Tensor, sqrt
+from caffelite.engine import Tensor, current_graph, sqrt
 from caffelite.errors import DefinitionError
 from caffelite.proto.caffe_pb2 import SolverParameter
 from caffelite.solvers.solver import Solver
@@ -12,6 +12,8 @@ class SGDSolver(Solver, type="SGD"):
     """Stochastic gradient descent with momentum. As in Caffe, the rate is inside the history."""
 
     def rule(self, gradient: Tensor, rate: Tensor, velocity: Tensor) -> tuple[Tensor, Tensor]:
+        if self.param.warmup_iter:
+            velocity *= current_graph().read(self._update.momentum_correction)
         velocity = self.param.momentum * velocity + rate * gradient
         return velocity, velocity
 

@@ -11,6 +11,7 @@ from caffelite.log import logger
 from caffelite.net import weights
 from caffelite.proto import decode_blob, hdf5, read_state, read_weights, write_binary
 from caffelite.proto.caffe_pb2 import LayerState, SolverParameter, SolverState
+from caffelite.solvers.plateau import Plateau
 from caffelite.solvers.state import TrainingState
 
 
@@ -47,6 +48,8 @@ def save(solver: TrainingState, other_ranks: list[LayerState]) -> str:
     if solver.ranks.rank:
         return model
     state = SolverState(iter=solver.iter, learned_net=model, current_step=solver.current_step)
+    if param.lr_policy == "plateau":
+        solver.plateau.to_proto(into=state)
     for blob in solver.history:
         blob.to_proto(into=state.history.add())
     state.layer_state.extend(layer_states(solver) + other_ranks)
@@ -83,6 +86,7 @@ def restore(solver: TrainingState, path: StrPath) -> None:
         for stored, blob in zip(history, solver.history, strict=True):
             blob.assign(stored.data.reshape(blob.shape))
         solver.iter, solver.current_step = state.iter, state.current_step
+        solver.plateau = Plateau.from_proto(state)
         _restore_layers(solver, state)
 
 

@@ -173,15 +173,22 @@ class Solver(TrainingState):
         logger.info("Optimization Done.")
 
     def test(self, number: int = 0) -> scores.Scores:
-        """Log and return the mean of each output of a test net over its `test_iter` batches."""
+        """Log and return the mean of each output of a test net over its `test_iter` batches.
+
+        For a DetectionEvaluate layer's output, that is the mean average precision.
+        """
         logger.info(f"Iteration {self.iter}, Testing net (#{number})")
-        net, batches = self.test_nets[number], self.param.test_iter[number]
-        if not (result := self._stopping.attempt(lambda: scores.evaluate(net, batches, self._stopping.check))):
+        param, net, stopping = self.param, self.test_nets[number], self._stopping
+        rankings = scores.rankings(net, param.ap_version, by_shape=param.eval_type == "detection")
+        result = stopping.attempt(lambda: scores.evaluate(net, param.test_iter[number], stopping.check, rankings))
+        if not result:
             logger.info("Test interrupted.")
             return {}
         loss, means = result
-        if self.param.test_compute_loss:
+        if param.test_compute_loss:
             logger.info(f"Test loss: {loss:g}")
+        if param.show_per_class_result:
+            report.classes(rankings.values())
         report.outputs("Test", net, means)
         return means
 
@@ -222,11 +229,23 @@ class Solver(TrainingState):
         """Prepare to train the parameters that the net has now. Loading weights can add some."""
         self._update.cover(self.net.wiring.parameters)
         if self.net.precision == "f64":
-            for blob in self._update.rate, *self.history:
+            for blob in self._update.rate, self._update.momentum_correction, *self.history:
                 blob.data_storage.promote(F64)
         me = weakref.proxy(self)
         update = Traced("update", "", self._update.trace, lambda: me._set_rate())
         self._passes = Passes(self.net, self.ranks, update, self.history, lambda *loss: me._add_loss(*loss))
+
+    @property
+    def _updates_late(self) -> bool:
+        """Whether the update waits until no rank can give the iteration up: it is in place, or needs their losses."""
+        return self._passes.in_place or self.param.lr_policy == "plateau"
+
+    def _update_late(self) -> None:
+        if self.param.lr_policy == "plateau":
+            losses = self.ranks.gather(self._losses[-1])
+            loss = self.ranks.from_first(lambda: sum(losses) / len(losses))
+            self.plateau = self.plateau.after(self.iter, loss, self.param.average_loss)
+        self.apply_update()
 
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
@@ -244,7 +263,7 @@ class Solver(TrainingState):
         if tests and not stopping.wanted:
             self.test_all()
         self._passes.begin()
-        update = self.apply_update if self._passes.in_place else None
+        update = self._update_late if self._updates_late else None
         if ranks.any(stopping.wanted) or not stopping.iterate(self, self._iterate, self._passes.abandon, update):
             return False
         if ranks.any(self._wants_snapshot or self._is_due(param.snapshot)):
@@ -255,13 +274,13 @@ class Solver(TrainingState):
         return True
 
     def _iterate(self) -> None:
-        """All of an iteration but an update in place.
+        """All of an iteration but a late update.
 
         Unless a callback has to see the gradients, clearing and applying them is part of the batches' passes.
         """
         param, watched, displays = self.param, bool(self._callbacks), self._is_due(self.param.display)
-        in_place, debug = self._passes.in_place, displays and param.debug_info
-        fused = not watched and not in_place
+        late, debug = self._updates_late, displays and param.debug_info
+        fused = not watched and not late
         if watched:
             self.net.clear_param_diffs()
         for on_start, _ in self._callbacks:
@@ -278,20 +297,22 @@ class Solver(TrainingState):
             return
         for _, on_gradients_ready in self._callbacks:
             on_gradients_ready()
-        if not in_place:
+        if not late:
             self.apply_update()
 
     def _advance(self, update: Callable[[], None] = lambda: None) -> None:
         """Make the update, unless the last batch has, and count and log it."""
-        steps_down = rates.steps_down(self.param, self.iter, self.current_step)
+        steps_down = self.steps_down
         lines = report.rate_lines(self, steps_down, displayed=self._is_due(self.param.display))
 
         def advance() -> None:
             with self._update_lock:
                 update()
+                if steps_down != self.current_step:
+                    self.plateau = self.plateau._replace(last_event=self.iter)
                 self.iter, self.current_step = self.iter + 1, steps_down
 
-        if self._passes.in_place:
+        if self._updates_late:
             uninterrupted(advance)
         else:
             advance()
@@ -299,6 +320,8 @@ class Solver(TrainingState):
 
     def _set_rate(self) -> None:
         self._update.rate.assign(self.rule_rate())
+        if self.param.warmup_iter:
+            self._update.momentum_correction.assign(rates.momentum_correction(self.param, self.iter))
 
     def _add_loss(self, place: str, value: Array) -> None:
         loss = value.item()

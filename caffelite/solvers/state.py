@@ -4,6 +4,7 @@ from caffelite.engine import Blob
 from caffelite.net import Net, weights
 from caffelite.proto.caffe_pb2 import SolverParameter
 from caffelite.solvers import rates
+from caffelite.solvers.plateau import Plateau
 from caffelite.solvers.ranks import Ranks
 
 
@@ -21,12 +22,18 @@ class TrainingState:
         """The tensors that the update rule keeps between iterations, in a solverstate's order."""
         self.iter = 0
         self.current_step = 0
-        """How often the rate has dropped under the step and multistep policies."""
+        """How often the rate has dropped under the step, multistep and plateau policies."""
+        self.plateau = Plateau()
 
     @property
     def lr(self) -> float:
         """The learning rate of the next iteration."""
-        return rates.rate(self.param, self.iter, rates.steps_down(self.param, self.iter, self.current_step))
+        return rates.rate(self.param, self.iter, self.steps_down)
+
+    @property
+    def steps_down(self) -> int:
+        """What `current_step` becomes in the next iteration."""
+        return rates.steps_down(self.param, self.iter, self.current_step, self.plateau.last_event)
 
     def broadcast_weights(self) -> None:
         """Give every rank the first one's weights."""

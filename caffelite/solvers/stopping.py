@@ -50,7 +50,7 @@ class Stopping:
         """False if any rank gave the iteration up, and called `abandon`. All have then undone it.
 
         If it raises, the weights are as they were too. After an error, the data stays ahead of the batch that failed.
-        An `update` in place follows the `iteration`. Once that is counted, it stays whatever comes.
+        An `update` of its own follows the `iteration`. Once that is counted, it stays whatever comes.
         """
         start, slow = perf_counter(), solver.ranks.any(self._pace >= _SLOW)
         checkpoint = _Checkpoint(solver, with_history=not update, with_layers=slow)
@@ -79,12 +79,14 @@ class _Checkpoint:
         blobs = [parameter.blob for parameter in wiring.parameters] + (solver.history if with_history else [])
         blobs += [blob for layer in wiring.layers for blob in layer.carried]
         self._solver, self.iter, self._current_step = solver, solver.iter, solver.current_step
+        self._plateau = solver.plateau
         self._values = [(blob, blob.shape, blob.data_storage.value(blob.count, None)) for blob in blobs]
         self._states = [(layer, layer.save_state()) for layer in wiring.layers] if with_layers else []
 
     def restore(self, *, with_layers: bool) -> None:
         """The weights, history, running statistics and recurrent states, and perhaps the layers' places in the data."""
         self._solver.iter, self._solver.current_step = self.iter, self._current_step
+        self._solver.plateau = self._plateau
         for blob, shape, value in self._values:
             blob.shape = shape
             blob.data_storage.put(value, blob.count)

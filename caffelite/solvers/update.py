@@ -20,6 +20,8 @@ class Update:
         """In a solverstate's order: every parameter's first history, then every parameter's second."""
         self.rate = Blob(())
         """To be set before each run."""
+        self.momentum_correction = Blob(())
+        """The same, for a rule that reads it."""
         self.norm = 0.0
         """The L2 norm of all of the latest gradients, if they are clipped."""
 

@@ -57,6 +57,7 @@ SOUND = {
     "Crop": Sound([X, (2, 4, 3, 3)], "crop_param { offset: 1 }"),
     "CropCenter": Sound([X], "crop_center_param { crop_size: [0, 0, 1, 1] }"),
     "Data": Sound([], 'data_param { source: "db" batch_size: 2 } transform_param {}', 2),
+    "DetectionEvaluate": Sound([(1, 1, 3, 7), (1, 1, 2, 8)], "detection_evaluate_param { num_classes: 2 }"),
     "DetectionOutput": Sound([(2, 8), (2, 4), (1, 2, 8)], "detection_output_param { num_classes: 2 nms_param {} }"),
     "DummyData": Sound([], 'dummy_data_param { shape { dim: [2, 3] } data_filler { type: "gaussian" } }'),
     "Embed": Sound([(2, 3)], "embed_param { num_output: 3 input_dim: 2 }"),

@@ -33,6 +33,10 @@ WITHOUT_A_SUITE = {
 }
 INEXACT = {"ContrastiveLoss": 1e-3}  # Caffe adds 1e-4 to the distance that its gradient divides by
 WITHOUT_A_GRADIENT = {
+    "DetectionEvaluate": lambda: Alone(
+        'type: "DetectionEvaluate" detection_evaluate_param { num_classes: 2 }',
+        [np.array([[0, 1, 0.7, 0, 0, 0.5, 0.5]]), np.array([[0, 1, 0, 0, 0, 0.5, 0.6, 0]])],
+    ),
     "DetectionOutput": lambda: detection.TestDetectionOutput().build("nms_param { nms_threshold: 0.4 }"),
     "PriorBox": lambda: Alone('type: "PriorBox" prior_box_param { min_size: 2 }', [(1, 1, 2, 3), IMAGE]),
     "Proposal": lambda: Alone(
