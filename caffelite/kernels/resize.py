@@ -12,7 +12,8 @@ from caffelite.jit.byte_view import ByteView
 from caffelite.jit.direct import call_alone, call_together
 from caffelite.jit.words import pointer_to
 
-_ONE = 2048
+ONE = 2048
+"""A weight of one, in the fixed point of OpenCV."""
 WORD = 4
 """The bytes that a lane gathers."""
 _BAND = 4096  # the fewest pixels that are worth a task
@@ -69,9 +70,9 @@ def _rows(x: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 def _taps(old: int, new: int, zoom: float | None, *, flat_edges: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     if old == new and zoom is None:
-        return np.arange(new)[np.newaxis].repeat(2, 0), np.array([[_ONE], [0]]).repeat(new, 1)
+        return np.arange(new)[np.newaxis].repeat(2, 0), np.array([[ONE], [0]]).repeat(new, 1)
     positions, weights = between(old, new, zoom, flat_edges=flat_edges)
-    return positions, np.rint(weights * _ONE).astype(np.int64)
+    return positions, np.rint(weights * ONE).astype(np.int64)
 
 
 @lru_cache(256)

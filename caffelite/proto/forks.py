@@ -12,8 +12,8 @@ class _Fork(NamedTuple):
 _FORKS = (
     _Fork(
         "SSD (weiliu89/caffe)",
-        "AnnotatedData MultiBoxLoss",
-        "annotated_data_param multibox_loss_param resize_param noise_param emit_constraint distort_param expand_param",
+        "MultiBoxLoss",
+        "multibox_loss_param",
     ),
     _Fork("MobileNet-SSD (chuanqi305/ssd)", "", "reduce_boxes"),
     _Fork("R-FCN", "BoxAnnotatorOHEM SmoothL1LossOHEM", "box_annotator_ohem_param"),

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from caffelite import rng
-from caffelite.data import Prefetcher
+from caffelite.data import Prefetcher, transformer
 from caffelite.device import Share
 from caffelite.engine import Array, Blob, Shape
 from caffelite.errors import DataError, DefinitionError, FormatError, warn
@@ -49,19 +49,28 @@ class Feed(ABC):
 class PrefetchingLayer(Layer):
     """Hands a feed's batches to the tops without a copy. Tops that the definition leaves out are dropped."""
 
+    transforms: tuple[str, ...] = transformer.FIELDS
+    """The fields of `transform_param` that it applies. It warns of any others."""
+
     def open_feed(self) -> Feed:
         raise NotImplementedError
 
     def check_source(self, param: Any, *outdated: str) -> None:
         """Check what all sources have, and warn of those fields that have moved to `transform_param`."""
+        block = next(
+            field.name for field in self.layer_param.DESCRIPTOR.fields if field.message_type == param.DESCRIPTOR
+        )
         if not param.source or not param.batch_size:
-            raise DefinitionError(f"{self._field} needs a source and a batch_size of at least 1")
+            raise DefinitionError(f"{block} needs a source and a batch_size of at least 1")
         if given := ", ".join(filter(param.HasField, outdated)):
-            warn(f"Layer '{self.name}' ignores {given} in {self._field}, as Caffe does: use transform_param")
+            warn(f"Layer '{self.name}' ignores {given} in {block}, as Caffe does: use transform_param")
 
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         self.check_counts(bottom, top)
         self._feed = self.open_feed()
+        given = (field.name for field, value in self.layer_param.transform_param.ListFields() if value != 0)
+        if ignored := ", ".join(name for name in given if name not in self.transforms):
+            warn(f"Layer '{self.name}' ignores {ignored} in transform_param, which {self.type} does not apply")
         for blob, shape in zip(top, self._feed.shapes(), strict=False):
             blob.reshape(*shape)
         self._shared = self.stream_keys or rng.StreamKeys(rng.new_key())

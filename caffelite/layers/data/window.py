@@ -29,6 +29,7 @@ class WindowData(PrefetchingLayer, type="WindowData", bottoms=0, tops=2):
 
     param: WindowDataParameter
     also_reads = ("transform_param",)
+    transforms = "crop_size", "mean_file", "mean_value", "mirror", "force_color", "scale"  # scale has its own warning
 
     def open_feed(self) -> Feed:
         param, transform = self.param, self.layer_param.transform_param
