@@ -2,10 +2,12 @@
 
 The images are 500x375 JPEG or PNG files, stored at 256x256. A conversion is a whole command, start-up included.
 The Data layer crops those to 227, mirrors and subtracts a mean image. Small records are noise, and are only scaled.
+AnnotatedData reads JPEG records with three boxes each, and augments them as SSD and MobileNet-SSD are trained.
 The engines take turns; a rate is the best of the rounds.
 """
 
 import argparse
+import io
 import shutil
 import sys
 import tempfile
@@ -20,6 +22,7 @@ from PIL import Image
 
 from caffelite.cli.flags import positive
 from caffelite.data import writing
+from caffelite.proto.caffe_pb2 import AnnotatedDatum
 
 RESIZE = "-resize_height", 256, "-resize_width", 256
 FILES = "jpeg", "png"
@@ -32,6 +35,27 @@ NET = """layer {{
 AUGMENTING, SCALING = 'crop_size: 227 mirror: true mean_file: "mean.binaryproto"', "scale: 0.00390625"
 SMALL = {"1x28x28 bytes": ((1, 28, 28), np.uint8), "3x32x32 bytes": ((3, 32, 32), np.uint8)}
 SMALL["64 floats"] = (64, 1, 1), np.float32
+DETECTION = {"500x375 to 300x300": ((500, 375), 300), "96x96": ((96, 96), 96)}
+SSD_NET = """layer {{
+  name: "data" type: "AnnotatedData" top: "data" top: "label"
+  data_param {{ source: "{source}" batch_size: 24 }}
+  transform_param {{
+    scale: 0.007843 mirror: true mean_value: 127.5
+    resize_param {{ height: {side} width: {side} interp_mode: [LINEAR, AREA, NEAREST, CUBIC, LANCZOS4] }}
+    distort_param {{
+      brightness_prob: 0.5 brightness_delta: 32 contrast_prob: 0.5 contrast_lower: 0.5 contrast_upper: 1.5
+      hue_prob: 0.5 hue_delta: 18 saturation_prob: 0.5 saturation_lower: 0.5 saturation_upper: 1.5
+    }}
+    expand_param {{ prob: 0.5 max_expand_ratio: 4 }}
+    emit_constraint {{ emit_type: CENTER }}
+  }}
+  annotated_data_param {{ batch_sampler {{ max_sample: 1 max_trials: 1 }} {samplers} }}
+}}"""
+SAMPLERS = " ".join(
+    "batch_sampler { sampler { min_scale: 0.3 min_aspect_ratio: 0.5 max_aspect_ratio: 2 } "
+    f"sample_constraint {{ {bound} }} max_sample: 1 max_trials: 50 }}"
+    for bound in [*(f"min_jaccard_overlap: 0.{n}" for n in (1, 3, 5, 7, 9)), "max_jaccard_overlap: 1"]
+)
 # It runs in each engine's own Python. The first passes empty the queue of prefetched batches.
 READER = """
 import sys, time, {module} as caffe
@@ -64,6 +88,19 @@ def make_small(path: Path, shape: tuple[int, ...], dtype: type) -> None:
             db.append(record.astype(dtype), number % 10)
 
 
+def make_annotated(path: Path, size: tuple[int, int]) -> None:
+    """From the PNG files beside `path`."""
+    random = np.random.default_rng(0)
+    with writing(path) as db:
+        for number, picture in enumerate(sorted(path.parent.glob("*.png"))):
+            Image.open(picture).resize(size).save(file := io.BytesIO(), "JPEG", quality=95)
+            record = AnnotatedDatum(datum={"data": file.getvalue(), "encoded": True}, type=AnnotatedDatum.BBOX)
+            for label, ((left, top), (right, bottom)) in enumerate(np.sort(random.random((3, 2, 2)), axis=1), 1):
+                box = {"xmin": left, "ymin": top, "xmax": right, "ymax": bottom}
+                record.annotation_group.add(group_label=label).annotation.add(bbox=box)
+            db.put(str(number), record.SerializeToString())
+
+
 def tool(engine: str, name: str) -> list[object]:
     return [python_of(engine).with_name(name)] if engine == "bvlc" else [sys.executable, "-m", "caffelite", name]
 
@@ -76,9 +113,9 @@ def convert(engine: str, folder: Path, kind: str, ending: str = "jpeg") -> float
     return perf_counter() - start
 
 
-def read(engine: str, folder: Path, kind: str, seconds: float) -> float:
+def read(engine: str, folder: Path, net: str, seconds: float) -> float:
     """Images a second."""
-    (folder / "net.prototxt").write_text(NET.format(source=kind, transform=SCALING if kind in SMALL else AUGMENTING))
+    (folder / "net.prototxt").write_text(net)
     run(python_of(engine), "-c", READER.format(module=PYCAFFE[engine]), seconds, folder=folder)
     return float((folder / "rate").read_text())
 
@@ -106,10 +143,17 @@ def main() -> None:
         convert("caffelite", folder, "JPEG")
         run(*tool("caffelite", "compute_image_mean"), "raw", "mean.binaryproto", folder=folder)
         for kind in RECORDS:
-            report(f"Data layer, {kind} records", [read(engine, folder, kind, options.seconds) for engine in turns])
+            net = NET.format(source=kind, transform=AUGMENTING)
+            report(f"Data layer, {kind} records", [read(engine, folder, net, options.seconds) for engine in turns])
         for kind, (shape, dtype) in SMALL.items():
             make_small(folder / kind, shape, dtype)
-            report(f"Data layer, {kind}", [read(engine, folder, kind, options.seconds) for engine in turns])
+            net = NET.format(source=kind, transform=SCALING)
+            report(f"Data layer, {kind}", [read(engine, folder, net, options.seconds) for engine in turns])
+        for kind, (size, side) in DETECTION.items():
+            make_annotated(folder / kind, size)
+            net = SSD_NET.format(source=kind, side=side, samplers=SAMPLERS)
+            rate = max(read("caffelite", folder, net, options.seconds) for _ in range(options.rounds))
+            row(f"AnnotatedData, {kind}", f"{rate:,.0f}", *"--")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def filtered(image: Planes, param: NoiseParameter, random: np.random.Generator |
     if param.erode:
         image = _eroded(image)
     if param.posterize:
-        image = image & 0xC0 | 0x20  # the middle of each quarter of the range
+        image = image & np.uint8(0xC0) | np.uint8(0x20)  # the middle of each quarter of the range
     if param.inverse:
         image = ~image
     if param.saltpepper:
@@ -63,7 +63,7 @@ def _blurred(image: Planes) -> Planes:
     padded = np.pad(image, [(0, 0), (3, 3), (3, 3)], "reflect").astype(np.uint16)
     along = np.asarray(sum(weight * padded[..., j : j + width] for j, weight in enumerate(_GAUSSIAN)), np.uint32)
     down = np.asarray(sum(weight * along[:, i : i + height] for i, weight in enumerate(_GAUSSIAN)))
-    return ((down + 2**15) >> 16).astype(np.uint8)
+    return np.asarray((down + 2**15) >> 16, np.uint8)
 
 
 def _with_luma(change: Callable[[NDArray[np.uint8]], NDArray[np.uint8]], image: Planes) -> Planes:

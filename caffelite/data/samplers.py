@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +32,7 @@ class Samplers:
                 f"the samplers' max_trials add up to {sum(trials):,}, and the limit is {MOST_TRIALS:,}"
             )
 
-        def by_trial(values: Sequence[object], dtype: type = np.float32) -> NDArray[np.float32]:
+        def by_trial(values: Sequence[object], dtype: type = np.float32) -> NDArray[Any]:
             return np.array(values, dtype).repeat(trials, axis=0).T.copy()
 
         self.trials = sum(trials)

@@ -17,7 +17,7 @@ from caffelite.errors import CaffeError
 from caffelite.layers import base, layer_type_list
 from caffelite.net.precision import PRECISIONS, Scales
 from caffelite.proto import NetDefinition, read_layer
-from caffelite.proto.caffe_pb2 import NetParameter
+from caffelite.proto.caffe_pb2 import AnnotatedDatum, NetParameter
 from caffelite.testing.fixtures import on_torch
 from tests.hostile.guards import FLOATS, ROUNDS
 from tests.net.definitions import FORCED, given, layer
@@ -49,6 +49,13 @@ SOUND = {
     **dict.fromkeys(["EuclideanLoss", "ScaleChannels"], Sound([X, X])),
     **dict.fromkeys(["Eltwise", "Shortcut"], Sound([X, X], "eltwise_param {}")),
     "Accuracy": Sound(SCORES, "accuracy_param {}", 2),
+    "AnnotatedData": Sound(
+        [],
+        'data_param { source: "boxes" batch_size: 2 } '
+        "transform_param { resize_param { height: 4 width: 4 } distort_param {} expand_param { max_expand_ratio: 2 } } "
+        "annotated_data_param { batch_sampler { sampler { min_scale: 0.5 } sample_constraint {} } }",
+        2,
+    ),
     "Axpy": Sound([(2, 4), X, X]),
     "BatchReindex": Sound([X, (3,)]),
     "Clip": Sound([X], "clip_param { min: 0 max: 1 }"),
@@ -117,6 +124,10 @@ def sound(type):
 def write_sources(folder):
     with open_db(folder / "db", "new") as db, db.new_transaction() as transaction:
         transaction.put("0", array_to_datum(np.ones((3, 5, 5), np.uint8), 1).SerializeToString())
+    with open_db(folder / "boxes", "new") as db, db.new_transaction() as transaction:
+        record = AnnotatedDatum(datum=array_to_datum(np.ones((3, 5, 5), np.uint8)), type=AnnotatedDatum.BBOX)
+        record.annotation_group.add(group_label=1).annotation.add(bbox={"xmax": 0.5, "ymax": 0.5})
+        transaction.put("0", record.SerializeToString())
     with h5py.File(folder / "rows.h5", "w") as file:
         file["y0"] = np.ones((3, 2))
     Image.new("RGB", (5, 5)).save(folder / "a.png")

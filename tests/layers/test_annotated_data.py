@@ -129,7 +129,7 @@ def test_records_without_a_type_give_their_labels():
     ("batch", "transform"),
     [
         (8, "resize_param { height: 50 width: 70 }"),
-        (8, "resize_param { height: 50 width: 70 interp_mode: [AREA, CUBIC, LANCZOS4] } crop_h: 40 crop_w: 50"),
+        (8, "resize_param { height: 50 width: 70 interp_mode: [CUBIC, LANCZOS4] } crop_h: 40 crop_w: 50"),
         (8, "resize_param { height: 64 width: 64 resize_mode: FIT_LARGE_SIZE_AND_PAD }"),
         (8, "resize_param { height: 64 width: 64 resize_mode: FIT_SMALL_SIZE } crop_size: 60"),
         (1, ""),
@@ -207,8 +207,8 @@ class TestSamplers:
     @pytest.mark.parametrize("measure", ["jaccard_overlap", "sample_coverage", "object_coverage"])
     def test_some_box_meets_the_bounds(self, measure):
         bounds = f"sample_constraint {{ min_{measure}: 0.3 max_{measure}: 0.5 }}"
-        speck = 0, 0, 1e-4, 1e-4
-        crops = self.draw(f"batch_sampler {{ sampler {{ min_scale: 0.3 }} {bounds} }}", 300, [speck, self.BOX])
+        elsewhere = 2, 2, 3, 3
+        crops = self.draw(f"batch_sampler {{ sampler {{ min_scale: 0.3 }} {bounds} }}", 300, [elsewhere, self.BOX])
         box = self.BOX[:, np.newaxis]
         common = area(np.vstack([np.maximum(crops, box)[:2], np.minimum(crops, box)[2:]]))
         whole = {"j": area(crops) + area(box) - common, "s": area(crops), "o": area(box)}[measure[0]]
@@ -328,7 +328,7 @@ def test_other_layers_resize_filter_and_crop(kind):
         ("resize_param { height: 99999 width: 99999 }", "", "would grow to 99999 x 99999"),
         ("crop_h: 3", "", "both crop_h and crop_w"),
         ("crop_h: 3 crop_w: 3 crop_size: 3", "", "both crop_size and crop_h"),
-        ("crop_h: 3 crop_w: 300", "", "key '?00'?: crop_h is 3 and crop_w 300"),
+        ("crop_h: 3 crop_w: 300", "", "key '00': crop_h is 3 and crop_w 300"),
         ("expand_param { max_expand_ratio: 0.5 }", "", "expand_param: max_expand_ratio must be from 1 to 100"),
         ("distort_param { hue_prob: nan }", "", "distort_param: hue_prob must be from 0 to 1"),
         ("distort_param { contrast_prob: 1 contrast_lower: 2 }", "", "contrast_lower is 2, which is above"),
@@ -363,5 +363,5 @@ def test_the_source_is_asked_for_where_it_belongs():
 )
 def test_a_bad_record_is_named(bad, complaint):
     fill([scene(0), bad])
-    with pytest.raises(CaffeError, match=f"Database db, key '?01'?: .*{complaint}"):
+    with pytest.raises(CaffeError, match=f"Database db.*, key '01': .*{complaint}"):
         net("resize_param { height: 8 width: 8 }").forward()

@@ -48,7 +48,7 @@ WITHOUT_A_GRADIENT = {
 }
 WITHOUT_ARITHMETIC = {
     "Data", "DummyData", "HDF5Data", "HDF5Output", "ImageData", "Input", "MemoryData", "Python", "Silence",
-    "WindowData",
+    "AnnotatedData", "WindowData",
 }  # fmt: skip
 
 
