@@ -263,4 +263,5 @@ def _as_opencv_runs_it(written: LayerParameter, stored: Sequence[StoredBlob]) ->
     elif param.type == "DetectionOutput":
         output = param.detection_output_param
         output.layout, output.confidence_threshold = output.OPENCV, output.confidence_threshold
+        output.ClearField("save_output_param")
     return param

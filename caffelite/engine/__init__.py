@@ -8,6 +8,7 @@ from caffelite.engine.memory import Array
 from caffelite.engine.passes import Action, Pass, Traced, schedule
 from caffelite.ir.autodiff import gradients
 from caffelite.ir.ops.assembly import concatenate, pad, slide
+from caffelite.ir.ops.callbacks import callback
 from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, linear
 from caffelite.ir.ops.leaves import constant, full, positions, uniform
 from caffelite.ir.ops.named_axes import rearrange
@@ -36,7 +37,7 @@ from caffelite.ir.window import Window
 __all__ = [
     "Action", "Array", "Blob", "ChannelNorm", "Convolution", "Graph", "Operand", "Pass", "Pool", "Role", "Shape",
     "Softmax", "StepTime", "Tensor", "Traced", "TransposedConvolution", "Window", "Workspace", "affine",
-    "canonical_axis", "ceil_div", "concatenate", "constant", "current_graph", "equal", "exp", "fma", "full", "gather",
-    "gradients", "larger", "linear", "log", "maximum", "minimum", "pad", "positions", "rearrange", "schedule",
+    "callback", "canonical_axis", "ceil_div", "concatenate", "constant", "current_graph", "equal", "exp", "fma", "full",
+    "gather", "gradients", "larger", "linear", "log", "maximum", "minimum", "pad", "positions", "rearrange", "schedule",
     "sigmoid", "sign", "slide", "smaller", "sqrt", "tanh", "truncate", "uniform", "where", "with_gradient",
 ]  # fmt: skip

@@ -21,9 +21,10 @@ from caffelite.engine.cpu.primitives import (
 from caffelite.engine.cpu.transposed import convolve_transposed
 from caffelite.engine.cpu.weight_gradient import weight_gradient
 from caffelite.ir.lowering import Lowering, Rules
+from caffelite.ir.ops.callbacks import Callback
 from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.ir.ops.leaves import Literal, Noise, Ramp, constant
-from caffelite.ir.ops.narrowing import Dequantize
+from caffelite.ir.ops.narrowing import Dequantize, widened
 from caffelite.ir.ops.normalization import NearbySum, Softmax
 from caffelite.ir.ops.pointwise import Affine, Pointwise, Reloaded
 from caffelite.ir.ops.pooling import MaxPoolGradient, Pool, Unpool
@@ -136,6 +137,7 @@ RULES: Rules = {
     ScatterAdd: lambda lower, op, x, indices: Indexed(op)(x, indices),
     Ramp: lambda lower, op: Counting(op)(),
     Noise: lambda lower, op, seed: Drawing(op, plain(len(op.shape)))(seed),
+    Callback: lambda lower, op, *inputs: op(*[Copy(plain(x.ndim))(widened(x)) for x in inputs]),
     Pool: _pool,
     MaxPoolGradient: _max_pool_gradient,
     Unpool: _in_pixels,

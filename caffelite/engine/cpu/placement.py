@@ -9,17 +9,21 @@ from caffelite.engine.cpu.fusion import Group, fuse
 from caffelite.engine.cpu.launches import Launches
 from caffelite.engine.cpu.primitives import Copy, Kernel
 from caffelite.ir.ops.assembly import Assemble, Ranges, Slice, Slide
+from caffelite.ir.ops.callbacks import Callback
 from caffelite.ir.ops.leaves import Literal
 from caffelite.ir.ops.pointwise import Pointwise
 from caffelite.ir.ops.reductions import Reduce
 from caffelite.ir.ops.views import Broadcast, Transpose, ViewOp
 from caffelite.ir.sizes import hint, same
 from caffelite.ir.tensor import Order, Tensor, long_axes, plain
-from caffelite.jit import Launch
+from caffelite.jit import Address, Launch, Task
 from caffelite.kernels import maps, reductions
 from caffelite.kernels.formula import Formula, Fusion
 from caffelite.kernels.machine import Machine
 from caffelite.kernels.region import Region
+
+IN_PYTHON = "NumPy"
+"""The algorithm of a Callback's step."""
 
 
 @dataclass(eq=False)
@@ -171,6 +175,10 @@ class Placement:
                     self._regions[node] = in_place
                 else:
                     self._copy(node.inputs[0], self._region(node), node)
+            case Callback():
+                regions = [self._region(x) for x in (*node.inputs, node)]
+                addresses = tuple(Address(region.buffer, region.offset) for region in regions)
+                self.steps.append(Step(Launch(_in_python, 0, addresses), IN_PYTHON, 0, [node]))
             case _:
                 raise NotImplementedError(f"the CPU back end cannot run {node!r}")
 
@@ -196,6 +204,10 @@ class Placement:
             self._copy(tensor, wanted)
         self._taken.add(buffer)
         return buffer
+
+
+def _in_python(task: Task, *addresses: object) -> None:
+    """The kernel of a step that has no tasks, because the plan itself does its work."""
 
 
 def _alike(out: Fusion[Region], inputs: Sequence[Region]) -> list[tuple[Any, Any]]:

@@ -10,8 +10,9 @@ import numpy as np
 from caffelite import debug
 from caffelite.engine.backend import Receivers
 from caffelite.engine.cpu import arena
+from caffelite.engine.cpu.calls import Call
 from caffelite.engine.cpu.launches import Launches
-from caffelite.engine.cpu.placement import Buffer, Placement
+from caffelite.engine.cpu.placement import IN_PYTHON, Buffer, Placement
 from caffelite.engine.cpu.planning import Planning
 from caffelite.engine.memory import Layout, Memory, Value
 from caffelite.ir.dtypes import F32, DType
@@ -87,6 +88,11 @@ class Plan:
         self.steps = [step[1:4] for step in placement.steps]
         cycles = [work // machine.lanes + 2 * made[0].count for _, work, made in self.steps]
         self._routine = Routine(launches, locate, machine.target, cycles)
+        self._calls = {
+            number: Call(step, locate, machine.target)
+            for number, step in enumerate(placement.steps)
+            if step.algorithm == IN_PYTHON
+        }
         ends = {buffer: number for number, launch in enumerate(launches, 1) for buffer in launch.buffers}
         self._ends = [ends.get(buffer, 0) for buffer in placement.outputs]
 
@@ -123,10 +129,10 @@ class Plan:
         done = 0
         for result, receive in receivers:
             if done < (end := self._ends[result]):
-                sized.routine.run(bases, scratch, done, end)
+                self._run_steps(sized, bases, scratch, done, end)
                 done = end
             receive(np.asarray(outputs[result]).view(workspace.dtype.typestr))
-        sized.routine.run(bases, scratch, done)
+        self._run_steps(sized, bases, scratch, done, len(self.steps))
         workspace.give_back(memory)
         return [*map(Value, outputs, sized.layouts)]
 
@@ -139,10 +145,18 @@ class Plan:
         for repeat in range(repeats):
             for number, samples in enumerate(times):
                 start = perf_counter()
-                sized.routine.run(bases, scratch, number, number + 1)
+                self._run_steps(sized, bases, scratch, number, number + 1)
                 samples[repeat] = perf_counter() - start
         workspace.give_back(memory)
         return [float(np.median(samples)) for samples in times]
+
+    def _run_steps(self, sized: _Sized, bases: list[int], scratch: int, first: int, stop: int) -> None:
+        for number, call in self._calls.items():
+            if first <= number < stop:
+                sized.routine.run(bases, scratch, first, number)
+                call(bases, sized.variables)
+                first = number + 1
+        sized.routine.run(bases, scratch, first, stop)
 
     def _at(self, variables: Variables) -> _Sized:
         numbers = self._evaluate(variables)

@@ -12,6 +12,7 @@ from caffelite.engine.gpu.settings import tensor_cores
 from caffelite.engine.gpu.values import Place, laid_out
 from caffelite.ir.dtypes import BF16, F16, F32, F64
 from caffelite.ir.ops.assembly import Assemble, Ranges, Slice, Slide
+from caffelite.ir.ops.callbacks import Callback, evaluate
 from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
 from caffelite.ir.ops.leaves import Constant, Literal, Noise
 from caffelite.ir.ops.narrowing import Narrow
@@ -68,6 +69,11 @@ def _literal(op: Literal, y: Tensor, place: Place) -> Function:
 @rule.register
 def _constant(op: Constant, y: Tensor, place: Place) -> Function:
     return lambda: torch.from_numpy(op.doubles.copy()).to(*place)
+
+
+@rule.register
+def _callback(op: Callback, y: Tensor, place: Place) -> Function:
+    return lambda *xs: torch.from_numpy(evaluate(op.function, [x.cpu().numpy() for x in xs], op.count)).to(*place)
 
 
 @rule.register

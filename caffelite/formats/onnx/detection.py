@@ -25,6 +25,7 @@ from caffelite.layers import Layer
 from caffelite.layers.darknet.region import RegionNMS
 from caffelite.layers.detection import proposal
 from caffelite.layers.detection.detection_output import DetectionOutput
+from caffelite.layers.detection.predictions import first_stage_among
 from caffelite.layers.detection.roi_pooling import PSROIPooling, ROIPooling
 from caffelite.proto.caffe_pb2 import DetectionOutputParameter, PriorBoxParameter
 
@@ -38,6 +39,9 @@ def _detection_output(layer: DetectionOutput, setting: Setting, *bottoms: Tensor
     boxes, classes = _decoded(param, *bottoms), param.num_classes
     batch, groups, count, _ = boxes.shape
     scores = scores.reshape(batch, count, classes).transpose(0, 2, 1)
+    if stage := first_stage_among(bottoms[3:]):
+        unlikely = stage[0].reshape(batch, 1, count, 2)[..., 1] < param.objectness_score
+        scores = where(unlikely, constant(np.arange(classes) == 0).aligned(1, 3), scores)
     scores = where(constant(np.arange(classes) == param.background_label_id).aligned(1, 3), -inf, scores)
     survivors = _suppressed(
         boxes.reshape(batch * groups, count, 4),
@@ -68,22 +72,24 @@ def _detection_output(layer: DetectionOutput, setting: Setting, *bottoms: Tensor
     return [shaped(ops.Unsqueeze(rows, [0, 1]), 1, 1, count, 7)]
 
 
-def _decoded(param: DetectionOutputParameter, offsets: Tensor, _: Tensor, priors: Tensor, *image: Tensor) -> Tensor:
+def _decoded(param: DetectionOutputParameter, offsets: Tensor, _: Tensor, priors: Tensor, *others: Tensor) -> Tensor:
     """(batch, 1 or classes, boxes, 4)"""
     count, extra = priors.shape[2] // 4, not param.normalized_bbox
-    deltas = offsets.reshape(offsets.shape[0], count, 1 if param.share_location else param.num_classes, 4)
-    deltas, corners = deltas.transpose(0, 2, 1, 3), priors[:1, :1].reshape(count, 4)
-    if not param.variance_encoded_in_target:
-        deltas = deltas * priors[:1, 1:].reshape(count, 4)
-    if param.code_type == PriorBoxParameter.CENTER_SIZE:
-        boxes = _moved(corners, deltas, extra)
-    elif param.code_type == PriorBoxParameter.CORNER_SIZE:
-        boxes = corners + deltas * _twice(corners[..., 2:] - corners[..., :2] + extra)
-    else:
-        boxes = corners + deltas
+    boxes = priors[:1, :1].reshape(count, 4)
+    stages = [(first, 1) for first in others[1:]] + [(offsets, 1 if param.share_location else param.num_classes)]
+    for stage, locations in stages:
+        deltas = stage.reshape(offsets.shape[0], count, locations, 4).transpose(0, 2, 1, 3)
+        if not param.variance_encoded_in_target:
+            deltas = deltas * priors[:1, 1:].reshape(count, 4)
+        if param.code_type == PriorBoxParameter.CENTER_SIZE:
+            boxes = _moved(boxes, deltas, extra)
+        elif param.code_type == PriorBoxParameter.CORNER_SIZE:
+            boxes = boxes + deltas * _twice(boxes[..., 2:] - boxes[..., :2] + extra)
+        else:
+            boxes = boxes + deltas
     if not param.clip:
         return boxes
-    limits = concatenate([constant(image[0].shape[axis] - 1).reshape(1) for axis in (3, 2, 3, 2)], 0) if extra else 1
+    limits = concatenate([constant(others[0].shape[axis] - 1).reshape(1) for axis in (3, 2, 3, 2)], 0) if extra else 1
     return minimum(maximum(boxes, 0), limits)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from caffelite.engine import Array
+from caffelite.proto.caffe_pb2 import PriorBoxParameter
 
 
 def moved(corners: Array, deltas: Array, extra: float = 0) -> Array:
@@ -21,15 +22,38 @@ def overlaps(first: Array, second: Array, extra: float = 0) -> Array:
 
     A box's size is the difference of its corners, plus `extra`. One that is inverted or not finite overlaps nothing.
     """
-    ours, theirs = first.T[:, :, None], second.T[:, None]
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(iou(first.T[:, :, None], second.T[:, None], extra))
+
+
+def decoded(code_type: int, priors: Array, deltas: Array, extra: float = 0) -> Array:
+    """The boxes that SSD's offsets stand for, once multiplied by their variances. The axes are as in `moved`."""
+    if code_type == PriorBoxParameter.CENTER_SIZE:
+        return moved(priors, deltas, extra)
+    if code_type == PriorBoxParameter.CORNER_SIZE:
+        deltas = deltas * np.concatenate([priors[2:] - priors[:2] + extra] * 2)
+    return priors + deltas
+
+
+def encoded(code_type: int, priors: Array, boxes: Array) -> Array:
+    """The deltas from which `decoded` makes these boxes."""
+    size, shift = priors[2:] - priors[:2], boxes - priors
+    if code_type == PriorBoxParameter.CENTER_SIZE:
+        return np.concatenate([(shift[:2] + shift[2:]) / 2 / size, np.log((boxes[2:] - boxes[:2]) / size)])
+    return shift / np.concatenate([size, size]) if code_type == PriorBoxParameter.CORNER_SIZE else shift
+
+
+def iou(a: Array, b: Array, extra: float = 0) -> Array:
+    """Intersection over union. The four coordinates are on the first axis, and the others broadcast."""
 
     def area(start: Array, end: Array) -> Array:
-        width, height = np.maximum(end - start + extra, 0)
-        return np.asarray(width * height)
+        size = np.maximum(end - start + extra if extra else end - start, 0)
+        product: Array = size[0] * size[1]
+        return product
 
-    with np.errstate(all="ignore"):
-        common = area(np.maximum(ours[:2], theirs[:2]), np.minimum(ours[2:], theirs[2:]))
-        return np.nan_to_num(common / (area(ours[:2], ours[2:]) + area(theirs[:2], theirs[2:]) - common))
+    shared = area(np.maximum(a[:2], b[:2]), np.minimum(a[2:], b[2:]))
+    union = area(a[:2], a[2:]) + area(b[:2], b[2:]) - shared
+    return shared / np.maximum(union, np.finfo(union.dtype).tiny)
 
 
 def rounded(x: Array) -> Array:

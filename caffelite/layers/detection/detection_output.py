@@ -5,23 +5,27 @@ from collections.abc import Sequence
 import numpy as np
 
 from caffelite.engine import Array, Blob
-from caffelite.errors import DefinitionError, ShapeError, warn
+from caffelite.errors import DefinitionError, warn
 from caffelite.layers.base import Layer
-from caffelite.layers.detection.boxes import moved
+from caffelite.layers.detection.boxes import decoded
 from caffelite.layers.detection.nms import suppress
+from caffelite.layers.detection.predictions import check_first_stage, first_stage_among, sizes_of
 from caffelite.layers.vision.geometry import image_shape
-from caffelite.proto.caffe_pb2 import DetectionOutputParameter, PriorBoxParameter
+from caffelite.proto.caffe_pb2 import DetectionOutputParameter
 
 
-class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 4), tops=1):
+class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 5), tops=1):
     """Decodes boxes from offsets, scores and priors, and suppresses those that overlap a better one of their class.
 
     The top is 1 x 1 x detections x 7: image, label, score, xmin, ymin, xmax, ymax. If nothing is found, each image
     has a row of its number and six -1. A fourth bottom is the image, which `clip` needs if boxes are in pixels.
+
+    In RefineDet, a fourth and a fifth bottom are the first stage's scores and offsets. The offsets move the priors, and
+    a prior that scores below `objectness_score` is background.
     """
 
     param: DetectionOutputParameter
-    labels = (0, 1, 2, 3)
+    labels = (0, 1, 2, 3, 4)
 
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         self.check_counts(bottom, top)
@@ -30,7 +34,7 @@ class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 4), tops=1):
             raise DefinitionError("num_classes is missing")
         if not (param.nms_param.nms_threshold >= 0 and 0 < param.nms_param.eta <= 1):
             raise DefinitionError("nms_threshold must not be negative, and eta must be above 0 and at most 1")
-        if param.clip and not param.normalized_bbox and len(bottom) < 4:
+        if param.clip and not param.normalized_bbox and len(bottom) != 4:
             raise DefinitionError("to clip boxes that are in pixels, the image must be a fourth bottom")
         if param.save_output_param.output_directory or param.save_file:
             warn(f"DetectionOutput layer '{self.name}' writes no files: read the detections from its top.")
@@ -38,24 +42,22 @@ class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 4), tops=1):
         self.reshape(bottom, top)
 
     def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        offsets, scores, priors = bottom[:3]
-        classes, halves = self.param.num_classes, (1, 2) if self.param.variance_encoded_in_target else (2,)
-        _, rows, length, *rest = *priors.shape, *[1] * (3 - len(priors.shape))
-        if not priors.count or rows not in halves or length % 4 or any(size != 1 for size in rest):
-            raise ShapeError(f"the priors have shape {priors.shape}, not (1, 2, 4 * boxes)")
-        batch, count = self._batch(bottom), length // 4
-        wanted = count * 4 * (1 if self.param.share_location else classes), count * classes
-        if (offsets.count, scores.count) != (batch * wanted[0], batch * wanted[1]):
-            raise ShapeError(
-                f"{count} priors and {classes} classes need {wanted[0]} offsets and {wanted[1]} scores for each image"
-            )
+        param, (offsets, scores, priors, *others) = self.param, bottom
+        locations, variances = 1 if param.share_location else param.num_classes, not param.variance_encoded_in_target
+        sizes = sizes_of(offsets, scores, priors, param.num_classes, locations, variances=variances)
+        if stage := first_stage_among(others):
+            check_first_stage(stage, *sizes)
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         batch, priors = self._batch(bottom), bottom[2].data
         priors = priors[0].reshape(priors.shape[1], -1, 4)
-        offsets, scores = (blob.data.reshape(batch, blob.count // (batch or 1)) for blob in bottom[:2])
+        predicted = [*bottom[:2], *first_stage_among(bottom[3:])]
+        by_image = zip(*(blob.data.reshape(batch, blob.count // (batch or 1)) for blob in predicted), strict=True)
         limits = np.array(image_shape(bottom[3].shape)[:1:-1] * 2) - 1 if self._clips_pixels else 1
-        found = [self._detect(n, self._decode(offsets[n], priors, limits), scores[n]) for n in range(batch)]
+        found = [
+            self._detect(n, self._boxes(priors, limits, *stage[1:], offsets), self._scores(scores, *stage[:1]))
+            for n, (offsets, scores, *stage) in enumerate(by_image)
+        ]
         count = sum(map(len, found))
         rows = np.zeros((max(count, self._padded_length(batch)) or batch, 7), np.float32)
         if count:
@@ -74,26 +76,32 @@ class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 4), tops=1):
     def _padded_length(self, batch: int) -> int:
         return batch * max(self.param.keep_top_k, 0) if self.param.layout == DetectionOutputParameter.OPENCV else 0
 
-    def _decode(self, offsets: Array, priors: Array, limits: Array | int) -> Array:
-        """(1 or classes, boxes, 4). Coordinates go first meanwhile, because NumPy is slow along short axes."""
-        param, extra = self.param, not self.param.normalized_bbox
-        corners, deltas = priors[0].T[:, None].copy(), offsets.reshape(priors.shape[1], -1, 4).T.copy()
-        if not param.variance_encoded_in_target:
-            deltas *= priors[1].T[:, None]
-        if param.code_type == PriorBoxParameter.CENTER_SIZE:
-            boxes = moved(corners, deltas, extra)
-        elif param.code_type == PriorBoxParameter.CORNER_SIZE:
-            boxes = corners + deltas * np.tile(corners[2:] - corners[:2] + extra, (2, 1, 1))
-        else:
-            boxes = corners + deltas
-        boxes = np.stack(list(boxes), axis=-1)
+    def _boxes(self, priors: Array, limits: Array | int, *stages: Array) -> Array:
+        """(1 or classes, boxes, 4): the priors, moved by each stage's offsets in turn.
+
+        Coordinates go first meanwhile, because NumPy is slow along short axes.
+        """
+        param, corners = self.param, priors[0].T[:, None].copy()
+        for offsets in stages:
+            deltas = offsets.reshape(priors.shape[1], -1, 4).T.copy()
+            if not param.variance_encoded_in_target:
+                deltas *= priors[1].T[:, None]
+            corners = decoded(param.code_type, corners, deltas, extra=not param.normalized_bbox)
+        boxes = np.stack(list(corners), axis=-1)
         return boxes.clip(0, limits, out=boxes) if param.clip else boxes
+
+    def _scores(self, scores: Array, first_stage: Array | None = None) -> Array:
+        """(classes, boxes), with -inf for the background."""
+        param = self.param
+        scores = scores.reshape(-1, param.num_classes).T.copy()
+        if first_stage is not None:
+            scores[:, first_stage[1::2] < np.float32(param.objectness_score)] = np.arange(len(scores))[:, None] == 0
+        if 0 <= param.background_label_id < len(scores):
+            scores[param.background_label_id] = -np.inf
+        return scores
 
     def _detect(self, image: int, boxes: Array, scores: Array) -> Array:
         param, nms = self.param, self.param.nms_param
-        scores = scores.reshape(-1, param.num_classes).T.copy()
-        if 0 <= param.background_label_id < len(scores):
-            scores[param.background_label_id] = -np.inf
         labels, numbers = suppress(
             boxes,
             scores,

@@ -30,6 +30,11 @@ from caffelite.proto.caffe_pb2 import BlobProto, InfogainLossParameter, LossPara
 _LEAST_PROBABILITY = 1e-20
 
 
+def sigmoid_cross_entropy(x: Tensor, target: Tensor) -> Tensor:
+    """-t log p - (1 - t) log(1 - p), where p = sigmoid(x), in a form that cannot overflow."""
+    return maximum(x, 0) - x * target + log(1 + exp(-abs(x)))
+
+
 class SigmoidCrossEntropyLoss(OpLayer, type="SigmoidCrossEntropyLoss", bottoms=2, tops=1):
     """The sum of -t log p - (1 - t) log(1 - p), where p = sigmoid(x), by default over the batch size."""
 
@@ -42,7 +47,7 @@ class SigmoidCrossEntropyLoss(OpLayer, type="SigmoidCrossEntropyLoss", bottoms=2
         target = matched(target, x)
         counted = not_ignored(target, self.param)
         current_graph().check(where(counted, abs(target - 0.5), 0).max(), partial(_check_targets, self.name))
-        total = where(counted, maximum(x, 0) - x * target + log(1 + exp(-abs(x))), 0).sum().reshape()
+        total = where(counted, sigmoid_cross_entropy(x, target), 0).sum().reshape()
         total = with_gradient(total, [x], lambda _, dy: [where(counted, sigmoid(x) - target, 0) * dy])
         return total / normalizer(self.param, counted, x.shape[0], default=LossParameter.BATCH_SIZE)
 

@@ -67,13 +67,17 @@ def _check_range(ignored: int | None, classes: int, labels: Array) -> None:
             raise DataError(f"label {wrong[0]:g} is outside the range 0..{classes - 1} of its {classes} classes")
 
 
+def normalization_of(param: LossParameter, default: int = LossParameter.VALID) -> int:
+    if param.HasField("normalization"):
+        return param.normalization
+    if param.HasField("normalize"):
+        return LossParameter.VALID if param.normalize else LossParameter.BATCH_SIZE
+    return default
+
+
 def normalizer(param: LossParameter, counted: Tensor, batch: int, default: int = LossParameter.VALID) -> Tensor:
     """What a loss that is summed over the `counted` positions is divided by."""
-    mode = default
-    if param.HasField("normalization"):
-        mode = param.normalization
-    elif param.HasField("normalize"):
-        mode = LossParameter.VALID if param.normalize else LossParameter.BATCH_SIZE
+    mode = normalization_of(param, default)
     if mode == LossParameter.VALID and param.HasField("ignore_label"):
         return maximum(counted.sum().reshape(), 1)
     sizes: dict[int, int] = {LossParameter.BATCH_SIZE: batch, LossParameter.NONE: 1}

@@ -15,6 +15,11 @@ def matched(target: Tensor, x: Tensor) -> Tensor:
     return target.reshape(*x.shape)
 
 
+def smooth_l1(d: Tensor, s: float = 1) -> Tensor:
+    """s d² / 2 where |d| < 1 / s, and |d| - 1 / 2s elsewhere."""
+    return where(abs(d) < 1 / s, d * d * (s / 2), abs(d) - 0.5 / s)
+
+
 class EuclideanLoss(OpLayer, type="EuclideanLoss", bottoms=2, tops=1):
     """The sum of (a - b)² over twice the batch size."""
 
@@ -44,7 +49,7 @@ class SmoothL1Loss(OpLayer, type="SmoothL1Loss", bottoms=(2, 4), tops=1):
         d = a - matched(b, a)
         if inside is not None:
             d = d * matched(inside, a)
-        terms = where(abs(d) < 1 / s, d * d * (s / 2), abs(d) - 0.5 / s)
+        terms = smooth_l1(d, s)
         if outside is not None:
             terms = terms * matched(outside, a)
         return terms.sum().reshape() / batch_size(a)

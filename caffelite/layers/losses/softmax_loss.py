@@ -14,6 +14,11 @@ from caffelite.proto.caffe_pb2 import LossParameter
 _SMALLEST = float(np.finfo(np.float32).smallest_normal)
 
 
+def cross_entropy(p: Tensor, one_hot: Tensor, axis: int) -> Tensor:
+    """-log p[label], which stays finite where p is 0."""
+    return -log(maximum(where(one_hot, p, 0).sum([axis]), _SMALLEST))
+
+
 class SoftmaxWithLoss(OpLayer, type="SoftmaxWithLoss", bottoms=2, tops=(1, 2)):
     """The mean of -log softmax(x)[label]. A second top receives the probabilities."""
 
@@ -26,8 +31,7 @@ class SoftmaxWithLoss(OpLayer, type="SoftmaxWithLoss", bottoms=2, tops=(1, 2)):
     def value(self, x: Tensor, label: Tensor) -> list[Tensor]:
         labels = Labels(label, x, self.layer_param.softmax_param.axis, self.param)
         p = Softmax(labels.axis)(x)
-        chosen = where(labels.one_hot, p, 0).sum([labels.axis])
-        losses, errors = -log(maximum(chosen, _SMALLEST)), p - labels.one_hot
+        losses, errors = cross_entropy(p, labels.one_hot, labels.axis), p - labels.one_hot
         if self.param.weight_by_label_freqs:
             weights = self._class_weights(labels)
             losses, errors = losses * weights, errors * weights
