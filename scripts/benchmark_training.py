@@ -3,6 +3,7 @@
 caffelite reads an LMDB. PyTorch has its data in memory, and uses channels-last and the fused optimiser. Each has its
 own process, and they take turns. They start from the same weights, and must agree on the first loss. A step's time
 is the best of the rounds' medians. torch.compile keeps its code in PyTorch's cache folder, so only its first run waits.
+For an SSD, caffelite also decodes and augments JPEG files, while PyTorch is given the finished batches.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from harness import processes, training_nets, weights
+from harness import detectors, processes, training_nets, weights
 from harness.tables import OURS, Figures, cells, heading, row, speedup
 from harness.trainer import SOLVER
 
@@ -36,16 +37,20 @@ BATCHES = 8
 """Of random records, for timing steps."""
 
 Data = dict[str, tuple[np.ndarray, np.ndarray]]
-"""Images and labels, for "train" and perhaps "test"."""
+"""Images and labels, for "train" and perhaps "test". A detector has none: `detectors` makes its data."""
 
 
 def random_task(net: str, batch: int) -> tuple[SolverParameter, Data]:
-    known = net in training_nets.NETS
-    definition, shape = training_nets.built_in(net) if known else training_nets.fine_tuned(Path(net), batch)
+    param = read_solver("base_lr: 1e-4 lr_policy: 'fixed' momentum: 0.9 weight_decay: 5e-4 random_seed: 1")
+    param.MergeFrom(SolverParameter(max_iter=2**31 - 1, snapshot_after_train=False))
+    known, prototxt = net in training_nets.NETS, detectors.SMALL_SSD if net == "ssd" else Path(net)
+    if not known and detectors.trains_detector(read_net(prototxt).param):
+        param.net_param.CopyFrom(detectors.train_net(prototxt))
+        return param, {}
+    definition, shape = training_nets.built_in(net) if known else training_nets.fine_tuned(prototxt, batch)
     random, count = np.random.default_rng(0), BATCHES * shape[0]
     data = random.integers(256, size=(count, *shape[1:]), dtype=np.uint8)
-    param = read_solver("base_lr: 1e-4 lr_policy: 'fixed' momentum: 0.9 weight_decay: 5e-4 random_seed: 1")
-    param.MergeFrom(SolverParameter(net_param=definition, max_iter=2**31 - 1, snapshot_after_train=False))
+    param.net_param.CopyFrom(definition)
     return param, {"train": (data, random.integers(training_nets.CLASSES, size=count))}
 
 
@@ -69,7 +74,13 @@ def laid_out(param: SolverParameter, data: Data) -> Iterator[Path]:
             convert_arrays(images, labels, f"{part}_lmdb")
             np.savez(part, images=images, labels=labels)
         write_binary(SOLVER, param)
-        weights.save_for_pytorch(get_solver(param).net)
+        if is_detector := detectors.trains_detector(param.net_param):
+            detectors.write_database(param.net_param)
+        net = get_solver(param).net
+        weights.save_for_pytorch(net)
+        if is_detector:
+            detectors.save_for_pytorch(net)
+        del net
         yield Path(folder)
 
 
@@ -166,8 +177,9 @@ def job_step_ms(ranks: int, threads: int) -> float:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add, nets = parser.add_argument, list(training_nets.NETS)
-    add("nets", nargs="*", default=nets, metavar="NET", help=f"{', '.join(nets)}, or a deploy prototxt to fine-tune")
-    add("--batch", type=positive, default=16, help="for a prototxt; the others have 64 (default: %(default)s)")
+    kinds = f"{', '.join(nets)}, ssd, a deploy prototxt to fine-tune, or an SSD's train net"
+    add("nets", nargs="*", default=nets, metavar="NET", help=kinds)
+    add("--batch", type=positive, default=16, help="for a deploy prototxt (default: %(default)s)")
     add("--threads", type=positive, default=thread_count(), help="default: %(default)s")
     add("--compile", action="store_true", help="also time PyTorch with torch.compile")
     add("--rounds", type=positive, default=3, help="turns of each framework (default: %(default)s)")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from caffelite.proto.caffe_pb2 import LayerParameter, PoolingParameter, SolverParameter
 
-_UNNEEDED = "Data", "DummyData", "Accuracy", "SoftmaxWithLoss"
+_UNNEEDED = "Data", "AnnotatedData", "DummyData", "PriorBox", "Accuracy", "SoftmaxWithLoss", "MultiBoxLoss"
 
 
 class Rows(nn.LSTM):
@@ -37,10 +37,13 @@ class Translation(nn.Module):
         return self.maps(images).flatten(1)
 
     def maps(self, images: Tensor) -> Tensor:
+        return self.blobs(images)[self.steps[-1][2]]
+
+    def blobs(self, images: Tensor) -> dict[str, Tensor]:
         blobs = {self.source: images}
         for function, bottoms, top in self.steps:
             blobs[top] = function(*[blobs[name] for name in bottoms])
-        return blobs[top]
+        return blobs
 
 
 def _translate(layer: LayerParameter, blobs: list[Tensor], previous: object):
@@ -92,6 +95,8 @@ def _translate(layer: LayerParameter, blobs: list[Tensor], previous: object):
             return add
         case "Concat":
             return lambda *xs: torch.cat(xs, 1)
+        case "Flatten":
+            return nn.Flatten(layer.flatten_param.axis, layer.flatten_param.end_axis)
         case "Permute":
             order = list(layer.permute_param.order)
             return lambda x: x.permute(order)

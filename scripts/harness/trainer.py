@@ -22,8 +22,10 @@ def load(framework):
 
         return get_solver(param), interval
     from harness.pytorch import Trainer
+    from harness.pytorch_ssd import DetectorTrainer
 
-    return Trainer(param, compiled=framework == "torch.compile"), interval
+    kind = DetectorTrainer if param.net_param.layer[0].type == "AnnotatedData" else Trainer
+    return kind(param, compiled=framework == "torch.compile"), interval
 
 
 def race(solver, interval, goal):

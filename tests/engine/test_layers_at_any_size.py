@@ -40,6 +40,7 @@ CASES = [
     ("LRN", "", [X], 1),
     ("LSTM", f"num_output: 2 {FILLER}", ["2 h 3", "2 h", "h 2"], 1),
     ("LSTMUnit", "", ["1 h 3", "1 h 12", "1 h"], 2),
+    ("MultiBoxLoss", "num_classes: 2", ["n 4*h", "n 2*h", "1 2 4*h", "1 1 w 8"], 1),
     ("MultinomialLogisticLoss", "", [ROWS, "n"], 1),
     ("Permute", "order: [0, 2, 3, 1]", [X], 1),
     ("Pooling", "kernel_size: 3 stride: 2", [X], 2),
@@ -87,6 +88,9 @@ def values(type, number, shape):
         rows, columns = np.indices(shape[2:])
         return np.broadcast_to(2 * rows * (2 * shape[3] - 1) + 2 * columns, shape)
     random = np.random.default_rng([number, *shape])
+    if type == "MultiBoxLoss" and number > 1:  # priors and true boxes, whose far corners lie beyond the near ones
+        offset = [0, 0, 0.5, 0.5] * (shape[2] // 4) if number == 2 else [0, 1, 0, 0, 0, 0.5, 0.5, 0]
+        return random.uniform(0.1, 0.5, shape) + offset
     return random.integers(2, size=shape) if number or type == "Embed" else random.uniform(0.1, 1, shape)
 
 

@@ -206,6 +206,12 @@ def ssd(fields, priors="", offsets=12):
     ]
 
 
+def refinedet(fields):
+    *first, _ = ssd("")
+    output = f"detection_output_param {{ num_classes: 3 objectness_score: 0.1 {fields} }}"
+    return [*first, *head("c", 6), layer("DetectionOutput", output, "offsets b priors c offsets")]
+
+
 def yolo(bottoms):
     region = "region_param { classes: 2 anchor: [3, 2, 2, 3] nms_threshold: 0.1 }"
     scale = layer("Power", "power_param { scale: 0.1 }", "a2", "cells")

@@ -80,6 +80,9 @@ SOUND = {
     "Interp": Sound([X], "interp_param { zoom_factor: 2 }"),
     "LSTMUnit": Sound([(1, 2, 3), (1, 2, 12), (1, 2)], tops=2),
     "MemoryData": Sound([], "memory_data_param { batch_size: 2 channels: 4 height: 6 width: 6 }", 2),
+    "MultiBoxLoss": Sound(
+        [(2, 8), (2, 4), (1, 2, 8), (1, 1, 0, 8)], "multibox_loss_param { num_classes: 2 } loss_param {}"
+    ),
     "MultinomialLogisticLoss": Sound(SCORES),
     "Parameter": Sound([], "parameter_param { shape { dim: [2, 3] } }"),
     "Permute": Sound([X], "permute_param { order: [0, 2] }"),

@@ -4,7 +4,7 @@ from math import ceil, floor
 import numpy as np
 import pytest
 
-from caffelite.errors import CaffeError, CaffeWarning
+from caffelite.errors import CaffeError
 from caffelite.layers.detection.nms import suppress
 from caffelite.testing import ELEMENTWISE, EXACT, NORMALIZATION, assert_close, check_gradients
 from tests.layers.harness import Alone
@@ -152,9 +152,24 @@ class TestDetectionOutput:
     def test_without_detections_each_image_has_a_row(self):
         assert self.build("confidence_threshold: 1").forward()[0].tolist() == [[[[n] + [-1] * 6 for n in range(2)]]]
 
-    def test_it_says_that_it_writes_no_files(self):
-        with pytest.warns(CaffeWarning, match="writes no files"):
-            self.build('save_output_param { output_directory: "results" }')
+    @pytest.mark.parametrize("stages", [1, 2])
+    def test_refinedet_moves_the_priors_and_drops_unlikely_ones(self, stages):
+        settings = "code_type: CENTER_SIZE objectness_score: 0.5 confidence_threshold: 0.01"
+        plain, random = self.build(settings), np.random.default_rng(1)
+        (offsets, scores, priors), objectness, first = plain.inputs(), random.random((2, 40)), random.random(80)
+        corners, d = priors[0, 0].reshape(20, 4), (first * priors[0, 1]).reshape(20, 4) * (stages - 1)
+        size = corners[:, 2:] - corners[:, :2]
+        centre, half = corners[:, :2] + size / 2 + d[:, :2] * size, np.exp(d[:, 2:]) * size / 2
+        moved = np.stack([np.hstack([centre - half, centre + half]).ravel(), priors[0, 1]])
+        expected = self.reference(plain.layer.param, offsets, scores * (objectness[:, 1::2] >= 0.5).repeat(3, 1), moved)
+        run = Alone(plain.layer.layer_param, [offsets, scores, priors, objectness, np.tile(first, (2, 1))][: 3 + stages])
+        assert_close(run.forward()[0], [[expected]], ELEMENTWISE)
+
+    def test_a_fourth_bottom_is_an_image_or_a_first_stage(self):
+        plain = self.build("")
+        assert_close(Alone(plain.layer.layer_param, [*plain.inputs(), (2, 1, 5, 8)]).forward(), plain.forward(), EXACT)
+        with pytest.raises(CaffeError, match="first stage needs 40 scores and 80 offsets"):
+            Alone(plain.layer.layer_param, [*plain.inputs(), (2, 20)])
 
     def test_bottoms_that_disagree_are_explained(self):
         with pytest.raises(CaffeError, match="20 priors and 3 classes need 240 offsets"):

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from caffelite.engine import Array, Blob
-from caffelite.errors import DefinitionError, warn
+from caffelite.errors import DefinitionError, FileError, warn
 from caffelite.layers.base import Layer
 from caffelite.layers.detection.boxes import decoded
 from caffelite.layers.detection.nms import suppress
 from caffelite.layers.detection.predictions import check_first_stage, first_stage_among, sizes_of
+from caffelite.layers.detection.result_files import ResultFiles
 from caffelite.layers.vision.geometry import image_shape
 from caffelite.proto.caffe_pb2 import DetectionOutputParameter
 
@@ -22,6 +23,8 @@ class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 5), tops=1):
 
     In RefineDet, a fourth and a fifth bottom are the first stage's scores and offsets. The offsets move the priors, and
     a prior that scores below `objectness_score` is background.
+
+    With a `save_output_param`, each `num_test_image` images end in result files for VOC's, COCO's or ILSVRC's scorer.
     """
 
     param: DetectionOutputParameter
@@ -36,10 +39,11 @@ class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 5), tops=1):
             raise DefinitionError("nms_threshold must not be negative, and eta must be above 0 and at most 1")
         if param.clip and not param.normalized_bbox and len(bottom) != 4:
             raise DefinitionError("to clip boxes that are in pixels, the image must be a fourth bottom")
-        if param.save_output_param.output_directory or param.save_file:
-            warn(f"DetectionOutput layer '{self.name}' writes no files: read the detections from its top.")
+        if param.save_file:
+            warn(f"DetectionOutput layer '{self.name}' writes no video to its save_file.")
         top[0].reshape(1, 1, self._padded_length(self._batch(bottom)) or 1, 7)
         self.reshape(bottom, top)
+        self._results = self._result_files() if param.save_output_param.output_directory else None
 
     def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         param, (offsets, scores, priors, *others) = self.param, bottom
@@ -65,6 +69,17 @@ class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 5), tops=1):
         elif self.param.layout == DetectionOutputParameter.SSD:
             rows[:, 0], rows[:, 1:] = range(batch), -1
         top[0].adopt(rows[None, None])
+        if self._results:
+            for detections in found:
+                self._results.add(detections)
+
+    def _result_files(self) -> ResultFiles | None:
+        """Deployed nets often name their author's lists, and so those that are missing are only worth a warning."""
+        try:
+            return ResultFiles(self.param)
+        except FileError as error:
+            warn(f"DetectionOutput layer '{self.name}' writes no files. {error}")
+            return None
 
     @property
     def _clips_pixels(self) -> bool:
