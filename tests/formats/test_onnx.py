@@ -241,6 +241,7 @@ DYNAMIC = {
     "argmax with ties": ([layer("ReLU", "", "x"), layer("ArgMax", "argmax_param { axis: 1 top_k: 2 }", top="z")], ALL),
     "filter": ([*SELECTOR, layer("Filter", "", "x y", "z")], ALL),
     "SSD": (ssd("code_type: CENTER_SIZE nms_param { top_k: 20 } keep_top_k: 9", "variance: [1, 1, 2, 2]"), ALL),
+    "RefineDet": (refinedet("code_type: CENTER_SIZE confidence_threshold: 0.5"), ALL),
     "SSD, all kept": (ssd("code_type: CORNER_SIZE clip: true background_label_id: 1", "step: 2 clip: true"), ALL),
     "SSD, boxes by class": (ssd("share_location: false confidence_threshold: 5", offsets=36), ALL),
     "SSD, in pixels": (ssd("normalized_bbox: false clip: true nms_param { nms_threshold: 0.7 }"), ALL),

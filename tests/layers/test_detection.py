@@ -162,7 +162,9 @@ class TestDetectionOutput:
         centre, half = corners[:, :2] + size / 2 + d[:, :2] * size, np.exp(d[:, 2:]) * size / 2
         moved = np.stack([np.hstack([centre - half, centre + half]).ravel(), priors[0, 1]])
         expected = self.reference(plain.layer.param, offsets, scores * (objectness[:, 1::2] >= 0.5).repeat(3, 1), moved)
-        run = Alone(plain.layer.layer_param, [offsets, scores, priors, objectness, np.tile(first, (2, 1))][: 3 + stages])
+        run = Alone(
+            plain.layer.layer_param, [offsets, scores, priors, objectness, np.tile(first, (2, 1))][: 3 + stages]
+        )
         assert_close(run.forward()[0], [[expected]], ELEMENTWISE)
 
     def test_a_fourth_bottom_is_an_image_or_a_first_stage(self):

@@ -143,7 +143,9 @@ class TestMultiBoxLoss(Differentiable):
         "only boxes": case(more="propagate_down: [true, false, false, false]"),
         "no objects": case(truth=[-1] * 8),
         "no objects, unmined": case("mining_type: NONE", truth=[]),
-        "rivals for one prior": case("match_type: BIPARTITE", truth=[[0, n, 0, 0.2, 0.2, 0.6, 0.6, 0] for n in (2, 1, 1)]),
+        "rivals for one prior": case(
+            "match_type: BIPARTITE", truth=[[0, n, 0, 0.2, 0.2, 0.6, 0.6, 0] for n in (2, 1, 1)]
+        ),
     }
     mistakes = {
         r"box \(0.1, 0.1, 0.5, 0.5\) of class 3 in item 0 is beyond the 3 classes": one_box(label=3),
@@ -187,7 +189,9 @@ class TestMultiBoxLoss(Differentiable):
         run = self.build(self.typical)
         for images, objects in (1, 2), (0, 0), (3, 5), (2, 4), (2, 1):
             offsets, logits, priors, truth = bottoms(seed=objects)
-            for blob, x in zip(run.bottom, [offsets[:images], logits[:images], priors, truth[:, :, :objects]], strict=True):
+            for blob, x in zip(
+                run.bottom, [offsets[:images], logits[:images], priors, truth[:, :, :objects]], strict=True
+            ):
                 blob.adopt(x.astype(np.float32))
             self.check_forward(run)
 

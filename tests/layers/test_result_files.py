@@ -72,6 +72,17 @@ def test_the_next_test_replaces_its_own_files_and_no_others():
     assert written() == {"run_.txt": f"007 2 0.5 {DOG}\n", "notes": "mine"}
 
 
+def test_after_resuming_only_a_whole_test_is_written():
+    interrupted, resumed = detector(), detector()
+    interrupted.forward()
+    resumed.layer.load_state(interrupted.layer.save_state())
+    for _ in range(2):
+        resumed.forward()
+    assert not written()
+    resumed.forward()
+    assert written()["run_cat.txt"] == f"007 0.75 {CAT}\nc 0.75 {CAT}\n"
+
+
 @pytest.mark.parametrize("name", ["../cat", "/tmp/cat", "a/b", "..\\cat", "C:cat"])
 def test_a_class_name_cannot_lead_out_of_the_folder(name):
     name_classes(name, "dog", "cow")

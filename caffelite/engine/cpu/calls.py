@@ -20,7 +20,9 @@ class Call:
         assert isinstance(result.op, Callback)
         self._function, self._dtype = result.op.function, np.dtype(target.dtype.typestr)
         words = step.launch.words(locate, target)
-        self._arrays = [Evaluator([*words[2 * n : 2 * n + 2], *x.shape]) for n, x in enumerate([*result.inputs, result])]
+        self._arrays = [
+            Evaluator([*words[2 * n : 2 * n + 2], *x.shape]) for n, x in enumerate([*result.inputs, result])
+        ]
         """Each gives the number of a base address, the bytes beyond that, and a shape."""
 
     def __call__(self, bases: Sequence[int], variables: Variables) -> None:

@@ -29,6 +29,7 @@ class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 5), tops=1):
 
     param: DetectionOutputParameter
     labels = (0, 1, 2, 3, 4)
+    _results: ResultFiles | None = None
 
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         self.check_counts(bottom, top)
@@ -72,6 +73,13 @@ class DetectionOutput(Layer, type="DetectionOutput", bottoms=(3, 5), tops=1):
         if self._results:
             for detections in found:
                 self._results.add(detections)
+
+    def save_state(self) -> list[int]:
+        return [self._results.position] if self._results else []
+
+    def load_state(self, state: Sequence[int]) -> None:
+        if self._results and state:
+            self._results.seek(state[0])
 
     def _result_files(self) -> ResultFiles | None:
         """Deployed nets often name their author's lists, and so those that are missing are only worth a warning."""

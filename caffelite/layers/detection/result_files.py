@@ -60,13 +60,21 @@ class ResultFiles:
             self._names[label] = known[label]
         self._files = {label: self._file_name(name) for label, name in self._names.items()}
         self._found: list[Array] = []
+        self.position = 0
+        """The number of the next image."""
+
+    def seek(self, position: int) -> None:
+        """Follow the data to another image. A test of which some images were not seen writes no files."""
+        self.position, self._found = position % len(self._images), []
 
     def add(self, rows: Array) -> None:
         """Take the next image's rows of DetectionOutput's top."""
         self._found.append(rows[np.isfinite(rows).all(axis=1)])
-        if len(self._found) == len(self._images):
+        self.position = (self.position + 1) % len(self._images)
+        if self.position == 0:
             found, self._found = self._found, []
-            self._write(self._texts(self._detections(found)))
+            if len(found) == len(self._images):
+                self._write(self._texts(self._detections(found)))
 
     def _file_name(self, class_name: str) -> str:
         prefix, format = self._param.output_name_prefix, self._param.output_format
