@@ -11,7 +11,7 @@ from caffelite.engine import cpu
 from caffelite.engine.replay import Replay
 from caffelite.errors import CaffeError
 from caffelite.proto import read_net, read_solver
-from caffelite.testing import NORMALIZATION, Tolerance, assert_close
+from caffelite.testing import NORMALIZATION, Tolerance, assert_close, check_gradients
 from tests.layers.harness import Case, Differentiable
 from tests.layers.test_detection import greedy
 
@@ -124,7 +124,7 @@ class TestMultiBoxLoss(Differentiable):
         "the background last": case("background_label_id: 3", 4, more="loss_param { normalize: false }"),
         "hard examples": case("mining_type: HARD_EXAMPLE sample_size: 5", more="loss_param { normalization: NONE }"),
         "hard examples inside": case("mining_type: HARD_EXAMPLE sample_size: 30 ignore_cross_boundary_bbox: true"),
-        "suppressing priors": case("nms_param { nms_threshold: 0.4 top_k: 12 } use_prior_for_nms: true"),
+        "suppressing priors": case("nms_param { nms_threshold: 0.4 top_k: 12 } use_prior_for_nms: true", smooth=False),
         "suppressing predictions": case("nms_param { nms_threshold: 0.2 } mining_type: HARD_EXAMPLE", smooth=False),
         "matching predictions": case("use_prior_for_matching: false bp_inside: true", smooth=False),
         "only inside": case("ignore_cross_boundary_bbox: true"),
@@ -194,6 +194,13 @@ class TestMultiBoxLoss(Differentiable):
             ):
                 blob.adopt(x.astype(np.float32))
             self.check_forward(run)
+
+    test_a_batch_of_one_adds_to_the_parameters_too = None  # it has none, and its labels have no batch axis
+
+    @pytest.mark.parametrize("name", [name for name in cases if name != "variance in the target"])
+    def test_the_gradient_is_exact_over_steps_that_change_no_choice(self, name):
+        run = self.build(self.cases[name])
+        check_gradients(run.layer, run.bottom, run.top, precision="f64")
 
     def test_an_empty_batch_adds_nothing_to_the_parameters(self):
         offsets, logits, priors, _ = bottoms()

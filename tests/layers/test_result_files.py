@@ -58,7 +58,7 @@ def test_coco_has_numbers_where_the_names_are_numbers():
 
 
 def test_ilsvrc_has_labels_and_padding_is_undone():
-    padded = "resize_param { resize_mode: FIT_LARGE_SIZE_AND_PAD height: 50 width: 50 }"
+    padded = "resize_param { resize_mode: FIT_LARGE_SIZE_AND_PAD height: 100 width: 100 }"
     detector("ILSVRC", f"num_test_image: 2 {padded}").forward()
     assert written() == {"run_.txt": "007 1 0.75 21 0 100 100\n007 2 0.5 0 50 50 100\n"}
 
