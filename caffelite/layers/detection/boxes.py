@@ -53,7 +53,7 @@ def iou(a: Array, b: Array, extra: float = 0) -> Array:
 
     shared = area(np.maximum(a[:2], b[:2]), np.minimum(a[2:], b[2:]))
     union = area(a[:2], a[2:]) + area(b[:2], b[2:]) - shared
-    return shared / np.maximum(union, np.finfo(union.dtype).tiny)
+    return np.asarray(shared / np.maximum(union, np.finfo(union.dtype).tiny))
 
 
 def rounded(x: Array) -> Array:

@@ -59,7 +59,7 @@ class Matcher:
         boxes = anchors if param.use_prior_for_matching else self._moved(anchors, offsets, priors)
         groups = boxes.shape[2]  # of boxes that compete for the same objects
         inside = (boxes >= 0) & (boxes <= 1)
-        ignored = ~inside.all(axis=0) & param.ignore_cross_boundary_bbox
+        ignored: Mask = np.asarray(~inside.all(axis=0)) & param.ignore_cross_boundary_bbox
 
         rivals = items % boxes.shape[1], labels % groups
         ious = iou(true_boxes[:, :, None], boxes[:, *rivals] if boxes.shape[1] * groups > 1 else boxes[:, 0])

@@ -13,7 +13,7 @@ def sizes_of(
     offsets: Shaped, scores: Shaped, priors: Shaped, classes: int, locations: int, *, variances: bool = True
 ) -> tuple[int, int]:
     """The numbers of images and of priors, which have so many `locations` each, and may need no `variances`."""
-    _, rows, length, *rest = *priors.shape, *[1] * (3 - len(priors.shape))
+    _, rows, length, *rest = priors.shape + (1,) * (3 - len(priors.shape))
     if not priors.count or rows not in ((2,) if variances else (1, 2)) or length % 4 or any(n != 1 for n in rest):
         raise ShapeError(f"the priors have shape {priors.shape}, not (1, 2, 4 * boxes)")
     images, count = offsets.shape[0] if offsets.shape else 0, length // 4
