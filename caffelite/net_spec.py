@@ -114,6 +114,25 @@ class NetSpec:
 
     __setattr__, __delattr__ = __setitem__, __delitem__
 
+    def __getattribute__(self, name: str) -> Any:
+        """A top hides a method of the SSD fork, whose name is free in BVLC's NetSpec."""
+        if name in ("keys", "vals", "update") and name in self.tops:
+            return self.tops[name]
+        return super().__getattribute__(name)
+
+    def keys(self) -> list[str]:
+        """The names of the tops, in the order of assignment."""
+        return list(self.tops)
+
+    def vals(self) -> list[Any]:
+        """The tops, in the order of assignment."""
+        return list(self.tops.values())
+
+    def update(self, name: str, params: Mapping[str, Any]) -> None:
+        """Add or replace settings of the layer that makes the top `name`."""
+        top = self.tops[name]
+        (top.fn if isinstance(top, Top) else top).params.update(params)
+
     def to_proto(self) -> NetParameter:
         """The net, with layers in the order of assignment. `str` of it is the prototxt."""
         for name, top in self.tops.items():

@@ -97,3 +97,19 @@ def test_a_map_passes_through_layers_that_pycaffe_does_not_know():
     x = L.Input()
     y = L.Mish(L.DepthwiseConvolution(x, convolution_param={"kernel_size": 3}))
     assert coord_map.coord_map_from_to(x, y) == (1, 1, -1)
+
+
+def test_the_methods_of_the_ssd_fork():
+    n = NetSpec()
+    n.data = L.Input(shape={"dim": [1, 2]})
+    n.relu = L.ReLU(n.data, negative_slope=0.25)
+    n.update("relu", {"negative_slope": 0.5})
+    assert (n.keys(), n.vals()) == (["data", "relu"], [n.data, n.relu])
+    assert n.to_proto().layer[1].relu_param.negative_slope == 0.5
+
+
+def test_a_top_may_have_the_name_of_such_a_method():
+    n = NetSpec()
+    n.keys = L.Input(shape={"dim": [1, 2]})
+    n.update = L.Sigmoid(n.keys)
+    assert to_proto(n.update).layer[1].type == "Sigmoid"
