@@ -21,7 +21,7 @@ import numpy as np
 from caffelite import device, io
 from caffelite.classifier import Classifier
 from caffelite.cli.flags import Parser, add_precision_flags, comma_list, positive, precision_options
-from caffelite.data.label_map import read_labels
+from caffelite.data.label_map import read_names
 from caffelite.engine import Array
 from caffelite.errors import DefinitionError
 from caffelite.net.batches import joined
@@ -38,7 +38,7 @@ def configure(parser: Parser) -> None:
     parser.flag("weights", "FILE", "its caffemodel", type=Path)
     parser.flag("model_def", "FILE", "classify.py's name for -model", type=Path, dest="model")
     parser.flag("pretrained_model", "FILE", "classify.py's name for -weights", type=Path, dest="weights")
-    parser.flag("labels", "FILE", "class names, one a line")
+    parser.flag("labels", "FILE", "class names, one a line, or SSD's label map")
     parser.flag("top", "N", "how many classes to print", type=positive, default=5)
     parser.flag("threshold", "X", "the score that a detector's boxes must exceed", type=float, default=0.5)
     parser.flag("boxes", "FOLDER", "where the images with a detector's boxes go", type=Path, default=Path("detections"))
@@ -68,7 +68,7 @@ def numbers(text: str) -> list[float]:
 
 def run(flags: Namespace) -> None:
     out = flags.paths.pop() if len(flags.paths) > 1 and is_array(flags.paths[-1]) else None
-    labels = read_labels(flags.labels) if flags.labels else None
+    labels = read_names(flags.labels) if flags.labels else None
     net = _classifier(flags)
     inputs = read_images(flags.paths, net.blobs[net.inputs[0]].shape[1] != 1, flags.ext)
     (_detect if is_detector(net) else _classify)(net, inputs, labels, out, flags)

@@ -1,8 +1,10 @@
 """The names of a database's classes."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from caffelite.errors import DataError
 from caffelite.files import StrPath
 from caffelite.proto.caffe_pb2 import LabelMap
 from caffelite.proto.text import parse_text, read_text, write_text
@@ -10,6 +12,9 @@ from caffelite.text import read_lines
 
 LABEL_MAP = "labels.txt"  # in a database's folder, where both libraries ignore it
 DETECTION_LABEL_MAP = "labelmap.prototxt"  # in its place, in a database of AnnotatedDatums
+
+_ITEM = re.compile(r"item\s*:?\s*[{<\[]")  # how SSD's label map begins
+_LARGEST_LABEL = 1 << 20
 
 
 def read_labels(path: StrPath) -> list[str]:
@@ -40,6 +45,17 @@ def load_classes(database: StrPath) -> Sequence[str] | LabelMap:
         return read_label_map(path)
     path = Path(database, LABEL_MAP)
     return read_labels(path) if path.exists() else []
+
+
+def read_names(path: StrPath) -> list[str]:
+    """The name of each label, from a file with one on each line or from SSD's label map, whose gaps get no name."""
+    lines = read_lines(path)
+    if not _ITEM.match(" ".join(line for line in lines if not line.startswith("#")).lstrip()):
+        return [line for line in lines if line]
+    names = display_names(parse_text("\n".join(lines), LabelMap, str(path)))
+    if wrong := [label for label in names if not 0 <= label <= _LARGEST_LABEL]:
+        raise DataError(f"{path}: '{names[wrong[0]]}' has label {wrong[0]}, but labels go from 0 to {_LARGEST_LABEL}")
+    return [names.get(label, "") for label in range(max(names, default=-1) + 1)]
 
 
 def class_names(database: StrPath) -> Mapping[int, str]:

@@ -50,6 +50,22 @@ def test_boxes_are_printed_drawn_and_saved(predict):
         assert np.flatnonzero(drawn[60]).tolist() == [50, 150]
 
 
+@pytest.mark.parametrize(
+    ("label_map", "status", "message"),
+    [
+        ('item { name: "17" label: 1 display_name: "cat" }', 0, "1  cat"),
+        ('\ufeff# Pets\r\n\r\nitem\r\n{ name: "dog" label: 3 }\r\nitem: { name: "cat" label: 1 }', 0, "1  cat"),
+        ("item\ncat\n", 0, "1  cat"),
+        ('item { name: "cat" label: -1 }', 1, "map.txt: 'cat' has label -1"),
+        ('item { name: "cat" label: 2000000000 }', 1, "map.txt: 'cat' has label 2000000000"),
+        ('\nitem { name: "cat" id: 1 }', 1, "map.txt:2"),
+    ],
+)
+def test_labels_may_be_a_label_map(predict, label_map, status, message):
+    Path("map.txt").write_bytes(label_map.encode())
+    assert message in predict("a.png -labels map.txt", status)
+
+
 def test_other_outputs_are_saved_beside_the_boxes(predict):
     with Path("net.prototxt").open("a") as net:
         net.write('layer { name: "chances" type: "Sigmoid" bottom: "x" top: "chances" }')
