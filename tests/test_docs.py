@@ -1,11 +1,13 @@
 """The examples in the README and in docs/ run, in the demo's folder with a few more small files.
 
 A page's Python blocks run as one program, and each shell block starts from a fresh folder. A line that calls another
-program than caffelite, or whose comment starts with `needs`, is checked without being run.
+program than caffelite, or whose comment starts with `needs`, is checked without being run. A walkthrough
+runs from top to bottom in one folder, on a few pictures and for two iterations.
 """
 
 import gzip
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -22,7 +24,8 @@ from caffelite import TEST, Net
 from caffelite.cli import demo, main, parser_of
 from caffelite.layers import base
 from caffelite.net.scales_file import read_scales
-from caffelite.proto import read_net
+from caffelite.proto import parse_text, read_net
+from caffelite.proto.caffe_pb2 import SolverParameter
 from caffelite.solvers import solver
 
 pytestmark = pytest.mark.filterwarnings("ignore:A GPU was asked for")
@@ -31,6 +34,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
+WALKTHROUGHS = [name for name in PAGES if name.startswith(("fine-tune-a-", "train-a-"))]
 
 CLASSIFIER = """
 layer { name: "in" type: "Input" top: "data" input_param { shape { dim: [1, 3, 8, 8] } } }
@@ -54,7 +58,7 @@ def blocks(language):
         pytest.param(block[2], id=f"{name}:{len(text[: block.end(1)].splitlines())}")
         for name, text in TEXTS.items()
         for block in FENCED.finditer(text)
-        if block[1] == language
+        if block[1] == language and not (language == "sh" and name in WALKTHROUGHS)
     ]
 
 
@@ -109,7 +113,9 @@ def in_fresh_folder(prepared, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "copy"))
 
 
-@pytest.mark.parametrize("page", [name for name, text in TEXTS.items() if "```python" in text])
+@pytest.mark.parametrize(
+    "page", [name for name, text in TEXTS.items() if "```python" in text and name not in WALKTHROUGHS]
+)
 def test_python(page, in_fresh_folder, monkeypatch):
     monkeypatch.setattr(base, "_registry", {name: base._registry[name] for name in base.layer_type_list()})
     monkeypatch.setattr(solver, "_registry", dict(solver._registry))
@@ -133,6 +139,42 @@ def test_shell(block, in_fresh_folder, capsys):
             assert status == 0, errors
             if log:
                 Path(log).write_text(errors)
+
+
+@pytest.mark.parametrize("page", WALKTHROUGHS)
+def test_walkthrough(page, in_fresh_folder, monkeypatch):
+    scope = {"__name__": "example"}
+    for language, code in FENCED.findall(TEXTS[page]):
+        if language == "python":
+            exec(code, scope)
+        for line in code.splitlines() if language == "sh" else []:
+            match shlex.split(line, comments=True):
+                case ["caffelite", *_] as words if "# needs" in line:
+                    check_without_running(words)
+                case ["caffelite", "train", "-solver", recipe, *flags]:
+                    train_briefly(Path(recipe), flags)
+                case ["caffelite", *words]:
+                    assert main(words) == 0, line
+                case ["python", "scripts/make_scenes.py" as script, folder]:
+                    monkeypatch.setattr(sys, "argv", [script, folder, "--train=32", "--test=4"])
+                    runpy.run_path(str(ROOT / script), run_name="__main__")
+                case ["cp", pattern, folder]:
+                    assert [shutil.copy(path, folder) for path in ROOT.glob(pattern)], line
+                case ["cd", folder]:
+                    monkeypatch.chdir(folder)
+                case words:
+                    check_without_running(words)
+
+
+def train_briefly(recipe, flags):
+    """The weights get the name that the whole run's would have."""
+    text = recipe.read_text()
+    recipe.write_text(re.sub(r"(?m)^(max_iter|test_iter): \d+", r"\1: 2", text))
+    assert main(["train", "-solver", str(recipe), *flags]) == 0
+    param = parse_text(text, SolverParameter)
+    Path(f"{param.snapshot_prefix}_iter_2.caffemodel").rename(
+        f"{param.snapshot_prefix}_iter_{param.max_iter}.caffemodel"
+    )
 
 
 def check_without_running(words):
