@@ -112,4 +112,4 @@ def test_a_top_may_have_the_name_of_such_a_method():
     n = NetSpec()
     n.keys = L.Input(shape={"dim": [1, 2]})
     n.update = L.Sigmoid(n.keys)
-    assert to_proto(n.update).layer[1].type == "Sigmoid"
+    assert n.update.to_proto().layer[1].type == "Sigmoid"
