@@ -3,7 +3,7 @@
 from caffelite.engine.backend import StepTime
 from caffelite.engine.blob import Blob
 from caffelite.engine.cpu import Workspace
-from caffelite.engine.graph import Graph, Role, current_graph, with_gradient
+from caffelite.engine.graph import Graph, Role, current_graph, with_gradient, without_gradient
 from caffelite.engine.memory import Array
 from caffelite.engine.passes import Action, Pass, Traced, schedule
 from caffelite.ir.autodiff import gradients
@@ -40,4 +40,5 @@ __all__ = [
     "callback", "canonical_axis", "ceil_div", "concatenate", "constant", "current_graph", "equal", "exp", "fma", "full",
     "gather", "gradients", "larger", "linear", "log", "maximum", "minimum", "pad", "positions", "rearrange", "schedule",
     "sigmoid", "sign", "slide", "smaller", "sqrt", "tanh", "truncate", "uniform", "where", "with_gradient",
+    "without_gradient",
 ]  # fmt: skip

@@ -176,3 +176,8 @@ def current_graph() -> Graph:
 def with_gradient(y: Tensor, xs: Sequence[Tensor], rule: Callable[[Tensor, Tensor], Sequence[Tensor | None]]) -> Tensor:
     """y, with `rule(y, dy)` giving the gradients of the xs: for where the chain rule is slower, or loses digits."""
     return StatedGradient(rule)(y, *xs) if current_graph().differentiating else y
+
+
+def without_gradient(y: Tensor) -> Tensor:
+    """y, as a value through which no gradient flows."""
+    return with_gradient(y, [], lambda y, dy: [])

@@ -137,6 +137,11 @@ class View(Bundle):
             name, where = self._masked("store", "scatter", lanes)
             code().do(code().intrinsic(name, "void", raw, where, "i32 1", lanes.mask))
 
+    def put(self, value: Vec) -> None:
+        """Store lane 0 as the first element of a view of floats."""
+        scalar = code().compute(f"extractelement {value}, i32 0")
+        code().do(f"store {Vec.element()} {scalar}, {self.pointer}")
+
     @property
     def address(self) -> Int:
         return Int(code().compute(f"ptrtoint {self.pointer} to i64"))

@@ -529,6 +529,15 @@ class LayerParameter(_message.Message):
     SMOOTH_L1_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     UPSAMPLE_PARAM_FIELD_NUMBER: _builtins.int
     YOLOV3_DETECTION_OUTPUT_PARAM_FIELD_NUMBER: _builtins.int
+    BOX_ANNOTATOR_OHEM_PARAM_FIELD_NUMBER: _builtins.int
+    CENTER_LOSS_PARAM_FIELD_NUMBER: _builtins.int
+    CTC_DECODER_PARAM_FIELD_NUMBER: _builtins.int
+    CTC_LOSS_PARAM_FIELD_NUMBER: _builtins.int
+    FLIP_PARAM_FIELD_NUMBER: _builtins.int
+    L1_LOSS_PARAM_FIELD_NUMBER: _builtins.int
+    LABELSEQUENCE_ACCURACY_PARAM_FIELD_NUMBER: _builtins.int
+    LABEL_SPECIFIC_ADD_PARAM_FIELD_NUMBER: _builtins.int
+    MARGIN_INNER_PRODUCT_PARAM_FIELD_NUMBER: _builtins.int
     REGION_PARAM_FIELD_NUMBER: _builtins.int
     REORG_PARAM_FIELD_NUMBER: _builtins.int
     SUBARRAY_PARAM_FIELD_NUMBER: _builtins.int
@@ -688,6 +697,24 @@ class LayerParameter(_message.Message):
     @_builtins.property
     def yolov3_detection_output_param(self) -> Global___Yolov3DetectionOutputParameter: ...
     @_builtins.property
+    def box_annotator_ohem_param(self) -> Global___BoxAnnotatorOHEMParameter: ...
+    @_builtins.property
+    def center_loss_param(self) -> Global___CenterLossParameter: ...
+    @_builtins.property
+    def ctc_decoder_param(self) -> Global___CTCDecoderParameter: ...
+    @_builtins.property
+    def ctc_loss_param(self) -> Global___CtcLossParameter: ...
+    @_builtins.property
+    def flip_param(self) -> Global___FlipParameter: ...
+    @_builtins.property
+    def l1_loss_param(self) -> Global___L1LossParameter: ...
+    @_builtins.property
+    def labelsequence_accuracy_param(self) -> Global___LabelsequenceAccuracyParameter: ...
+    @_builtins.property
+    def label_specific_add_param(self) -> Global___LabelSpecificAddParameter: ...
+    @_builtins.property
+    def margin_inner_product_param(self) -> Global___MarginInnerProductParameter: ...
+    @_builtins.property
     def region_param(self) -> Global___RegionParameter: ...
     @_builtins.property
     def reorg_param(self) -> Global___ReorgParameter: ...
@@ -775,13 +802,22 @@ class LayerParameter(_message.Message):
         smooth_l1_loss_param: Global___SmoothL1LossParameter | None = ...,
         upsample_param: Global___UpsampleParameter | None = ...,
         yolov3_detection_output_param: Global___Yolov3DetectionOutputParameter | None = ...,
+        box_annotator_ohem_param: Global___BoxAnnotatorOHEMParameter | None = ...,
+        center_loss_param: Global___CenterLossParameter | None = ...,
+        ctc_decoder_param: Global___CTCDecoderParameter | None = ...,
+        ctc_loss_param: Global___CtcLossParameter | None = ...,
+        flip_param: Global___FlipParameter | None = ...,
+        l1_loss_param: Global___L1LossParameter | None = ...,
+        labelsequence_accuracy_param: Global___LabelsequenceAccuracyParameter | None = ...,
+        label_specific_add_param: Global___LabelSpecificAddParameter | None = ...,
+        margin_inner_product_param: Global___MarginInnerProductParameter | None = ...,
         region_param: Global___RegionParameter | None = ...,
         reorg_param: Global___ReorgParameter | None = ...,
         subarray_param: Global___SubarrayParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "annotated_data_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_evaluate_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "lrn_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "annotated_data_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "data_param", "detection_evaluate_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "flip_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "log_param", "loss_param", "lrn_param", "margin_inner_product_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "annotated_data_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "data_param", "detection_evaluate_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "log_param", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "annotated_data_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "data_param", "detection_evaluate_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "flip_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "log_param", "loss_param", "loss_weight", "lrn_param", "margin_inner_product_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LayerParameter: _TypeAlias = LayerParameter
@@ -2077,10 +2113,12 @@ class InnerProductParameter(_message.Message):
     BIAS_FILLER_FIELD_NUMBER: _builtins.int
     AXIS_FIELD_NUMBER: _builtins.int
     TRANSPOSE_FIELD_NUMBER: _builtins.int
+    NORMALIZE_FIELD_NUMBER: _builtins.int
     num_output: _builtins.int
     bias_term: _builtins.bool
     axis: _builtins.int
     transpose: _builtins.bool
+    normalize: _builtins.bool
     @_builtins.property
     def weight_filler(self) -> Global___FillerParameter: ...
     @_builtins.property
@@ -2094,10 +2132,11 @@ class InnerProductParameter(_message.Message):
         bias_filler: Global___FillerParameter | None = ...,
         axis: _builtins.int | None = ...,
         transpose: _builtins.bool | None = ...,
+        normalize: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "num_output", "transpose", "weight_filler"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "normalize", "num_output", "transpose", "weight_filler"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "num_output", "transpose", "weight_filler"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "normalize", "num_output", "transpose", "weight_filler"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___InnerProductParameter: _TypeAlias = InnerProductParameter
@@ -2435,17 +2474,20 @@ class SoftmaxParameter(_message.Message):
 
     ENGINE_FIELD_NUMBER: _builtins.int
     AXIS_FIELD_NUMBER: _builtins.int
+    NORMALIZE_TYPE_FIELD_NUMBER: _builtins.int
     engine: Global___SoftmaxParameter.Engine.ValueType
     axis: _builtins.int
+    normalize_type: _builtins.str
     def __init__(
         self,
         *,
         engine: Global___SoftmaxParameter.Engine.ValueType | None = ...,
         axis: _builtins.int | None = ...,
+        normalize_type: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "engine"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "engine", "normalize_type"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "engine"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "engine", "normalize_type"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___SoftmaxParameter: _TypeAlias = SoftmaxParameter
@@ -2919,6 +2961,27 @@ class CropParameter(_message.Message):
 Global___CropParameter: _TypeAlias = CropParameter
 
 @_typing.final
+class FlipParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FLIP_WIDTH_FIELD_NUMBER: _builtins.int
+    FLIP_HEIGHT_FIELD_NUMBER: _builtins.int
+    flip_width: _builtins.bool
+    flip_height: _builtins.bool
+    def __init__(
+        self,
+        *,
+        flip_width: _builtins.bool | None = ...,
+        flip_height: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["flip_height", "flip_width"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flip_height", "flip_width"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___FlipParameter: _TypeAlias = FlipParameter
+
+@_typing.final
 class FlattenParameter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -3063,21 +3126,25 @@ class LossParameter(_message.Message):
         VALID: LossParameter._NormalizationMode.ValueType  # 1
         BATCH_SIZE: LossParameter._NormalizationMode.ValueType  # 2
         NONE: LossParameter._NormalizationMode.ValueType  # 3
+        PRE_FIXED: LossParameter._NormalizationMode.ValueType  # 4
 
     class NormalizationMode(_NormalizationMode, metaclass=_NormalizationModeEnumTypeWrapper): ...
     FULL: LossParameter.NormalizationMode.ValueType  # 0
     VALID: LossParameter.NormalizationMode.ValueType  # 1
     BATCH_SIZE: LossParameter.NormalizationMode.ValueType  # 2
     NONE: LossParameter.NormalizationMode.ValueType  # 3
+    PRE_FIXED: LossParameter.NormalizationMode.ValueType  # 4
 
     IGNORE_LABEL_FIELD_NUMBER: _builtins.int
     NORMALIZATION_FIELD_NUMBER: _builtins.int
     NORMALIZE_FIELD_NUMBER: _builtins.int
+    PRE_FIXED_NORMALIZER_FIELD_NUMBER: _builtins.int
     WEIGHT_BY_LABEL_FREQS_FIELD_NUMBER: _builtins.int
     CLASS_WEIGHTING_FIELD_NUMBER: _builtins.int
     ignore_label: _builtins.int
     normalization: Global___LossParameter.NormalizationMode.ValueType
     normalize: _builtins.bool
+    pre_fixed_normalizer: _builtins.float
     weight_by_label_freqs: _builtins.bool
     @_builtins.property
     def class_weighting(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
@@ -3087,12 +3154,13 @@ class LossParameter(_message.Message):
         ignore_label: _builtins.int | None = ...,
         normalization: Global___LossParameter.NormalizationMode.ValueType | None = ...,
         normalize: _builtins.bool | None = ...,
+        pre_fixed_normalizer: _builtins.float | None = ...,
         weight_by_label_freqs: _builtins.bool | None = ...,
         class_weighting: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", "normalization", "normalize", "weight_by_label_freqs"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", "normalization", "normalize", "pre_fixed_normalizer", "weight_by_label_freqs"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_weighting", "ignore_label", "normalization", "normalize", "weight_by_label_freqs"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_weighting", "ignore_label", "normalization", "normalize", "pre_fixed_normalizer", "weight_by_label_freqs"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LossParameter: _TypeAlias = LossParameter
@@ -3104,19 +3172,22 @@ class AccuracyParameter(_message.Message):
     TOP_K_FIELD_NUMBER: _builtins.int
     AXIS_FIELD_NUMBER: _builtins.int
     IGNORE_LABEL_FIELD_NUMBER: _builtins.int
+    MIN_IS_BETTER_FIELD_NUMBER: _builtins.int
     top_k: _builtins.int
     axis: _builtins.int
     ignore_label: _builtins.int
+    min_is_better: _builtins.bool
     def __init__(
         self,
         *,
         top_k: _builtins.int | None = ...,
         axis: _builtins.int | None = ...,
         ignore_label: _builtins.int | None = ...,
+        min_is_better: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "ignore_label", "top_k"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "ignore_label", "min_is_better", "top_k"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "ignore_label", "top_k"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "ignore_label", "min_is_better", "top_k"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___AccuracyParameter: _TypeAlias = AccuracyParameter
@@ -3141,6 +3212,36 @@ class ContrastiveLossParameter(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ContrastiveLossParameter: _TypeAlias = ContrastiveLossParameter
+
+@_typing.final
+class L1LossParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    L2_PER_LOCATION_FIELD_NUMBER: _builtins.int
+    L2_PRESCALE_BY_CHANNELS_FIELD_NUMBER: _builtins.int
+    NORMALIZE_BY_NUM_ENTRIES_FIELD_NUMBER: _builtins.int
+    EPSILON_FIELD_NUMBER: _builtins.int
+    PLATEAU_FIELD_NUMBER: _builtins.int
+    l2_per_location: _builtins.bool
+    l2_prescale_by_channels: _builtins.bool
+    normalize_by_num_entries: _builtins.bool
+    epsilon: _builtins.float
+    plateau: _builtins.float
+    def __init__(
+        self,
+        *,
+        l2_per_location: _builtins.bool | None = ...,
+        l2_prescale_by_channels: _builtins.bool | None = ...,
+        normalize_by_num_entries: _builtins.bool | None = ...,
+        epsilon: _builtins.float | None = ...,
+        plateau: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["epsilon", "l2_per_location", "l2_prescale_by_channels", "normalize_by_num_entries", "plateau"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epsilon", "l2_per_location", "l2_prescale_by_channels", "normalize_by_num_entries", "plateau"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___L1LossParameter: _TypeAlias = L1LossParameter
 
 @_typing.final
 class HingeLossParameter(_message.Message):
@@ -3620,6 +3721,195 @@ class NormalizeParameter(_message.Message):
 Global___NormalizeParameter: _TypeAlias = NormalizeParameter
 
 @_typing.final
+class CenterLossParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_OUTPUT_FIELD_NUMBER: _builtins.int
+    CENTER_FILLER_FIELD_NUMBER: _builtins.int
+    AXIS_FIELD_NUMBER: _builtins.int
+    num_output: _builtins.int
+    axis: _builtins.int
+    @_builtins.property
+    def center_filler(self) -> Global___FillerParameter: ...
+    def __init__(
+        self,
+        *,
+        num_output: _builtins.int | None = ...,
+        center_filler: Global___FillerParameter | None = ...,
+        axis: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "center_filler", "num_output"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "center_filler", "num_output"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___CenterLossParameter: _TypeAlias = CenterLossParameter
+
+@_typing.final
+class MarginInnerProductParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _MarginType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _MarginTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[MarginInnerProductParameter._MarginType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        SINGLE: MarginInnerProductParameter._MarginType.ValueType  # 0
+        DOUBLE: MarginInnerProductParameter._MarginType.ValueType  # 1
+        TRIPLE: MarginInnerProductParameter._MarginType.ValueType  # 2
+        QUADRUPLE: MarginInnerProductParameter._MarginType.ValueType  # 3
+
+    class MarginType(_MarginType, metaclass=_MarginTypeEnumTypeWrapper): ...
+    SINGLE: MarginInnerProductParameter.MarginType.ValueType  # 0
+    DOUBLE: MarginInnerProductParameter.MarginType.ValueType  # 1
+    TRIPLE: MarginInnerProductParameter.MarginType.ValueType  # 2
+    QUADRUPLE: MarginInnerProductParameter.MarginType.ValueType  # 3
+
+    NUM_OUTPUT_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    WEIGHT_FILLER_FIELD_NUMBER: _builtins.int
+    AXIS_FIELD_NUMBER: _builtins.int
+    BASE_FIELD_NUMBER: _builtins.int
+    GAMMA_FIELD_NUMBER: _builtins.int
+    POWER_FIELD_NUMBER: _builtins.int
+    ITERATION_FIELD_NUMBER: _builtins.int
+    LAMBDA_MIN_FIELD_NUMBER: _builtins.int
+    num_output: _builtins.int
+    type: Global___MarginInnerProductParameter.MarginType.ValueType
+    axis: _builtins.int
+    base: _builtins.float
+    gamma: _builtins.float
+    power: _builtins.float
+    iteration: _builtins.int
+    lambda_min: _builtins.float
+    @_builtins.property
+    def weight_filler(self) -> Global___FillerParameter: ...
+    def __init__(
+        self,
+        *,
+        num_output: _builtins.int | None = ...,
+        type: Global___MarginInnerProductParameter.MarginType.ValueType | None = ...,
+        weight_filler: Global___FillerParameter | None = ...,
+        axis: _builtins.int | None = ...,
+        base: _builtins.float | None = ...,
+        gamma: _builtins.float | None = ...,
+        power: _builtins.float | None = ...,
+        iteration: _builtins.int | None = ...,
+        lambda_min: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "base", "gamma", "iteration", "lambda_min", "num_output", "power", "type", "weight_filler"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "base", "gamma", "iteration", "lambda_min", "num_output", "power", "type", "weight_filler"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___MarginInnerProductParameter: _TypeAlias = MarginInnerProductParameter
+
+@_typing.final
+class LabelSpecificAddParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BIAS_FIELD_NUMBER: _builtins.int
+    TRANSFORM_TEST_FIELD_NUMBER: _builtins.int
+    BIAS_BASE_FIELD_NUMBER: _builtins.int
+    BIAS_GAMMA_FIELD_NUMBER: _builtins.int
+    BIAS_POWER_FIELD_NUMBER: _builtins.int
+    BIAS_MIN_FIELD_NUMBER: _builtins.int
+    BIAS_MAX_FIELD_NUMBER: _builtins.int
+    ITERATION_FIELD_NUMBER: _builtins.int
+    bias: _builtins.float
+    transform_test: _builtins.bool
+    bias_base: _builtins.float
+    bias_gamma: _builtins.float
+    bias_power: _builtins.float
+    bias_min: _builtins.float
+    bias_max: _builtins.float
+    iteration: _builtins.int
+    def __init__(
+        self,
+        *,
+        bias: _builtins.float | None = ...,
+        transform_test: _builtins.bool | None = ...,
+        bias_base: _builtins.float | None = ...,
+        bias_gamma: _builtins.float | None = ...,
+        bias_power: _builtins.float | None = ...,
+        bias_min: _builtins.float | None = ...,
+        bias_max: _builtins.float | None = ...,
+        iteration: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bias", "bias_base", "bias_gamma", "bias_max", "bias_min", "bias_power", "iteration", "transform_test"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias", "bias_base", "bias_gamma", "bias_max", "bias_min", "bias_power", "iteration", "transform_test"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___LabelSpecificAddParameter: _TypeAlias = LabelSpecificAddParameter
+
+@_typing.final
+class CtcLossParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALPHABET_SIZE_FIELD_NUMBER: _builtins.int
+    TIME_STEP_FIELD_NUMBER: _builtins.int
+    BLANK_LABEL_FIELD_NUMBER: _builtins.int
+    BLANK_INDEX_FIELD_NUMBER: _builtins.int
+    alphabet_size: _builtins.int
+    time_step: _builtins.int
+    blank_label: _builtins.int
+    blank_index: _builtins.int
+    def __init__(
+        self,
+        *,
+        alphabet_size: _builtins.int | None = ...,
+        time_step: _builtins.int | None = ...,
+        blank_label: _builtins.int | None = ...,
+        blank_index: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alphabet_size", "blank_index", "blank_label", "time_step"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alphabet_size", "blank_index", "blank_label", "time_step"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___CtcLossParameter: _TypeAlias = CtcLossParameter
+
+@_typing.final
+class CTCDecoderParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLANK_INDEX_FIELD_NUMBER: _builtins.int
+    CTC_MERGE_REPEATED_FIELD_NUMBER: _builtins.int
+    blank_index: _builtins.int
+    ctc_merge_repeated: _builtins.bool
+    def __init__(
+        self,
+        *,
+        blank_index: _builtins.int | None = ...,
+        ctc_merge_repeated: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blank_index", "ctc_merge_repeated"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blank_index", "ctc_merge_repeated"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___CTCDecoderParameter: _TypeAlias = CTCDecoderParameter
+
+@_typing.final
+class LabelsequenceAccuracyParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLANK_LABEL_FIELD_NUMBER: _builtins.int
+    blank_label: _builtins.int
+    def __init__(
+        self,
+        *,
+        blank_label: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blank_label"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blank_label"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___LabelsequenceAccuracyParameter: _TypeAlias = LabelsequenceAccuracyParameter
+
+@_typing.final
 class FaceNormalizeParameter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -3750,6 +4040,27 @@ class ROIPoolingParameter(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ROIPoolingParameter: _TypeAlias = ROIPoolingParameter
+
+@_typing.final
+class BoxAnnotatorOHEMParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROI_PER_IMG_FIELD_NUMBER: _builtins.int
+    IGNORE_LABEL_FIELD_NUMBER: _builtins.int
+    roi_per_img: _builtins.int
+    ignore_label: _builtins.int
+    def __init__(
+        self,
+        *,
+        roi_per_img: _builtins.int | None = ...,
+        ignore_label: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", "roi_per_img"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ignore_label", "roi_per_img"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___BoxAnnotatorOHEMParameter: _TypeAlias = BoxAnnotatorOHEMParameter
 
 @_typing.final
 class SmoothL1LossParameter(_message.Message):

@@ -11,7 +11,6 @@ class _Fork(NamedTuple):
 
 _FORKS = (
     _Fork("MobileNet-SSD (chuanqi305/ssd)", "", "reduce_boxes"),
-    _Fork("R-FCN", "BoxAnnotatorOHEM SmoothL1LossOHEM", "box_annotator_ohem_param"),
     _Fork("SegNet (alexgkendall/caffe-segnet)", "DenseImageData", "dense_image_data_param"),
     _Fork("PSPNet (hszhao/PSPNet)", "SegAccuracy", "seg_accuracy_param scale_factors crop_width crop_height"),
     _Fork(

@@ -19,9 +19,9 @@ _PRODUCTS = {
 """The types that multiply by their first blob, and add their second if they have one."""
 
 _KEEP_ZEROS = _PRODUCTS - {"Embed"} | {
-    "AbsVal", "Concat", "Crop", "Dropout", "ELU", "Eltwise", "Flatten", "Interp", "LRN", "Mish", "MVN", "Normalize",
-    "Permute", "Pooling", "PReLU", "ReLU", "ReLU6", "Reshape", "ShuffleChannel", "Slice", "Split", "Swish", "TanH",
-    "Tile", "Upsample",
+    "AbsVal", "Concat", "Crop", "Dropout", "ELU", "Eltwise", "Flatten", "Flip", "Interp", "LRN", "Mish", "MVN",
+    "Normalize", "Permute", "Pooling", "PReLU", "ReLU", "ReLU6", "Reshape", "ShuffleChannel", "Slice", "Split", "Swish",
+    "TanH", "Tile", "Upsample",
 }  # fmt: skip
 """The types that, but for a bias, turn bottoms of zeros into zeros."""
 

@@ -17,6 +17,8 @@ CASES = [
     ("BatchNorm", "use_global_stats: false", [X], 1),
     ("BatchNorm", "use_global_stats: true", [X], 1),
     ("BatchReindex", "", [X, "w"], 1),
+    ("BoxAnnotatorOHEM", "roi_per_img: 9", ["h 5", "h", "h", "h 8"], 2),
+    ("CenterLoss", "num_output: 2", ["h 3", "h"], 1),
     ("Clip", "min: 0 max: 1", [X], 1),
     ("Concat", "axis: 2", [X, "n 4 w w"], 1),
     ("ContrastiveLoss", "", [ROWS, ROWS, "n"], 1),
@@ -29,6 +31,7 @@ CASES = [
     ("Eltwise", "operation: MAX", [X, X], 1),
     ("Embed", f"num_output: 3 input_dim: 2 {FILLER}", [LABELS], 1),
     ("EuclideanLoss", "", [X, X], 1),
+    ("Flip", "flip_height: true", [X], 1),
     ("HingeLoss", "", [ROWS, "n"], 1),
     ("Im2col", "kernel_size: 3 stride: 2", [X], 1),
     ("InfogainLoss", "", [X, LABELS, "4 4"], 1),
@@ -36,10 +39,14 @@ CASES = [
     ("Interp", "zoom_factor: 2 pad_end: -1", [X], 1),
     ("Interp", "shrink_factor: 2", [X], 1),
     ("Interp", "height: 5 width: 40", [X], 1),
+    ("L1Loss", "", [X, X], 1),
+    ("L1Loss", "l2_per_location: true normalize_by_num_entries: true", [X, X], 1),
+    ("LabelSpecificAdd", "bias: -0.35", [ROWS, "n"], 2),
     ("LRN", "norm_region: WITHIN_CHANNEL", [X], 1),
     ("LRN", "", [X], 1),
     ("LSTM", f"num_output: 2 {FILLER}", ["2 h 3", "2 h", "h 2"], 1),
     ("LSTMUnit", "", ["1 h 3", "1 h 12", "1 h"], 2),
+    ("MarginInnerProduct", f"num_output: 2 type: QUADRUPLE gamma: 0.1 {FILLER}", ["h 3", "h"], 2),
     ("MultiBoxLoss", "num_classes: 2", ["n 4*h", "n 2*h", "1 2 4*h", "1 1 w 8"], 1),
     ("MultinomialLogisticLoss", "", [ROWS, "n"], 1),
     ("Permute", "order: [0, 2, 3, 1]", [X], 1),
@@ -62,7 +69,9 @@ CASES = [
     ("Silence", "", [X], 0),
     ("Slice", "axis: 3 slice_point: 2", [X], 2),
     ("SmoothL1Loss", "", [X, X], 1),
+    ("SmoothL1LossOHEM", "", [X, X, X], 2),
     ("SoftmaxWithLoss", "", [X, LABELS], 2),
+    ("SoftmaxWithLossOHEM", "normalization: PRE_FIXED", [X, LABELS], 3),
     ("SPP", "pyramid_height: 3", [X], 1),
     ("SPP", "pyramid_height: 2 pool: AVE", [X], 1),
     ("SPP", "pyramid_height: 2", ["n 3 h w"], 1),
@@ -135,6 +144,8 @@ def test_new_sizes_are_neither_traced_nor_compiled(type, settings, formulas, top
 
     fresh, bottoms = build(WARM_UP[0]), bottoms_at(WARM_UP[0], type, formulas)
     fresh.layer.load_state(run.layer.save_state())
+    for blob, changed in zip(fresh.layer.blobs, run.layer.blobs, strict=True):
+        blob.copy_from(changed)
     assert both_ways(run, bottoms) == both_ways(fresh, bottoms)
 
 

@@ -80,6 +80,8 @@ CASES = {
     "inner product": ([fc(), *NORMALIZE, layer("Dropout"), layer("Softmax")], "Flatten Gemm Softmax"),
     "transposed weights": ([fc("transpose: true"), *NORMALIZE], "Flatten Gemm"),
     "inner axis": ([fc("axis: 2")], "Reshape Gemm Reshape Add"),
+    "unit weights": ([fc("normalize: true")], "Flatten Gemm"),
+    "flip": ([layer("Flip", "flip_param { flip_height: true }", "x")], "Slice"),
     "leaky": ([layer("ReLU", "relu_param { negative_slope: 0.1 }", "x")], "LeakyRelu"),
     "ReLU6": ([layer("ReLU6", "", "x"), layer("Sigmoid")], "Clip Sigmoid"),
     "max rounds up": ([pool("kernel_size: 3 stride: 2")], "MaxPool"),
@@ -223,6 +225,7 @@ SELECTOR = [layer("Reduction", "reduction_param { axis: 1 }", "x"), layer("ReLU"
 DYNAMIC = {
     "convolution": ([conv(), layer("Softmax")], ALL),
     "inner product": ([fc()], "batch"),
+    "flip": ([layer("Flip", "", "x")], ALL),
     "inner channel axis": ([conv("kernel_size: 3 axis: 2")], "batch width"),
     "kernel larger than the image": ([conv("kernel_size: 9 stride: 2")], "batch height"),
     "max pooling": ([pool("kernel_size: 2 stride: 2")], ALL),

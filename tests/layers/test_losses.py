@@ -1,11 +1,12 @@
 from math import prod
 
 import numpy as np
+import pytest
 
 from caffelite.engine import Blob
 from caffelite.proto import write_binary
 from caffelite.testing import NORMALIZATION, assert_close
-from tests.layers.harness import Case, Differentiable, Suite
+from tests.layers.harness import Alone, Case, Differentiable, Suite
 
 
 def labelled(*shape, axis=1):
@@ -65,6 +66,44 @@ class TestEuclideanLoss(Differentiable):
 
     def reference(self, layer, a, b):
         return ((a.ravel() - b.ravel()) ** 2).sum() / (2 * max(len(a), 1))
+
+
+class TestL1Loss(Differentiable):
+    type, field, tolerance = "L1Loss", "l1_loss_param", NORMALIZATION
+    flow = np.arange(60).reshape(2, 2, 3, 5) * 7 % 9 / 2 - 2.25  # clear of the kinks
+    sparse = np.where(np.arange(60).reshape(flow.shape) % 7, 0, np.nan)
+    cases = {
+        "plain": Case([flow, np.zeros((2, 30))]),
+        "one bottom": Case(flow.ravel()),
+        "plateau": Case(flow, "plateau: 1"),
+        "unknown targets": Case([flow, sparse], "normalize_by_num_entries: true"),
+        "end point error": Case([flow, sparse], "l2_per_location: true"),
+        "prescaled": Case(flow, "l2_per_location: true l2_prescale_by_channels: true plateau: 1 epsilon: 0"),
+        "nothing known": Case([flow, sparse * np.nan], "normalize_by_num_entries: true", smooth=False),
+    }
+    mistakes = {
+        "same number of elements": Case([(2, 3), (2, 4)]),
+        "and channels": Case((3,), "l2_per_location: true"),
+        "epsilon must not be negative": Case(flow, "l2_per_location: true epsilon: -1"),
+    }
+
+    def reference(self, layer, a, b=None):
+        param, d = layer.param, a if b is None else a - b.reshape(a.shape)
+        divisor = (~np.isnan(d)).sum() / d.shape[1] if param.normalize_by_num_entries else len(d)
+        sizes = abs(np.nan_to_num(d))
+        if not param.l2_per_location:
+            return sizes[sizes >= param.plateau].sum() / (divisor or 1)
+        squares = (sizes**2).sum(1) / (d.shape[1] if param.l2_prescale_by_channels else 1)
+        return np.sqrt(squares * (squares >= param.plateau**2) + param.epsilon).sum() / (divisor or 1)
+
+    def test_equal_values_have_no_slope(self):
+        for settings in "", "l2_per_location: true epsilon: 0":
+            run = self.build(Case([self.flow, self.flow], settings))
+            run.forward()
+            assert not np.any(run.backward(1))
+
+    def test_without_flownets_settings_a_nan_shows(self):
+        assert np.isnan(Alone('type: "L1Loss"', [self.sparse, self.flow]).forward()[0])
 
 
 class TestSigmoidCrossEntropyLoss(Differentiable):
@@ -167,3 +206,18 @@ class TestAccuracy(Suite):
             hits[label] += (row >= row[label]).sum() <= param.top_k
             seen[label] += 1
         return [hits.sum() / max(seen.sum(), 1), hits / np.maximum(seen, 1)]
+
+
+def test_accuracy_can_rank_the_lowest_scores_first():
+    distances = np.array([[1, 2, 3], [3, 1, 2], [2, 2, 3], [3, 2, 1]])
+    run = Alone('type: "Accuracy" accuracy_param { min_is_better: true }', [distances, np.array([0, 1, 0, 0])])
+    assert run.forward() == [0.5]
+
+
+@pytest.mark.parametrize(("kind", "p"), [("L1", [3 / 7, 4 / 7]), ("L2", [0.6, 0.8])])
+def test_a_norm_can_take_the_place_of_the_softmax(kind, p):
+    settings, x = f'softmax_param {{ normalize_type: "{kind}" }}', np.array([[3, 4]])
+    run = Alone(f'type: "SoftmaxWithLoss" {settings}', [x, np.array([1])])
+    assert_close(run.forward()[0], -np.log(p[1]), NORMALIZATION)
+    assert_close(run.backward(1)[0], [[p[0], p[1] - 1]], NORMALIZATION)
+    assert_close(Alone(f'type: "Normalize" {settings}', x).forward()[0], np.reshape(p, (1, 2, 1, 1)), NORMALIZATION)

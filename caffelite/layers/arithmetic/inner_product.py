@@ -5,12 +5,17 @@ from math import prod
 
 from caffelite.engine import Shape, Tensor, affine, canonical_axis, linear
 from caffelite.errors import DefinitionError, ShapeError
+from caffelite.layers.normalization.unit_length import FACE_EPS, unit_weights
 from caffelite.layers.op_layer import Learned, OpLayer
 from caffelite.proto.caffe_pb2 import InnerProductParameter
 
 
 class InnerProduct(OpLayer, type="InnerProduct", bottoms=1, tops=1):
-    """y = x Wᵀ + b, where x is the bottom flattened from `axis` on. W is (outputs, inputs) unless `transpose`."""
+    """y = x Wᵀ + b, where x is the bottom flattened from `axis` on. W is (outputs, inputs) unless `transpose`.
+
+    With `normalize`, each output's weights are first divided by sqrt(sum(w²) + 1e-6), which the gradient does not see.
+    In TRAIN the result replaces the stored weights.
+    """
 
     param: InnerProductParameter
     narrows = "by itself"
@@ -26,6 +31,8 @@ class InnerProduct(OpLayer, type="InnerProduct", bottoms=1, tops=1):
         axis = canonical_axis(self.param.axis, x.shape)
         if weights.shape != self._weight_shape(x.shape):
             raise ShapeError(f"the weights are {weights.shape}, but this bottom needs {self._weight_shape(x.shape)}")
+        if self.param.normalize:
+            weights = unit_weights(self, weights, axis=0 if self.param.transpose else 1, eps=FACE_EPS)
         y = linear(x.reshape(*x.shape[:axis], prod(x.shape[axis:])), weights, transposed=self.param.transpose)
         return y if bias is None else affine(y, shift=bias.reshape(y.shape[-1]))
 

@@ -27,6 +27,8 @@ class Accuracy(OpLayer, type="Accuracy", bottoms=2, tops=(1, 2)):
         classes, others = x.shape[labels.axis], [axis for axis in range(x.ndim) if axis != labels.axis]
         if not 1 <= self.param.top_k <= classes:
             raise DefinitionError(f"top_k must be from 1 to the number of classes, {classes}, not {self.param.top_k}")
+        if self.param.min_is_better:
+            x = -x
         true_score = where(labels.one_hot, x, 0).sum([labels.axis])
         rank = (1 - (x < true_score)).sum([labels.axis])  # a NaN on either side counts against the label
         hit = (rank <= self.param.top_k) * labels.counted

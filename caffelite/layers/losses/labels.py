@@ -80,5 +80,7 @@ def normalizer(param: LossParameter, counted: Tensor, batch: int, default: int =
     mode = normalization_of(param, default)
     if mode == LossParameter.VALID and param.HasField("ignore_label"):
         return maximum(counted.sum().reshape(), 1)
+    if mode == LossParameter.PRE_FIXED:
+        return constant(max(1, param.pre_fixed_normalizer))
     sizes: dict[int, int] = {LossParameter.BATCH_SIZE: batch, LossParameter.NONE: 1}
     return constant(max(sizes.get(mode, counted.count), 1))

@@ -2,32 +2,33 @@
 
 from collections.abc import Iterator, Sequence
 
-from caffelite.engine import Shape, Tensor, full, sqrt, with_gradient
+from caffelite.engine import Shape, Tensor, sqrt, without_gradient
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.layers.extensible import Extensible
+from caffelite.layers.normalization.unit_length import face_norm
 from caffelite.layers.op_layer import Learned
 from caffelite.proto import StoredBlob
 from caffelite.proto.caffe_pb2 import FillerParameter, NormalizeParameter
-
-_FACE_EPS = 1e-6
 
 
 class Normalize(Extensible, type="Normalize", bottoms=1, tops=(1, 2)):
     """Two layers have this name.
 
     The face forks' has no blob: y = x / sqrt(sum(x²) + 1e-6) over each pixel's channels. A second top is the divisor.
-    With a `normalize_param`, the tops have at least four axes.
+    With a `normalize_param`, or a `normalize_type` in `softmax_param`, the tops have at least four axes.
 
     SSD's is y = scale * x / sqrt(sum(x²) + eps), summed over an item or, without `across_spatial`, a pixel's channels.
     It is meant if there is a `norm_param` or a `param`, or once weights bring a scale.
     """
 
     param: NormalizeParameter
-    also_reads = ("normalize_param",)
+    also_reads = ("normalize_param", "softmax_param")
     narrows = "by itself"
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:
         definition, self._channels = self.layer_param, shapes[0][1:2]
+        if definition.softmax_param.HasField("normalize_type") and not definition.HasField("normalize_param"):
+            definition.normalize_param.normalize_type = definition.softmax_param.normalize_type  # its older place
         if (kind := definition.normalize_param.normalize_type) not in ("L1", "L2"):
             raise DefinitionError(f'normalize_type must be "L1" or "L2", not "{kind}"')
         if definition.HasField("norm_param") or definition.param or self.blobs:
@@ -67,6 +68,6 @@ class Normalize(Extensible, type="Normalize", bottoms=1, tops=(1, 2)):
         param = self.layer_param.normalize_param
         if self.layer_param.HasField("normalize_param"):
             x = x.reshape(*x.shape, *[1] * (4 - x.ndim))
-        norm = abs(x).sum([1]) + _FACE_EPS if param.normalize_type == "L1" else sqrt((x * x).sum([1]) + _FACE_EPS)
+        norm = face_norm(x, 1, param.normalize_type)
         y = x * (1 / norm)
-        return [y, norm if param.bp_norm else with_gradient(norm, [x], lambda *_: [full(x.shape, 0)])]
+        return [y, norm if param.bp_norm else without_gradient(norm)]

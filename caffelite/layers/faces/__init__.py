@@ -1,0 +1,1 @@
+"""Losses and margins that train embeddings, as for face recognition."""

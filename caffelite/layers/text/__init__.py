@@ -1,0 +1,1 @@
+"""Reading sequences by connectionist temporal classification (CTC)."""
