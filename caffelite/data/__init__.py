@@ -2,7 +2,7 @@
 
 from caffelite.data.dataset import Dataset, Writer, writing
 from caffelite.data.datum import array_to_datum, datum_to_array, decode_datum, parse_datum
-from caffelite.data.images import decode_image, read_image, resize
+from caffelite.data.images import decode_image, read_image, read_mask, resize, resize_mask
 from caffelite.data.lists import ListedImage, read_image_list
 from caffelite.data.prefetch import Prefetcher
 from caffelite.data.records import in_order, shuffled
@@ -22,7 +22,9 @@ __all__ = [
     "parse_datum",
     "read_image",
     "read_image_list",
+    "read_mask",
     "resize",
+    "resize_mask",
     "shuffled",
     "writing",
 ]

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from caffelite.data.decoders import exif, jpeg, netpbm, others, png, tiff
+from caffelite.data.decoders import exif, jpeg, masks, netpbm, others, png, tiff
+from caffelite.data.decoders.masks import Mask
 from caffelite.data.decoders.planes import MOST_PIXELS, Planes, UnknownFormatError
 from caffelite.errors import DataError, ShapeError, blaming
 from caffelite.files import StrPath, describe, read_bytes
@@ -28,6 +29,13 @@ CUT_SHORT = "The JPEG file ends early, so that part of the image is missing"
 def read_image(path: StrPath, color: bool | None = True) -> Planes:
     """The pixels of `cv2.imread`. `color` is as in `decode_image`."""
     return decode_file(read_bytes(path), describe(path), color)
+
+
+def read_mask(path: StrPath) -> Mask:
+    """The class numbers in an image file, of shape (1, height, width): its palette indices, or its gray values."""
+    content = read_bytes(path)
+    with blaming(describe(path)):
+        return _decode(content, None, {b"": masks.decode})
 
 
 def decode_file(content: bytes, name: str, color: bool | None) -> Planes:
@@ -74,13 +82,27 @@ def resize(image: Planes, height: int, width: int) -> Planes:
     """
     if image.dtype != np.uint8 or image.ndim != 3 or not image.size:
         raise ShapeError(f"resize takes (channels, height, width) bytes, not {image.dtype} of shape {image.shape}")
-    if min(height, width) < 1 or height * width > MOST_PIXELS:
-        raise ShapeError(f"Cannot resize to {height} x {width}: an image has 1 to {MOST_PIXELS:,} pixels")
+    check_new_size(height, width)
     if image.shape[1:] == (height, width):
         return image
     if image.strides[0] == 1:
         return bilinear(image.transpose(1, 2, 0)[np.newaxis], height, width).squeeze(0).transpose(2, 0, 1)
     return bilinear(image[..., np.newaxis], height, width)[..., 0]
+
+
+def resize_mask(mask: Mask, height: int, width: int) -> Mask:
+    """The values of `cv2.resize` with INTER_NEAREST, which makes up no class between two others."""
+    check_new_size(height, width)
+    for axis, size in (1, height), (2, width):
+        if size != mask.shape[axis]:
+            step = 1 / (size / mask.shape[axis])  # rounded twice, as in OpenCV
+            mask = mask.take((np.arange(size) * step).astype(np.intp), axis, mode="clip")
+    return mask
+
+
+def check_new_size(height: int, width: int) -> None:
+    if min(height, width) < 1 or height * width > MOST_PIXELS:
+        raise ShapeError(f"Cannot resize to {height} x {width}: an image has 1 to {MOST_PIXELS:,} pixels")
 
 
 def _decode(content: bytes, color: bool | None, decoders: _Decoders) -> Planes:

@@ -1,5 +1,6 @@
 """Text files that list images and their labels."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from caffelite.text import read_lines
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
+_PAIRS = [re.compile(pair) for pair in (r"(\S+)\s+(\S+)", r"(.+?\.[A-Za-z]\w*)\s+(.+)")]
 _LARGEST_FLOAT = 3.4e38
 
 
@@ -18,6 +20,13 @@ class ListedImage(NamedTuple):
     line: int
     name: str
     labels: tuple[float, ...]
+
+
+class ListedPair(NamedTuple):
+    line: int
+    image: str
+    mask: str | int
+    """The name of a file, or the class of every pixel."""
 
 
 def numbered_lines(path: StrPath, errors: str = sys.getfilesystemencodeerrors()) -> Iterator[tuple[int, str]]:
@@ -60,3 +69,34 @@ def read_image_list(path: StrPath, label_count: int = 1, *, integers: bool = Fal
     elif bare:
         raise DataError(f"{describe(path)}, line {bare[0].line}: '{bare[0].name}' has no label, but other lines do")
     return images
+
+
+def read_pair_list(path: StrPath, every_class: int | None = None) -> list[ListedPair]:
+    """Lines of an image's name and its mask's. If names hold spaces, the image's ends with its first extension.
+
+    `every_class` stands in for all masks, which the lines then need not name.
+    """
+    pairs = []
+    for number, line in numbered_lines(path):
+        names = _two_names(line)
+        if every_class is not None:
+            pairs.append(ListedPair(number, names[0] if names and _SUFFIX.search(names[0]) else line, every_class))
+        elif names:
+            pairs.append(ListedPair(number, *names))
+        else:
+            raise DataError(f"{describe(path)}, line {number}: '{line}' is not the names of an image and its mask")
+    if not pairs:
+        raise DataError(f"{describe(path)} lists no images")
+    return pairs
+
+
+def lists_pairs(path: StrPath, root: str) -> bool:
+    """Whether the first line names two files, rather than a file and its label, or one file with a space in its name."""
+    _, line = next(numbered_lines(path), (0, ""))
+    names = _two_names(line)
+    return bool(names and all(map(_SUFFIX.search, names))) and not os.path.exists(root + line)  # noqa: PTH110
+
+
+def _two_names(line: str) -> tuple[str, str] | None:
+    found = next(filter(None, (pair.fullmatch(line) for pair in _PAIRS)), None)
+    return (found[1], found[2]) if found else None

@@ -13,6 +13,7 @@ from caffelite.files import StrPath
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, SolverParameter
 from caffelite.proto.copying import copy_by_name
 from caffelite.proto.outline import outline
+from caffelite.proto.spellings import rewrite_layer
 from caffelite.proto.text import parse_text, read_text
 from caffelite.proto.upgrade import upgrade_in_place, upgrade_solver
 
@@ -54,10 +55,10 @@ def read_solver(source: Source) -> SolverParameter:
 
 def read_layer(source: str | Message) -> LayerParameter:
     """One layer, from a message or from its fields as text, with or without `layer { }` around them."""
-    if isinstance(source, Message):
-        return _read(source, LayerParameter)[0]
-    if not outline(source):
-        return parse_text(source, LayerParameter)
+    if isinstance(source, Message) or not outline(source):
+        layer = parse_text(source, LayerParameter) if isinstance(source, str) else _read(source, LayerParameter)[0]
+        rewrite_layer(layer)
+        return layer
     net = parse_text(source, NetParameter)
     upgrade_in_place(net)
     if len(net.layer) != 1:

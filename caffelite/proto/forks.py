@@ -11,15 +11,14 @@ class _Fork(NamedTuple):
 
 _FORKS = (
     _Fork("MobileNet-SSD (chuanqi305/ssd)", "", "reduce_boxes"),
-    _Fork("SegNet (alexgkendall/caffe-segnet)", "DenseImageData", "dense_image_data_param"),
-    _Fork("PSPNet (hszhao/PSPNet)", "SegAccuracy", "seg_accuracy_param scale_factors crop_width crop_height"),
+    _Fork("DeepLab", "MatWrite MAT_WRITE PADDING", "mat_write_param padding_param has_label strict_dim hole_h hole_w"),
     _Fork(
         "NVCaffe (NVIDIA/caffe)",
         "",
         "forward_type backward_type forward_math backward_math torch_pooling",
     ),
     _Fork("MobileNet-YOLO (eric612/MobileNet-YOLO)", "Yolov3", "yolov3_param gaussian_box"),
-    _Fork("HED", "ImageLabelmapData", ""),
+    _Fork("RCF (yun-liu/RCF)", "AutoCrop", ""),
     _Fork(
         "C3D",
         "Convolution3D Pooling3D VideoData CONVOLUTION3D POOLING3D VIDEO_DATA",

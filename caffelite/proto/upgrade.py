@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from caffelite.errors import DefinitionError, did_you_mean, warn
 from caffelite.proto.caffe_pb2 import BlobShape, LayerParameter, NetParameter, SolverParameter, V1LayerParameter
 from caffelite.proto.copying import assign
+from caffelite.proto.spellings import rewrite_spellings
 
 _SOLVER_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")  # by SolverType's number
 
@@ -30,6 +31,7 @@ _V1_PARAM_SPECS = {
     "blobs_lr": "lr_mult",
     "weight_decay": "decay_mult",
 }
+_V1_FIELDS = {"softmaxloss_param": "loss_param"}
 _TRANSFORMS = ("scale", "mean_file", "crop_size", "mirror")
 
 # The V0 types and fields whose V1 names differ by more than letter case.
@@ -69,6 +71,7 @@ def upgrade_in_place(net: NetParameter) -> list[int | None]:
         if layer.type == "BatchNorm" and len(layer.param) == 3:  # statistics, which a solver must leave alone
             for spec in layer.param:
                 spec.lr_mult = spec.decay_mult = 0
+    rewrite_spellings(net)
     return sources
 
 
@@ -148,7 +151,7 @@ def _from_v1(old: V1LayerParameter) -> LayerParameter:
                 spec = layer.param[index] if index < len(layer.param) else layer.param.add()
                 assign(spec, _V1_PARAM_SPECS[field.name], item)
         else:
-            assign(layer, field.name, value)
+            assign(layer, _V1_FIELDS.get(field.name, field.name), value)
     source = {"Data": layer.data_param, "ImageData": layer.image_data_param, "WindowData": layer.window_data_param}
     if layer.type in source:
         for field, value in source[layer.type].ListFields():

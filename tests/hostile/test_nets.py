@@ -68,6 +68,7 @@ SOUND = {
     "CTCGreedyDecoder": Sound([(4, 2, 3), (2, 2)], "ctc_decoder_param {}"),
     **dict.fromkeys(["CtcLoss", "WarpCTCLoss"], Sound([(4, 2, 3), (2, 2)], "ctc_loss_param {}")),
     "Data": Sound([], 'data_param { source: "db" batch_size: 2 } transform_param {}', 2),
+    "DenseImageData": Sound([], 'dense_image_data_param { source: "pairs.txt" batch_size: 2 } transform_param {}', 2),
     "DetectionEvaluate": Sound([(1, 1, 3, 7), (1, 1, 2, 8)], "detection_evaluate_param { num_classes: 2 }"),
     "DetectionOutput": Sound([(2, 8), (2, 4), (1, 2, 8)], "detection_output_param { num_classes: 2 nms_param {} }"),
     "DummyData": Sound([], 'dummy_data_param { shape { dim: [2, 3] } data_filler { type: "gaussian" } }'),
@@ -78,6 +79,8 @@ SOUND = {
     "HingeLoss": Sound(SCORES, "hinge_loss_param {}"),
     "Im2col": CONVOLUTION,
     "ImageData": Sound([], 'image_data_param { source: "images.txt" } transform_param {}', 2),
+    "ImageLabelmapData": Sound([], 'image_data_param { source: "pairs.txt" } transform_param {}', 2),
+    "ImageSegData": Sound([], 'image_data_param { source: "pairs.txt" label_type: PIXEL } transform_param {}', 3),
     "InfogainLoss": Sound([*SCORES, (3, 3)], "infogain_loss_param {} loss_param {}"),
     "InnerProduct": Sound([X], 'inner_product_param { num_output: 3 weight_filler { type: "xavier" } }'),
     "Input": Sound([], "input_param { shape { dim: [2, 3] } }"),
@@ -103,6 +106,7 @@ SOUND = {
     "Reorg": Sound([X], "reorg_param { stride: 2 }"),
     "Reshape": Sound([X], "reshape_param { shape { dim: [0, -1] } }"),
     "ROIPooling": Sound([X, (3, 5)], "roi_pooling_param { pooled_h: 2 pooled_w: 2 }"),
+    "SegAccuracy": Sound([X, (2, 1, 6, 6)], "seg_accuracy_param {}"),
     "ShuffleChannel": Sound([X], "shuffle_channel_param { group: 2 }"),
     "SigmoidCrossEntropyLoss": Sound([X, X], "loss_param {}"),
     "Silence": Sound([X], tops=0),
@@ -146,6 +150,7 @@ def write_sources(folder):
     Image.new("RGB", (5, 5)).save(folder / "a.png")
     (folder / "hdf5.txt").write_text("rows.h5")
     (folder / "images.txt").write_text("a.png 1")
+    (folder / "pairs.txt").write_text("a.png a.png")
     (folder / "windows.txt").write_text("# 0\na.png\n3 5 5\n2\n1 0.9 0 0 3 3\n0 0.1 1 1 4 4\n")
 
 

@@ -121,6 +121,26 @@ class TestSigmoidCrossEntropyLoss(Differentiable):
         return costs.sum() / max(sizes.get(param.normalization, len(x)), 1)
 
 
+class TestBalancedSigmoidCrossEntropyLoss(Differentiable):
+    type, field, tolerance = "SigmoidCrossEntropyLoss", "loss_param", NORMALIZATION
+    EDGES = np.random.default_rng(2).choice([0, 0, 0, 0.4, 1], (3, 1, 4, 5))
+    cases = {
+        "HED": Case([EDGES.shape, EDGES.round()], "balance_classes: true"),
+        "RCF": Case([EDGES.shape, EDGES], "balance_classes: true negative_weight: 1.1"),
+        "one class or none": Case([(3, 2), np.array([[0, 0], [1, 1], [0.5, 0.5]])], "balance_classes: true"),
+        "ignored label": Case([(1, 4), np.array([[1, 255, 0, 0]])], "balance_classes: true ignore_label: 255"),
+    }
+    mistakes = TestSigmoidCrossEntropyLoss.mistakes
+
+    def reference(self, layer, x, t):
+        total = 0
+        for scores, targets in zip(x, t, strict=True):
+            of_ones, of_zeros = np.logaddexp(0, -scores[targets == 1]), np.logaddexp(0, scores[targets == 0])
+            share = len(of_ones) / max(len(of_ones) + len(of_zeros), 1)
+            total += (1 - share) * of_ones.sum() + layer.param.negative_weight * share * of_zeros.sum()
+        return total / max(len(x), 1)
+
+
 class TestMultinomialLogisticLoss(Differentiable):
     type, tolerance = "MultinomialLogisticLoss", NORMALIZATION
     cases = {
@@ -184,6 +204,44 @@ class TestContrastiveLoss(Differentiable):
         run = self.build(Case([np.ones((1, 2)), np.ones((1, 2)), np.zeros(1)]))
         assert run.forward()[0] == 0.5
         assert not run.backward(1)[0].any()
+
+
+class TestSegAccuracy(Suite):
+    type, field, tolerance = "SegAccuracy", "seg_accuracy_param", NORMALIZATION
+    MASKS = np.random.default_rng(3).integers(4, size=(2, 1, 5, 7))
+    cases = {
+        "maps": Case([(2, 4, 5, 7), MASKS]),
+        "classes that do not occur": Case([(1, 21, 1, 3), MASKS[:1, :, :1, :3]]),
+        "two ignored labels": Case([(2, 3, 5, 7), np.where(MASKS == 3, 255, MASKS)], "ignore_label: [1, 255]"),
+        "all ignored": Case([(2, 3, 5, 7), np.full_like(MASKS, 9)], "ignore_label: 9"),
+        "ties": Case([np.random.default_rng(4).integers(2, size=(2, 4, 5, 7)), MASKS]),
+    }
+    mistakes = {
+        "label 3 is outside the range 0..2": Case([(2, 3, 5, 7), MASKS]),
+        r"masks of shape \(2, 1, 7, 5\)": Case([(2, 4, 7, 5), MASKS]),
+    }
+
+    def reference(self, layer, x, masks):
+        classes = x.shape[1]
+        confusion = np.zeros((classes, classes))
+        for row, label in zip(np.moveaxis(x, 1, -1).reshape(-1, classes), masks.flat, strict=True):
+            if label not in list(layer.param.ignore_label):
+                confusion[int(label), max(zip(row, range(classes), strict=True))[1]] += 1
+        hits, true, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
+        recalls = [hit / count for hit, count in zip(hits, true, strict=True) if count]
+        ious = [hit / union if union else 1 for hit, union in zip(hits, true + predicted - hits, strict=True)]
+        return np.reshape([hits.sum() / max(true.sum(), 1), np.mean(recalls or 0), np.mean(ious)], (1, 1, 1, 3))
+
+    def test_without_reset_the_passes_add_up_and_can_be_resumed(self):
+        case = Case([(2, 4, 5, 7), self.MASKS], "reset: false")
+        run, resumed = self.build(case), self.build(case)
+        x, masks = run.inputs()
+        run.forward()
+        resumed.layer.load_state(run.layer.save_state())
+        expected = self.reference(run.layer, np.concatenate([x, -x]), np.concatenate([masks, masks]))
+        for each in run, resumed:
+            each.bottom[0].data[...] = -x
+            assert_close(each.forward()[0], expected, NORMALIZATION)
 
 
 class TestAccuracy(Suite):

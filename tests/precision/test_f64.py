@@ -47,6 +47,7 @@ WITHOUT_A_GRADIENT = {
     "Yolov3DetectionOutput": lambda: Alone(detection.TestYolov3DetectionOutput.LAYER, [(1, 14, 1, 2), (1, 14, 2, 4)]),
 }
 WITHOUT_ARITHMETIC = {
+    "DenseImageData", "ImageLabelmapData", "ImageSegData",
     "Data", "DummyData", "HDF5Data", "HDF5Output", "ImageData", "Input", "MemoryData", "Python", "Silence",
     "AnnotatedData", "WindowData",
 }  # fmt: skip

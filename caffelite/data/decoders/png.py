@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from caffelite.data.decoders import exif
 from caffelite.data.decoders.planes import Luminance, Planes, deep_bands, open_image, planes_of, with_channels
+from caffelite.errors import DataError
 from caffelite.kernels.unfilter import FILTERS, unfilter
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -41,6 +42,29 @@ def decode(content: bytes, color: bool | None) -> Planes:
 
 def exif_data(content: bytes) -> bytes:
     return _split(content, keeps_alpha=False).exif
+
+
+def stored_planes(content: bytes) -> NDArray[Any]:
+    """The numbers in the file, upright and without alpha: a plane of palette indices or of grays, or three of BGR."""
+    parts = _split(content, keeps_alpha=False)
+    image = open_image(parts.bare)
+    depth, color_type = content[24:26]
+    planes: NDArray[Any]
+    if color_type == _PALETTE or (color_type, depth) == (_GRAY, 16):
+        planes = np.asarray(image)[np.newaxis]
+    elif parts.is_deep_color:
+        planes = deep_bands(parts.bare, "BGR")
+    elif depth == 16:
+        raise DataError("The image is 16-bit gray with alpha, of which only 8 bits can be read: save it without alpha")
+    else:
+        planes = _planes(parts, color=False)
+        if depth < 8:  # Pillow has stretched them to 255
+            planes = planes // (255 // (2**depth - 1))
+    return exif.upright(planes, parts.exif)
+
+
+def has_palette(content: bytes) -> bool:
+    return content.startswith(SIGNATURE) and content[25:26] == bytes([_PALETTE])
 
 
 def _planes(parts: _Parts, color: bool | None) -> Planes:

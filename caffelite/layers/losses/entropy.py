@@ -11,6 +11,7 @@ from caffelite.engine import (
     Tensor,
     constant,
     current_graph,
+    equal,
     exp,
     gather,
     log,
@@ -36,7 +37,11 @@ def sigmoid_cross_entropy(x: Tensor, target: Tensor) -> Tensor:
 
 
 class SigmoidCrossEntropyLoss(OpLayer, type="SigmoidCrossEntropyLoss", bottoms=2, tops=1):
-    """The sum of -t log p - (1 - t) log(1 - p), where p = sigmoid(x), by default over the batch size."""
+    """The sum of -t log p - (1 - t) log(1 - p), where p = sigmoid(x), by default over the batch size.
+
+    With `balance_classes`, each item's ones are weighted by its share of zeros, and its zeros by its share of ones
+    times `negative_weight`. Other targets then do not count.
+    """
 
     param: LossParameter
     is_loss = True
@@ -47,15 +52,25 @@ class SigmoidCrossEntropyLoss(OpLayer, type="SigmoidCrossEntropyLoss", bottoms=2
         target = matched(target, x)
         counted = not_ignored(target, self.param)
         current_graph().check(where(counted, abs(target - 0.5), 0).max(), partial(_check_targets, self.name))
-        total = where(counted, sigmoid_cross_entropy(x, target), 0).sum().reshape()
-        total = with_gradient(total, [x], lambda _, dy: [where(counted, sigmoid(x) - target, 0) * dy])
+        losses, errors = sigmoid_cross_entropy(x, target), sigmoid(x) - target
+        if self.param.balance_classes:
+            weights = self._balancing_weights(equal(target, 1) * counted, equal(target, 0) * counted)
+            losses, errors = losses * weights, errors * weights
+        total = where(counted, losses, 0).sum().reshape()
+        total = with_gradient(total, [x], lambda _, dy: [where(counted, errors, 0) * dy])
         return total / normalizer(self.param, counted, x.shape[0], default=LossParameter.BATCH_SIZE)
+
+    def _balancing_weights(self, is_one: Tensor, is_zero: Tensor) -> Tensor:
+        within_item = list(range(1, is_one.ndim))
+        ones, zeros = is_one.sum(within_item), is_zero.sum(within_item)
+        both = maximum(ones + zeros, 1)
+        return is_one * (zeros / both) + is_zero * (ones / both * self.param.negative_weight)
 
 
 def _check_targets(layer: str, from_half: Array) -> None:
     if from_half.item() > 0.501:  # a resized mask may overshoot a little
         warn(
-            f"SigmoidCrossEntropyLoss layer '{layer}' has targets outside 0..1, so its loss has no minimum. "
+            f"SigmoidCrossEntropyLoss layer '{layer}' has targets outside 0..1, which it cannot learn. "
             "Scale them, or set an ignore_label."
         )
 
