@@ -91,7 +91,7 @@ def read_pair_list(path: StrPath, every_class: int | None = None) -> list[Listed
 
 
 def lists_pairs(path: StrPath, root: str) -> bool:
-    """Whether the first line names two files, rather than a file and its label, or one file with a space in its name."""
+    """Whether the first line names two files, and not a file and its label, or a file with a space in its name."""
     _, line = next(numbered_lines(path), (0, ""))
     names = _two_names(line)
     return bool(names and all(map(_SUFFIX.search, names))) and not os.path.exists(root + line)  # noqa: PTH110

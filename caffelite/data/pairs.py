@@ -40,9 +40,7 @@ def read_label_image(path: str, rounded: bool) -> Mask:
             "to white. For class numbers, write normalize: false"
         )
     if planes.max() == 1:
-        raise DataError(
-            f"{describe(path)} holds only 0 and 1, where white is 255. To keep them, write normalize: false"
-        )
+        raise DataError(f"{describe(path)} holds only 0 and 1, but white is 255. To keep them, write normalize: false")
     return planes[:1] >> 7 if rounded else planes[:1] / np.float32(255)
 
 
