@@ -47,6 +47,14 @@ class ImageModel(Net):
         if channel_swap is not None:
             self.transformer.set_channel_swap(name, channel_swap)
 
+    def forward_image(self, image: io.Image) -> None:
+        """Run a batch of this one image, and leave the results in the blobs."""
+        name = self.inputs[0]
+        blob, pixels = self.blobs[name], self.transformer.preprocess(name, image)
+        blob.reshape(1, *pixels.shape)
+        blob.assign(pixels)
+        self.forward()
+
     def run_images(self, images: Iterable[io.Image]) -> Array:
         """The first output for each image."""
         return self.outputs_for(images, self.outputs[:1])[self.outputs[0]]

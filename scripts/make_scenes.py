@@ -100,6 +100,8 @@ def write_scenes(folder: Path, train: int, test: int, seed: int = 0) -> None:
             picture.save(folder / f"JPEGImages/{stem}.jpg", quality=92)
             mask.save(folder / f"SegmentationClass/{stem}.png")
             annotation(f"{stem}.jpg", items).write(folder / f"Annotations/{stem}.xml")
+        pairs = (f"JPEGImages/{stem}.jpg SegmentationClass/{stem}.png\n" for stem in stems)
+        (folder / f"{part}_pairs.txt").write_text("".join(pairs))
         for task in "Main", "Segmentation":
             (folder / f"ImageSets/{task}/{part}.txt").write_text("".join(f"{stem}\n" for stem in stems))
 

@@ -1,4 +1,4 @@
-"""Run a trained net on images: print the best classes, draw a detector's boxes, or save the outputs.
+"""Run a trained net on images: print the best classes, draw boxes or masks, or save the outputs.
 
 IN is an image, a folder of images or a .npy of shape (images, height, width, channels). If the last of several
 paths ends in .npy, it is OUT: the first output is saved there, and each other one beside it, under its name. Pixels
@@ -8,6 +8,7 @@ examples:
   caffelite predict cat.jpg -model deploy.prototxt -weights net.caffemodel -mean_value 104,117,123 -labels synset.txt
   caffelite predict photos scores.npy -model deploy.prototxt -weights net.caffemodel -images_dim 256,256
   caffelite predict street.jpg -model ssd.prototxt -weights ssd.caffemodel -mean_value 104,117,123 -boxes found
+  caffelite predict street.jpg -model fcn.prototxt -weights fcn.caffemodel -mean_value 104,117,123 -masks found
 """
 
 from argparse import Namespace
@@ -24,12 +25,16 @@ from caffelite.cli.flags import Parser, add_precision_flags, comma_list, positiv
 from caffelite.data.label_map import read_names
 from caffelite.engine import Array
 from caffelite.errors import DefinitionError
+from caffelite.files import explaining_write
 from caffelite.net.batches import joined
 from caffelite.text import printable
 from caffelite.tools.detect import detect, draw_boxes, is_detector, other_outputs
 from caffelite.tools.predict import is_array, read_images, read_mean, save_outputs, top_classes
+from caffelite.tools.segment import class_shares, draw_mask, is_segmenter, save_mask, segment
 
 Inputs = Iterator[tuple[str, io.Image]]
+
+_MASKS = Path("masks")
 
 
 def configure(parser: Parser) -> None:
@@ -40,8 +45,11 @@ def configure(parser: Parser) -> None:
     parser.flag("pretrained_model", "FILE", "classify.py's name for -weights", type=Path, dest="weights")
     parser.flag("labels", "FILE", "class names, one a line, or SSD's label map")
     parser.flag("top", "N", "how many classes to print", type=positive, default=5)
-    parser.flag("threshold", "X", "the score that a detector's boxes must exceed", type=float, default=0.5)
+    parser.flag(
+        "threshold", "X", "the score that a box, or a pixel of a single map, must exceed", type=float, default=0.5
+    )
     parser.flag("boxes", "FOLDER", "where the images with a detector's boxes go", type=Path, default=Path("detections"))
+    parser.flag("masks", "FOLDER", f"where a segmenter's masks and pictures go (default: {_MASKS})", type=Path)
     parser.flag("images_dim", "H,W", "resize to this and average ten crops; by default, fit the input", type=integers)
     parser.switch("center_only", "with -images_dim, take the center crop only")
     add_image_flags(parser)
@@ -71,7 +79,12 @@ def run(flags: Namespace) -> None:
     labels = read_names(flags.labels) if flags.labels else None
     net = _classifier(flags)
     inputs = read_images(flags.paths, net.blobs[net.inputs[0]].shape[1] != 1, flags.ext)
-    (_detect if is_detector(net) else _classify)(net, inputs, labels, out, flags)
+    if is_detector(net):
+        _detect(net, inputs, labels, out, flags)
+    elif flags.masks or (is_segmenter(net) and (labels or not out)):  # a map that is only saved may be of anything
+        _segment(net, inputs, labels, out, flags)
+    else:
+        _classify(net, inputs, labels, out, flags)
 
 
 def _detect(net: Classifier, inputs: Inputs, labels: list[str] | None, out: Path | None, flags: Namespace) -> None:
@@ -84,11 +97,7 @@ def _detect(net: Classifier, inputs: Inputs, labels: list[str] | None, out: Path
         detections = detect(net, image, flags.threshold)
         rows += [(number, found.label, found.score, *found.box) for found in detections]
         others.append({output: net.blobs[output].peek() for output in other_outputs(net) if out})
-        stem = Path(name).stem
-        stems[stem.casefold()] += 1
-        copy = stems[stem.casefold()]
-        picture = flags.boxes / f"{stem}.boxes{copy if copy > 1 else ''}.png"
-        flags.boxes.mkdir(parents=True, exist_ok=True)
+        picture = _picture_path(flags.boxes, name, "boxes", stems)
         draw_boxes(picture, image, detections, labels)
         print(printable(f"{name}: {len(detections)} found, drawn in {picture}"))
         for found in detections:
@@ -96,6 +105,35 @@ def _detect(net: Classifier, inputs: Inputs, labels: list[str] | None, out: Path
             print(f"  {found.score:7.4f}  {box}  {found.label:3}  {found.name(labels)}".rstrip())
     if out:
         _save(out, {"": np.array(rows, np.float32).reshape(-1, 7)} | (joined(others) if others else {}))
+
+
+def _segment(net: Classifier, inputs: Inputs, labels: list[str] | None, out: Path | None, flags: Namespace) -> None:
+    if flags.images_dim:
+        raise DefinitionError("-images_dim crops, but a segmenter takes the whole image: set its size in the prototxt")
+    outputs: list[dict[str, Array]] = []
+    stems: Counter[str] = Counter()
+    for name, image in inputs:
+        mask = segment(net, image, flags.threshold)
+        shares = class_shares(mask, labels)
+        outputs.append({output: net.blobs[output].peek() for output in net.outputs if out})
+        numbers, picture = (_picture_path(flags.masks or _MASKS, name, kind, stems) for kind in ("mask", "overlay"))
+        save_mask(numbers, mask)
+        draw_mask(picture, image, mask)
+        print(printable(f"{name}: classes in {numbers}, drawn in {picture}"))
+        for number, label, share in shares[: flags.top]:
+            print(f"  {share:6.1%}  {number:3}  {printable(label)}".rstrip())
+    if out:
+        _save(out, joined(outputs))
+
+
+def _picture_path(folder: Path, image_name: str, kind: str, taken: Counter[str]) -> Path:
+    """`folder/STEM.kind.png`, with a number if an earlier image had the same stem. It makes the folder."""
+    stem = f"{Path(image_name).stem}.{kind}"
+    taken[stem.casefold()] += 1
+    copy = taken[stem.casefold()]
+    with explaining_write(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{stem}{copy if copy > 1 else ''}.png"
 
 
 def _save(out: Path, outputs: dict[str, Array]) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from caffelite import io
 from caffelite.classifier import ImageModel
@@ -13,7 +12,7 @@ from caffelite.files import StrPath, replacing
 from caffelite.layers.detection.nms import suppress
 from caffelite.net import Net
 from caffelite.text import printable
-from caffelite.tools.drawing import Box, outline
+from caffelite.tools.drawing import Box, outline, to_picture
 
 _LISTS = "DetectionOutput", "Yolov3DetectionOutput"
 _YOLO_OVERLAP = 0.45  # as in Darknet's own detector
@@ -47,11 +46,7 @@ def detect(net: ImageModel, image: io.Image, threshold: float = 0.5) -> list[Det
     """What the net scores above the threshold, best first."""
     if any(layer.type == "DetectionOutput" and not layer.param.normalized_bbox for layer in net.layers):
         raise DefinitionError("The net's boxes are in pixels, as an R-CNN's are: only SSD's and YOLO's can be drawn")
-    name = net.inputs[0]
-    blob, pixels = net.blobs[name], net.transformer.preprocess(name, image)
-    blob.reshape(1, *pixels.shape)
-    blob.assign(pixels)
-    net.forward()
+    net.forward_image(image)
     rows = [net.blobs[top].data.reshape(-1, 7)[:, 1:] for top in _heads(net, *_LISTS)]
     if regions := [net.blobs[top].data for top in _heads(net, "Region")]:
         table = np.concatenate([region.reshape(region.shape[-2:]) for region in regions])
@@ -69,8 +64,7 @@ def draw_boxes(
     path: StrPath, image: io.Image, detections: Sequence[Detection], labels: Sequence[str] | None = None
 ) -> None:
     """Save the image as a PNG, with each box, its class and its score. The best ones lie on top."""
-    rgb = np.broadcast_to(image, (*image.shape[:2], 3))
-    picture = Image.fromarray((rgb.clip(0, 1) * 255).round().astype(np.uint8))
+    picture = to_picture(image)
     boxes = [
         Box(found.box, found.label, f"{found.name(labels) or found.label} {found.score:.2f}") for found in detections
     ]

@@ -26,6 +26,12 @@ def class_colour(label: int) -> tuple[int, ...]:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * _HUE_STEP % 1, 0.6, 1))
 
 
+def to_picture(image: NDArray[Any]) -> Image.Image:
+    """An RGB picture of what `io.load_image` gives: (height, width, 1 or 3) values from 0 to 1."""
+    rgb = np.broadcast_to(image, (*image.shape[:2], 3))
+    return Image.fromarray((rgb.clip(0, 1) * 255).round().astype(np.uint8))
+
+
 def outline(picture: Image.Image, boxes: Iterable[Box]) -> None:
     """Draw on an RGB picture. Later boxes lie on top."""
     pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 350), 1)
