@@ -45,9 +45,7 @@ def configure(parser: Parser) -> None:
     parser.flag("pretrained_model", "FILE", "classify.py's name for -weights", type=Path, dest="weights")
     parser.flag("labels", "FILE", "class names, one a line, or SSD's label map")
     parser.flag("top", "N", "how many classes to print", type=positive, default=5)
-    parser.flag(
-        "threshold", "X", "the score that a box, or a pixel of a single map, must exceed", type=float, default=0.5
-    )
+    parser.flag("threshold", "X", "the score that a box or a map's pixel must exceed", type=float, default=0.5)
     parser.flag("boxes", "FOLDER", "where the images with a detector's boxes go", type=Path, default=Path("detections"))
     parser.flag("masks", "FOLDER", f"where a segmenter's masks and pictures go (default: {_MASKS})", type=Path)
     parser.flag("images_dim", "H,W", "resize to this and average ten crops; by default, fit the input", type=integers)

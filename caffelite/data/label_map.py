@@ -12,6 +12,11 @@ from caffelite.text import read_lines
 
 LABEL_MAP = "labels.txt"  # in a database's folder, where both libraries ignore it
 DETECTION_LABEL_MAP = "labelmap.prototxt"  # in its place, in a database of AnnotatedDatums
+MASK_LABEL_MAP = "mask_labels.txt"  # in its place, in a database of masks. It marks one as such, even if it is empty
+
+
+class MaskClasses(list[str]):
+    """The names of classes whose numbers are the records' pixels."""
 
 _ITEM = re.compile(r"item\s*:?\s*[{<\[]")  # how SSD's label map begins
 _LARGEST_LABEL = 1 << 20
@@ -36,13 +41,16 @@ def save_classes(database: Path, classes: Sequence[str] | LabelMap) -> None:
     """Keep a classifier's names, or a detector's map, in a database's folder."""
     if isinstance(classes, LabelMap):
         write_text(database / DETECTION_LABEL_MAP, classes)
-    elif classes:
-        (database / LABEL_MAP).write_bytes("".join(f"{name}\n" for name in classes).encode())
+    elif classes or isinstance(classes, MaskClasses):
+        file = MASK_LABEL_MAP if isinstance(classes, MaskClasses) else LABEL_MAP
+        (database / file).write_bytes("".join(f"{name}\n" for name in classes).encode())
 
 
 def load_classes(database: StrPath) -> Sequence[str] | LabelMap:
     if (path := Path(database, DETECTION_LABEL_MAP)).exists():
         return read_label_map(path)
+    if (path := Path(database, MASK_LABEL_MAP)).exists():
+        return MaskClasses(read_labels(path))
     path = Path(database, LABEL_MAP)
     return read_labels(path) if path.exists() else []
 
