@@ -80,6 +80,8 @@ def write_data():
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels[number % 10]).save(path)
     Path("train.txt").write_text("".join(f"{photo} {photo[0]}\n" for photo in photos))
+    Image.fromarray(pixels[0, ..., 0] % 3).save("photos/mask.png")
+    Path("pairs.txt").write_text("".join(f"{photo} mask.png\n" for photo in photos))
     np.save("images.npy", pixels[..., 0])
     np.save("labels.npy", labels)
     for name, array in ("images-idx3", pixels[..., 0]), ("labels-idx1", labels.astype(np.uint8)):

@@ -4,12 +4,14 @@ examples:
   caffelite db inspect test_lmdb             # count its records, shapes and labels
   caffelite db check test_lmdb               # decode every record, and name the damaged ones
   caffelite db sheet test_lmdb sheet.png     # draw a sample of its images with their labels
+  caffelite db sheet pairs.txt sheet.png     # or of a list of images, with their masks over them
   caffelite db export test_lmdb pictures     # write a PNG for each record, and an index.csv
   caffelite db copy test_lmdb test_leveldb   # copy it, by default to the other format
 """
 
 from argparse import Namespace
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from caffelite import datasets
@@ -19,6 +21,7 @@ from caffelite.errors import DataError, DefinitionError
 from caffelite.text import printable
 
 _OUTPUTS = {"inspect": None, "check": None, "sheet": "an image file", "export": "a folder", "copy": "a database"}
+_LISTS = ".txt", ".lst"
 _MOST_SHOWN = 5  # shapes
 _BAR = 30  # characters
 
@@ -31,6 +34,7 @@ def configure(parser: Parser) -> None:
         "limit", "N", "how many records to inspect, export or draw (default: all; 60 on a sheet)", type=positive
     )
     parser.flag("backend", "lmdb|leveldb", "the format of a copy", **BACKEND)
+    parser.flag("root_folder", "FOLDER", "where the names in a list of images with masks start from", default="")
 
 
 def run(flags: Namespace) -> None:
@@ -45,6 +49,9 @@ def run(flags: Namespace) -> None:
             _describe(datasets.survey(flags.database, flags.limit))
         case "check":
             _judge(datasets.survey(flags.database), flags.database)
+        case "sheet" if Path(flags.database).suffix.lower() in _LISTS and not Path(flags.database).is_dir():
+            datasets.pair_sheet(flags.database, flags.output, flags.limit or 60, flags.root_folder)
+            print(f"Wrote {flags.output}")
         case "sheet":
             datasets.contact_sheet(flags.database, flags.output, flags.limit or 60)
             print(f"Wrote {flags.output}")

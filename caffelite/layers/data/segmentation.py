@@ -28,6 +28,7 @@ _OF_GEOMETRY = "crop_size", "crop_h", "crop_w", "mirror", "scale_factors"
 
 class _PairLayer(PrefetchingLayer):
     also_reads = ("transform_param",)
+    transforms = _OF_PIXELS + _OF_GEOMETRY
 
     def geometry(self) -> Geometry:
         """What `new_height`, `new_width` and `transform_param` ask for."""
