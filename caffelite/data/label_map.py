@@ -18,6 +18,7 @@ MASK_LABEL_MAP = "mask_labels.txt"  # in its place, in a database of masks. It m
 class MaskClasses(list[str]):
     """The names of classes whose numbers are the records' pixels."""
 
+
 _ITEM = re.compile(r"item\s*:?\s*[{<\[]")  # how SSD's label map begins
 _LARGEST_LABEL = 1 << 20
 

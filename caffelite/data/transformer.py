@@ -33,13 +33,8 @@ class DataTransformer:
             raise DefinitionError("transform_param has both force_color and force_gray")
         if param.HasField("mean_file") and param.mean_value:
             raise DefinitionError("transform_param has both mean_file and mean_value")
-        if bool(param.crop_h) != bool(param.crop_w):
-            raise DefinitionError("transform_param needs both crop_h and crop_w, or neither")
-        if param.crop_size and param.crop_h:
-            raise DefinitionError("transform_param has both crop_size and crop_h")
         self.param = param
-        crop = param.crop_h or param.crop_size, param.crop_w or param.crop_size
-        self.crop = crop if any(crop) else None  # height and width
+        self.crop = crop_of(param)
         self.phase = phase
         self.color = True if param.force_color else False if param.force_gray else None  # for decoding images
         if param.HasField("mean_file"):
@@ -125,6 +120,16 @@ class DataTransformer:
             table[:, kernel.TOP : kernel.LEFT + 1] = random.integers(slack + 1)
         if self.param.mirror:  # in both phases, as in Caffe
             table[:, kernel.MIRRORED] = random.integers(2, size=len(table))
+
+
+def crop_of(param: TransformationParameter) -> tuple[int, int] | None:
+    """The height and width of the crop, if there is one."""
+    if bool(param.crop_h) != bool(param.crop_w):
+        raise DefinitionError("transform_param needs both crop_h and crop_w, or neither")
+    if param.crop_size and param.crop_h:
+        raise DefinitionError("transform_param has both crop_size and crop_h")
+    crop = param.crop_h or param.crop_size, param.crop_w or param.crop_size
+    return crop if any(crop) else None
 
 
 def new_batch(shape: Shape) -> Array:

@@ -514,6 +514,7 @@ class LayerParameter(_message.Message):
     ANNOTATED_DATA_PARAM_FIELD_NUMBER: _builtins.int
     BN_PARAM_FIELD_NUMBER: _builtins.int
     CROP_CENTER_PARAM_FIELD_NUMBER: _builtins.int
+    DENSE_IMAGE_DATA_PARAM_FIELD_NUMBER: _builtins.int
     DETECTION_EVALUATE_PARAM_FIELD_NUMBER: _builtins.int
     DETECTION_OUTPUT_PARAM_FIELD_NUMBER: _builtins.int
     INTERP_PARAM_FIELD_NUMBER: _builtins.int
@@ -525,6 +526,7 @@ class LayerParameter(_message.Message):
     PROPOSAL_PARAM_FIELD_NUMBER: _builtins.int
     PSROI_POOLING_PARAM_FIELD_NUMBER: _builtins.int
     ROI_POOLING_PARAM_FIELD_NUMBER: _builtins.int
+    SEG_ACCURACY_PARAM_FIELD_NUMBER: _builtins.int
     SHUFFLE_CHANNEL_PARAM_FIELD_NUMBER: _builtins.int
     SMOOTH_L1_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     UPSAMPLE_PARAM_FIELD_NUMBER: _builtins.int
@@ -667,6 +669,8 @@ class LayerParameter(_message.Message):
     @_builtins.property
     def crop_center_param(self) -> Global___CropCenterParameter: ...
     @_builtins.property
+    def dense_image_data_param(self) -> Global___DenseImageDataParameter: ...
+    @_builtins.property
     def detection_evaluate_param(self) -> Global___DetectionEvaluateParameter: ...
     @_builtins.property
     def detection_output_param(self) -> Global___DetectionOutputParameter: ...
@@ -688,6 +692,8 @@ class LayerParameter(_message.Message):
     def psroi_pooling_param(self) -> Global___PSROIPoolingParameter: ...
     @_builtins.property
     def roi_pooling_param(self) -> Global___ROIPoolingParameter: ...
+    @_builtins.property
+    def seg_accuracy_param(self) -> Global___SegAccuracyParameter: ...
     @_builtins.property
     def shuffle_channel_param(self) -> Global___ShuffleChannelParameter: ...
     @_builtins.property
@@ -787,6 +793,7 @@ class LayerParameter(_message.Message):
         annotated_data_param: Global___AnnotatedDataParameter | None = ...,
         bn_param: Global___BNParameter | None = ...,
         crop_center_param: Global___CropCenterParameter | None = ...,
+        dense_image_data_param: Global___DenseImageDataParameter | None = ...,
         detection_evaluate_param: Global___DetectionEvaluateParameter | None = ...,
         detection_output_param: Global___DetectionOutputParameter | None = ...,
         interp_param: Global___InterpParameter | None = ...,
@@ -798,6 +805,7 @@ class LayerParameter(_message.Message):
         proposal_param: Global___ProposalParameter | None = ...,
         psroi_pooling_param: Global___PSROIPoolingParameter | None = ...,
         roi_pooling_param: Global___ROIPoolingParameter | None = ...,
+        seg_accuracy_param: Global___SegAccuracyParameter | None = ...,
         shuffle_channel_param: Global___ShuffleChannelParameter | None = ...,
         smooth_l1_loss_param: Global___SmoothL1LossParameter | None = ...,
         upsample_param: Global___UpsampleParameter | None = ...,
@@ -815,9 +823,9 @@ class LayerParameter(_message.Message):
         reorg_param: Global___ReorgParameter | None = ...,
         subarray_param: Global___SubarrayParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "annotated_data_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "data_param", "detection_evaluate_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "flip_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "log_param", "loss_param", "lrn_param", "margin_inner_product_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "annotated_data_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "data_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "flip_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "log_param", "loss_param", "lrn_param", "margin_inner_product_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "annotated_data_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "data_param", "detection_evaluate_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "flip_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "log_param", "loss_param", "loss_weight", "lrn_param", "margin_inner_product_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "annotated_data_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "data_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "flip_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "log_param", "loss_param", "loss_weight", "lrn_param", "margin_inner_product_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LayerParameter: _TypeAlias = LayerParameter
@@ -1227,6 +1235,9 @@ class TransformationParameter(_message.Message):
     CROP_W_FIELD_NUMBER: _builtins.int
     DISTORT_PARAM_FIELD_NUMBER: _builtins.int
     EXPAND_PARAM_FIELD_NUMBER: _builtins.int
+    SCALE_FACTORS_FIELD_NUMBER: _builtins.int
+    CROP_WIDTH_FIELD_NUMBER: _builtins.int
+    CROP_HEIGHT_FIELD_NUMBER: _builtins.int
     scale: _builtins.float
     mirror: _builtins.bool
     crop_size: _builtins.int
@@ -1235,6 +1246,8 @@ class TransformationParameter(_message.Message):
     force_gray: _builtins.bool
     crop_h: _builtins.int
     crop_w: _builtins.int
+    crop_width: _builtins.int
+    crop_height: _builtins.int
     @_builtins.property
     def mean_value(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
@@ -1247,6 +1260,8 @@ class TransformationParameter(_message.Message):
     def distort_param(self) -> Global___DistortionParameter: ...
     @_builtins.property
     def expand_param(self) -> Global___ExpansionParameter: ...
+    @_builtins.property
+    def scale_factors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
@@ -1264,10 +1279,13 @@ class TransformationParameter(_message.Message):
         crop_w: _builtins.int | None = ...,
         distort_param: Global___DistortionParameter | None = ...,
         expand_param: Global___ExpansionParameter | None = ...,
+        scale_factors: _abc.Iterable[_builtins.float] | None = ...,
+        crop_width: _builtins.int | None = ...,
+        crop_height: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_h", "crop_size", "crop_w", "distort_param", "emit_constraint", "expand_param", "force_color", "force_gray", "mean_file", "mirror", "noise_param", "resize_param", "scale"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["crop_h", "crop_height", "crop_size", "crop_w", "crop_width", "distort_param", "emit_constraint", "expand_param", "force_color", "force_gray", "mean_file", "mirror", "noise_param", "resize_param", "scale"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_h", "crop_size", "crop_w", "distort_param", "emit_constraint", "expand_param", "force_color", "force_gray", "mean_file", "mean_value", "mirror", "noise_param", "resize_param", "scale"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop_h", "crop_height", "crop_size", "crop_w", "crop_width", "distort_param", "emit_constraint", "expand_param", "force_color", "force_gray", "mean_file", "mean_value", "mirror", "noise_param", "resize_param", "scale", "scale_factors"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___TransformationParameter: _TypeAlias = TransformationParameter
@@ -1800,8 +1818,73 @@ class HDF5OutputParameter(_message.Message):
 Global___HDF5OutputParameter: _TypeAlias = HDF5OutputParameter
 
 @_typing.final
+class DenseImageDataParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    RAND_SKIP_FIELD_NUMBER: _builtins.int
+    SHUFFLE_FIELD_NUMBER: _builtins.int
+    NEW_HEIGHT_FIELD_NUMBER: _builtins.int
+    NEW_WIDTH_FIELD_NUMBER: _builtins.int
+    IS_COLOR_FIELD_NUMBER: _builtins.int
+    MEAN_FILE_FIELD_NUMBER: _builtins.int
+    ROOT_FOLDER_FIELD_NUMBER: _builtins.int
+    MIRROR_FIELD_NUMBER: _builtins.int
+    CROP_WIDTH_FIELD_NUMBER: _builtins.int
+    CROP_HEIGHT_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    batch_size: _builtins.int
+    rand_skip: _builtins.int
+    shuffle: _builtins.bool
+    new_height: _builtins.int
+    new_width: _builtins.int
+    is_color: _builtins.bool
+    mean_file: _builtins.str
+    root_folder: _builtins.str
+    mirror: _builtins.bool
+    crop_width: _builtins.int
+    crop_height: _builtins.int
+    def __init__(
+        self,
+        *,
+        source: _builtins.str | None = ...,
+        batch_size: _builtins.int | None = ...,
+        rand_skip: _builtins.int | None = ...,
+        shuffle: _builtins.bool | None = ...,
+        new_height: _builtins.int | None = ...,
+        new_width: _builtins.int | None = ...,
+        is_color: _builtins.bool | None = ...,
+        mean_file: _builtins.str | None = ...,
+        root_folder: _builtins.str | None = ...,
+        mirror: _builtins.bool | None = ...,
+        crop_width: _builtins.int | None = ...,
+        crop_height: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_height", "crop_width", "is_color", "mean_file", "mirror", "new_height", "new_width", "rand_skip", "root_folder", "shuffle", "source"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_height", "crop_width", "is_color", "mean_file", "mirror", "new_height", "new_width", "rand_skip", "root_folder", "shuffle", "source"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___DenseImageDataParameter: _TypeAlias = DenseImageDataParameter
+
+@_typing.final
 class ImageDataParameter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
+
+    class _LabelType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _LabelTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ImageDataParameter._LabelType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        NONE: ImageDataParameter._LabelType.ValueType  # 0
+        IMAGE: ImageDataParameter._LabelType.ValueType  # 1
+        PIXEL: ImageDataParameter._LabelType.ValueType  # 2
+
+    class LabelType(_LabelType, metaclass=_LabelTypeEnumTypeWrapper): ...
+    NONE: ImageDataParameter.LabelType.ValueType  # 0
+    IMAGE: ImageDataParameter.LabelType.ValueType  # 1
+    PIXEL: ImageDataParameter.LabelType.ValueType  # 2
 
     SOURCE_FIELD_NUMBER: _builtins.int
     BATCH_SIZE_FIELD_NUMBER: _builtins.int
@@ -1816,6 +1899,10 @@ class ImageDataParameter(_message.Message):
     MIRROR_FIELD_NUMBER: _builtins.int
     ROOT_FOLDER_FIELD_NUMBER: _builtins.int
     LABEL_COUNT_FIELD_NUMBER: _builtins.int
+    IGNORE_LABEL_FIELD_NUMBER: _builtins.int
+    LABEL_TYPE_FIELD_NUMBER: _builtins.int
+    NORMALIZE_FIELD_NUMBER: _builtins.int
+    ROUND_MAPS_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     batch_size: _builtins.int
     rand_skip: _builtins.int
@@ -1829,6 +1916,10 @@ class ImageDataParameter(_message.Message):
     mirror: _builtins.bool
     root_folder: _builtins.str
     label_count: _builtins.int
+    ignore_label: _builtins.int
+    label_type: Global___ImageDataParameter.LabelType.ValueType
+    normalize: _builtins.bool
+    round_maps: _builtins.bool
     def __init__(
         self,
         *,
@@ -1845,10 +1936,14 @@ class ImageDataParameter(_message.Message):
         mirror: _builtins.bool | None = ...,
         root_folder: _builtins.str | None = ...,
         label_count: _builtins.int | None = ...,
+        ignore_label: _builtins.int | None = ...,
+        label_type: Global___ImageDataParameter.LabelType.ValueType | None = ...,
+        normalize: _builtins.bool | None = ...,
+        round_maps: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "is_color", "label_count", "mean_file", "mirror", "new_height", "new_width", "rand_skip", "root_folder", "scale", "shuffle", "source"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "ignore_label", "is_color", "label_count", "label_type", "mean_file", "mirror", "new_height", "new_width", "normalize", "rand_skip", "root_folder", "round_maps", "scale", "shuffle", "source"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "is_color", "label_count", "mean_file", "mirror", "new_height", "new_width", "rand_skip", "root_folder", "scale", "shuffle", "source"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "ignore_label", "is_color", "label_count", "label_type", "mean_file", "mirror", "new_height", "new_width", "normalize", "rand_skip", "root_folder", "round_maps", "scale", "shuffle", "source"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ImageDataParameter: _TypeAlias = ImageDataParameter
@@ -2014,6 +2109,7 @@ class ConvolutionParameter(_message.Message):
     ENGINE_FIELD_NUMBER: _builtins.int
     AXIS_FIELD_NUMBER: _builtins.int
     FORCE_ND_IM2COL_FIELD_NUMBER: _builtins.int
+    HOLE_FIELD_NUMBER: _builtins.int
     OUTPUT_PAD_FIELD_NUMBER: _builtins.int
     num_output: _builtins.int
     bias_term: _builtins.bool
@@ -2027,6 +2123,7 @@ class ConvolutionParameter(_message.Message):
     engine: Global___ConvolutionParameter.Engine.ValueType
     axis: _builtins.int
     force_nd_im2col: _builtins.bool
+    hole: _builtins.int
     @_builtins.property
     def pad(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -2062,11 +2159,12 @@ class ConvolutionParameter(_message.Message):
         engine: Global___ConvolutionParameter.Engine.ValueType | None = ...,
         axis: _builtins.int | None = ...,
         force_nd_im2col: _builtins.bool | None = ...,
+        hole: _builtins.int | None = ...,
         output_pad: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "engine", "force_nd_im2col", "group", "kernel_h", "kernel_w", "num_output", "pad_h", "pad_w", "stride_h", "stride_w", "weight_filler"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "engine", "force_nd_im2col", "group", "hole", "kernel_h", "kernel_w", "num_output", "pad_h", "pad_w", "stride_h", "stride_w", "weight_filler"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "dilation", "engine", "force_nd_im2col", "group", "kernel_h", "kernel_size", "kernel_w", "num_output", "output_pad", "pad", "pad_h", "pad_w", "stride", "stride_h", "stride_w", "weight_filler"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "dilation", "engine", "force_nd_im2col", "group", "hole", "kernel_h", "kernel_size", "kernel_w", "num_output", "output_pad", "pad", "pad_h", "pad_w", "stride", "stride_h", "stride_w", "weight_filler"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ConvolutionParameter: _TypeAlias = ConvolutionParameter
@@ -3141,11 +3239,15 @@ class LossParameter(_message.Message):
     PRE_FIXED_NORMALIZER_FIELD_NUMBER: _builtins.int
     WEIGHT_BY_LABEL_FREQS_FIELD_NUMBER: _builtins.int
     CLASS_WEIGHTING_FIELD_NUMBER: _builtins.int
+    BALANCE_CLASSES_FIELD_NUMBER: _builtins.int
+    NEGATIVE_WEIGHT_FIELD_NUMBER: _builtins.int
     ignore_label: _builtins.int
     normalization: Global___LossParameter.NormalizationMode.ValueType
     normalize: _builtins.bool
     pre_fixed_normalizer: _builtins.float
     weight_by_label_freqs: _builtins.bool
+    balance_classes: _builtins.bool
+    negative_weight: _builtins.float
     @_builtins.property
     def class_weighting(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
@@ -3157,10 +3259,12 @@ class LossParameter(_message.Message):
         pre_fixed_normalizer: _builtins.float | None = ...,
         weight_by_label_freqs: _builtins.bool | None = ...,
         class_weighting: _abc.Iterable[_builtins.float] | None = ...,
+        balance_classes: _builtins.bool | None = ...,
+        negative_weight: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ignore_label", "normalization", "normalize", "pre_fixed_normalizer", "weight_by_label_freqs"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["balance_classes", "ignore_label", "negative_weight", "normalization", "normalize", "pre_fixed_normalizer", "weight_by_label_freqs"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_weighting", "ignore_label", "normalization", "normalize", "pre_fixed_normalizer", "weight_by_label_freqs"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["balance_classes", "class_weighting", "ignore_label", "negative_weight", "normalization", "normalize", "pre_fixed_normalizer", "weight_by_label_freqs"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LossParameter: _TypeAlias = LossParameter
@@ -4158,6 +4262,45 @@ class CropCenterParameter(_message.Message):
 Global___CropCenterParameter: _TypeAlias = CropCenterParameter
 
 @_typing.final
+class SegAccuracyParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _AccuracyMetric:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _AccuracyMetricEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[SegAccuracyParameter._AccuracyMetric.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        PixelAccuracy: SegAccuracyParameter._AccuracyMetric.ValueType  # 0
+        ClassAccuracy: SegAccuracyParameter._AccuracyMetric.ValueType  # 1
+        PixelIOU: SegAccuracyParameter._AccuracyMetric.ValueType  # 2
+
+    class AccuracyMetric(_AccuracyMetric, metaclass=_AccuracyMetricEnumTypeWrapper): ...
+    PixelAccuracy: SegAccuracyParameter.AccuracyMetric.ValueType  # 0
+    ClassAccuracy: SegAccuracyParameter.AccuracyMetric.ValueType  # 1
+    PixelIOU: SegAccuracyParameter.AccuracyMetric.ValueType  # 2
+
+    METRIC_FIELD_NUMBER: _builtins.int
+    IGNORE_LABEL_FIELD_NUMBER: _builtins.int
+    RESET_FIELD_NUMBER: _builtins.int
+    metric: Global___SegAccuracyParameter.AccuracyMetric.ValueType
+    reset: _builtins.bool
+    @_builtins.property
+    def ignore_label(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        metric: Global___SegAccuracyParameter.AccuracyMetric.ValueType | None = ...,
+        ignore_label: _abc.Iterable[_builtins.int] | None = ...,
+        reset: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["metric", "reset"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ignore_label", "metric", "reset"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___SegAccuracyParameter: _TypeAlias = SegAccuracyParameter
+
+@_typing.final
 class InterpParameter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -4466,6 +4609,9 @@ class V1LayerParameter(_message.Message):
         TANH: V1LayerParameter._LayerType.ValueType  # 23
         WINDOW_DATA: V1LayerParameter._LayerType.ValueType  # 24
         THRESHOLD: V1LayerParameter._LayerType.ValueType  # 31
+        IMAGE_SEG_DATA: V1LayerParameter._LayerType.ValueType  # 5500
+        INTERP: V1LayerParameter._LayerType.ValueType  # 5501
+        SEG_ACCURACY: V1LayerParameter._LayerType.ValueType  # 5502
 
     class LayerType(_LayerType, metaclass=_LayerTypeEnumTypeWrapper): ...
     NONE: V1LayerParameter.LayerType.ValueType  # 0
@@ -4508,6 +4654,9 @@ class V1LayerParameter(_message.Message):
     TANH: V1LayerParameter.LayerType.ValueType  # 23
     WINDOW_DATA: V1LayerParameter.LayerType.ValueType  # 24
     THRESHOLD: V1LayerParameter.LayerType.ValueType  # 31
+    IMAGE_SEG_DATA: V1LayerParameter.LayerType.ValueType  # 5500
+    INTERP: V1LayerParameter.LayerType.ValueType  # 5501
+    SEG_ACCURACY: V1LayerParameter.LayerType.ValueType  # 5502
 
     class _DimCheckMode:
         ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -4563,6 +4712,9 @@ class V1LayerParameter(_message.Message):
     WINDOW_DATA_PARAM_FIELD_NUMBER: _builtins.int
     TRANSFORM_PARAM_FIELD_NUMBER: _builtins.int
     LOSS_PARAM_FIELD_NUMBER: _builtins.int
+    INTERP_PARAM_FIELD_NUMBER: _builtins.int
+    SEG_ACCURACY_PARAM_FIELD_NUMBER: _builtins.int
+    SOFTMAXLOSS_PARAM_FIELD_NUMBER: _builtins.int
     LAYER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: Global___V1LayerParameter.LayerType.ValueType
@@ -4647,6 +4799,12 @@ class V1LayerParameter(_message.Message):
     @_builtins.property
     def loss_param(self) -> Global___LossParameter: ...
     @_builtins.property
+    def interp_param(self) -> Global___InterpParameter: ...
+    @_builtins.property
+    def seg_accuracy_param(self) -> Global___SegAccuracyParameter: ...
+    @_builtins.property
+    def softmaxloss_param(self) -> Global___LossParameter: ...
+    @_builtins.property
     def layer(self) -> Global___V0LayerParameter: ...
     def __init__(
         self,
@@ -4693,11 +4851,14 @@ class V1LayerParameter(_message.Message):
         window_data_param: Global___WindowDataParameter | None = ...,
         transform_param: Global___TransformationParameter | None = ...,
         loss_param: Global___LossParameter | None = ...,
+        interp_param: Global___InterpParameter | None = ...,
+        seg_accuracy_param: Global___SegAccuracyParameter | None = ...,
+        softmaxloss_param: Global___LossParameter | None = ...,
         layer: Global___V0LayerParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "concat_param", "contrastive_loss_param", "convolution_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "exp_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "layer", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "pooling_param", "power_param", "relu_param", "sigmoid_param", "slice_param", "softmax_param", "tanh_param", "threshold_param", "transform_param", "type", "window_data_param"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "concat_param", "contrastive_loss_param", "convolution_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "exp_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "interp_param", "layer", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "pooling_param", "power_param", "relu_param", "seg_accuracy_param", "sigmoid_param", "slice_param", "softmax_param", "softmaxloss_param", "tanh_param", "threshold_param", "transform_param", "type", "window_data_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "blob_share_mode", "blobs", "blobs_lr", "bottom", "concat_param", "contrastive_loss_param", "convolution_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "exclude", "exp_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "layer", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "param", "pooling_param", "power_param", "relu_param", "sigmoid_param", "slice_param", "softmax_param", "tanh_param", "threshold_param", "top", "transform_param", "type", "weight_decay", "window_data_param"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "blob_share_mode", "blobs", "blobs_lr", "bottom", "concat_param", "contrastive_loss_param", "convolution_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "exclude", "exp_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "interp_param", "layer", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "param", "pooling_param", "power_param", "relu_param", "seg_accuracy_param", "sigmoid_param", "slice_param", "softmax_param", "softmaxloss_param", "tanh_param", "threshold_param", "top", "transform_param", "type", "weight_decay", "window_data_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___V1LayerParameter: _TypeAlias = V1LayerParameter

@@ -35,7 +35,7 @@ def segment(net: ImageModel, image: io.Image, threshold: float = 0.5) -> Classes
         raise ShapeError(f"Output '{name}' has shape {tuple(net.blobs[name].shape)}, which is not a map of scores")
     scores = net.blobs[name].peek()[0]
     if any(layer.type == "ArgMax" and name in layer.layer_param.top for layer in net.layers):
-        return resize_mask(scores[:1], height, width)[0].astype(np.int32)
+        return np.asarray(resize_mask(scores[:1], height, width)[0], np.int32)
     if len(scores) == 1:
         return (_stretched(scores[0], height, width) > threshold).astype(np.int32)
     best, classes = np.full((height, width), -np.inf, np.float32), np.zeros((height, width), np.int32)

@@ -192,7 +192,6 @@ class TestTheStream:
         ("DenseImageData", "", "", "small.png small.png", "line 3: .*Sizes may differ only"),
         ("DenseImageData", "crop_height: 13 crop_width: 2", "", "", "line 1: The crop is 13 x 2, but the image has 12"),
         ("DenseImageData", "crop_height: 2", "", "", "give both crop_height and crop_width"),
-        ("DenseImageData", "", "resize_param { height: 2 }", "", "does not take resize_param"),
         ("DenseImageData", "", "scale_factors: 0", "", "scale_factors must be finite and above 0"),
         ("ImageSegData", "", "", "", "write label_type: PIXEL"),
         ("ImageSegData", "label_type: PIXEL", "mean_file: 'x'", "", "no mean_file"),

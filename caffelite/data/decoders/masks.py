@@ -19,8 +19,9 @@ def decode(content: bytes, color: bool | None = None) -> Mask:
         raise DataError("The mask is a JPEG file, whose compression changes class numbers: save the original as a PNG")
     planes = _stored_planes(content)
     if place := first_coloured(planes):
+        row, column = place
         raise DataError(
-            f"The mask has colours, such as RGB {planes[::-1, *place].tolist()} in row {place[0]}, column {place[1]}, "
+            f"The mask has colours, such as RGB {planes[::-1, row, column].tolist()} in row {row}, column {column}, "
             "where class numbers belong: save it as a palette or gray PNG"
         )
     if planes.dtype.kind == "f" and not (np.isfinite(planes) & (planes == np.trunc(planes))).all():
@@ -28,11 +29,11 @@ def decode(content: bytes, color: bool | None = None) -> Mask:
     return planes[:1] if planes.dtype == np.uint8 else planes[:1].astype(np.float32)
 
 
-def first_coloured(planes: NDArray[Any]) -> tuple[int, ...] | None:
+def first_coloured(planes: NDArray[Any]) -> tuple[int, int] | None:
     """The row and column of the first pixel that is not gray."""
     if len(planes) == 1 or not (coloured := (planes[1:] != planes[0]).any(axis=0)).any():
         return None
-    return divmod(int(coloured.argmax()), coloured.shape[1])
+    return divmod(int(coloured.argmax()), int(coloured.shape[1]))
 
 
 def _stored_planes(content: bytes) -> NDArray[Any]:

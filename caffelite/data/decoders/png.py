@@ -60,7 +60,7 @@ def stored_planes(content: bytes) -> NDArray[Any]:
         planes = _planes(parts, color=False)
         if depth < 8:  # Pillow has stretched them to 255
             planes = planes // (255 // (2**depth - 1))
-    return exif.upright(planes, parts.exif)
+    return exif.upright(np.asarray(planes), parts.exif)
 
 
 def has_palette(content: bytes) -> bool:

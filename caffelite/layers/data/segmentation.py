@@ -13,7 +13,7 @@ from caffelite.data.images import read_mask
 from caffelite.data.lists import ListedPair, lists_pairs, read_pair_list
 from caffelite.data.order import numbered_batches
 from caffelite.data.pairs import Example, Geometry, MaskReader, read_label_image, read_pair
-from caffelite.data.transformer import new_batch
+from caffelite.data.transformer import crop_of, new_batch
 from caffelite.data.workers import on_all_cores
 from caffelite.device import Share
 from caffelite.engine import Array, Shape
@@ -23,28 +23,21 @@ from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
 from caffelite.proto.caffe_pb2 import DenseImageDataParameter, ImageDataParameter, TransformationParameter
 
 _OF_PIXELS = "mean_file", "mean_value", "scale"  # the fields of transform_param that concern the image alone
-_OF_GEOMETRY = "crop_size", "crop_h", "crop_w", "mirror", "scale_factors"
 
 
 class _PairLayer(PrefetchingLayer):
     also_reads = ("transform_param",)
-    transforms = _OF_PIXELS + _OF_GEOMETRY
+    transforms = *PrefetchingLayer.transforms, "scale_factors"
 
     def geometry(self) -> Geometry:
         """What `new_height`, `new_width` and `transform_param` ask for."""
         transform = self.layer_param.transform_param
-        for field, _ in transform.ListFields():
-            if field.name not in _OF_PIXELS + _OF_GEOMETRY:
-                raise DefinitionError(f"{self.type} does not take {field.name} in transform_param")
         if not all(0 < factor <= MOST_PIXELS for factor in transform.scale_factors):
             raise DefinitionError(f"scale_factors must be finite and above 0, not {list(transform.scale_factors)}")
-        crop = _size("crop_h", transform.crop_h, "crop_w", transform.crop_w)
-        if crop and transform.crop_size:
-            raise DefinitionError("give crop_size, or the crop's height and width, but not both")
         return Geometry(
             size=_size("new_height", self.param.new_height, "new_width", self.param.new_width),
             factors=tuple(transform.scale_factors),
-            crop=(transform.crop_size,) * 2 if transform.crop_size else crop,
+            crop=crop_of(transform),
             crops_at_random=self.phase == TRAIN,
             mirrors=transform.mirror,
         )

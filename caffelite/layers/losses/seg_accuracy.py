@@ -22,19 +22,19 @@ class SegAccuracy(OpLayer, type="SegAccuracy", bottoms=2, tops=1):
     param: SegAccuracyParameter
     labels = (0, 1)
 
-    def parameters(self, scores: Shape, masks: Shape) -> list[Learned]:
-        self._counts = Blob((3, image_shape(scores)[1]))
-        self.carried = [] if self.param.reset else [self._counts]
+    def parameters(self, *shapes: Shape) -> list[Learned]:
+        self._totals = Blob((3, image_shape(shapes[0])[1]))
+        self.carried = [] if self.param.reset else [self._totals]
         return []
 
     def value(self, x: Tensor, mask: Tensor) -> Tensor:
         counts = self._count(x, mask)
         if not self.param.reset:
             graph = current_graph()
-            if graph.shape(self._counts) != counts.shape:
+            if graph.shape(self._totals) != counts.shape:
                 raise ShapeError("without reset, the number of classes must stay the same")
-            counts = counts + graph.read(self._counts)
-            graph.write(self._counts, counts)
+            counts = counts + graph.read(self._totals)
+            graph.write(self._totals, counts)
         hits, true, predicted = counts[0:1], counts[1:2], counts[2:3]
         union = true + predicted - hits
         accuracy = hits.sum() / maximum(true.sum(), 1)
