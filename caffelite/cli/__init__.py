@@ -17,6 +17,7 @@ from caffelite.errors import CaffeError, CaffeWarning, did_you_mean
 COMMANDS = (
     "train",
     "test",
+    "evaluate",
     "time",
     "demo",
     "convert_imageset",

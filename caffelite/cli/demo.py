@@ -53,6 +53,7 @@ def run(flags: Namespace) -> None:
         "To go on from here:\n"
         f"  cd {shlex.quote(folder.as_posix())}\n"
         f"  caffelite test -model lenet_train_test.prototxt -weights {weights} -iterations {batches}\n"
+        f"  caffelite evaluate -model lenet_train_test.prototxt -weights {weights}\n"
         "  caffelite time -model lenet_train_test.prototxt\n"
         "  caffelite train -solver lenet_solver.prototxt"
     )
@@ -64,9 +65,11 @@ def write_files(backend: str) -> None:
         text = prototxt.read_bytes().replace(b"_lmdb", f"_{backend}".encode())
         write_bytes(prototxt.name, text.replace(b"LMDB", backend.upper().encode()))
     with np.load(RESOURCES / "fashion_mnist_sample.npz") as sample:
-        write_bytes("labels.txt", "".join(f"{name}\n" for name in sample["classes"]).encode())
+        classes = sample["classes"].tolist()
+        write_bytes("labels.txt", "".join(f"{name}\n" for name in classes).encode())
         for part in "train", "test":
-            convert_arrays(sample[f"{part}_images"], sample[f"{part}_labels"], f"{part}_{backend}", backend=backend)
+            images, labels = sample[f"{part}_images"], sample[f"{part}_labels"]
+            convert_arrays(images, labels, f"{part}_{backend}", backend=backend, classes=classes)
 
 
 def _empty_folder(wanted: Path) -> Path:

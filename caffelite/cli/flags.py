@@ -101,6 +101,10 @@ def needing_weights(flags: Namespace) -> Iterator[None]:
 def start_as_caffe(flags: Namespace) -> None:
     """Log all that Caffe's tool logs, and choose the device."""
     log.init_log()
+    choose_device(flags)
+
+
+def choose_device(flags: Namespace) -> None:
     if numbers := gpu_numbers(flags):
         device.set_device(numbers[device.solver_rank() % len(numbers)])
         device.set_mode_gpu()

@@ -1,6 +1,8 @@
 """A solver's definition: checking it, and building the nets that it names."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from google.protobuf.message import Message
@@ -42,10 +44,7 @@ def build_nets(param: SolverParameter, ranks: Ranks, precision: str = "f32") -> 
     net = _build(train, TRAIN, param.train_state, precision)
     if ranks.rank:
         return net, []
-    tests = [*map(_read, param.test_net_param), *map(_read, param.test_net)]
-    tests += [train] * (len(param.test_iter) - len(tests))
-    states = list(param.test_state) or [NetState()] * len(tests)
-    test_nets = [_build(test, TEST, state, precision) for test, state in zip(tests, states, strict=True)]
+    test_nets = [_build(test, TEST, state, precision) for test, state in _tests(param, lambda: train)]
     check_label_maps(net, test_nets)
     for number, test_net in enumerate(test_nets):
         if param.eval_type == "detection" and not scores.rankings(test_net, by_shape=True):
@@ -61,6 +60,19 @@ def build_nets(param: SolverParameter, ranks: Ranks, precision: str = "f32") -> 
             if any(parameter.blob.data_storage not in trained for parameter in test_net.wiring.parameters):
                 test_net.copy_from(*weights)
     return net, test_nets
+
+
+def first_test_net(param: SolverParameter) -> tuple[NetDefinition, NetState]:
+    """Its definition and its state. A solver that makes no tests gives its train net's definition."""
+    train = partial(_read, *_given(param, *_TRAIN_NETS))
+    definition, state = next(iter(_tests(param, train)), None) or (train(), NetState())
+    return definition, _state(definition, TEST, state)
+
+
+def _tests(param: SolverParameter, train: Callable[[], NetDefinition]) -> list[tuple[NetDefinition, NetState]]:
+    tests = [*map(_read, param.test_net_param), *map(_read, param.test_net)]
+    tests += [train() for _ in param.test_iter[len(tests) :]]
+    return list(zip(tests, list(param.test_state) or [NetState()] * len(tests), strict=True))
 
 
 def _check(param: SolverParameter) -> None:
@@ -94,7 +106,12 @@ def _read(source: str | NetParameter) -> NetDefinition:
 
 
 def _build(definition: NetDefinition, phase: Phase.ValueType, solvers_state: NetState, precision: str) -> Net:
+    state = _state(definition, phase, solvers_state)
+    return Net(definition, state.phase, state.level, solvers_state.stage, precision=precision)
+
+
+def _state(definition: NetDefinition, phase: Phase.ValueType, solvers_state: NetState) -> NetState:
     state = NetState(phase=phase)
     state.MergeFrom(definition.param.state)
     state.MergeFrom(solvers_state)
-    return Net(definition, state.phase, state.level, solvers_state.stage, precision=precision)
+    return state

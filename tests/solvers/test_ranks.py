@@ -98,6 +98,20 @@ def test_two_ranks_at_batch_32_follow_one_at_batch_64(command, fields):
         assert log.count(line) == 1
 
 
+def test_ranks_end_a_plateau_together_by_their_mean_loss():
+    def define_plateau(batch):
+        define("max_iter: 12 random_seed: 1 gamma: 0.5 plateau_winsize: [1, 1, 2]", batch)
+        Path("solver.prototxt").write_text(Path("solver.prototxt").read_text().replace("fixed", "plateau"))
+
+    define_plateau(64)
+    alone = caffelite.get_solver("solver.prototxt")
+    alone.step(12)
+    define_plateau(32)
+    log = finish(start(*MPIEXEC, *TRAIN))
+    assert log.count("Plateau Status") == alone.current_step > 0
+    np.testing.assert_allclose(saved(12), weights(alone.net), rtol=0, atol=1e-6)
+
+
 def test_a_pycaffe_script_sees_mean_gradients_from_several_buckets():
     expected = one_rank_at_batch_64("max_iter: 10 random_seed: 1")
     define("random_seed: 1")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from caffelite.engine import Array, Blob
 from caffelite.errors import DataError, DefinitionError, FormatError, ShapeError
@@ -102,8 +103,8 @@ class Judge:
         """Without the row that stands for a batch without any."""
         return self._checked(rows[rows[:, 0] != -1], "an object")
 
-    def is_evaluated(self, objects: Array) -> Array:
-        evaluated: Array = (objects[:, 7] == 0) | self.param.evaluate_difficult_gt
+    def is_evaluated(self, objects: Array) -> NDArray[np.bool_]:
+        evaluated: NDArray[np.bool_] = (objects[:, 7] == 0) | self.param.evaluate_difficult_gt
         return evaluated
 
     def overlaps(self, detections: Array, objects: Array, image: int) -> Array:

@@ -40,7 +40,7 @@ def in_pixels(corners: Array, size: ImageSize, resize: ResizeParameter) -> Array
         place = fit(resize, size.height, size.width)
         frame = np.array([place.frame_width, place.frame_height] * 2, np.float32)
         start = np.array([place.left, place.top] * 2, np.float32)
-        corners = (corners * frame - start) / np.array([place.width, place.height] * 2, np.float32)
+        corners = np.divide(corners * frame - start, [place.width, place.height] * 2, dtype=np.float32)
     elif resize.resize_mode == ResizeParameter.FIT_SMALL_SIZE and resize.height_scale and resize.width_scale:
         corners = corners * np.array([resize.width_scale, resize.height_scale] * 2, np.float32) / sides
     pixels: Array = corners.clip(0, 1) * sides
