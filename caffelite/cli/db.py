@@ -1,9 +1,9 @@
 """Look into a database, check it, export its images or copy it.
 
 examples:
-  caffelite db inspect test_lmdb             # count its records, shapes and labels
+  caffelite db inspect test_lmdb             # count its records, shapes, and labels or boxes
   caffelite db check test_lmdb               # decode every record, and name the damaged ones
-  caffelite db sheet test_lmdb sheet.png     # draw a sample of its images with their labels
+  caffelite db sheet test_lmdb sheet.png     # draw a sample of its images with their labels or boxes
   caffelite db sheet pairs.txt sheet.png     # or of a list of images, with their masks over them
   caffelite db export test_lmdb pictures     # write a PNG for each record, and an index.csv
   caffelite db copy test_lmdb test_leveldb   # copy it, by default to the other format
@@ -11,6 +11,7 @@ examples:
 
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -62,17 +63,29 @@ def run(flags: Namespace) -> None:
 
 
 def _describe(found: datasets.Survey) -> None:
-    read = found.labels.total() + len(found.problems)
+    read = found.kinds.total() + len(found.problems)
     print(f"Format   {found.backend}")
     print(f"Records  {found.records:,}" + f", of which these are the first {read:,}" * (read < found.records))
     print(f"Stored   {_commonest(found.kinds)}\nShapes   {_shapes(found)}")
     if found.problems:
         print(f"Damaged  {len(found.problems):,}, which `caffelite db check` lists")
-    print(f"Labels   {len(found.labels):,}")
-    names = {label: printable(found.classes.get(label, "")) for label in found.labels}
-    width, most = max(map(len, names.values()), default=0), max(found.labels.values(), default=1)
-    for label, count in sorted(found.labels.items()):
-        print(f"{label:7}  {names[label]:{width}} {count:9,}  {'#' * max(_BAR * count // most, 1)}")
+    if found.labels or not found.boxes_per_image:
+        print(f"Labels   {len(found.labels):,}")
+        _chart(found.labels, found.classes)
+    if per_image := found.boxes_per_image:
+        print(f"Boxes    {found.boxes.total():,}, of which {found.difficult.total():,} are difficult")
+        print(f"         up to {max(per_image):,} in an image, and none in {per_image[0]:,} of the images")
+        print(f"Classes  {len(found.boxes):,}, for a num_classes of {max([0, *found.classes, *found.boxes]) + 1:,}")
+        _chart({label: 0 for label in found.classes if label} | found.boxes, found.classes)
+
+
+def _chart(counts: Mapping[int, int], classes: Mapping[int, str]) -> None:
+    names = {label: printable(classes.get(label, "")) for label in counts}
+    width, most = max(map(len, names.values()), default=0), max([1, *counts.values()])
+    for label, count in sorted(counts.items()):
+        print(
+            f"{label:7}  {names[label]:{width}} {count:9,}  {'#' * max(_BAR * count // most, min(count, 1))}".rstrip()
+        )
 
 
 def _judge(found: datasets.Survey, name: str) -> None:

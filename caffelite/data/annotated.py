@@ -6,8 +6,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from caffelite.data.datum import parse_datum
 from caffelite.errors import DataError
-from caffelite.proto.caffe_pb2 import AnnotatedDatum
+from caffelite.proto.caffe_pb2 import AnnotatedDatum, Datum
 
 _NESTED_DATUM = b"\x0a"  # field 1 with a length. In a plain Datum, field 1 is a number
 
@@ -35,6 +36,14 @@ def parse_annotated(record: bytes) -> AnnotatedDatum:
         return AnnotatedDatum.FromString(record)
     except DecodeError as error:
         raise DataError(f"The {len(record)} bytes are not an AnnotatedDatum") from error
+
+
+def parse_either(record: bytes) -> tuple[Datum, Objects | None]:
+    """The Datum in a record of either kind, and its objects if the record is for detection."""
+    if not is_annotated(record):
+        return parse_datum(record), None
+    annotated = parse_annotated(record)
+    return annotated.datum, objects_in(annotated) if annotated.HasField("type") else None
 
 
 def objects_in(record: AnnotatedDatum) -> Objects:

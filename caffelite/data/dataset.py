@@ -1,4 +1,4 @@
-"""A database of Datums as a sequence of (array, label), and the way to write one."""
+"""A database as a sequence of (array, label), and the way to write one."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffelite.caching import cached_property
+from caffelite.data.annotated import is_annotated, parse_either
 from caffelite.data.datum import Pixels, array_to_datum, decode_datum, parse_datum
 from caffelite.data.images import warn_if_cut_short
 from caffelite.db import DB, Record, open_db, show_key
@@ -17,7 +18,8 @@ from caffelite.errors import CaffeError, blaming
 from caffelite.files import StrPath, new_folder
 from caffelite.proto.caffe_pb2 import Datum
 
-Example = tuple[Pixels, int]
+Example = tuple[Pixels, Any]
+"""An image and its label, or in a detector's database its `Objects`."""
 
 _COMMIT_BYTES = 8 << 20
 _RECORD_BYTES = 200  # what Python needs to hold a record, besides its value
@@ -60,11 +62,15 @@ class Dataset(Sequence[Example]):
         return KeyIndex(self.db.keys())
 
     def _example(self, record: Record) -> Example:
+        if is_annotated(record[1]):
+            with blaming(place_of(self.db, record[0])):
+                datum, objects = parse_either(record[1])
+                return np.array(decode_datum(datum, self.color)), datum.label if objects is None else objects
         array, label = decode_record(self.db, record, self.color)
         return np.array(array), label  # writable, as PyTorch wants
 
 
-def decode_record(db: DB, record: Record, color: bool | None) -> Example:
+def decode_record(db: DB, record: Record, color: bool | None) -> tuple[Pixels, int]:
     try:  # costs nothing, unlike a `with` block
         datum = parse_datum(record[1])
         pixels = decode_datum(datum, color)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelite.data import decode_datum, parse_datum
+from caffelite.data import decode_datum
+from caffelite.data.annotated import Objects, parse_either
 from caffelite.data.datum import Pixels
 from caffelite.data.decoders import jpeg
 from caffelite.data.images import CUT_SHORT
@@ -20,6 +21,7 @@ from caffelite.files import StrPath
 from caffelite.log import logger
 from caffelite.proto import write_binary
 from caffelite.proto.caffe_pb2 import BlobProto, Datum
+from caffelite.tools.annotations.boxes import has_area
 from caffelite.tools.work import in_parallel, tracked
 
 
@@ -27,6 +29,7 @@ class Entry(NamedTuple):
     key: bytes
     datum: Datum
     pixels: Pixels
+    objects: Objects | None  # in a detector's database
 
 
 @dataclass
@@ -38,15 +41,18 @@ class Survey:
     classes: Mapping[int, str]
     shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)
     kinds: Counter[str] = field(default_factory=Counter)  # "uint8", "float32" or "encoded"
-    labels: Counter[int] = field(default_factory=Counter)
+    labels: Counter[int] = field(default_factory=Counter)  # of the records that are not for detection
+    boxes: Counter[int] = field(default_factory=Counter)  # by label
+    difficult: Counter[int] = field(default_factory=Counter)  # those of the boxes that are marked so
+    boxes_per_image: Counter[int] = field(default_factory=Counter)  # how many images have each number of boxes
     problems: list[str] = field(default_factory=list)  # one for each damaged record, with its key
 
 
 def decode(record: Record) -> Entry:
     key, value = record
     with blaming(f"record {show_key(key)}"):
-        datum = parse_datum(value)
-        return Entry(key, datum, decode_datum(datum))
+        datum, objects = parse_either(value)
+        return Entry(key, datum, decode_datum(datum), objects)
 
 
 def records_of(db: DB, limit: int | None = None) -> Iterator[Record]:
@@ -57,7 +63,7 @@ def records_of(db: DB, limit: int | None = None) -> Iterator[Record]:
 
 
 def survey(source: StrPath, limit: int | None = None) -> Survey:
-    """Decode every record, or the first `limit`, and count shapes, labels and damage."""
+    """Decode every record, or the first `limit`, and count shapes, labels, boxes and damage."""
     with open_db(source) as db, blaming(f"Database {db.source}"):
         found = Survey(db.backend or "", len(db), class_names(source))
         for entry in in_parallel(_examine, records_of(db, limit)):
@@ -66,7 +72,12 @@ def survey(source: StrPath, limit: int | None = None) -> Survey:
                 continue
             found.shapes[entry.pixels.shape] += 1
             found.kinds["encoded" if entry.datum.encoded else entry.pixels.dtype.name] += 1
-            found.labels[entry.datum.label] += 1
+            if entry.objects is None:
+                found.labels[entry.datum.label] += 1
+            else:
+                found.boxes.update(entry.objects.labels.tolist())
+                found.difficult.update(entry.objects.labels[entry.objects.difficult].tolist())
+                found.boxes_per_image[len(entry.objects.labels)] += 1
     return found
 
 
@@ -78,7 +89,7 @@ def compute_image_mean(
         entries = in_parallel(decode, records_of(db))
         first = next(entries)
         total = first.pixels.astype(np.float64)  # Caffe's float32 sums start to round after 65,793 white pixels
-        for key, _, pixels in entries:
+        for key, _, pixels, _ in entries:
             if pixels.shape != total.shape:
                 raise ShapeError(
                     f"record {show_key(key)} has shape {pixels.shape}, but {show_key(first.key)} has {total.shape}"
@@ -105,4 +116,15 @@ def _examine(record: Record) -> Entry | str:
         return f"record {show_key(entry.key)}: It holds NaN or infinity"
     if entry.datum.encoded and jpeg.lacks_pixels(entry.datum.data):
         return f"record {show_key(entry.key)}: {CUT_SHORT}"
+    if entry.objects is not None and (fault := _box_fault(entry.objects)):
+        return f"record {show_key(entry.key)}: {fault}"
     return entry
+
+
+def _box_fault(objects: Objects) -> str | None:
+    """A box may pass its image's edge, as those from the fork's converter do, if some of it is inside."""
+    unusable = ~(np.isfinite(objects.corners).all(axis=1) & has_area(objects.corners.clip(0, 1)))
+    if unusable.any():
+        label, corners = objects.labels[unusable][0], ", ".join(f"{edge:g}" for edge in objects.corners[unusable][0])
+        return f"The box of label {label} with the corners {corners} has no area in the image, which goes from 0 to 1"
+    return f"It has a box with the label {objects.labels.min()}" if (objects.labels < 0).any() else None
