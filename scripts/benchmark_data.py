@@ -1,4 +1,4 @@
-"""Time convert_imageset and the Data layer, beside BVLC Caffe if CAFFELITE_BVLC names an installation of it.
+"""Time the converters and the Data layer, beside BVLC Caffe if CAFFELITE_BVLC names an installation of it.
 
 The images are 500x375 JPEG or PNG files, stored at 256x256. A conversion is a whole command, start-up included.
 The Data layer crops those to 227, mirrors and subtracts a mean image. Small records are noise, and are only scaled.
@@ -8,6 +8,7 @@ The engines take turns; a rate is the best of the rounds.
 
 import argparse
 import io
+import json
 import shutil
 import sys
 import tempfile
@@ -82,6 +83,27 @@ def make_images(folder: Path, count: int) -> None:
         (folder / f"{ending}.txt").write_text("".join(f"{n % files}.{ending} {n % 10}\n" for n in range(count)))
 
 
+def make_annotations(folder: Path, count: int, boxes: int = 500_000) -> None:
+    """A VOC file with three boxes for each listed image, and a COCO file with `boxes` in all, each with a polygon."""
+    noise, names = np.random.default_rng(0), [f"{number}.jpeg" for number in range(count)]
+    (labelled := folder / "labelled").mkdir()
+    corners = "<xmin>{}</xmin><ymin>{}</ymin><xmax>400</xmax><ymax>300</ymax>"
+    template = f"<object><name>class {{}}</name><difficult>0</difficult><bndbox>{corners}</bndbox></object>"
+    for name, line in zip(names, (folder / "jpeg.txt").read_text().splitlines(), strict=True):
+        (labelled / name).hardlink_to(folder / line.split()[0])
+        objects = "".join(template.format(*row) for row in noise.integers(80, size=(3, 3)))
+        (labelled / name).with_suffix(".xml").write_text(f"<annotation>{objects}</annotation>")
+    coco = {
+        "images": [{"id": number, "file_name": name, "width": 500, "height": 375} for number, name in enumerate(names)],
+        "categories": [{"id": number, "name": f"class {number}"} for number in range(80)],
+        "annotations": [
+            {"id": n, "image_id": n % count, "category_id": n % 80, "bbox": row[:4], "segmentation": [row[4:]]}
+            for n, row in enumerate(noise.uniform(1, 180, (boxes, 20)).round(2).tolist())
+        ],
+    }
+    (folder / "coco.json").write_text(json.dumps(coco))
+
+
 def make_small(path: Path, shape: tuple[int, ...], dtype: type) -> None:
     with writing(path) as db:
         for number, record in enumerate(np.random.default_rng(0).integers(256, size=(20_000, *shape), dtype=np.uint8)):
@@ -113,6 +135,14 @@ def convert(engine: str, folder: Path, kind: str, ending: str = "jpeg") -> float
     return perf_counter() - start
 
 
+def convert_boxes(folder: Path, *annotations: str) -> float:
+    """Seconds to make a detector's database that holds the files as they are."""
+    shutil.rmtree(folder / "boxes", ignore_errors=True)
+    start = perf_counter()
+    run(*tool("caffelite", "convert_annoset"), "-encoded", "labelled", *annotations, "boxes", folder=folder)
+    return perf_counter() - start
+
+
 def read(engine: str, folder: Path, net: str, seconds: float) -> float:
     """Images a second."""
     (folder / "net.prototxt").write_text(net)
@@ -140,6 +170,10 @@ def main() -> None:
         for ending in FILES:
             rates = [options.images / convert(engine, folder, "raw", ending) for engine in turns]
             report(f"convert_imageset from {ending.upper()}", rates)
+        make_annotations(folder, options.images)
+        for source, annotations in {"VOC, 3 boxes each": (), "COCO, 500,000 boxes in all": ("coco.json",)}.items():
+            seconds = min(convert_boxes(folder, *annotations) for _ in range(options.rounds))
+            row(f"convert_annoset from {source}", f"{options.images / seconds:,.0f}", *"--")
         convert("caffelite", folder, "JPEG")
         run(*tool("caffelite", "compute_image_mean"), "raw", "mean.binaryproto", folder=folder)
         for kind in RECORDS:

@@ -82,6 +82,13 @@ def write_data():
     Path("train.txt").write_text("".join(f"{photo} {photo[0]}\n" for photo in photos))
     Image.fromarray(pixels[0, ..., 0] % 3).save("photos/mask.png")
     Path("pairs.txt").write_text("".join(f"{photo} mask.png\n" for photo in photos))
+    for number in range(5):
+        (path := Path(f"labelled/{number}.png")).parent.mkdir(exist_ok=True)
+        Image.fromarray(pixels[number]).save(path)
+        corners = "<xmin>1</xmin><ymin>1</ymin><xmax>6</xmax><ymax>6</ymax>"
+        box = f"<object><name>shoe</name><bndbox>{corners}</bndbox></object>"
+        path.with_suffix(".xml").write_text(f"<annotation>{box}</annotation>")
+    Path("boxes.txt").write_text("0.png 0.xml\n")
     np.save("images.npy", pixels[..., 0])
     np.save("labels.npy", labels)
     for name, array in ("images-idx3", pixels[..., 0]), ("labels-idx1", labels.astype(np.uint8)):
