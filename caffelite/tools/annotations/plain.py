@@ -14,7 +14,7 @@ NAME_FILES = "classes.txt", "obj.names", "_darknet.labels", "data.yaml", "datase
 
 _SCALAR = r"""'(?:[^']|'')*'|"[^"]*"|[^\s,#\[\]{}'"][^\n,#\[\]{}]*"""
 _ITEM = re.compile(rf"#.*|(?:- +|(\d+) *: *)?({_SCALAR})")
-_NAMES = re.compile(r"^names *:(.*(?:\n(?:[-\s#\]}].*)?)*)", re.MULTILINE)  # up to the next key
+_NAMES = re.compile(r"^names *:(.*(?:\n(?:[- \t#\]}].*)?)*)", re.MULTILINE)  # up to the next key
 
 
 def read_corners(path: str) -> Annotation:
