@@ -56,15 +56,14 @@ def convert_annoset(
     `annotations` is a list file, a COCO file, or a folder of VOC or YOLO files. By default they are found in `root`.
     Without a list file, the images are shuffled unless `shuffle` is False.
     """
-    is_listed = annotations is not None and Path(annotations).suffix.lower() != ".json" and Path(annotations).is_file()
-    shuffle = not is_listed if shuffle is None else shuffle
+    is_list = annotations is not None and Path(annotations).suffix.lower() != ".json" and Path(annotations).is_file()
+    listing = annotations if is_list else None
+    shuffle = listing is None if shuffle is None else shuffle
     converter = _Converter(prefix_of(root), form, fitting)
-    if anno_type == "classification" or (anno_type is None and is_listed and _has_labels(annotations)):
-        if annotations is None:
-            raise DefinitionError(
-                "-anno_type classification needs a list file. For class folders, use convert_imageset"
-            )
-        samples = sources.from_list(annotations, skip_bad)
+    if anno_type == "classification" or (anno_type is None and listing and _has_labels(listing)):
+        if listing is None:
+            raise DefinitionError("-anno_type classification needs a list file. For folders, use convert_imageset")
+        samples = sources.from_list(listing, skip_bad)
         return Reader(converter.classified, check_size, skip_bad).store(
             samples, database, backend, classes, split, shuffle, seed
         )
@@ -92,7 +91,7 @@ def convert_annoset(
 def _has_labels(listing: StrPath) -> bool:
     """Whether the first line of a list file ends in a label, and not in the name of an annotation file."""
     pair = split_pair(next(numbered_lines(listing), (0, ""))[1])
-    return pair is not None and "." in pair[0] and pair[1].lstrip("+-").isdecimal()
+    return pair is not None and pair[1].lstrip("+-").isdecimal()
 
 
 def _numbered(listed: Sequence[Labelled], numbering: Numbering, skip_bad: bool) -> list[_Image]:

@@ -8,12 +8,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from caffelite import datasets
+from caffelite import Net, datasets
 from caffelite.data import Dataset, array_to_datum, read_image, writing
 from caffelite.data.annotated import parse_annotated
 from caffelite.data.label_map import class_names, disagreement, read_label_map
 from caffelite.db import open_db
+from caffelite.errors import CaffeWarning
 from caffelite.proto.caffe_pb2 import AnnotatedDatum
+from caffelite.solvers.label_maps import check_label_maps
 from caffelite.tools.annotations.plain import read_names
 from caffelite.tools.drawing import class_colour
 
@@ -139,6 +141,11 @@ LAYOUTS = {
         {"valid/images/a.png": None, "valid/images/b.png": None, "valid/labels/b.txt": ""}
         | {"valid/labels/a.txt": "1 0.25 0.25 0.75 0.5 0.5 0.75\n0 0.53125 0.5 0.9375 1"}
         | {"data.yaml": "nc: 2\nnames: ['cat', 'dog']\n\nroboflow:\n  version: 1\n"},
+    ),
+    "YOLO's poses": (
+        "set",
+        PAIR
+        | {"a.txt": YOLO.replace("\n", " 0 0\n"), "b.txt": "", "data.yaml": "kpt_shape: [1, 2]\nnames: [cat, dog]"},
     ),
     "COCO's own": (
         "set set/annotations/instances_val2017.json",
@@ -425,6 +432,17 @@ def test_two_databases_do_not_differ_in_silence(run):
     assert disagreement("train", "test") == "'dog' has label 2 in train, but 3 in test"
 
 
+def test_training_warns_of_databases_that_differ(run):
+    nets = []
+    for name, objects in {"train": (DOG, CAT), "test": (DOG,)}.items():
+        make({"a.png": None, "a.xml": voc(*objects)}, f"{name}_set")
+        run(f"convert_annoset {name}_set {name}")
+        source = f'data_param {{ source: "{name}" batch_size: 1 }}'
+        nets.append(Net(f'layer {{ name: "in" type: "AnnotatedData" top: "data" top: "label" {source} }}'))
+    with pytest.warns(CaffeWarning, match="label 1 is 'cat' in train, but 'dog' in test"):
+        check_label_maps(nets[0], nets[1:])
+
+
 def test_a_repeated_name_in_a_map(run):
     make({"a.png": None, "a.xml": voc(DOG), "map": 'item { name: "dog" label: 1 } item { name: "dog" label: 2 }'})
     assert "the name 'dog' is there twice" in refused(run, "-check_label -label_map_file set/map set")
@@ -455,7 +473,7 @@ def test_create_label_map(run, text, flags, expected):
 
 
 def test_get_image_size(run):
-    Path("pairs.txt").write_text("a.png a.xml\nmy a.png 3\nb.png\n")
+    Path("pairs.txt").write_text("a.png mask.png\nmy a.png 3\nb.png\n")
     run("get_image_size . pairs.txt out")
     assert Path("out").read_text() == "a 9 12\nmy a 9 12\nb 9 12\n"
     Path("ids").write_text("b 7\na 5\n")

@@ -24,7 +24,10 @@ _ENDINGS = {"xml": ".xml", "json": ".json", "txt": ".txt", "yolo": ".txt"}
 _IMAGE_ENDINGS = tuple(f".{ending}" for ending in IMAGE_TYPES)
 _ROLES = {"jpegimages", "images", "annotations", "labels"}  # folders that part the images from their annotations
 _OTHER_FOLDERS = {"__MACOSX", "ImageSets", "SegmentationClass", "SegmentationObject"}
-_PAIR = re.compile(r"(.+?\.[A-Za-z]\w*|\S+)\s+(\S.*\.[A-Za-z]\w*|[-+]?\d+)")
+_PAIRS = (  # an image of a usual type, and then any other
+    re.compile(rf"(.+?\.(?:{'|'.join(IMAGE_TYPES)}))\s+(.+)", re.IGNORECASE),
+    re.compile(r"(\S+\.[A-Za-z]\w*)\s+(\S+)"),
+)
 
 
 class Labelled(NamedTuple):
@@ -41,7 +44,7 @@ class _Pair(NamedTuple):
 
 def split_pair(line: str) -> tuple[str, str] | None:
     """The image and the annotation or label on a line of a list file, both of which may hold spaces."""
-    found = None if line.lower().endswith(_IMAGE_ENDINGS) else _PAIR.fullmatch(line)
+    found = _PAIRS[0].fullmatch(line) or _PAIRS[1].fullmatch(line)
     return (found[1], found[2]) if found else None
 
 
@@ -57,7 +60,7 @@ class Finder:
     """Of YOLO's classes, in place of those that come with the files."""
     classes: list[str] = field(init=False, default_factory=list)
     """Those that the set declares, in its own order, once it has been read."""
-    _names_in: dict[Path, Mapping[int, str]] = field(init=False, default_factory=dict)
+    _yolo_sets: dict[Path, plain.YoloSet] = field(init=False, default_factory=dict)
 
     def find(self, source: StrPath | None) -> list[Labelled]:
         """`source` is a COCO file, a folder of annotations or a list file. By default it is the root."""
@@ -143,20 +146,23 @@ class Finder:
             case "txt":
                 return plain.read_corners(path)
             case "yolo":
-                return plain.read_yolo(path, dict(enumerate(self.names)) or self._yolo_names(Path(path).parent))
+                return plain.read_yolo(path, self._yolo_set(Path(path).parent))
         return voc.read_voc(path)
 
-    def _yolo_names(self, folder: Path) -> Mapping[int, str]:
+    def _yolo_set(self, folder: Path) -> plain.YoloSet:
         """From the nearest file of names, which may be two folders above the root, as it is for `images/train`."""
-        if folder not in self._names_in:
+        if folder not in self._yolo_sets:
             limit = Path(self.root).resolve().parent.parent
             above = [parent for parent in folder.resolve().parents if parent.is_relative_to(limit)]
             files = (parent / name for parent in (folder, *above) for name in plain.NAME_FILES)
             path = next(filter(Path.is_file, files), None)
-            self._names_in[folder] = names = plain.read_names(path) if path else {}
-            self.classes += [names[index] for index in sorted(names) if names[index] not in self.classes]
-            logger.info(f"The class names for {folder} are in {path}." if path else f"{folder} has no class names.")
-        return self._names_in[folder]
+            names = dict(enumerate(self.names))
+            if path and not names:
+                logger.info(f"The class names for {folder} are in {path}.")
+                names = plain.read_names(path)
+            self._yolo_sets[folder] = plain.YoloSet(names, path is not None and plain.has_keypoints(path))
+            self.classes = list(dict.fromkeys([*self.classes, *(names[index] for index in sorted(names))]))
+        return self._yolo_sets[folder]
 
 
 def _files_in(folder: Path) -> list[str]:

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+from caffelite.data.label_map import read_labels
 from caffelite.data.lists import numbered_lines, parse_number
 from caffelite.errors import DataError, FormatError, blaming
 from caffelite.text import read_lines, read_utf8
@@ -15,6 +17,13 @@ NAME_FILES = "classes.txt", "obj.names", "_darknet.labels", "data.yaml", "datase
 _SCALAR = r"""'(?:[^']|'')*'|"[^"]*"|[^\s,#\[\]{}'"][^\n,#\[\]{}]*"""
 _ITEM = re.compile(rf"#.*|(?:- +|(\d+) *: *)?({_SCALAR})")
 _NAMES = re.compile(r"^names *:(.*(?:\n(?:[- \t#\]}].*)?)*)", re.MULTILINE)  # up to the next key
+
+
+class YoloSet(NamedTuple):
+    """What a set of YOLO files says of itself."""
+
+    names: Mapping[int, str]
+    has_keypoints: bool  # after each box, where they could be taken for a polygon
 
 
 def read_corners(path: str) -> Annotation:
@@ -32,13 +41,14 @@ def read_corners(path: str) -> Annotation:
     return Annotation(path, boxes)
 
 
-def read_yolo(path: str, names: Mapping[int, str]) -> Annotation:
+def read_yolo(path: str, described: YoloSet) -> Annotation:
     """Lines of a class and, in fractions of the image, a centre and a size or the points of a polygon.
 
-    YOLO counts classes from 0, which is SSD's background. So without `names`, class 0 is named "0" and has label 1.
+    YOLO counts classes from 0, which is SSD's background. So without names, class 0 is named "0" and has label 1.
     """
-    boxes = []
-    for line, index, numbers in _rows(path):
+    names, boxes = described.names, []
+    for line, index, row in _rows(path):
+        numbers = row[:4] if described.has_keypoints else row
         if len(numbers) == 4:
             x, y, width, height = numbers
             corners = x - width / 2, y - height / 2, x + width / 2, y + height / 2
@@ -62,12 +72,17 @@ def read_yolo(path: str, names: Mapping[int, str]) -> Annotation:
 def read_names(path: Path) -> dict[int, str]:
     """The name of each of YOLO's classes: the lines of a file, or `names` in a YAML file, as a list or by number."""
     if path.suffix != ".yaml":
-        return dict(enumerate(filter(None, read_lines(path))))
+        return dict(enumerate(read_labels(path)))
     section = _NAMES.search(read_utf8(path))
     items = [item for item in _ITEM.finditer(section[1] if section else "") if item[2]]
     if not items:
         raise FormatError(f"{path} has no `names`. Pass -labels, with a class name on each line")
     return {int(item[1] or position): _unquoted(item[2].strip()) for position, item in enumerate(items)}
+
+
+def has_keypoints(path: Path) -> bool:
+    """Whether a file of names is that of a set of poses."""
+    return path.suffix == ".yaml" and any(line.startswith("kpt_shape") for line in read_lines(path))
 
 
 def _rows(path: str) -> Iterator[tuple[int, int, list[float]]]:
