@@ -1,13 +1,14 @@
 """JPEG: marked segments, the last of which starts a scan of coded pixels."""
 
 import re
+import struct
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from caffelite.data.decoders import exif
-from caffelite.data.decoders.planes import Planes, bands, open_image, planes_of, with_channels
+from caffelite.data.decoders.planes import Planes, bands, check_size, open_image, planes_of, with_channels
 
 SIGNATURE = b"\xff\xd8\xff"
 
@@ -16,6 +17,8 @@ _ENDLESS = _END * 256  # what libjpeg reads beyond the end of a file, enough to 
 _SEGMENT = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")  # the other markers have no length, and may lie in a scan
 _BASELINE, _SCAN, _JFIF, _EXIF, _ADOBE, _COMMENT = 0xC0, 0xDA, 0xE0, 0xE1, 0xEE, 0xFE
 _SHORTEST = {_JFIF: 14, _ADOBE: 12}  # of the only metadata that matter to libjpeg: they tell the color space
+_PROGRESSIVE = 0xC2
+_TABLES = 0xC4, 0xDB, 0xDD  # Huffman codes, quantisation and the restart interval
 
 
 class _Parts(NamedTuple):
@@ -23,6 +26,7 @@ class _Parts(NamedTuple):
     body: memoryview
     exif: bytes
     has_one_scan: bool
+    frame: bytes  # the depth, height, width and components, if the head has one usual frame and else only tables
 
 
 def decode(content: bytes, color: bool | None) -> Planes:
@@ -49,13 +53,31 @@ def lacks_pixels(content: bytes) -> bool:
 
 def _pixels(parts: _Parts, ending: bytes, color: bool | None) -> Planes:
     """Pillow refuses a file without an end marker, so the body gets this `ending`."""
+    content = b"".join([parts.head, parts.body, ending])
+    if (planes := _load_plain(content, parts.frame, color)) is not None:
+        return planes
     try:
-        return _load(b"".join([parts.head, parts.body, ending]), color)
+        return _load(content, color)
     except OSError:
         # OpenCV keeps the pixels of a finished scan, whatever follows it.
         if not parts.has_one_scan or not (following := _SEGMENT.search(parts.body)):
             raise
         return _load(b"".join([parts.head, parts.body[: following.start()], _END]), color)
+
+
+def _load_plain(content: bytes, frame: bytes, color: bool | None) -> Planes | None:
+    """Hand a sound file of the usual kind straight to libjpeg. A small one takes as long to open as to decode."""
+    from PIL import Image
+
+    depth, height, width, components = struct.unpack_from(">BHHB", frame.ljust(6, b"\0"))
+    if depth != 8 or components not in (1, 3) or not height or not width:
+        return None
+    check_size(height, width)
+    mode, names = ("L", "L") if components == 1 or color is False else ("RGB", "BGR")
+    try:
+        return bands(Image.frombytes(mode, (width, height), content, "jpeg", mode, ""), mode, names)
+    except ValueError:
+        return None
 
 
 def _load(content: bytes, color: bool | None) -> Planes:
@@ -71,6 +93,7 @@ def _load(content: bytes, color: bool | None) -> Planes:
 
 def _split(content: bytes) -> _Parts:
     kept, metadata, components, end = [_START], b"", None, len(_START)
+    others = []  # the segments that are neither tables nor metadata
     while found := _SEGMENT.search(content, end):
         marker, start = found[0][1], found.end() + 2
         end = max(found.end() + int.from_bytes(content[found.end() : start]), start)
@@ -78,10 +101,13 @@ def _split(content: bytes) -> _Parts:
         is_metadata = 0xE0 <= marker <= 0xEF or marker == _COMMENT
         if not is_metadata or len(payload) >= _SHORTEST.get(marker, 2**16):
             kept.append(content[found.start() : end])
+        if not is_metadata and marker not in (*_TABLES, _SCAN):
+            others.append(payload if marker in (_BASELINE, _PROGRESSIVE) else b"")
         if marker == _EXIF and payload.startswith(exif.PREFIX):
             metadata = metadata or payload
         elif marker == _BASELINE:
             components = payload[5:6]
         elif marker == _SCAN:
-            return _Parts(b"".join(kept), memoryview(content)[end:], metadata, payload[:1] == components)
-    return _Parts(b"".join(kept), memoryview(b""), metadata, False)
+            frame = others[0] if len(others) == 1 else b""
+            return _Parts(b"".join(kept), memoryview(content)[end:], metadata, payload[:1] == components, frame)
+    return _Parts(b"".join(kept), memoryview(b""), metadata, False, b"")

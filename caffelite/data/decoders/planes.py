@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from caffelite.errors import DataError
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from PIL.ImageFile import ImageFile
 
 Planes = NDArray[np.uint8]  # (channels, height, width): gray, BGR or BGRA
@@ -75,7 +76,7 @@ def planes_of(image: "ImageFile", color: bool | None) -> Planes:
     return bands(image, "RGB", "BGR")
 
 
-def bands(image: "ImageFile", mode: str, names: str) -> Planes:
+def bands(image: "Image", mode: str, names: str) -> Planes:
     """The named bands of the image in that mode."""
     converted = image if image.mode == mode else image.convert(mode)
     content = b"".join(converted.tobytes("raw", name) for name in names)
