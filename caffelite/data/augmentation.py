@@ -46,8 +46,7 @@ class Augmenter:
 
     def output_shape(self, shape: Shape) -> Shape:
         """What an image of this shape becomes, if it is neither expanded nor sampled."""
-        place = self._resizer.fit(*shape[1:])
-        return self.transformer.output_shape((shape[0], place.frame_height, place.frame_width))
+        return self.transformer.output_shape((shape[0], *self._resizer.fit(*shape[1:]).frame))
 
     def resized(
         self, images: Sequence[Pixels], boxes: Boxes, random: np.random.Generator, place: Callable[[int], str]
@@ -69,7 +68,8 @@ class Augmenter:
         resized = self._resizer(cutouts, random, place)
         if self._param.resize_param.resize_mode == ResizeParameter.FIT_LARGE_SIZE_AND_PAD:
             fits = np.array([self._resizer.fit(*size) for size in windows[:, 2:].tolist()])
-            boxes = boxes.within(as_fractions(np.hstack([-fits[:, :2], fits[:, 4:]]), fits[:, 2:4]))
+            corners, inner_sizes, frames = np.hsplit(fits, 3)
+            boxes = boxes.within(as_fractions(np.hstack([-corners, frames]), inner_sizes))
         return resized, boxes
 
     def batch(self, images: Sequence[Pixels], boxes: Boxes, random: np.random.Generator) -> tuple[Array, Boxes]:

@@ -18,6 +18,10 @@ class Fit(NamedTuple):
     frame_height: int
     frame_width: int
 
+    @property
+    def frame(self) -> tuple[int, int]:
+        return self.frame_height, self.frame_width
+
 
 def fit(param: ResizeParameter, height: int, width: int) -> Fit:
     """The place of an image of this size. Sides are rounded down from float32, as SSD rounds them."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from caffelite.data.decoders.planes import MOST_PIXELS, Planes
 from caffelite.data.filters import check_noise, filtered
 from caffelite.data.fitting import Fit, fit
 from caffelite.data.settings import colour_of
-from caffelite.data.workers import on_all_cores
+from caffelite.data.workers import over_images
 from caffelite.errors import CaffeError, DataError, ShapeError, blaming
 from caffelite.kernels import taps
 from caffelite.kernels.resample import Window, resample
@@ -46,7 +47,7 @@ class Resizer:
         self._noise = param.noise_param if param.HasField("noise_param") else None
         self._interpolations = [_INTERPOLATIONS[mode] for mode in param.resize_param.interp_mode] or [taps.linear]
         self._fill = lru_cache(lambda channels: colour_of(param.mean_value, "mean_value", channels).tobytes())
-        self.fit(1, 1)
+        self._frame_pixels = prod(self.fit(1, 1).frame)
         with blaming("noise_param"):
             check_noise(param.noise_param)
 
@@ -57,7 +58,7 @@ class Resizer:
     def fit(self, height: int, width: int) -> Fit:
         """Where an image of this size comes to lie."""
         place = Fit(0, 0, height, width, height, width) if self._resize is None else fit(self._resize, height, width)
-        if place.frame_height * place.frame_width > MOST_PIXELS:
+        if prod(place.frame) > MOST_PIXELS:
             raise ShapeError(
                 f"An image would grow to {place.frame_height} x {place.frame_width} pixels, "
                 f"and the limit is {MOST_PIXELS:,}"
@@ -88,20 +89,21 @@ class Resizer:
                 with blaming(place(number)):
                     raise
 
-        return on_all_cores(make, range(len(cutouts)))
+        pixels = max(cutouts[0].image[0].size, self._frame_pixels)
+        return over_images(make, range(len(cutouts)), pixels)
 
     def _resized(self, cutout: Cutout, interpolation: taps.Interpolation) -> Pixels:
         image, window, colours = cutout
         place = self.fit(window.height, window.width)
         size = place.height, place.width
-        if place[2:] == 2 * image.shape[1:] and cutout[1:] == Cutout.whole(image)[1:]:
+        if not colours and size == place.frame == image.shape[1:] and window == (0, 0, *size):
             return image
         if colours:
             _check_picture(image, "distort_param")
         if image.dtype != np.uint8:
             raise DataError("The record holds floats, and only bytes can be resized, expanded or sampled")
         resized = resample(image, window, size, interpolation, self._fill(len(image)), colours)
-        return resized if self._resize is None or size == place[4:] else _padded(resized, place, self._resize)
+        return resized if self._resize is None or size == place.frame else _padded(resized, place, self._resize)
 
 
 def _padded(image: Planes, place: Fit, param: ResizeParameter) -> Planes:
@@ -109,7 +111,7 @@ def _padded(image: Planes, place: Fit, param: ResizeParameter) -> Planes:
     if param.pad_mode != ResizeParameter.CONSTANT:
         widths = (0, 0), (place.top, place.frame_height - bottom), (place.left, place.frame_width - right)
         return np.pad(image, widths, "reflect" if param.pad_mode == ResizeParameter.MIRRORED else "edge")
-    frame = np.empty((len(image), place.frame_height, place.frame_width), np.uint8)
+    frame = np.empty((len(image), *place.frame), np.uint8)
     frame[...] = colour_of(param.pad_value, "pad_value", len(image)).reshape(-1, 1, 1)
     frame[:, place.top : bottom, place.left : right] = image
     return frame

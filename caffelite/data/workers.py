@@ -13,6 +13,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _PARTS_PER_THREAD = 2
+SMALL_IMAGE = 128 * 128
+"""With fewer pixels in a call, threads lose more in passing the GIL to and fro than they gain."""
 
 
 def on_all_cores(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -22,6 +24,11 @@ def on_all_cores(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     size = ceil_div(len(items), _PARTS_PER_THREAD * thread_count())
     parts = _pool().map(lambda at: list(map(function, items[at : at + size])), range(0, len(items), size))
     return [result for part in parts for result in part]
+
+
+def over_images(function: Callable[[T], R], items: Sequence[T], pixels: int) -> list[R]:
+    """`on_all_cores` for a function that works on about so many pixels, unless they are too few for that."""
+    return list(map(function, items)) if pixels < SMALL_IMAGE else on_all_cores(function, items)
 
 
 @cache

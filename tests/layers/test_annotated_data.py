@@ -1,4 +1,5 @@
 import io
+import threading
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -9,12 +10,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import caffelite
-from caffelite.data import array_to_datum, read_image, resize, workers
+from caffelite.data import array_to_datum, read_image, resize, resizer, workers
 from caffelite.data.boxes import Boxes, area
 from caffelite.data.distortion import draw_colours
 from caffelite.data.samplers import Samplers
 from caffelite.db import open_db
 from caffelite.errors import CaffeError, CaffeWarning, DefinitionError
+from caffelite.layers.data import annotated
 from caffelite.proto.caffe_pb2 import AnnotatedDataParameter, AnnotatedDatum, Datum, DistortionParameter
 
 SSD = Path(__file__).parents[1] / "ssd"
@@ -275,6 +277,7 @@ class TestTheStream:
 
     def test_threads_change_nothing(self, monkeypatch):
         monkeypatch.setattr(workers, "thread_count", lambda: 3)
+        monkeypatch.setattr(workers, "SMALL_IMAGE", 0)
         shared = batches(self.augmenting(), 4)
         monkeypatch.setattr(workers, "thread_count", lambda: 1)
         assert same(shared, batches(self.augmenting(), 4))
@@ -365,3 +368,22 @@ def test_a_bad_record_is_named(bad, complaint):
     fill([scene(0), bad])
     with pytest.raises(CaffeError, match=f"Database db.*, key '01': .*{complaint}"):
         net("resize_param { height: 8 width: 8 }").forward()
+
+
+def test_large_images_are_decoded_and_resized_on_the_workers(monkeypatch):
+    threads = {}
+
+    def noting(name, function):
+        def noted(*arguments):
+            threads[name] = threading.current_thread().name
+            return function(*arguments)
+
+        return noted
+
+    fill([record(np.zeros((3, 128, 128), np.uint8), encoded=True)])
+    reader = net("resize_param { height: 8 width: 8 }")
+    monkeypatch.setattr(workers, "thread_count", lambda: 2)
+    monkeypatch.setattr(annotated, "decode_datum", noting("decode", annotated.decode_datum))
+    monkeypatch.setattr(resizer, "resample", noting("resize", resizer.resample))
+    reader.forward()
+    assert threads == {"decode": "caffelite-decode", "resize": "caffelite-decode"}

@@ -12,7 +12,7 @@ from caffelite.data.boxes import Boxes
 from caffelite.data.dataset import place_of
 from caffelite.data.datum import Pixels, decode_datum
 from caffelite.data.images import warn_if_cut_short
-from caffelite.data.workers import on_all_cores
+from caffelite.data.workers import over_images
 from caffelite.db import Record, show_key
 from caffelite.device import Share
 from caffelite.engine import Array, Shape
@@ -52,8 +52,10 @@ class _AnnotatedFeed(DatabaseFeed):
         self._all_typed = all_typed
         first = key, value = self.first_record()
         with blaming(place_of(self.db, key)):
-            self._has_boxes = all_typed or parse_annotated(value).HasField("type")
+            annotated = parse_annotated(value)
+        self._has_boxes = all_typed or annotated.HasField("type")
         example = self._read(first)
+        self._decoded_pixels = example.image[0].size if annotated.datum.encoded else 0
         with blaming(place_of(self.db, key)):
             image_shape = augmenter.output_shape(example.image.shape)
         box_shape = Boxes.of([example.objects]).as_top().shape
@@ -70,7 +72,7 @@ class _AnnotatedFeed(DatabaseFeed):
         def place(number: int) -> str:
             return place_of(self.db, records[number][0])
 
-        images, objects, labels = zip(*on_all_cores(self._read, records), strict=True)
+        images, objects, labels = zip(*over_images(self._read, records, self._decoded_pixels), strict=True)
         boxes = Boxes.of(objects)
         if len(broken := boxes.items[~np.isfinite(boxes.corners).all(0)]):
             raise DataError(f"{place(broken[0])}: A corner of a box is not a finite number")
