@@ -46,14 +46,18 @@ def encoded(code_type: int, priors: Array, boxes: Array) -> Array:
 def iou(a: Array, b: Array, extra: float = 0) -> Array:
     """Intersection over union. The four coordinates are on the first axis, and the others broadcast."""
 
-    def area(start: Array, end: Array) -> Array:
-        size = np.maximum(end - start + extra if extra else end - start, 0)
-        product: Array = size[0] * size[1]
-        return product
+    def area(one: Array, other: Array) -> Array:
+        """Of the intersection. It works in place, since fresh memory for large arrays takes longer than the sums."""
+        width, height = np.minimum(one[2], other[2]), np.minimum(one[3], other[3])
+        for axis, side in enumerate([width, height]):
+            side -= np.maximum(one[axis], other[axis])
+            side += extra
+            side.clip(0, np.inf, out=side)
+        return np.multiply(width, height, out=width)
 
-    shared = area(np.maximum(a[:2], b[:2]), np.minimum(a[2:], b[2:]))
-    union = area(a[:2], a[2:]) + area(b[:2], b[2:]) - shared
-    return np.asarray(shared / np.maximum(union, np.finfo(union.dtype).tiny))
+    shared, union = area(a, b), area(a, a) + area(b, b)
+    union -= shared
+    return np.divide(shared, union.clip(np.finfo(union.dtype).tiny, np.inf, out=union), out=shared)
 
 
 def rounded(x: Array) -> Array:

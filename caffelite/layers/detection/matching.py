@@ -63,7 +63,9 @@ class Matcher:
 
         rivals = items % boxes.shape[1], labels % groups
         ious = iou(true_boxes[:, :, None], boxes[:, *rivals] if boxes.shape[1] * groups > 1 else boxes[:, 0])
-        ious = np.where((ious > _LEAST_OVERLAP) & ~ignored[rivals], ious, 0)
+        if param.ignore_cross_boundary_bbox:
+            ious[ignored[rivals]] = 0
+        np.fmax(ious, 0, out=ious)  # for NaN
         owners, best = self._assign(ious, items * groups + labels % groups, images * groups)
 
         image, group, prior = np.unravel_index(np.flatnonzero(owners >= 0), (images, groups, count))
@@ -150,7 +152,7 @@ class Matcher:
             np.putmask(owners[group], row > best[group], number)
             np.maximum(best[group], row, out=best[group])
         threshold = param.overlap_threshold if param.match_type == param.PER_PREDICTION else np.inf
-        np.putmask(owners, ~(best >= np.float32(threshold)), -1)
+        np.putmask(owners, (best < np.float32(threshold)) | (best <= _LEAST_OVERLAP), -1)
         for place, number in _greedy_pairs(ious, groups.tolist()).items():
             owners[place] = number
         return owners, best
@@ -168,7 +170,7 @@ def _greedy_pairs(ious: Array, groups: list[int]) -> dict[tuple[int, int], int]:
 
     pairs: dict[tuple[int, int], int] = {}
     bids = sorted(map(bid, range(len(ious))))
-    while bids and bids[0][0] < 0:
+    while bids and -bids[0][0] > _LEAST_OVERLAP:
         _, prior, number = heapq.heappop(bids)
         if pairs.setdefault((groups[number], prior), number) != number:
             ious[number, prior] = 0
