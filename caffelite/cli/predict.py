@@ -59,7 +59,7 @@ def add_image_flags(parser: Parser) -> None:
     parser.flag("channel_swap", "A,B,C", "the order of channels: 2,1,0 (BGR) by default, '' for RGB", type=integers)
     parser.flag("raw_scale", "X", "the factor before the mean is subtracted", type=float, default=255.0)
     parser.flag("mean_file", "FILE", "the mean, as .npy or binaryproto")
-    parser.flag("mean_value", "A,B,C", "the mean of each channel, in the net's order", type=numbers)
+    parser.flag("mean_value", "A,B,C", "the mean of each channel, in the net's order, or one for all", type=numbers)
     parser.flag("input_scale", "X", "the factor after the mean is subtracted", type=float)
     parser.flag("ext", "EXT", "take only such files from a folder")
 
@@ -172,9 +172,12 @@ def image_model(flags: Namespace, **options: Any) -> Classifier:
     """The net, with the preprocessing that `add_image_flags` describes."""
     if flags.mean_file and flags.mean_value:
         raise DefinitionError("give -mean_file or -mean_value, but not both")
-    mean = read_mean(flags.mean_file) if flags.mean_file else flags.mean_value or None
+    mean = read_mean(flags.mean_file) if flags.mean_file else None
     options |= {"input_scale": flags.input_scale, "raw_scale": flags.raw_scale}
     net = Classifier(flags.model, flags.weights, mean=mean, channel_swap=flags.channel_swap or None, **options)
-    if flags.channel_swap is None and net.blobs[net.inputs[0]].shape[1] == 3:
+    channels = net.blobs[net.inputs[0]].shape[1]
+    if values := flags.mean_value:
+        net.transformer.set_mean(net.inputs[0], values * channels if len(values) == 1 else values)
+    if flags.channel_swap is None and channels == 3:
         net.transformer.set_channel_swap(net.inputs[0], (2, 1, 0))
     return net

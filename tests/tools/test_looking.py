@@ -110,6 +110,7 @@ def test_predict_names_the_best_classes(run, labels):
     ("flags", "expected"),
     [
         ("--channel_swap ''", [30, 20, 10]),
+        ("-mean_value 5", [5, 15, 25]),
         ("--mean_value 1,2,3 --input_scale 2 --images_dim 4,4", [18, 36, 54]),
         ("--mean_file mean.binaryproto --raw_scale 510 --center_only", [19, 39, 59]),
     ],
