@@ -69,7 +69,10 @@ def _describe(found: datasets.Survey) -> None:
     print(f"Stored   {_commonest(found.kinds)}\nShapes   {_shapes(found)}")
     if found.problems:
         print(f"Damaged  {len(found.problems):,}, which `caffelite db check` lists")
-    if found.labels or not found.boxes_per_image:
+    if found.pixels:
+        print(f"Classes  {len(found.pixels):,}, with so many pixels each")
+        _chart(found.pixels, found.classes)
+    elif found.labels or not found.boxes_per_image:
         print(f"Labels   {len(found.labels):,}")
         _chart(found.labels, found.classes)
     if per_image := found.boxes_per_image:

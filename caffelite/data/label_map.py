@@ -50,8 +50,8 @@ def save_classes(database: Path, classes: Sequence[str] | LabelMap) -> None:
 def load_classes(database: StrPath) -> Sequence[str] | LabelMap:
     if (path := Path(database, DETECTION_LABEL_MAP)).exists():
         return read_label_map(path)
-    if (path := Path(database, MASK_LABEL_MAP)).exists():
-        return MaskClasses(read_labels(path))
+    if holds_masks(database):
+        return MaskClasses(read_labels(Path(database, MASK_LABEL_MAP)))
     path = Path(database, LABEL_MAP)
     return read_labels(path) if path.exists() else []
 
@@ -65,6 +65,10 @@ def read_names(path: StrPath) -> list[str]:
     if wrong := [label for label in names if not 0 <= label <= _LARGEST_LABEL]:
         raise DataError(f"{path}: '{names[wrong[0]]}' has label {wrong[0]}, but labels go from 0 to {_LARGEST_LABEL}")
     return [names.get(label, "") for label in range(max(names, default=-1) + 1)]
+
+
+def holds_masks(database: StrPath) -> bool:
+    return Path(database, MASK_LABEL_MAP).exists()
 
 
 def class_names(database: StrPath) -> Mapping[int, str]:

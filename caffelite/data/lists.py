@@ -72,22 +72,20 @@ def read_image_list(path: StrPath, label_count: int = 1, *, integers: bool = Fal
 
 
 def read_pair_list(path: StrPath, every_class: int | None = None) -> list[ListedPair]:
-    """Lines of an image's name and its mask's. If names hold spaces, the image's ends with its first extension.
+    """Lines of an image's name and its mask's. `every_class` stands in for all masks, which need not be named then."""
+    if pairs := [parse_pair(path, number, line, every_class) for number, line in numbered_lines(path)]:
+        return pairs
+    raise DataError(f"{describe(path)} lists no images")
 
-    `every_class` stands in for all masks, which the lines then need not name.
-    """
-    pairs = []
-    for number, line in numbered_lines(path):
-        names = _two_names(line)
-        if every_class is not None:
-            pairs.append(ListedPair(number, names[0] if names and _SUFFIX.search(names[0]) else line, every_class))
-        elif names:
-            pairs.append(ListedPair(number, *names))
-        else:
-            raise DataError(f"{describe(path)}, line {number}: '{line}' is not the names of an image and its mask")
-    if not pairs:
-        raise DataError(f"{describe(path)} lists no images")
-    return pairs
+
+def parse_pair(path: StrPath, number: int, line: str, every_class: int | None = None) -> ListedPair:
+    """One line of such a list. If names hold spaces, the image's ends with the first extension before a space."""
+    names = _two_names(line)
+    if every_class is not None:
+        return ListedPair(number, names[0] if names and _SUFFIX.search(names[0]) else line, every_class)
+    if not names:
+        raise DataError(f"{describe(path)}, line {number}: '{line}' is not the names of an image and its mask")
+    return ListedPair(number, *names)
 
 
 def lists_pairs(path: StrPath, root: str) -> bool:

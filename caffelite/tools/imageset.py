@@ -16,7 +16,7 @@ from caffelite.data.decoders.masks import Mask, first_coloured
 from caffelite.data.decoders.planes import Planes
 from caffelite.data.images import decode_file
 from caffelite.data.label_map import MaskClasses
-from caffelite.data.lists import ListedPair, lists_pairs, read_pair_list
+from caffelite.data.lists import ListedPair, lists_pairs
 from caffelite.data.pairs import read_pair
 from caffelite.db import Record
 from caffelite.errors import CaffeError, DataError, DefinitionError, ShapeError, blaming, warn
@@ -138,7 +138,7 @@ def convert_imageset(
     elif columns or Path(listing).suffix.lower() in (".csv", ".tsv"):
         samples, classes = sources.from_csv(listing, classes, columns)
     elif lists_pairs(listing, prefix):
-        pairs = {Sample(pair.image, 0, f"{listing}, line {pair.line}"): pair for pair in read_pair_list(listing)}
+        pairs = sources.from_pairs(listing, skip_bad)
         samples = list(pairs)
     else:
         samples = sources.from_list(listing, skip_bad)
@@ -166,13 +166,14 @@ def convert_imageset(
 
 def _warn_if_masks(prefix: str, samples: Sequence[Sample], form: ImageFormat) -> None:
     """Images without classes that have a palette, or few colours, are more likely masks than pictures."""
-    if len({sample.label for sample in samples}) > 1:
+    if any(sample.label for sample in samples):
         return
     with suppress(CaffeError):  # the conversion will say what is wrong
         content = read_bytes(on_disk(prefix + samples[0].name))
         pixels = decode_image(content, color=True)
         is_changed = form.resized(pixels) is not pixels or (form.gray and first_coloured(pixels))
-        if png.has_palette(content) or (is_changed and to_pillow(pixels).getcolors(_MOST_CLASSES)):
+        colours = to_pillow(pixels).getcolors(_MOST_CLASSES) or ()  # none if there are more
+        if png.has_palette(content) or (is_changed and len(colours) > 1):
             warn(
                 f"'{samples[0].name}' looks like a mask, but is converted as a picture, which changes class numbers. "
                 "If these are masks, give -masks"

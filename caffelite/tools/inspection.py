@@ -14,7 +14,7 @@ from caffelite.data.annotated import Objects, parse_either
 from caffelite.data.datum import Pixels
 from caffelite.data.decoders import jpeg
 from caffelite.data.images import CUT_SHORT
-from caffelite.data.label_map import class_names
+from caffelite.data.label_map import class_names, holds_masks
 from caffelite.db import DB, Record, open_db, show_key
 from caffelite.errors import CaffeError, DataError, ShapeError, blaming
 from caffelite.files import StrPath
@@ -42,6 +42,7 @@ class Survey:
     shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)
     kinds: Counter[str] = field(default_factory=Counter)  # "uint8", "float32" or "encoded"
     labels: Counter[int] = field(default_factory=Counter)  # of the records that are not for detection
+    pixels: Counter[int] = field(default_factory=Counter)  # by class, in place of the labels of masks
     boxes: Counter[int] = field(default_factory=Counter)  # by label
     difficult: Counter[int] = field(default_factory=Counter)  # those of the boxes that are marked so
     boxes_per_image: Counter[int] = field(default_factory=Counter)  # how many images have each number of boxes
@@ -66,13 +67,17 @@ def survey(source: StrPath, limit: int | None = None) -> Survey:
     """Decode every record, or the first `limit`, and count shapes, labels, boxes and damage."""
     with open_db(source) as db, blaming(f"Database {db.source}"):
         found = Survey(db.backend or "", len(db), class_names(source))
+        of_masks = holds_masks(source)
         for entry in in_parallel(_examine, records_of(db, limit)):
             if isinstance(entry, str):
                 found.problems.append(entry)
                 continue
             found.shapes[entry.pixels.shape] += 1
             found.kinds["encoded" if entry.datum.encoded else entry.pixels.dtype.name] += 1
-            if entry.objects is None:
+            if of_masks:
+                classes, counts = np.unique(entry.pixels, return_counts=True)
+                found.pixels.update(dict(zip(map(int, classes), counts.tolist(), strict=True)))
+            elif entry.objects is None:
                 found.labels[entry.datum.label] += 1
             else:
                 found.boxes.update(entry.objects.labels.tolist())

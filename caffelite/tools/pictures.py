@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from caffelite.data.annotated import Objects
-from caffelite.data.label_map import class_names, load_classes, save_classes
+from caffelite.data.label_map import class_names, holds_masks, load_classes, save_classes
 from caffelite.db import Record, open_db
 from caffelite.errors import DataError, blaming
 from caffelite.files import StrPath, explaining_write, new_folder
@@ -18,6 +18,7 @@ from caffelite.tools.annotations.boxes import Box
 from caffelite.tools.annotations.voc import write_voc
 from caffelite.tools.encoding import encode_image
 from caffelite.tools.inspection import Entry, decode, records_of
+from caffelite.tools.mask_sheets import mask_tile
 from caffelite.tools.predict import IMAGE_TYPES
 from caffelite.tools.sheets import LARGE, Tile, save_sheet, thumbnail, viewable
 from caffelite.tools.work import in_parallel
@@ -26,7 +27,7 @@ _MOST_CAPTIONS = 10  # in a tile. More would hide its picture
 
 
 def contact_sheet(source: StrPath, output: StrPath, count: int = 60) -> None:
-    """Draw `count` records from all over the database, each above its label, or with its boxes."""
+    """Draw `count` records from all over the database, each above its label, with its boxes, or as a mask."""
     with open_db(source) as db, blaming(f"Database {db.source}"):
         if not len(db):
             raise DataError("It has no records")
@@ -35,7 +36,10 @@ def contact_sheet(source: StrPath, output: StrPath, count: int = 60) -> None:
         entries = list(map(decode, db.lookup([key for place, key in enumerate(db.keys()) if place in places])))
 
     names = class_names(source)
-    save_sheet([_tile(entry, names) for entry in entries], output)
+    if holds_masks(source):
+        save_sheet([mask_tile(entry.pixels, names) for entry in entries], output)
+    else:
+        save_sheet([_tile(entry, names) for entry in entries], output)
 
 
 def _tile(entry: Entry, names: Mapping[int, str]) -> Tile:

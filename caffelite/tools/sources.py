@@ -12,7 +12,7 @@ from unicodedata import normalize
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelite.data.lists import numbered_lines, parse_number, read_image_list
+from caffelite.data.lists import ListedPair, numbered_lines, parse_number, parse_pair, read_image_list
 from caffelite.errors import CaffeError, DataError, FileError, FormatError, blaming, did_you_mean, warn
 from caffelite.files import StrPath, describe
 from caffelite.log import logger
@@ -53,6 +53,16 @@ def from_list(path: StrPath, skip_bad: bool = False) -> list[Sample]:
     if skipped:
         warn(f"Skipped {len(skipped)} of the lines in {path} for want of an integer label, first line {skipped[0]}")
     return samples
+
+
+def from_pairs(path: StrPath, skip_bad: bool = False) -> dict[Sample, ListedPair]:
+    """A list of images with their masks. With `skip_bad`, lines without both are left out."""
+    pairs = {}
+    for number, line in numbered_lines(path):
+        with skipping(skip_bad):
+            pair = parse_pair(path, number, line)
+            pairs[Sample(pair.image, 0, f"{path}, line {number}")] = pair
+    return pairs
 
 
 def from_folders(root: StrPath, classes: Sequence[str] = ()) -> Listing:

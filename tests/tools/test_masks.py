@@ -88,6 +88,22 @@ def test_masks_are_not_taken_for_pictures_in_silence(name, options):
         convert_imageset(".", "masks.txt", "db", ImageFormat(**options))
 
 
+def test_both_databases_skip_the_same_lines(run):
+    Path("pairs.txt").write_text("a.png mask.png\nb.png\nb.png small.png\ngone.png mask.png\nb.png gray.png\n")
+    for name in "images", "masks":
+        with pytest.warns(CaffeWarning, match="Skipped 2"):
+            convert_imageset(".", "pairs.txt", name, ImageFormat(masks=name == "masks"), skip_bad=True)
+        assert list(records(name)) == [b"00000000_a.png", b"00000003_b.png"]
+
+
+def test_inspect_counts_the_pixels_of_each_class(run):
+    Path("names.txt").write_text("sky\nroad\ncar\n")
+    run("convert_imageset -masks -labels names.txt . pairs.txt db")
+    rows = [line.split()[:3] for line in run("db inspect db").splitlines()]
+    assert ["0", "sky", "108"] in rows
+    assert ["2", "car", "72"] in rows
+
+
 def test_a_file_name_may_look_like_two(run):
     shutil.copy("a.png", "a.b c.png")
     Path("one.txt").write_text("a.b c.png 1")
@@ -100,7 +116,7 @@ def test_a_sheet_shows_the_classes_of_a_database_or_a_list(run):
     Path("pairs.txt").write_text("plain.png mask.png\n")
     run("convert_imageset -masks . pairs.txt db")
     run("db copy db copy")
-    for source in ["pairs.txt"]:
+    for source in "db", "copy", "pairs.txt":
         run(f"db sheet {source} sheet.png")
         assert hues("sheet.png") == {2, 15}
 
