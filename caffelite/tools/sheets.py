@@ -44,18 +44,19 @@ def save_sheet(tiles: Sequence[Tile], output: StrPath) -> None:
     """Lay out at least one tile in rows, and write them as an image of the type that `output` ends in."""
     file_format, font = image_format(Path(output).suffix), ImageFont.load_default(12)
     side = max(max(tile.picture.size) for tile in tiles)
+    tallest = max(tile.picture.height for tile in tiles)
     lines = max(tile.caption.count("\n") + 1 for tile in tiles)
-    width, height = side + _GAP, side + 3 + lines * _LINE + _GAP
+    width, height = side + _GAP, tallest + 3 + lines * _LINE + _GAP
     columns = min(len(tiles), math.ceil(math.sqrt(1.6 * len(tiles))))
     sheet = Image.new("RGB", (columns * width + _GAP, math.ceil(len(tiles) / columns) * height + _GAP), "white")
     pen = ImageDraw.Draw(sheet)
     for number, (picture, caption) in enumerate(tiles):
         left, top = _GAP + number % columns * width, _GAP + number // columns * height
-        sheet.paste(picture, (left + (side - picture.width) // 2, top + (side - picture.height) // 2))
+        sheet.paste(picture, (left + (side - picture.width) // 2, top + (tallest - picture.height) // 2))
         for row, line in enumerate(caption.split("\n")):
             text = printable(line)[: side // 2]
             while len(text) > 3 and font.getlength(text) > side:
                 text = text[:-4] + "..."
-            pen.text((left + side // 2, top + side + 3 + row * _LINE), text, "black", font, anchor="ma")
+            pen.text((left + side // 2, top + tallest + 3 + row * _LINE), text, "black", font, anchor="ma")
     with replacing(output) as draft:
         sheet.save(draft, file_format)

@@ -126,6 +126,24 @@ def test_images_are_cropped_in_the_centre_and_never_mirrored():
         assert (sheet.getpixel((20, 20)), sheet.getpixel((20, 100))) == ((0, 0, 0), (200, 200, 200))
 
 
+def test_a_segmenters_crops_are_centred_and_all_of_its_ignored_labels_are_left_out():
+    """The class is the brightest channel, but only in the middle of each image."""
+    random = np.random.default_rng(0)
+    masks = random.choice([0, 1, 2, 7, 255], (5, 8, 8)).astype(np.uint8)
+    for number, mask in enumerate(masks):
+        image = np.zeros((8, 8, 3), np.uint8)
+        image[2:6, 1:7] = 200 * (mask[2:6, 1:7, None] == [2, 1, 0])
+        Image.fromarray(image).save(f"{number}.png")
+        Image.fromarray(mask).save(f"{number}.mask.png")
+    Path("pairs.txt").write_text("".join(f"{n}.png {n}.mask.png\n" for n in range(5)))
+    source = """type: "DenseImageData" dense_image_data_param {
+                  source: "pairs.txt" batch_size: 2 mirror: true shuffle: true crop_height: 4 crop_width: 6 }"""
+    head = """layer { name: "a" type: "SegAccuracy" bottom: ["y", "label"] top: "a"
+                      seg_accuracy_param { ignore_label: [7, 255] } }"""
+    result = evaluate(*define(source, head))
+    assert result.confusion == {(label, label): (masks[:, 2:6, 1:7] == label).sum() for label in range(3)}
+
+
 def test_labels_may_have_a_database_of_their_own():
     true, scores = noisy()
     store(true.astype(np.float32)[:, None], true, "labels")

@@ -130,7 +130,7 @@ class SegmentationScorer(_ClassScorer):
         }
 
     def _mistake(self, batch: Batch, item: int, masks: NDArray[Any], wrong: float) -> Mistake:
-        picture = batch.picture(item, LARGE * 3 // 4)
+        picture = batch.picture(item, LARGE * 3 // 4).convert("L").convert("RGB")  # so that all colour is a mask's
         pair = Image.new("RGB", (2 * picture.width + 2, picture.height), "white")
         for left, mask in zip((0, picture.width + 2), masks, strict=True):
             tint(tinted := picture.copy(), mask)

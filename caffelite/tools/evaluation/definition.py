@@ -21,7 +21,7 @@ _PREDICTING = ("DetectionOutput",), ("Softmax",)
 """The types whose top is a prediction, for a net that does not compare it with its labels."""
 
 _RANDOM_IN_SOURCES = "shuffle", "rand_skip", "mirror", "batch_sampler"
-_RANDOM_IN_TRANSFORMS = "mirror", "distort_param", "expand_param", "scale_factors"
+_RANDOM_IN_TRANSFORMS = "mirror", "distort_param", "expand_param"
 
 
 class Task(NamedTuple):
@@ -47,7 +47,8 @@ def find_task(definition: NetDefinition, state: NetState, layer_name: str | None
     sources = [layer for layer in included.values() if not layer.bottom and any(_source_blocks(layer))]
     if not sources:
         raise DefinitionError(
-            f"{definition.origin} has no data layer with a source in TEST: use the train_val or test prototxt"
+            f"{definition.origin} has no data layer in TEST that reads a database or a list: use the train_val or test "
+            "prototxt. Input, Python and MemoryData layers cannot tell their examples"
         )
     number = _scored_layer(included, layer_name, definition.origin)
     scored = copy.deepcopy(param.layer[number])
@@ -113,8 +114,14 @@ def _make_plain(layer: LayerParameter) -> None:
             for name in _RANDOM_IN_TRANSFORMS if field.name == "transform_param" else _RANDOM_IN_SOURCES:
                 if _has(block, name):
                     block.ClearField(name)
-    if len(modes := layer.transform_param.resize_param.interp_mode) > 1:
-        del modes[1:]
+    transform, dense = layer.transform_param, layer.dense_image_data_param
+    if len(transform.resize_param.interp_mode) > 1:
+        del transform.resize_param.interp_mode[1:]
+    if len(transform.scale_factors) > 1:
+        transform.ClearField("scale_factors")
+    if dense.crop_height and dense.crop_width:  # this crop is random in TEST too, and the other is centred
+        transform.crop_h, transform.crop_w = dense.crop_height, dense.crop_width
+        dense.crop_height = dense.crop_width = 0
 
 
 def _redirect(sources: list[LayerParameter], database: StrPath) -> None:

@@ -18,7 +18,7 @@ def draw_matrix(confusion: Confusion, name: Callable[[int], str]) -> Image.Image
     labels, font = confusion.most_confused(MOST_CLASSES), ImageFont.load_default(12)
     occurring = len({label for pair in confusion.cells for label in pair})
     part = f" (the {len(labels)} most confused of {occurring:,} classes)" if occurring > len(labels) else ""
-    names = [_shortened(printable(name(label))) for label in labels]
+    names = [_caption(label, name(label)) for label in labels]
     start = _HEADING + round(max(map(font.getlength, names), default=0)) + 2 * _MARGIN
     side = start + _CELL * len(labels) + _MARGIN
 
@@ -45,7 +45,9 @@ def draw_matrix(confusion: Confusion, name: Callable[[int], str]) -> Image.Image
     return picture
 
 
-def _shortened(text: str) -> str:
+def _caption(label: int, name: str) -> str:
+    """With the number, since the font may lack the name's letters."""
+    text = name if name == str(label) else f"{label} {printable(name)}"
     return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + "..."
 
 
