@@ -24,14 +24,15 @@ from caffelite.cli.flags import (
     positive,
     precision_options,
 )
-from caffelite.errors import DefinitionError, FileError, WeightsError
+from caffelite.errors import DefinitionError, FileError
 from caffelite.proto import read_net
 from caffelite.proto.caffe_pb2 import SolverParameter
 from caffelite.solvers.definition import first_test_net, load_definition
 from caffelite.text import printable
 from caffelite.tools.evaluation import Evaluation, evaluate
 
-_MOST_ROWS = 100
+_MOST_ROWS = 100  # in the table of classes. With more, only the worst are shown
+_WORST_ROWS = 20
 _MOST_MISTAKES = 1000
 _WORST_BY = {"classification": "recall", "detection": "AP", "segmentation": "iou"}
 _HEADINGS = {
@@ -65,8 +66,6 @@ def configure(parser: Parser) -> None:
 def run(flags: Namespace) -> None:
     if bool(flags.model) == bool(flags.solver):
         raise DefinitionError("give either -model or -solver")
-    if not flags.weights:
-        raise WeightsError("-weights names no file to score")
     if flags.output.exists() and not flags.output.is_dir():
         raise FileError(f"-output {flags.output} is not a folder")
     choose_device(flags)
@@ -94,17 +93,17 @@ def _print_classes(result: Evaluation) -> None:
     from rich import box
     from rich.table import Column, Table
 
-    rows, caption = result.classes, None
+    rows = result.classes
     if not rows:
         return
     if len(rows) > _MOST_ROWS:
         key = _WORST_BY[result.kind]
-        rows = sorted(rows, key=lambda row: (row[key] is None, row[key]))[:20]
-        caption = f"The worst {len(rows)} of {len(result.classes):,} classes. The report has all."
+        rows = sorted(rows, key=lambda row: (row[key] is None, row[key]))[:_WORST_ROWS]
+        print(f"The worst {len(rows)} of {len(result.classes):,} classes. The report has all.")
     columns = (
         Column(_heading(name), justify="left" if name == "name" else "right", overflow="fold") for name in rows[0]
     )
-    table = Table(*columns, caption=caption, box=box.SIMPLE, show_edge=False, padding=(0, 1, 0, 0))
+    table = Table(*columns, box=box.SIMPLE, show_edge=False, padding=(0, 1, 0, 0))
     for row in rows:
         table.add_row(*map(_cell, row.values()))
     print_table(table)

@@ -177,7 +177,7 @@ def test_the_command_takes_a_solver_and_another_database(run):
     report = json.loads(Path("evaluation/report.json").read_text())
     assert [row["name"] for row in report["classes"][1:4]] == ["\x1b[31mred", "$x$ é猫", "3"]
     assert report["classes"][7]["recall"] is None
-    assert sum(cell["count"] for cell in report["confusion"]) == report["examples"] == 30
+    assert sum(count for _, _, count in report["confusion"]) == report["examples"] == 30
 
 
 def test_a_thousand_classes_give_a_short_table_and_a_small_matrix(run):
@@ -211,6 +211,7 @@ def test_with_every_label_ignored_there_are_no_scores():
         ("-database wrong", "'0000000001' has label 8"),
         ("-database nan", "the scores of '0000000000' are NaN"),
         ("-database missing", "missing"),
+        ("-weights ,", "no weights"),
         ("-layer acuracy", "Did you mean 'accuracy'"),
         ("-labels missing.txt", "missing.txt"),
         ("-solver net.prototxt", "either -model or -solver"),

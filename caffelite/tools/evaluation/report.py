@@ -45,9 +45,9 @@ class Evaluation:
         return draw_matrix(self._scorer.confusion, self._scorer.name)
 
     def to_json(self) -> str:
-        cells = [{"true": true, "predicted": predicted, "count": n} for (true, predicted), n in self.confusion.items()]
+        cells = sorted((*pair, count) for pair, count in self._scorer.confusion.cells.items())
         facts = {"kind": self.kind, "examples": self.examples, "summary": self.summary, "classes": self.classes}
-        return json.dumps(facts | {"confusion": cells, "mistakes": self.mistakes}, indent=1, allow_nan=False) + "\n"
+        return json.dumps(facts | {"confusion": cells, "mistakes": self.mistakes}, allow_nan=False) + "\n"
 
     def save(self, folder: StrPath) -> list[Path]:
         """Write the report, the matrix and, if there are mistakes, their sheet. They replace an earlier run's."""

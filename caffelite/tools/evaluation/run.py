@@ -5,7 +5,7 @@ from functools import partial
 from itertools import islice
 from math import prod
 
-from caffelite.errors import blaming, warn
+from caffelite.errors import WeightsError, blaming, warn
 from caffelite.files import StrPath
 from caffelite.layers.detection.detection_evaluate import Judge
 from caffelite.net import Net
@@ -42,6 +42,8 @@ def evaluate(
     other layer whose predictions are scored. For a detector, `threshold` is the score from which a detection counts
     in all but the average precision. The worst `mistakes` are kept.
     """
+    if not weights:
+        raise WeightsError("there are no weights to score")
     definition = model if isinstance(model, NetDefinition) else read_net(model)
     state = NetState(phase=TEST, level=level or 0, stage=[*definition.param.state.stage, *stages])
     task = find_task(definition, state, layer, database)
