@@ -222,10 +222,16 @@ def yolo(bottoms):
 
 ALL = "batch height width"
 SELECTOR = [layer("Reduction", "reduction_param { axis: 1 }", "x"), layer("ReLU")]
+WITH_MIRROR_IMAGES = [
+    layer("Flip", "", "x", "mirrored"),
+    layer("Concat", "concat_param { axis: 0 }", "x mirrored", "both"),
+    layer("Slice", 'top: "b" slice_param { axis: 0 }', "both", "a"),
+    layer("Eltwise", "", "a b"),
+]
 DYNAMIC = {
     "convolution": ([conv(), layer("Softmax")], ALL),
     "inner product": ([fc()], "batch"),
-    "flip": ([layer("Flip", "", "x")], ALL),
+    "with mirror images": (WITH_MIRROR_IMAGES, ALL),
     "inner channel axis": ([conv("kernel_size: 3 axis: 2")], "batch width"),
     "kernel larger than the image": ([conv("kernel_size: 9 stride: 2")], "batch height"),
     "max pooling": ([pool("kernel_size: 2 stride: 2")], ALL),

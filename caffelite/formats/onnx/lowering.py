@@ -172,7 +172,10 @@ def _stop(taken: Range, size: int) -> int:
     if taken.step < 0:
         return -END if same(taken.last, 0) else taken.last - 1 - size
     stop = taken.last + 1
-    return END if same(stop, size) else stop - size if is_symbolic(stop) and not is_symbolic(stop - size) else stop
+    from_end = stop - size
+    if same(from_end, 0):
+        return END
+    return from_end if is_symbolic(stop) and not is_symbolic(from_end) else stop
 
 
 @_rule(Slide)
