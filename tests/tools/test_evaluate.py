@@ -82,6 +82,13 @@ def test_a_classifier_agrees_with_scikit_learn(settings):
     assert result.mistakes == [{"example": f"{n:010d}", "true": true[n], "predicted": predicted[n]} for n in worst]
 
 
+def test_distances_are_ranked_from_the_lowest():
+    true, distances = noisy()
+    head = 'layer { type: "Accuracy" bottom: ["y", "label"] top: "accuracy" accuracy_param { min_is_better: true } }'
+    result = evaluate(*define(head=head))
+    assert result.summary["accuracy"] == pytest.approx(metrics.accuracy_score(true, distances.argmin(axis=1)))
+
+
 def test_a_segmenter_agrees_with_scikit_learn():
     random = np.random.default_rng(0)
     true = random.choice([0, 1, 2, 255], (11, 1, 6, 9))

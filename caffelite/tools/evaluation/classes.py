@@ -30,6 +30,7 @@ class _ClassScorer(Scorer):
     def __init__(self, task: Task, shape: Shape, names: Mapping[int, str], most_mistakes: int) -> None:
         super().__init__(names, most_mistakes)
         self._axis, self._ignored = canonical_axis(task.axis, shape), task.ignored_labels
+        self._min_is_better = task.min_is_better
         self._classes = shape[self._axis]
         if self._axis == 0 or self._classes < 2:
             raise ShapeError(f"scores need a batch axis, and two or more classes on axis {task.axis}, not {shape}")
@@ -53,7 +54,7 @@ class _ClassScorer(Scorer):
             )
         if np.isnan(highest := scores.reshape(count, -1).max(axis=1)).any():
             raise DataError(f"the scores of {batch.names[np.isnan(highest).argmax()]!r} are NaN")
-        return scores, np.where(counted, labels, 0).astype(np.int64), counted
+        return -scores if self._min_is_better else scores, np.where(counted, labels, 0).astype(np.int64), counted
 
 
 class ClassificationScorer(_ClassScorer):

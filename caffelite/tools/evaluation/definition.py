@@ -34,6 +34,8 @@ class Task(NamedTuple):
     axis: int
     """The axis of the predictions that has the classes."""
     ignored_labels: list[int]
+    min_is_better: bool
+    """Whether the lowest score is the prediction, as among distances."""
     detection: DetectionEvaluateParameter | None
     """For a detector, the rules by which a detection is true."""
     place: str
@@ -72,7 +74,8 @@ def find_task(definition: NetDefinition, state: NetState, layer_name: str | None
             detection.ClearField("name_size_file")  # it describes the net's own database
     del param.layer[number if compares else number + 1 :]
     axis, ignored = _axis_and_ignored(scored)
-    return Task(replace(definition, param=param), blobs[0], blobs[1], axis, ignored, detection, place)
+    lowest = scored.type == "Accuracy" and scored.accuracy_param.min_is_better
+    return Task(replace(definition, param=param), blobs[0], blobs[1], axis, ignored, lowest, detection, place)
 
 
 def _scored_layer(layers: dict[int, LayerParameter], name: str | None, origin: str) -> int:
