@@ -63,7 +63,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--passes", type=positive, default=10, help="default: %(default)s")
     options, random = parser.parse_args(), np.random.default_rng(0)
-    heading("Milliseconds", "Steps, items, classes, labels", "caffelite", "PyTorch", "Our error", "PyTorch's error")
+    columns = "Batch", "Steps, items, classes, labels", "caffelite", "PyTorch", "Our error", "PyTorch's error"
+    heading("Milliseconds a pass", *columns)
     for name, sizes in BATCHES.items():
         steps, items, classes, length = sizes
         logits = random.normal(size=(steps, items, classes)).astype(np.float32)
