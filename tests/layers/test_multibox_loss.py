@@ -122,6 +122,7 @@ class TestMultiBoxLoss(Differentiable):
         "logistic": case("conf_loss_type: LOGISTIC mining_type: NONE", more="loss_param { normalization: FULL }"),
         "logistic without a background": case("conf_loss_type: LOGISTIC background_label_id: 3"),
         "the background last": case("background_label_id: 3", 4, more="loss_param { normalize: false }"),
+        "a fixed divisor": case("", more="loss_param { normalization: PRE_FIXED pre_fixed_normalizer: 7 }"),
         "hard examples": case("mining_type: HARD_EXAMPLE sample_size: 5", more="loss_param { normalization: NONE }"),
         "hard examples inside": case("mining_type: HARD_EXAMPLE sample_size: 30 ignore_cross_boundary_bbox: true"),
         "suppressing priors": case("nms_param { nms_threshold: 0.4 top_k: 12 } use_prior_for_nms: true", smooth=False),
@@ -183,7 +184,7 @@ class TestMultiBoxLoss(Differentiable):
         loss = layer.layer_param.loss_param
         mode = loss.BATCH_SIZE if loss.HasField("normalize") else loss.normalization
         terms = totals[:2] * [param.loc_weight, 1] * (layer.layer_param.propagate_down[:2] or 1)
-        return terms.sum() / max((images * PRIORS, totals[2], images, 1)[mode], 1)
+        return terms.sum() / max((images * PRIORS, totals[2], images, 1, loss.pre_fixed_normalizer)[mode], 1)
 
     def test_the_batch_may_change_and_be_empty(self):
         run = self.build(self.typical)

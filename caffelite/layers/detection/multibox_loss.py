@@ -11,6 +11,7 @@ from caffelite.engine import (
     constant,
     current_graph,
     equal,
+    full,
     maximum,
     positions,
     sigmoid,
@@ -22,7 +23,7 @@ from caffelite.layers.detection.matching import Matcher
 from caffelite.layers.detection.predictions import check_first_stage, sizes_of
 from caffelite.layers.keeping import ALL, Keeps
 from caffelite.layers.losses.entropy import sigmoid_cross_entropy
-from caffelite.layers.losses.labels import normalization_of
+from caffelite.layers.losses.labels import normalization_of, normalizer
 from caffelite.layers.losses.regression import smooth_l1
 from caffelite.layers.losses.softmax_loss import cross_entropy
 from caffelite.layers.op_layer import Learned, OpLayer
@@ -111,9 +112,10 @@ class MultiBoxLoss(OpLayer, type="MultiBoxLoss", bottoms=(4, 6), tops=1):
         return callback(self._matcher.mine, [losses.shape], *facts, *geometry * thinned)[0]
 
     def _normalizer(self, positive: Tensor) -> Tensor:
-        mode, (images, count, _) = normalization_of(self.layer_param.loss_param), positive.shape
-        sizes: dict[int, int] = {LossParameter.FULL: images * count, LossParameter.BATCH_SIZE: images}
-        return maximum(positive.sum().reshape() if mode == LossParameter.VALID else constant(sizes.get(mode, 1)), 1)
+        param, (images, count, _) = self.layer_param.loss_param, positive.shape
+        if normalization_of(param) == LossParameter.VALID:
+            return maximum(positive.sum().reshape(), 1)
+        return normalizer(param, full((images, count), 1), batch=images)
 
 
 def _check_settings(param: MultiBoxLossParameter) -> None:

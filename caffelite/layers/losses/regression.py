@@ -68,11 +68,6 @@ class L1Loss(OpLayer, type="L1Loss", bottoms=(1, 2), tops=1):
         return sqrt(where(flat, 0, squares) + param.epsilon)
 
 
-def smooth_l1(d: Tensor, s: float = 1) -> Tensor:
-    """s d² / 2 where |d| < 1 / s, and |d| - 1 / 2s elsewhere."""
-    return where(abs(d) < 1 / s, d * d * (s / 2), abs(d) - 0.5 / s)
-
-
 class SmoothL1Loss(OpLayer, type="SmoothL1Loss", bottoms=(2, 4), tops=1):
     """With d = a - b and s = sigma², the sum of s d² / 2 where |d| < 1 / s and |d| - 1 / 2s elsewhere, per item.
 
