@@ -212,7 +212,7 @@ def test_a_net_learns_to_read_without_being_told_where():
     random, accuracies = np.random.default_rng(0), []
     for _ in range(150):
         labels, paths = random.integers(1, 5, (16, 3)), np.zeros((16, 9), int)
-        np.put_along_axis(paths, [0, 3, 6] + random.integers(2, size=(16, 3)), labels, axis=1)
+        np.put_along_axis(paths, 3 * np.arange(3) + random.integers(2, size=(16, 3)), labels, axis=1)
         solver.net.blobs["x"].data[...], solver.net.blobs["label"].data[...] = 3 * np.eye(5)[paths.T], labels
         solver.step(1)
         accuracies.append(solver.net.blobs["accuracy"].data.flat[1])

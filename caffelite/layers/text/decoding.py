@@ -70,4 +70,4 @@ class LabelsequenceAccuracy(PathReader, type="LabelsequenceAccuracy", bottoms=2)
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         read = transcripts.from_paths(bottom[0].data.reshape(self._sizes).argmax(axis=2), self._blank)
         truth = transcripts.from_labels(bottom[1].data, self._sizes[2], self._blank)
-        top[0].assign((transcripts.edit_distances(truth, read) == 0).sum() / max(len(read), 1))
+        top[0].assign(transcripts.are_equal(read, truth).sum() / max(len(read), 1))

@@ -53,6 +53,12 @@ def lengths(transcripts: Transcripts) -> NDArray[np.int64]:
     return np.asarray((transcripts != PADDING).sum(axis=1), np.int64)
 
 
+def are_equal(a: Transcripts, b: Transcripts) -> NDArray[np.bool_]:
+    """For each row of `a`, whether the same row of `b` has the same labels."""
+    width = min(a.shape[1], b.shape[1])
+    return np.asarray((lengths(a) == lengths(b)) & (a[:, :width] == b[:, :width]).all(axis=1))
+
+
 def edit_distances(a: Transcripts, b: Transcripts) -> NDArray[np.int64]:
     """Levenshtein's distance between each row of `a` and the same row of `b`."""
     a_lengths, b_lengths = lengths(a), lengths(b)
