@@ -47,7 +47,7 @@ def datum_to_array(datum: Datum) -> Pixels:
         if len(unknown) and unknown[0].field_number == Datum.CHANNELS_FIELD_NUMBER:
             raise DataError(
                 "The record is not a Datum: it starts with a nested message, as SSD's AnnotatedDatum "
-                "and Caffe2's TensorProtos do"
+                "and Caffe2's TensorProtos do. The former is read by an AnnotatedData layer"
             )
         raise DataError(f"The Datum has shape {shape} and {count} {'bytes' if data else 'floats'}{_diagnosis(datum)}")
     if data:

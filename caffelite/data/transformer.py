@@ -1,4 +1,4 @@
-"""What `transform_param` asks for: crop, subtract the mean, scale, mirror."""
+"""What `transform_param` asks for: crop, subtract the mean, scale, mirror. `resizer` does what comes before."""
 
 from collections.abc import Callable, Sequence
 from math import prod

@@ -387,3 +387,20 @@ def test_large_images_are_decoded_and_resized_on_the_workers(monkeypatch):
     monkeypatch.setattr(resizer, "resample", noting("resize", resizer.resample))
     reader.forward()
     assert threads == {"decode": "caffelite-decode", "resize": "caffelite-decode"}
+
+
+@pytest.mark.parametrize(
+    ("block", "settings", "field"),
+    [
+        ("window_data", 'source: "windows" fg_fraction: 1', "resize_param { height: 2 width: 2 }"),
+        ("image_data", 'source: "list"', "force_gray: true"),
+    ],
+)
+def test_no_field_is_ignored_in_silence(block, settings, field):
+    Image.new("RGB", (4, 4)).save("a.png")
+    Path("list").write_text("a.png 0")
+    Path("windows").write_text("# 0\na.png\n3 4 4\n1\n1 1 0 0 3 3\n")
+    kind = block.title().replace("_", "")
+    text = f'type: "{kind}" top: "x" top: "l" {block}_param {{ batch_size: 1 {settings} }}'
+    with pytest.warns(CaffeWarning, match=f"ignores {field[:10]}.*, which {kind} does not apply"):
+        caffelite.Net(f'layer {{ name: "d" {text} transform_param {{ crop_size: 2 {field} }} }}', caffelite.TRAIN)
