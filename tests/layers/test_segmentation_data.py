@@ -251,6 +251,28 @@ def test_masks_are_resized_as_in_opencv():
         )
 
 
+def test_a_solver_resumes_with_its_data_and_its_running_accuracy():
+    Path("net").write_text("""
+        layer { name: "d" type: "ImageSegData" top: "data" top: "mask" transform_param { crop_size: 14 scale: 0.01 }
+                image_data_param { source: "pairs" label_type: PIXEL shuffle: true batch_size: 2 } }
+        layer { name: "c" type: "Convolution" bottom: "data" top: "x"
+                convolution_param { num_output: 129 kernel_size: 1 weight_filler { type: "xavier" } } }
+        layer { name: "l" type: "SoftmaxWithLoss" bottom: ["x", "mask"] top: "loss" loss_param { ignore_label: 255 } }
+        layer { name: "a" type: "SegAccuracy" bottom: ["x", "mask"] top: "so_far"
+                seg_accuracy_param { ignore_label: 255 reset: false } }""")
+    Path("solver").write_text('net: "net" base_lr: 0.5 lr_policy: "fixed" snapshot: 3 snapshot_prefix: "s"')
+    first, second = caffelite.get_solver("solver"), caffelite.get_solver("solver")
+    counted = 0
+    for _ in range(5):
+        first.step(1)
+        counted += (first.net.blobs["mask"].data != 255).sum()
+    second.restore("s_iter_3.solverstate")
+    second.step(2)
+    assert sum(first.net.layer_dict["a"].save_state()[129:258]) == counted
+    for name in "mask", "loss", "so_far":
+        assert_array_equal(second.net.blobs[name].data, first.net.blobs[name].data)
+
+
 def edge_net(source="", loss="", more=""):
     return read_net(
         f"layer {{ type: 'ImageLabelmapData' image_data_param {{ {source} }} }}\n"

@@ -12,7 +12,7 @@ from caffelite import TEST, Net
 from caffelite.data import decode_datum, parse_datum, read_image, read_mask
 from caffelite.datasets import ImageFormat, convert_imageset
 from caffelite.db import open_db
-from caffelite.errors import CaffeWarning
+from caffelite.errors import CaffeWarning, DefinitionError
 from caffelite.tools.drawing import class_colour
 
 MASK = np.repeat(np.uint8([[0] * 4 + [2] * 4 + [15] * 4]), 9, axis=0)
@@ -102,6 +102,16 @@ def test_inspect_counts_the_pixels_of_each_class(run):
     rows = [line.split()[:3] for line in run("db inspect db").splitlines()]
     assert ["0", "sky", "108"] in rows
     assert ["2", "car", "72"] in rows
+
+
+def test_a_data_layer_resizes_masks_by_the_nearest(run):
+    Path("masks.txt").write_text("mask.png 0")
+    run("convert_imageset -masks . masks.txt db")
+    text = """layer { type: "Data" top: "mask" data_param { source: "db" batch_size: 1 }
+                      transform_param { resize_param { height: 18 width: 24 } } }"""
+    assert_array_equal(Net(text, TEST).forward()["mask"], [[MASK.repeat(2, 0).repeat(2, 1)]])
+    with pytest.raises(DefinitionError, match="only interp_mode: NEAREST"):
+        Net(text.replace("24", "24 interp_mode: CUBIC"), TEST)
 
 
 def test_a_file_name_may_look_like_two(run):

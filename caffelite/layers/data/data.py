@@ -10,6 +10,7 @@ from caffelite import rng
 from caffelite.data import DataTransformer, parse_datum
 from caffelite.data.dataset import decode_record, place_of
 from caffelite.data.datum import Pixels
+from caffelite.data.label_map import holds_masks
 from caffelite.data.raw import locate_in_records
 from caffelite.data.resizer import Resizer
 from caffelite.data.workers import on_all_cores
@@ -17,10 +18,10 @@ from caffelite.db import Record, show_key
 from caffelite.db.store import Records
 from caffelite.device import Share
 from caffelite.engine import Array, Shape
-from caffelite.errors import blaming
+from caffelite.errors import DefinitionError, blaming
 from caffelite.layers.data.database import DatabaseFeed, DatabaseLayer
 from caffelite.layers.data.prefetching import Feed, Keys
-from caffelite.proto.caffe_pb2 import DataParameter
+from caffelite.proto.caffe_pb2 import DataParameter, ResizeParameter
 
 _BUNCH_FLOATS = 1 << 20  # small batches are made this much at a time, since each call of NumPy has a fixed cost
 _LARGEST_BUNCH = 32
@@ -34,7 +35,16 @@ class DataLayer(DatabaseLayer, type="Data", bottoms=0, tops=(1, 2)):
 
     def open_feed(self) -> Feed:
         self.check_database(self.param)
-        return _DatumFeed(self.param, DataTransformer(self.layer_param.transform_param, self.phase))
+        transform = self.layer_param.transform_param
+        if transform.HasField("resize_param") and holds_masks(self.param.source):
+            _keep_class_numbers(transform.resize_param)
+        return _DatumFeed(self.param, DataTransformer(transform, self.phase))
+
+
+def _keep_class_numbers(resize: ResizeParameter) -> None:
+    if any(mode != resize.NEAREST for mode in resize.interp_mode):
+        raise DefinitionError("its database holds masks, whose class numbers only interp_mode: NEAREST keeps")
+    resize.interp_mode[:] = [resize.NEAREST]
 
 
 class _DatumFeed(DatabaseFeed):
