@@ -270,6 +270,23 @@ class TestTraining:
             last = self.step(solver, objects)
         assert last < first / 2
 
+    def test_refinedets_two_stages_learn_from_one_label_blob(self):
+        self.NET += """
+        layer { name: "loc1" type: "InnerProduct" bottom: "features" top: "loc1"
+                inner_product_param { num_output: 64 } }
+        layer { name: "is" type: "InnerProduct" bottom: "features" top: "is" inner_product_param { num_output: 32 } }
+        layer { name: "rows" type: "Reshape" bottom: "is" top: "rows" reshape_param { shape { dim: [0, -1, 2] } } }
+        layer { name: "odds" type: "Softmax" bottom: "rows" top: "odds" softmax_param { axis: 2 } }
+        layer { name: "first" type: "MultiBoxLoss" bottom: ["loc1", "is", "priors", "truth"] top: "first"
+                multibox_loss_param { num_classes: 2 objectness_score: 0.01 } }
+        layer { name: "second" type: "MultiBoxLoss" bottom: ["loc", "conf", "priors", "truth", "odds", "loc1"]
+                top: "second" multibox_loss_param { num_classes: 3 } }
+        """
+        solver = self.solver()
+        losses = [self.step(solver, 1 + n % 3, label=2) for n in range(31)]
+        assert losses[-1] < losses[0] / 2
+        assert not solver.net.blobs["odds"].diff.any()
+
     def test_a_bad_label_names_the_layer_and_changes_no_weight(self):
         solver = self.solver()
         with pytest.raises(CaffeError, match=r"layer 'loss'.* class 7 .* beyond the 3 classes"):
