@@ -53,11 +53,13 @@ def iou(a: Array, b: Array, extra: float = 0) -> Array:
             side -= np.maximum(one[axis], other[axis])
             side += extra
             side.clip(0, np.inf, out=side)
-        return np.multiply(width, height, out=width)
+        width *= height
+        return np.asarray(width)
 
     shared, union = area(a, b), area(a, a) + area(b, b)
     union -= shared
-    return np.divide(shared, union.clip(np.finfo(union.dtype).tiny, np.inf, out=union), out=shared)
+    shared /= union.clip(np.finfo(union.dtype).tiny, np.inf, out=union)
+    return shared
 
 
 def rounded(x: Array) -> Array:

@@ -41,9 +41,9 @@ class ResultFiles:
         for field in "output_format", "label_map_file", "name_size_file":
             if not getattr(param, field):
                 raise FileError(f"Its save_output_param has no {field}")
+        self._param, self._images = param, read_image_sizes(param.name_size_file)
         if param.output_format not in FORMATS:
             raise DefinitionError(f"output_format must be one of {', '.join(FORMATS)}, not {param.output_format!r}")
-        self._param, self._images = param, read_image_sizes(param.name_size_file)
         if not output.normalized_bbox:
             raise DefinitionError("result files are made from fractions of the image, and so need normalized_bbox")
         if param.HasField("num_test_image") and not 1 <= param.num_test_image <= len(self._images):
