@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -72,7 +72,8 @@ def convert_annoset(
     finder = Finder(root, label_type, unannotated, skip_bad, classes)
     listed = finder.find(annotations)
     if label_map is None:
-        label_map = new_label_map((one.annotation for one in listed if one.annotation), classes or finder.classes)
+        found = chain((one.annotation for one in listed if one.annotation), finder.unlisted())
+        label_map = new_label_map(found, classes or finder.classes)
     images = _numbered(listed, Numbering(label_map), skip_bad)
     if not images:
         raise DataError(f"{annotations or root} has no images with usable annotations")

@@ -252,6 +252,7 @@ LAUGHS = '<!DOCTYPE a [\n<!ENTITY a "ha"><!ENTITY b "&a;&a;&a;&a;">]><annotation
         ),
         ("x.json", coco(extra=[{"id": 9, "name": "cow"}]), "(id 9): two categories have this id"),
         ("x.json", coco().replace("b.png", "c.png"), "x.json, line 1: Could not open file set/c.png"),
+        ("x.json", coco(extra=[{"id": 3, "name": "\ud800"}]), "(id 3): the name '\\ud800' has characters"),
         ("a.md", "", "has no annotation files"),
     ],
     ids=lambda value: value[:40],
@@ -283,6 +284,7 @@ def test_yolo_without_names_keeps_its_numbers(run):
         "names: [a b,\n  'c, d',  # a comment\n  it's\n]\nnc: 3",
         "names:\n- a b\n- 'c, d'\n\n- it's\nnc: 3",
         "names:\n  2: it's\n  # 3: no\n  0: a b  # first\n  1: 'c, d'\ndownload: x",
+        "names:\n  0: a b\n  '1': c, d\n  2: \"it's\" # last",
         "names: {0: a b, 1: 'c, d', 2: it's}",
     ],
 )
@@ -338,6 +340,24 @@ def test_skipping_bad_images(run):
     make({"d.xml": voc(("cat", 9, 9, 99, 99))})
     assert "Wrote 1 record" in run("convert_annoset -skip_bad set db")
     assert boxes() == {"a": EXPECTED["a"]}
+
+
+def test_skipping_an_image_with_a_bad_box_in_coco(run):
+    make(PAIR | {"x.json": coco(bbox=[])})
+    assert "Skipped 1 of 2" in run("convert_annoset -skip_bad set db")
+    assert boxes() == {"b": []}
+
+
+def test_every_list_of_a_folder_gets_the_same_map(run):
+    make(PAIR | {"a.xml": voc(CAT), "b.xml": voc(DOG), "c.xml": "broken", "val.lst": "b"})
+    run("convert_annoset set set/val.lst db")
+    assert class_names("db") == {0: "background", 1: "cat", 2: "dog"}
+
+
+def test_names_that_look_the_same_are_one_class(run):
+    make({"a.png": None, "a.xml": voc(("th\xe9 vert", 1, 1, 5, 5), ("the\u0301\xa0vert", 1, 1, 5, 5))})
+    run("convert_annoset set db")
+    assert class_names("db") == {0: "background", 1: "th\xe9 vert"}
 
 
 def test_folders_that_are_ambiguous_or_mixed(run):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,6 +100,11 @@ def has_area(corners: NDArray[np.floating]) -> NDArray[np.bool_]:
     """For each row, in the precision that a record has."""
     left, top, right, bottom = corners.astype(np.float32).T
     return np.asarray((left < right) & (top < bottom))
+
+
+def class_name(text: str) -> str:
+    """One spelling for names that look the same, however their accents and spaces were typed."""
+    return " ".join(normalize("NFC", text).split())
 
 
 def stated_size(width: float, height: float) -> Size | None:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from caffelite.errors import FormatError
 from caffelite.text import read_utf8
-from caffelite.tools.annotations.boxes import Annotation, Box, Size, stated_size
+from caffelite.tools.annotations.boxes import Annotation, Box, Size, class_name, stated_size
+from caffelite.tools.sources import skipping
 
 _TO_NEXT_BRACE = re.compile(r'(?:[^{}"]++|"(?:[^"\\]++|\\.)*+")*+([{}])')
 _LINE = "\0line"  # a key that each object gains
@@ -18,32 +19,39 @@ Object = dict[str, Any]
 
 
 class Coco(NamedTuple):
-    images: dict[str, Annotation]  # by file name
+    images: dict[str, Annotation | None]  # by file name, and None where a bad box was skipped
     classes: list[str]  # in the order of their ids
 
 
-def read_coco(path: str) -> Coco:
+def read_coco(path: str, skip_bad: bool = False) -> Coco:
     document = _Document(path)
     categories = document.by_id("categories")
-    names = {key: document.text(category, "name") for key, category in categories.items()}
+    names = {key: document.class_name(category, "name") for key, category in categories.items()}
     images = document.by_id("images")
     boxes: dict[str, list[Box]] = {key: [] for key in images}
-    used = set()
+    used, spoilt = set(), set()
     for entry in document.objects("annotations"):
-        image, category = document.text(entry, "image_id"), document.text(entry, "category_id")
-        if image not in images:
-            raise document.error(entry, f"no image has the id {image}")
-        if category not in names:
-            raise document.error(entry, f"no category has the id {category}")
-        boxes[image].append(document.box(entry, names[category]))
-        used.add(category)
+        image = ""
+        try:  # costs nothing, unlike a `with` block
+            image = document.text(entry, "image_id")
+            category = document.text(entry, "category_id")
+            if image not in images:
+                raise document.error(entry, f"no image has the id {image}")
+            if category not in names:
+                raise document.error(entry, f"no category has the id {category}")
+            boxes[image].append(document.box(entry, names[category]))
+            used.add(category)
+        except FormatError:
+            spoilt.add(image)
+            with skipping(skip_bad):
+                raise
 
-    by_name: dict[str, Annotation] = {}
+    by_name: dict[str, Annotation | None] = {}
     for key, entry in images.items():
         name = document.text(entry, "file_name").replace("\\", "/")
         if name in by_name:
             raise document.error(entry, f"the image {name!r} is listed twice")
-        by_name[name] = Annotation(path, boxes[key], document.size(entry), entry[_LINE])
+        by_name[name] = None if key in spoilt else Annotation(path, boxes[key], document.size(entry), entry[_LINE])
 
     # Roboflow adds a category 0 that is only the parent of the others.
     if "0" in names and "0" not in used:
@@ -57,7 +65,7 @@ def read_coco(path: str) -> Coco:
 def read_coco_image(path: str) -> Annotation:
     """The fork's file for one image, in which a category's id serves as its name."""
     document = _Document(path)
-    boxes = [document.box(entry, document.text(entry, "category_id")) for entry in document.objects("annotation")]
+    boxes = [document.box(entry, document.class_name(entry, "category_id")) for entry in document.objects("annotation")]
     if not isinstance(image := document.root.get("image"), dict):
         return Annotation(path, boxes)
     return Annotation(path, boxes, document.size(image), image[_LINE])
@@ -112,6 +120,12 @@ class _Document:
         if not isinstance(value, str) or not value.strip():
             raise self.error(entry, f"{key!r} must be a name or a whole number, but is {_show(value)}")
         return value.strip()
+
+    def class_name(self, entry: Object, key: str) -> str:
+        name = class_name(self.text(entry, key))
+        if re.search(r"[\0-\x1f\ud800-\udfff]", name):
+            raise self.error(entry, f"the name {name!r} has characters that are not text")
+        return name
 
     def size(self, image: Object) -> Size | None:
         return stated_size(*self._numbers(image, "the size", [image.get("width") or 0, image.get("height") or 0], 2))

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
@@ -61,6 +62,7 @@ class Finder:
     classes: list[str] = field(init=False, default_factory=list)
     """Those that the set declares, in its own order, once it has been read."""
     _yolo_sets: dict[Path, plain.YoloSet] = field(init=False, default_factory=dict)
+    _unlisted: list[str] = field(init=False, default_factory=list)
 
     def find(self, source: StrPath | None) -> list[Labelled]:
         """`source` is a COCO file, a folder of annotations or a list file. By default it is the root."""
@@ -74,6 +76,12 @@ class Finder:
             return self._from_folder(Path(self.root), lines)
         return self._read(self._from_pairs(lines), self.label_type)
 
+    def unlisted(self) -> Iterator[Annotation]:
+        """The sound VOC files that a list left out. With their classes, every list of a folder gets the same map."""
+        for path in self._unlisted:
+            with suppress(CaffeError):
+                yield voc.read_voc(path)
+
     def _from_pairs(self, lines: Iterable[tuple[str, str]]) -> list[_Pair]:
         prefix, pairs = prefix_of(self.root), []
         for place, line in lines:
@@ -84,13 +92,14 @@ class Finder:
         return pairs
 
     def _from_coco(self, path: Path) -> list[Labelled]:
-        images, self.classes = coco.read_coco(str(path))
+        images, self.classes = coco.read_coco(str(path), self.skip_bad)
         # COCO's instances_val2017.json is for val2017/, and CVAT's instances_default.json for images/default/.
         subset, beside = path.stem.partition("_")[2], os.path.relpath(path.parent, self.root)
         folders = [PurePosixPath(folder) for folder in ("", f"images/{subset}", "images", subset, beside)]
         present = (folder for name in images for folder in folders if Path(self.root, folder, name).is_file())
         folder = next(present, folders[0])
-        return [Labelled(str(folder / name), f"{path}, line {found.line}", found) for name, found in images.items()]
+        places = {name: f"{path}, line {found.line}" for name, found in images.items() if found}
+        return [Labelled(str(folder / name), places.get(name, ""), found) for name, found in images.items()]
 
     def _from_folder(self, folder: Path, subset: list[tuple[str, str]] | None) -> list[Labelled]:
         """An annotation belongs to the image of the same name. A `subset` has the lines of a list of such names."""
@@ -101,7 +110,8 @@ class Finder:
         files = files if folder == Path(self.root) else _files_in(folder)
         label_type = self.label_type or _only_type(folder, files, images)
         ending = _ENDINGS[label_type or "json"]
-        annotations = _by_key((name for name in files if name.lower().endswith(ending)), folder)
+        candidates = (name for name in files if name.lower().endswith(ending))
+        annotations = _by_key((name for name in candidates if name.rpartition("/")[2] not in plain.NAME_FILES), folder)
         if not annotations.keys() & images.keys():
             if ending == ".json" and len(annotations) == 1 and subset is None:
                 return self._from_coco(folder / annotations.popitem()[1])
@@ -115,6 +125,8 @@ class Finder:
             chosen = [(_listed_key(place, line, images), place) for place, line in subset]
         self.classes = voc.declared_classes(folder) if label_type == "xml" else []
         paths = {key: str(folder / name) for key, name in annotations.items()}
+        if subset is not None and label_type == "xml":
+            self._unlisted = [paths[key] for key in sorted(paths.keys() - {key for key, _ in chosen})]
         return self._read([_Pair(images[key], place, paths.get(key, "")) for key, place in chosen], label_type)
 
     def _read(self, pairs: Sequence[_Pair], label_type: LabelType | None) -> list[Labelled]:
@@ -226,8 +238,8 @@ def _nothing_found(folder: Path, coco_files: Sequence[str]) -> CaffeError:
 def _warn_of_strays(folder: Path, annotations: Mapping[str, str], images: Mapping[str, str]) -> None:
     """Only among other annotations, since a text file elsewhere may be anything."""
     homes = {name.rpartition("/")[0] for key, name in annotations.items() if key in images}
-    others = [name.rpartition("/") for key, name in annotations.items() if key not in images]
-    if strays := [folder / home / file for home, _, file in others if home in homes and file not in plain.NAME_FILES]:
+    others = [name for key, name in annotations.items() if key not in images]
+    if strays := [folder / name for name in others if name.rpartition("/")[0] in homes]:
         warn(f"{len(strays):,} of the annotation files have no image and are left out, such as {strays[0]}")
 
 

@@ -10,7 +10,7 @@ from caffelite.errors import CaffeError, DataError, DefinitionError, FormatError
 from caffelite.files import StrPath
 from caffelite.proto.caffe_pb2 import LabelMap, LabelMapItem
 from caffelite.proto.text import write_text
-from caffelite.tools.annotations.boxes import Annotation
+from caffelite.tools.annotations.boxes import Annotation, class_name
 from caffelite.tools.sources import check_spellings, natural_order
 
 _BACKGROUND = LabelMapItem(name="none_of_the_above", label=0, display_name="background")
@@ -65,7 +65,7 @@ def checked_label_map(path: StrPath, refuse_repeats: bool) -> LabelMap:
 
 def new_label_map(annotations: Iterable[Annotation], declared: Sequence[str]) -> LabelMap:
     """Label 0 is the background. The classes follow as they are declared, or else numbered, or else sorted."""
-    if declared:
+    if declared := list(map(class_name, declared)):
         labels = dict(enumerate(declared[declared[0].lower() in _BACKGROUND_NAMES :], 1))
         first = [LabelMapItem(name=declared[0], label=0)] if len(labels) < len(declared) else [_BACKGROUND]
         return LabelMap(item=first + [LabelMapItem(name=name, label=label) for label, name in labels.items()])
@@ -87,15 +87,15 @@ class Numbering:
 
     def __init__(self, label_map: LabelMap) -> None:
         items = label_map.item
-        self._labels = {item.display_name: item.label for item in items if item.display_name}
-        self._labels |= {item.name: item.label for item in items}
+        self._labels = {class_name(item.display_name): item.label for item in items if item.display_name}
+        self._labels |= {class_name(item.name): item.label for item in items}
         self._numbers = {str(item.label): item.label for item in items}
 
     def labels(self, annotation: Annotation) -> list[int]:
         labels = []
         for box in annotation.boxes:
             holds_label = box.label is not None and not annotation.in_fractions  # as the fork's text files do
-            if (label := (self._numbers if holds_label else self._labels).get(box.name)) is None:
+            if (label := (self._numbers if holds_label else self._labels).get(class_name(box.name))) is None:
                 advice = did_you_mean(box.name, self._labels)
                 if box.label is not None and annotation.in_fractions:
                     advice = " Pass -labels with the names of YOLO's classes."

@@ -14,8 +14,9 @@ from caffelite.tools.annotations.boxes import Annotation, Box
 NAME_FILES = "classes.txt", "obj.names", "_darknet.labels", "data.yaml", "dataset.yaml"
 """Where LabelImg, CVAT, Roboflow and Ultralytics keep the names of YOLO's classes."""
 
-_SCALAR = r"""'(?:[^']|'')*'|"[^"]*"|[^\s,#\[\]{}'"][^\n,#\[\]{}]*"""
-_ITEM = re.compile(rf"#.*|(?:- +|(\d+) *: *)?({_SCALAR})")
+_QUOTED = r"""'(?:[^']|'')*'|"[^"]*\""""
+_FLOW_ITEM = re.compile(rf"""#.*|(?:(\d+) *: *)?({_QUOTED}|[^\s,#\[\]{{}}][^\n,\[\]{{}}]*)""")
+_BLOCK_ITEM = re.compile(rf"""^[ \t]*(?:-|['"]?(\d+)['"]? *:)[ \t]*({_QUOTED}|.*)""", re.MULTILINE)
 _NAMES = re.compile(r"^names *:(.*(?:\n(?:[- \t#\]}].*)?)*)", re.MULTILINE)  # up to the next key
 
 
@@ -74,10 +75,13 @@ def read_names(path: Path) -> dict[int, str]:
     if path.suffix != ".yaml":
         return dict(enumerate(read_labels(path)))
     section = _NAMES.search(read_utf8(path))
-    items = [item for item in _ITEM.finditer(section[1] if section else "") if item[2]]
-    if not items:
-        raise FormatError(f"{path} has no `names`. Pass -labels, with a class name on each line")
-    return {int(item[1] or position): _unquoted(item[2].strip()) for position, item in enumerate(items)}
+    text = section[1] if section else ""
+    pattern = _FLOW_ITEM if re.match(r"\s*[\[{]", text) else _BLOCK_ITEM
+    items = [item for item in pattern.finditer(text) if item[2] is not None]
+    names = {int(item[1] or position): _scalar(item[2]) for position, item in enumerate(items)}
+    if not names or not all(names.values()):
+        raise FormatError(f"{path} lacks `names`, or one of them is empty. Pass -labels, with a name on each line")
+    return names
 
 
 def has_keypoints(path: Path) -> bool:
@@ -97,5 +101,8 @@ def _rows(path: str) -> Iterator[tuple[int, int, list[float]]]:
         yield line, label, numbers
 
 
-def _unquoted(scalar: str) -> str:
-    return scalar[1:-1].replace("''", "'") if scalar[0] in "'\"" else scalar
+def _scalar(text: str) -> str:
+    """A YAML string without its quotes, or else without a comment."""
+    if re.fullmatch(_QUOTED, text):
+        return text[1:-1].replace("''", "'")
+    return re.sub(r"(^|\s)#.*", "", text).strip()

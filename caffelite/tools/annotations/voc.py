@@ -9,7 +9,7 @@ from caffelite.data.lists import parse_number
 from caffelite.errors import DataError, FormatError, blaming
 from caffelite.files import read_bytes
 from caffelite.text import printable, read_lines
-from caffelite.tools.annotations.boxes import Annotation, Box, Size, stated_size
+from caffelite.tools.annotations.boxes import Annotation, Box, Size, class_name, stated_size
 
 _CORNERS = "xmin", "ymin", "xmax", "ymax"
 _DIFFICULT = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
@@ -95,7 +95,7 @@ class _Document:
 
 def _box(document: _Document, element: Element) -> Box:
     name = document.only(element, "name")
-    if not (text := (name.text or "").strip()):
+    if not (text := class_name(name.text or "")):
         raise FormatError(f"{document.place(name)}: <name> is empty")
     if (difficult := _DIFFICULT.get(_text(element, "difficult").lower())) is None:
         place = document.place(element.findall("difficult")[0])
