@@ -12,7 +12,9 @@ from caffelite.datasets import compute_image_mean
 
 
 def configure(parser: Parser) -> None:
-    parser.add_argument("database", metavar="DB", help="its records must have one shape")
+    parser.add_argument(
+        "database", metavar="DB", help="its records must have one shape, but for a detector's with no OUT"
+    )
     parser.add_argument("output", metavar="OUT", nargs="?", help="the file to write, for a layer's mean_file")
     parser.flag("backend", "lmdb|leveldb", "the database's format (default: detected)", **BACKEND)
 

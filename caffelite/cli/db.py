@@ -77,7 +77,10 @@ def _describe(found: datasets.Survey) -> None:
         _chart(found.labels, found.classes)
     if per_image := found.boxes_per_image:
         print(f"Boxes    {found.boxes.total():,}, of which {found.difficult.total():,} are difficult")
-        print(f"         up to {max(per_image):,} in an image, and none in {per_image[0]:,} of the images")
+        print(
+            f"         {min(per_image):,} to {max(per_image):,} in an image"
+            + f"; {per_image[0]:,} without any" * (0 in per_image)
+        )
         print(f"Classes  {len(found.boxes):,}, for a num_classes of {max([0, *found.classes, *found.boxes]) + 1:,}")
         _chart({label: 0 for label in found.classes if label} | found.boxes, found.classes)
 

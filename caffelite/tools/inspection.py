@@ -89,9 +89,12 @@ def survey(source: StrPath, limit: int | None = None) -> Survey:
 def compute_image_mean(
     source: StrPath, output: StrPath | None = None, backend: str | None = None
 ) -> NDArray[np.float32]:
-    """The mean record, of shape (channels, height, width). It is also saved as a BlobProto if there is an `output`."""
+    """The mean record, of shape (channels, height, width). It is also saved as a BlobProto if there is an `output`.
+
+    A detector's images vary in size, so without an `output` each counts as one pixel of its mean colour.
+    """
     with open_db(source, backend=backend) as db, blaming(f"Database {db.source}"):
-        entries = in_parallel(decode, records_of(db))
+        entries = in_parallel(_decode_to_colour if output is None else decode, records_of(db))
         first = next(entries)
         total = first.pixels.astype(np.float64)  # Caffe's float32 sums start to round after 65,793 white pixels
         for key, _, pixels, _ in entries:
@@ -110,6 +113,12 @@ def compute_image_mean(
     for channel, plane in enumerate(mean):
         logger.info(f"mean_value channel [{channel}]: {plane.mean(dtype=np.float64):g}")
     return mean
+
+
+def _decode_to_colour(record: Record) -> Entry:
+    """Only a detector's image is reduced."""
+    entry = decode(record)
+    return entry if entry.objects is None else entry._replace(pixels=entry.pixels.mean(axis=(1, 2), keepdims=True))
 
 
 def _examine(record: Record) -> Entry | str:

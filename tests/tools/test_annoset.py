@@ -511,7 +511,7 @@ def db(run):
 def test_inspect_counts_boxes(run, db):
     assert [" ".join(line.split()).rstrip("# ") for line in run("db inspect db").splitlines()][4:10] == [
         "Boxes 3, of which 1 are difficult",
-        "up to 3 in an image, and none in 1 of the images",
+        "0 to 3 in an image; 1 without any",
         "Classes 2, for a num_classes of 4",
         "1 cat 1",
         "2 dog 2",
@@ -533,7 +533,15 @@ def test_an_export_a_copy_and_the_mean(run, db):
         with open_db(name) as other, open_db("db") as first:
             assert [value for _, value in other] == [value for _, value in first]
         assert class_names(name) == class_names("db")
-    assert_array_equal(datasets.compute_image_mean("db"), read_image("set/a.png"))
+    assert_array_equal(datasets.compute_image_mean("db", "mean"), read_image("set/a.png"))
+
+
+def test_the_mean_colour_of_images_of_several_sizes(run):
+    make({"a.xml": voc(DOG), "b.xml": voc(DOG, size="")})
+    Image.new("RGB", (40, 20), (10, 20, 30)).save("set/a.png")
+    Image.new("RGB", (50, 50), (30, 40, 50)).save("set/b.png")
+    run("convert_annoset set db")
+    assert datasets.compute_image_mean("db").ravel().tolist() == [40, 30, 20]
 
 
 def test_check_names_boxes_that_cannot_be_used(run):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from caffelite.errors import FormatError
+from caffelite.garbage import uncollected
 from caffelite.text import read_utf8
 from caffelite.tools.annotations.boxes import Annotation, Box, Size, class_name, stated_size
 from caffelite.tools.sources import skipping
@@ -23,6 +24,7 @@ class Coco(NamedTuple):
     classes: list[str]  # in the order of their ids
 
 
+@uncollected()
 def read_coco(path: str, skip_bad: bool = False) -> Coco:
     document = _Document(path)
     categories = document.by_id("categories")

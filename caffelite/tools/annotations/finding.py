@@ -14,7 +14,7 @@ from caffelite.errors import CaffeError, DataError, FileError, FormatError, blam
 from caffelite.files import StrPath, describe
 from caffelite.log import logger
 from caffelite.tools.annotations import coco, plain, voc
-from caffelite.tools.annotations.boxes import Annotation
+from caffelite.tools.annotations.boxes import Annotation, class_name
 from caffelite.tools.predict import IMAGE_TYPES
 from caffelite.tools.sources import on_disk, prefix_of, skipping
 
@@ -172,6 +172,7 @@ class Finder:
             if path and not names:
                 logger.info(f"The class names for {folder} are in {path}.")
                 names = plain.read_names(path)
+            names = {index: class_name(name) for index, name in names.items()}
             self._yolo_sets[folder] = plain.YoloSet(names, path is not None and plain.has_keypoints(path))
             self.classes = list(dict.fromkeys([*self.classes, *(names[index] for index in sorted(names))]))
         return self._yolo_sets[folder]

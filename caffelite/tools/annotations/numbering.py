@@ -95,7 +95,7 @@ class Numbering:
         labels = []
         for box in annotation.boxes:
             holds_label = box.label is not None and not annotation.in_fractions  # as the fork's text files do
-            if (label := (self._numbers if holds_label else self._labels).get(class_name(box.name))) is None:
+            if (label := (self._numbers if holds_label else self._labels).get(box.name)) is None:
                 advice = did_you_mean(box.name, self._labels)
                 if box.label is not None and annotation.in_fractions:
                     advice = " Pass -labels with the names of YOLO's classes."
