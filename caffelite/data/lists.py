@@ -80,10 +80,9 @@ def read_pair_list(path: StrPath, every_class: int | None = None) -> list[Listed
 
 def parse_pair(path: StrPath, number: int, line: str, every_class: int | None = None) -> ListedPair:
     """One line of such a list. If names hold spaces, the image's ends with the first extension before a space."""
-    names = _two_names(line)
     if every_class is not None:
-        return ListedPair(number, names[0] if names and _SUFFIX.search(names[0]) else line, every_class)
-    if not names:
+        return ListedPair(number, (split_pair(line) or [line])[0], every_class)
+    if not (names := _two_names(line)):
         raise DataError(f"{describe(path)}, line {number}: '{line}' is not the names of an image and its mask")
     return ListedPair(number, *names)
 
@@ -93,6 +92,12 @@ def lists_pairs(path: StrPath, root: str) -> bool:
     _, line = next(numbered_lines(path), (0, ""))
     names = _two_names(line)
     return bool(names and all(map(_SUFFIX.search, names))) and not os.path.exists(root + line)  # noqa: PTH110
+
+
+def split_pair(line: str) -> tuple[str, str] | None:
+    """The name of an image on a line, and the annotation or label after it, if there is one."""
+    names = _two_names(line)
+    return names if names and _SUFFIX.search(names[0]) else None
 
 
 def _two_names(line: str) -> tuple[str, str] | None:

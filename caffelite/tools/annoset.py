@@ -10,13 +10,13 @@ from typing import Literal, NamedTuple
 from caffelite.data import decode_image
 from caffelite.data.decoders.exif import Turn
 from caffelite.data.images import decode_file, exif_turn
-from caffelite.data.lists import numbered_lines
+from caffelite.data.lists import numbered_lines, split_pair
 from caffelite.errors import DataError, DefinitionError, blaming, warn
 from caffelite.files import StrPath, read_bytes
 from caffelite.proto.caffe_pb2 import AnnotatedDatum, AnnotationGroup, Datum, NormalizedBBox
 from caffelite.tools import sources
 from caffelite.tools.annotations.boxes import Annotation, Fitting, Size, has_area
-from caffelite.tools.annotations.finding import Finder, Labelled, LabelType, Unannotated, split_pair
+from caffelite.tools.annotations.finding import Finder, Labelled, LabelType, Unannotated
 from caffelite.tools.annotations.numbering import Numbering, checked_label_map, compare_with_neighbours, new_label_map
 from caffelite.tools.imageset import ImageFormat, Reader, Shape
 from caffelite.tools.output import Split

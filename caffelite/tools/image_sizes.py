@@ -4,10 +4,9 @@ import os
 from pathlib import PurePath
 
 from caffelite.data import read_image
-from caffelite.data.lists import numbered_lines, parse_number
+from caffelite.data.lists import numbered_lines, parse_number, split_pair
 from caffelite.errors import DataError, blaming
 from caffelite.files import StrPath, write_bytes
-from caffelite.tools.annotations.finding import split_pair
 from caffelite.tools.sources import on_disk, prefix_of
 from caffelite.tools.work import in_parallel, tracked
 

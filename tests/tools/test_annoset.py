@@ -521,8 +521,8 @@ def test_inspect_counts_boxes(run, db):
 
 def test_the_sheet_outlines_boxes(run, db):
     run("db sheet db sheet.png")
-    left, top = 8, 8 + 56  # of the first picture, which has 224 x 112 pixels
-    assert Image.open("sheet.png").getpixel((left + 168, top + 84)) == class_colour(2)
+    first = Image.open("sheet.png").crop((8, 8, 8 + 224, 8 + 112))
+    assert first.getpixel((168, 84)) == class_colour(2)  # the dog's lower right corner
 
 
 def test_an_export_a_copy_and_the_mean(run, db):

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 from unicodedata import normalize
 
-from caffelite.data.lists import numbered_lines
+from caffelite.data.lists import numbered_lines, split_pair
 from caffelite.errors import CaffeError, DataError, FileError, FormatError, blaming, warn
 from caffelite.files import StrPath, describe
 from caffelite.log import logger
@@ -25,10 +25,6 @@ _ENDINGS = {"xml": ".xml", "json": ".json", "txt": ".txt", "yolo": ".txt"}
 _IMAGE_ENDINGS = tuple(f".{ending}" for ending in IMAGE_TYPES)
 _ROLES = {"jpegimages", "images", "annotations", "labels"}  # folders that part the images from their annotations
 _OTHER_FOLDERS = {"__MACOSX", "ImageSets", "SegmentationClass", "SegmentationObject"}
-_PAIRS = (  # an image of a usual type, and then any other
-    re.compile(rf"(.+?\.(?:{'|'.join(IMAGE_TYPES)}))\s+(.+)", re.IGNORECASE),
-    re.compile(r"(\S+\.[A-Za-z]\w*)\s+(\S+)"),
-)
 
 
 class Labelled(NamedTuple):
@@ -41,12 +37,6 @@ class _Pair(NamedTuple):
     name: str
     place: str
     annotation: str  # a path, or "" if there is none
-
-
-def split_pair(line: str) -> tuple[str, str] | None:
-    """The image and the annotation or label on a line of a list file, both of which may hold spaces."""
-    found = _PAIRS[0].fullmatch(line) or _PAIRS[1].fullmatch(line)
-    return (found[1], found[2]) if found else None
 
 
 @dataclass
