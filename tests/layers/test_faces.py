@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 import caffelite
+from caffelite.errors import DataError
+from caffelite.proto import read_binary, write_binary
+from caffelite.proto.caffe_pb2 import SolverState
 from caffelite.solvers import passes
 from caffelite.testing import DOT_PRODUCT, EXACT, NORMALIZATION, assert_close, check_gradients
 from tests.layers.harness import Alone, Case, Differentiable, InPlace, Suite
@@ -105,7 +108,7 @@ class TestMarginInnerProduct(Suite):
     mistakes = with_settings(BAD_LABELS, "num_output: 3") | {
         "num_output is missing": Case(FEATURES),
         "gamma must not be negative": Case(FEATURES, "num_output: 5 gamma: -1"),
-        "iteration must not be negative": Case(FEATURES, "num_output: 5 iteration: -1"),
+        "iteration must be from 0": Case(FEATURES, "num_output: 5 iteration: -1"),
     }
 
     def reference(self, layer, features, labels, weights):
@@ -120,14 +123,15 @@ class TestMarginInnerProduct(Suite):
 
     @pytest.mark.parametrize("m", [1, 2, 3, 4])
     def test_the_gradients_are_spherefaces(self, m, target):
-        run = self.build(self.cases[MARGINS[m - 1]])
+        case = self.cases[MARGINS[m - 1]]
+        run = self.build(Case(case.bottoms, f"{case.settings} gamma: 1", more=TRAIN))  # so λ is 0.25 in this pass
         (x, labels, weights), dy = run.inputs(), run.random.normal(size=(40, 5))
         dx = dy @ unit(weights)
         for n, label in enumerate(labels.astype(int)):
             w, length = unit(weights)[label], np.linalg.norm(x[n])
             value, a = psi(np.arccos(cosine := w @ x[n] / length), m)
             b = (value - cosine * a) / length
-            dx[n] += dy[n, label] * ((a * w + b * x[n]) / np.hypot(a, b) - w) / 1.5
+            dx[n] += dy[n, label] * ((a * w + b * x[n]) / np.hypot(a, b) - w) / 1.25
         run.forward()
         assert_close(run.layer.blobs[0].data, unit(weights), NORMALIZATION)
         assert_close(run.backward(dy)[0], dx, DOT_PRODUCT)
@@ -223,6 +227,29 @@ class TestTraining:
         copy = pickle.loads(pickle.dumps(whole.net))
         batch = {name: whole.net.blobs[name].data for name in ("x", "label")}
         assert_close(copy.forward(**batch)["loss"], whole.net.forward()["loss"], EXACT)
+
+    def test_a_forks_snapshot_resumes_exactly_too(self, solver, tmp_path):
+        whole, resumed, path = solver(), solver(), tmp_path / "run_iter_3.solverstate"
+        whole.step(3)
+        whole.snapshot()
+        state = read_binary(path, SolverState)
+        state.ClearField("layer_state")
+        write_binary(path, state)
+        resumed.restore(path)
+        whole.step(2)
+        resumed.step(2)
+        assert_close(self.weights(resumed), self.weights(whole), EXACT)
+
+    def test_an_iteration_that_fails_leaves_no_trace(self, solver):
+        calm, failed = solver(), solver()
+        failed.step(2)
+        failed.net.blobs["label"].data[0] = 3
+        with pytest.raises(DataError, match="label 3 is outside"):
+            failed.step(1)
+        failed.net.blobs["label"].data[0] = 0
+        failed.step(2)
+        calm.step(4)
+        assert_close(self.weights(failed), self.weights(calm), EXACT)
 
     def test_a_large_net_trains_alike_in_place(self, solver, monkeypatch):
         small = solver()

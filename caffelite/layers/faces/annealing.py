@@ -6,33 +6,36 @@ from caffelite.engine import Blob, Tensor, current_graph
 from caffelite.errors import DefinitionError, FormatError
 from caffelite.layers.op_layer import OpLayer
 
+_MOST_PASSES = 2**24  # from there on, a float32 cannot count in ones
+
 
 class Annealed(OpLayer):
     """It counts its forward passes, from `param.iteration` on. A snapshot holds the count."""
 
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        if self.param.iteration < 0:
-            raise DefinitionError(f"iteration must not be negative, but is {self.param.iteration}")
-        self._passes_made: int = self.param.iteration
+        if not 0 <= self.param.iteration <= _MOST_PASSES:
+            raise DefinitionError(f"iteration must be from 0 to {_MOST_PASSES}, not {self.param.iteration}")
         self._counter = Blob(1)
-        self.advance = self._count
+        self.carried = [self._counter]
+        self.skip(0)
         super().setup(bottom, top)
 
-    def _count(self) -> None:
-        self._counter.assign(self._passes_made)
-        self._passes_made += 1
-
-    def earlier_passes(self) -> Tensor:
-        """How many forward passes came before the present one, with shape (1,)."""
-        return current_graph().read(self._counter)
+    def count_pass(self) -> Tensor:
+        """Count the present forward pass, and return how many came before it, with shape (1,)."""
+        graph = current_graph()
+        count = graph.read(self._counter)
+        if graph.differentiating:
+            return count - 1  # the forward pass has counted itself
+        graph.write(self._counter, count + 1)
+        return count
 
     def save_state(self) -> list[int]:
-        return [self._passes_made]
+        return [int(self._counter.peek().item())]
 
     def load_state(self, state: Sequence[int]) -> None:
         if len(state) != 1:
             raise FormatError(f"the saved state {list(state)} is not that of a {self.type} layer")
-        (self._passes_made,) = state
+        self._counter.assign(state)
 
     def skip(self, passes: int) -> None:
-        self._passes_made = self.param.iteration + passes
+        self._counter.assign(self.param.iteration + passes)

@@ -54,7 +54,7 @@ class MarginInnerProduct(Annealed, type="MarginInnerProduct", bottoms=2, tops=(1
         weights = unit_weights(self, weights, axis=1, eps=_EPS)
         logits = linear(x, weights)
         one_hot = Labels(label, logits, 1).one_hot
-        t = self.earlier_passes() + 1
+        t = self.count_pass() + 1
         lambda_ = maximum(param.base * (1 + param.gamma * t) ** -param.power, param.lambda_min)
         if param.type != MarginInnerProductParameter.SINGLE:
             margins = _angular_margins(x, gather(weights, label.reshape(label.count)), m=param.type + 1)
@@ -107,5 +107,5 @@ class LabelSpecificAdd(Annealed, type="LabelSpecificAdd", bottoms=2, tops=(1, 2)
         param = self.param
         if not param.HasField("bias_base"):
             return full((1,), param.bias)
-        bias = param.bias_base + ((1 + param.bias_gamma * self.earlier_passes()) ** param.bias_power - 1)
+        bias = param.bias_base + ((1 + param.bias_gamma * self.count_pass()) ** param.bias_power - 1)
         return minimum(maximum(bias, param.bias_min), param.bias_max)
