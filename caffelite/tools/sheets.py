@@ -47,7 +47,7 @@ def save_sheet(tiles: Sequence[Tile], output: StrPath) -> None:
     tallest = max(tile.picture.height for tile in tiles)
     lines = max(tile.caption.count("\n") + 1 for tile in tiles)
     width, height = side + _GAP, tallest + 3 + lines * _LINE + _GAP
-    columns = min(len(tiles), math.ceil(math.sqrt(1.6 * len(tiles))))
+    columns = min(len(tiles), math.ceil(math.sqrt(1.6 * len(tiles) * tallest / side)))
     sheet = Image.new("RGB", (columns * width + _GAP, math.ceil(len(tiles) / columns) * height + _GAP), "white")
     pen = ImageDraw.Draw(sheet)
     for number, (picture, caption) in enumerate(tiles):

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from caffelite.engine import Array, Shape, canonical_axis
 from caffelite.errors import DataError, ShapeError
 from caffelite.tools.drawing import VOID, tint
-from caffelite.tools.evaluation.confusion import mean, share
+from caffelite.tools.evaluation.confusion import Confusion, mean, share
 from caffelite.tools.evaluation.definition import Task
-from caffelite.tools.evaluation.scorer import Batch, Facts, Mistake, Scorer
+from caffelite.tools.evaluation.scorer import Batch, Facts, Mistake, Scorer, side_by_side
 from caffelite.tools.sheets import LARGE, SMALL
 
 _TOP = 5
@@ -131,10 +130,16 @@ class SegmentationScorer(_ClassScorer):
         }
 
     def _mistake(self, batch: Batch, item: int, masks: NDArray[Any], wrong: float) -> Mistake:
-        picture = batch.picture(item, LARGE * 3 // 4).convert("L").convert("RGB")  # so that all colour is a mask's
-        pair = Image.new("RGB", (2 * picture.width + 2, picture.height), "white")
-        for left, mask in zip((0, picture.width + 2), masks, strict=True):
-            tint(tinted := picture.copy(), mask)
-            pair.paste(tinted, (left, 0))
+        gray = batch.picture(item, LARGE).convert("L")  # so that all colour is a mask's
+        pictures = gray.convert("RGB"), gray.convert("RGB")
+        for picture, mask in zip(pictures, masks, strict=True):
+            tint(picture, mask)
+        errors = Confusion()
+        errors.add(*masks[:, masks[0] != masks[1]])
+        (true, predicted), _ = errors.cells.most_common(1)[0]
         facts = {"example": batch.names[item], "wrong": wrong}
-        return Mistake.of(facts, pair, f"true | predicted, {wrong:.1%} wrong")
+        caption = (
+            f"true | predicted: {wrong:.1%} wrong",
+            f"most often {self.name(true)} taken for {self.name(predicted)}",
+        )
+        return Mistake.of(facts, side_by_side(*pictures), *caption)

@@ -12,7 +12,7 @@ from caffelite.net.average_precision import Rankings
 from caffelite.text import printable
 from caffelite.tools.drawing import Box, outline
 from caffelite.tools.evaluation.confusion import mean
-from caffelite.tools.evaluation.scorer import Batch, Facts, Mistake, Scorer
+from caffelite.tools.evaluation.scorer import Batch, Facts, Mistake, Scorer, side_by_side
 from caffelite.tools.sheets import LARGE
 
 _UNPAIRED = -1
@@ -95,13 +95,14 @@ class DetectionScorer(Scorer):
         return partners
 
     def _mistake(self, batch: Batch, item: int, false: Array, missed: Array) -> Mistake:
-        picture = batch.picture(item, LARGE)
+        left = batch.picture(item, LARGE)
+        right = left.copy()
 
         def box(row: Array, caption: str) -> Box:
-            corners = np.sort(np.nan_to_num(row[3:7]).clip(0, 1).reshape(2, 2), axis=0) * np.subtract(picture.size, 1)
+            corners = np.sort(np.nan_to_num(row[3:7]).clip(0, 1).reshape(2, 2), axis=0) * np.subtract(left.size, 1)
             return Box(corners.ravel().tolist(), int(row[1]), printable(caption)[:40])
 
-        outline(picture, [box(row, f"missed {self.name(int(row[1]))}") for row in missed])
-        outline(picture, [box(row, f"false {self.name(int(row[1]))} {row[2]:.2f}") for row in false[::-1]])
+        outline(left, [box(row, self.name(int(row[1]))) for row in missed])
+        outline(right, [box(row, f"{self.name(int(row[1]))} {row[2]:.2f}") for row in false[::-1]])
         facts = {"example": batch.names[item], "missed": len(missed), "false": len(false)}
-        return Mistake.of(facts, picture, f"{len(missed)} missed, {len(false)} false")
+        return Mistake.of(facts, side_by_side(left, right), f"{len(missed)} missed | {len(false)} false")

@@ -13,6 +13,7 @@ from caffelite.tools.evaluation.confusion import Confusion
 from caffelite.tools.sheets import Tile
 
 _CHARACTER = 7  # pixels, about
+_GAP = 2
 
 Facts = dict[str, Any]
 """Plain values by name, as JSON holds them."""
@@ -39,6 +40,13 @@ class Mistake(NamedTuple):
         name, room = facts["example"], picture.width // _CHARACTER
         name = name if len(name) <= room else "..." + name[len(name) - max(room - 3, 8) :]
         return cls(facts, Tile(picture, "\n".join(map(printable, [*lines, name]))))
+
+
+def side_by_side(left: Image.Image, right: Image.Image) -> Image.Image:
+    pair = Image.new("RGB", (left.width + _GAP + right.width, left.height), "white")
+    pair.paste(left)
+    pair.paste(right, (left.width + _GAP, 0))
+    return pair
 
 
 class Scorer(ABC):
