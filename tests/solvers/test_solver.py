@@ -133,7 +133,7 @@ def test_asking_for_a_gpu_warns_once_and_runs_on_the_cpu(line):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ('lr_policy: "cosine"', 'one of fixed, .*not "cosine"'),
+        ('lr_policy: "cyclic"', 'one of fixed, .*not "cyclic"'),
         ("", 'lr_policy must be one of .*not ""'),
         ('lr_policy: "step"', "needs a stepsize"),
         ('lr_policy: "poly"', "no rate at iteration 0 .* max_iter 0"),
