@@ -33,14 +33,18 @@ def to_picture(image: NDArray[Any]) -> Image.Image:
 
 
 def outline(picture: Image.Image, boxes: Iterable[Box]) -> None:
-    """Draw on an RGB picture. Later boxes lie on top."""
+    """Draw on an RGB picture. Later boxes lie on top. A caption that would hide another goes below its box."""
     pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 350), 1)
     font = ImageFont.load_default(8 + 4 * line)
+    captioned = Image.new("1", picture.size)
     for corners, label, caption in boxes:
         pen.rectangle(tuple(corners), outline=class_colour(label), width=line)
         if caption:
             _, _, width, height = (edge + 2 * line for edge in font.getbbox(caption))
             left, top = max(min(corners[0], picture.width - width), 0), max(corners[1] - height, 0)
+            if captioned.crop((left, top, left + width, top + height)).getbbox():
+                top = min(corners[3], picture.height - height)
+            ImageDraw.Draw(captioned).rectangle((left, top, left + width, top + height), fill=1)
             pen.rectangle((left, top, left + width, top + height), fill=class_colour(label))
             pen.text((left + line, top), caption, fill="black", font=font)
 

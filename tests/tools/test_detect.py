@@ -7,6 +7,7 @@ from PIL import Image
 
 from caffelite import TEST, Net
 from caffelite.cli import main
+from caffelite.tools.drawing import Box, class_colour, outline
 
 INPUT = 'layer { name: "in" type: "Input" top: "x" input_param { shape { dim: [2, 3, 1, 1] } } }'
 
@@ -72,6 +73,11 @@ def test_other_outputs_are_saved_beside_the_boxes(predict):
     predict("a.png a.bmp out.npy")
     assert np.load("out.npy").shape == (2, 7)
     np.testing.assert_array_equal(np.load("out.chances.npy"), np.full((2, 3, 1, 1), 0.5))
+
+
+def test_two_captions_of_one_box_both_show():
+    outline(picture := Image.new("RGB", (100, 100)), [Box((20.5, 30, 80, 60), label, "cat") for label in (1, 2)])
+    assert (picture.getpixel((20, 25)), picture.getpixel((20, 65))) == (class_colour(1), class_colour(2))
 
 
 def test_a_threshold_leaves_boxes_out(predict):
