@@ -421,6 +421,8 @@ _INCEPTION_MODULES: list[_Module] = [  # the kinds are named for the side of the
 def InceptionV3Body(net: NetSpec, from_layer: str, output_pred: bool = False, **bn_param: Any) -> NetSpec:
     """Inception v3 under TensorFlow's names, up to mixed_10/join or with `output_pred` up to 1,008 probabilities."""
 
+    uses = Counter[str]()
+
     def unused(stem: str) -> str:
         """TensorFlow's numbering: conv, conv_1, conv_2."""
         uses[stem] += 1
@@ -440,7 +442,6 @@ def InceptionV3Body(net: NetSpec, from_layer: str, output_pred: bool = False, **
     def join(name: str, tops: Iterable[str]) -> None:
         net[name] = L.Concat(*(net[top] for top in tops), axis=1)
 
-    uses = Counter[str]()
     top = tower(from_layer, "", _INCEPTION_STEM)
     for towers in _INCEPTION_MODULES:
         module = unused("mixed")

@@ -40,7 +40,8 @@ def test_a_star_import_brings_what_scripts_count_on():
 
 
 def test_folders(tmp_path):
-    assert not libs.check_if_exist(folder := tmp_path / "a/b")
+    folder = tmp_path / "a/b"
+    assert not libs.check_if_exist(folder)
     for _ in range(2):
         libs.make_if_not_exist(folder)
     assert libs.check_if_exist(str(folder))
