@@ -335,6 +335,12 @@ def test_a_listed_annotation_that_is_missing(run):
     assert "list, line 2: 'b.png' has no annotation file set/b.xml" in refused(run, "set set/list")
 
 
+def test_a_listed_name_without_an_image(run):
+    make({"a.png": None, "a.xml": voc(DOG), "list": "a\nlost"})
+    assert "list, line 2: there is no image named 'lost'" in refused(run, "set set/list")
+    assert "Wrote 1 record" in run("convert_annoset -skip_bad set set/list db")
+
+
 def test_skipping_bad_images(run):
     make(PAIR | {"a.xml": voc(DOG, CAT), "b.xml": "<", "c.png": "", "c.xml": voc(), "d.png": None})
     make({"d.xml": voc(("cat", 9, 9, 99, 99))})

@@ -112,7 +112,10 @@ class Finder:
             _warn_of_strays(folder, annotations, images)
             _warn_if_mixed(self.root, images)
         else:
-            chosen = [(_listed_key(place, line, images), place) for place, line in subset]
+            chosen = []
+            for place, line in subset:
+                with skipping(self.skip_bad):
+                    chosen.append((_listed_key(place, line, images), place))
         self.classes = voc.declared_classes(folder) if label_type == "xml" else []
         paths = {key: str(folder / name) for key, name in annotations.items()}
         if subset is not None and label_type == "xml":
