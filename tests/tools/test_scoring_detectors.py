@@ -102,6 +102,25 @@ def test_evaluate_agrees_with_scikit_learn():
     assert len(result.save("out")) == 3
 
 
+def test_evaluate_measures_in_pixels_as_a_test_does_but_writes_no_result_files():
+    Path("sizes.txt").write_text("".join(f"{n} {2 + n % 3 * 40} {3 + n % 2 * 90}\n" for n in range(16)))
+    edit("(detection_evaluate_param {)", r'\1 name_size_file: "sizes.txt"')
+    expected = caffelite.get_solver(SOLVER).test()["detection_eval"]
+    assert expected != pytest.approx(RECORDED["Integral"], abs=1e-3)
+    files = 'output_directory: "results" output_format: "VOC" label_map_file: "labels.prototxt"'
+    edit("(detection_output_param {)", rf'\1 save_output_param {{ {files} name_size_file: "sizes.txt" }}')
+    edit("batch_size: 8", "batch_size: 5")
+    assert evaluate(*FILES).summary["mAP"] == pytest.approx(expected)
+    assert evaluate(*FILES, database="train_db").summary["mAP"] == pytest.approx(RECORDED["Integral"], abs=1e-6)
+    assert not Path("results").exists()
+
+
+def test_eval_type_scores_the_rows_of_any_layer():
+    with Path("net.prototxt").open("a") as file:
+        file.write('layer { name: "copy" type: "Power" bottom: "detection_eval" top: "copy" include { phase: TEST } }')
+    assert caffelite.get_solver(SOLVER).test() == {"copy": pytest.approx(RECORDED["Integral"], abs=1e-6)}
+
+
 def test_the_confusion_of_detections():
     left, right, top = [0, 0, 0.4, 1], [0.6, 0, 1, 1], [0, 0, 1, 0.1]
     objects = [[0, 1, 0, *left, 0], [0, 2, 0, *right, 0], [1, 1, 0, *left, 0], [1, 2, 0, *right, 1]]
