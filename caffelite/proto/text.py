@@ -41,7 +41,7 @@ def parse_text(text: str, message_type: type[M], origin: str = "<text>") -> M:
         text_format.Parse(text, message)
     except text_format.ParseError as error:
         line, column = error.GetLine(), error.GetColumn()
-        position, cause = _missing_value(text, line or 1, column or 1) or ((line, column), _cause(error))
+        position, cause = _missing_value(text, line or 1, column or 1) or ((line, column), cause_of(error))
         raise DefinitionError(f"{_place(text, origin, *position)}: {cause}") from None
     if missing := message.FindInitializationErrors():  # type: ignore[attr-defined]
         layer = re.match(r"layer\[(\d+)]\.(.*)", missing[0])
@@ -92,7 +92,8 @@ def _missing_value(text: str, line: int, column: int) -> tuple[tuple[int, int], 
     return None
 
 
-def _cause(error: text_format.ParseError) -> str:
+def cause_of(error: text_format.ParseError) -> str:
+    """What protobuf's complaint means to the person who wrote the text."""
     # Protobuf starts with the position and, at times, the whole line, which may be the whole net.
     cause = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))
     if re.match(r'Message type .* has no field named "\d', cause):
