@@ -13,10 +13,10 @@ from caffelite.data import Dataset, array_to_datum, read_image, writing
 from caffelite.data.annotated import parse_annotated
 from caffelite.data.label_map import class_names, disagreement, read_label_map
 from caffelite.db import open_db
-from caffelite.errors import CaffeWarning
+from caffelite.errors import CaffeError, CaffeWarning
 from caffelite.proto.caffe_pb2 import AnnotatedDatum
 from caffelite.solvers.label_maps import check_label_maps
-from caffelite.tools.annotations.plain import read_names
+from caffelite.tools.annotations.plain import read_yolo_set
 from caffelite.tools.drawing import class_colour
 
 SSD = Path(__file__).parents[1] / "ssd"
@@ -290,7 +290,28 @@ def test_yolo_without_names_keeps_its_numbers(run):
 )
 def test_names_in_yaml(tmp_path, names):
     (tmp_path / "data.yaml").write_text(f"train: images\n{names}\n")
-    assert read_names(tmp_path / "data.yaml") == {0: "a b", 1: "c, d", 2: "it's"}
+    assert read_yolo_set(tmp_path / "data.yaml").names == {0: "a b", 1: "c, d", 2: "it's"}
+
+
+def test_names_in_yaml_are_text_as_it_was_meant(tmp_path):
+    (tmp_path / "data.yaml").write_text('{"names": ["caf\\xE9", no, 007, two\n  lines]}')
+    assert list(read_yolo_set(tmp_path / "data.yaml").names.values()) == ["café", "no", "007", "two lines"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("nc: 2\nnames: [cat, 'dog", "line 2: not readable as YAML"),
+        ("names: " + "[" * 5000, "nested too deeply"),
+        ("names: [cat, [dog]]", "'1' is not so"),
+        ("names: {first: cat}", "'first' is not so"),
+    ],
+    ids=["unclosed", "deep", "nested", "unnumbered"],
+)
+def test_bad_names_in_yaml(tmp_path, text, cause):
+    (tmp_path / "data.yaml").write_text(text)
+    with pytest.raises(CaffeError, match=f"data.yaml.*{cause}"):
+        read_yolo_set(tmp_path / "data.yaml")
 
 
 def test_a_pixel_beyond_the_edge_is_cut_off_in_silence(run):

@@ -161,12 +161,14 @@ class Finder:
             above = [parent for parent in folder.resolve().parents if parent.is_relative_to(limit)]
             files = (parent / name for parent in (folder, *above) for name in plain.NAME_FILES)
             path = next(filter(Path.is_file, files), None)
-            names = dict(enumerate(self.names))
-            if path and not names:
+            found = plain.read_yolo_set(path) if path else plain.YoloSet({}, has_keypoints=False)
+            if path and not self.names:
+                if path.suffix == ".yaml" and not found.names:
+                    raise FormatError(f"{path} lacks `names`. Pass -labels, with a name on each line")
                 logger.info(f"The class names for {folder} are in {path}.")
-                names = plain.read_names(path)
-            names = {index: class_name(name) for index, name in names.items()}
-            self._yolo_sets[folder] = plain.YoloSet(names, path is not None and plain.has_keypoints(path))
+            given = dict(enumerate(self.names)) or found.names
+            names = {index: class_name(name) for index, name in given.items()}
+            self._yolo_sets[folder] = found._replace(names=names)
             self.classes = list(dict.fromkeys([*self.classes, *(names[index] for index in sorted(names))]))
         return self._yolo_sets[folder]
 

@@ -1,23 +1,19 @@
 """A text file for each image, with a box on each line: YOLO's, or the SSD fork's."""
 
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import yaml
+
 from caffelite.data.label_map import read_labels
 from caffelite.data.lists import numbered_lines, parse_number
 from caffelite.errors import DataError, FormatError, blaming
-from caffelite.text import read_lines, read_utf8
+from caffelite.text import read_utf8
 from caffelite.tools.annotations.boxes import Annotation, Box
 
 NAME_FILES = "classes.txt", "obj.names", "_darknet.labels", "data.yaml", "dataset.yaml"
 """Where LabelImg, CVAT, Roboflow and Ultralytics keep the names of YOLO's classes."""
-
-_QUOTED = r"""'(?:[^']|'')*'|"[^"]*\""""
-_FLOW_ITEM = re.compile(rf"""#.*|(?:(\d+) *: *)?({_QUOTED}|[^\s,#\[\]{{}}][^\n,\[\]{{}}]*)""")
-_BLOCK_ITEM = re.compile(rf"""^[ \t]*(?:-|['"]?(\d+)['"]? *:)[ \t]*({_QUOTED}|.*)""", re.MULTILINE)
-_NAMES = re.compile(r"^names *:(.*(?:\n(?:[- \t#\]}].*)?)*)", re.MULTILINE)  # up to the next key
 
 
 class YoloSet(NamedTuple):
@@ -70,23 +66,31 @@ def read_yolo(path: str, described: YoloSet) -> Annotation:
     return Annotation(path, boxes, in_fractions=True)
 
 
-def read_names(path: Path) -> dict[int, str]:
-    """The name of each of YOLO's classes: the lines of a file, or `names` in a YAML file, as a list or by number."""
+def read_yolo_set(path: Path) -> YoloSet:
+    """From a file with a name on each line, or a YAML file with `names` as a list or by number. It may have none."""
     if path.suffix != ".yaml":
-        return dict(enumerate(read_labels(path)))
-    section = _NAMES.search(read_utf8(path))
-    text = section[1] if section else ""
-    pattern = _FLOW_ITEM if re.match(r"\s*[\[{]", text) else _BLOCK_ITEM
-    items = [item for item in pattern.finditer(text) if item[2] is not None]
-    names = {int(item[1] or position): _scalar(item[2]) for position, item in enumerate(items)}
-    if not names or not all(names.values()):
-        raise FormatError(f"{path} lacks `names`, or one of them is empty. Pass -labels, with a name on each line")
-    return names
+        return YoloSet(dict(enumerate(read_labels(path))), has_keypoints=False)
+    settings = _read_yaml(path)
+    if not isinstance(settings, dict):
+        return YoloSet({}, has_keypoints=False)
+    names = settings.get("names")
+    by_number = {str(number): name for number, name in enumerate(names)} if isinstance(names, list) else names
+    numbered = by_number if isinstance(by_number, dict) else {}
+    for number, name in numbered.items():
+        if not (number.isdecimal() and isinstance(name, str) and name.strip()):
+            raise FormatError(f"{path}: `names` needs a number and a name for each class, and {number!r} is not so")
+    return YoloSet({int(number): name for number, name in numbered.items()}, "kpt_shape" in settings)
 
 
-def has_keypoints(path: Path) -> bool:
-    """Whether a file of names is that of a set of poses."""
-    return path.suffix == ".yaml" and any(line.startswith("kpt_shape") for line in read_lines(path))
+def _read_yaml(path: Path) -> object:
+    """Every scalar is text, even a class named `no` or `007`."""
+    try:
+        return yaml.load(read_utf8(path), yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise FormatError(f"{path}, line {line}: not readable as YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError, ValueError):
+        raise FormatError(f"{path} is nested too deeply, or has characters that YAML does not allow") from None
 
 
 def _rows(path: str) -> Iterator[tuple[int, int, list[float]]]:
@@ -99,10 +103,3 @@ def _rows(path: str) -> Iterator[tuple[int, int, list[float]]]:
                 raise DataError(f"{label} is not the number of a class")
             numbers = list(map(parse_number, others))
         yield line, label, numbers
-
-
-def _scalar(text: str) -> str:
-    """A YAML string without its quotes, or else without a comment."""
-    if re.fullmatch(_QUOTED, text):
-        return text[1:-1].replace("''", "'")
-    return re.sub(r"(^|\s)#.*", "", text).strip()
