@@ -18,7 +18,6 @@ from caffelite.proto import decode_blob, read_binary
 from caffelite.proto.caffe_pb2 import TRAIN, BlobProto, TransformationParameter
 
 _PART = 1 << 20  # floats that are worth handing to another thread
-_OTHER_SIZE = "Sizes may differ only with a crop_size, a resize_param that gives one size, or a batch_size of 1."
 _OTHER_CHANNELS = "force_color or force_gray gives all encoded records the same channels."
 
 FIELDS = "crop_size", "crop_h", "crop_w", "mean_file", "mean_value", "scale", "mirror"
@@ -55,14 +54,24 @@ class DataTransformer:
             raise ShapeError(f"mean_value is given {len(self.mean)} times, but the image has shape {shape}")
         return channels, rows, columns
 
-    def check_batch(self, images: Sequence[Pixels], place: Callable[[int], str], name: Callable[[int], str]) -> None:
-        """Raise unless these images can share a batch. For the message, `place` and `name` describe one by number."""
+    def check_batch(
+        self,
+        images: Sequence[Pixels],
+        place: Callable[[int], str],
+        name: Callable[[int], str],
+        resizing: str = "a resize_param that gives one size",
+    ) -> None:
+        """Raise unless these images can share a batch.
+
+        For the message, `place` and `name` describe an image by number, and `resizing` is how the layer can resize it.
+        """
         first = images[0].shape
         for number, image in enumerate(images):
             if not number or image.shape != first:
                 with blaming(place(number)):
                     if self.output_shape(image.shape) != self.output_shape(first):
-                        advice = _OTHER_SIZE if len(image) == first[0] else _OTHER_CHANNELS
+                        other_size = f"Sizes may differ only with a crop_size, {resizing}, or a batch_size of 1."
+                        advice = other_size if len(image) == first[0] else _OTHER_CHANNELS
                         raise ShapeError(
                             f"The image has shape {image.shape}, but {name(0)} in the same batch has {first}. {advice}"
                         )

@@ -189,7 +189,7 @@ class TestTheStream:
         ("DenseImageData", "", "", "1.png 2.png", "list, line 3: .*2.png.*: The mask has colours"),
         ("DenseImageData", "", "", "1.png gone.png", "list, line 3: .*gone.png"),
         ("DenseImageData", "", "", "1.png", "line 3: '1.png' is not the names of an image and its mask"),
-        ("DenseImageData", "", "", "small.png small.png", "line 3: .*Sizes may differ only"),
+        ("DenseImageData", "", "", "small.png small.png", "line 3: .*crop_size, a new_height and new_width, or"),
         ("DenseImageData", "crop_height: 13 crop_width: 2", "", "", "line 1: The crop is 13 x 2, but the image has 12"),
         ("DenseImageData", "crop_height: 2", "", "", "give both crop_height and crop_width"),
         ("DenseImageData", "", "scale_factors: 0", "", "scale_factors must be finite and above 0"),

@@ -135,7 +135,9 @@ class _PairFeed(Feed):
     def _batch(self, pairs: Sequence[ListedPair], draws: np.ndarray) -> Sequence[Array]:
         examples = on_all_cores(lambda job: self._example(*job), list(zip(pairs, draws.tolist(), strict=True)))
         images, masks, sizes = zip(*examples, strict=True)
-        self.transformer.check_batch(images, lambda n: self._place(pairs[n]), lambda n: f"'{pairs[n].image}'")
+        self.transformer.check_batch(
+            images, lambda n: self._place(pairs[n]), lambda n: f"'{pairs[n].image}'", "a new_height and new_width"
+        )
         return (
             self.transformer(images, None),
             np.stack(masks, out=new_batch((len(masks), *masks[0].shape))),
