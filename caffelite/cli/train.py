@@ -26,7 +26,7 @@ from caffelite.cli.display import solve_with_bar
 from caffelite.cli.flags import Parser, add_gpu_flag, add_state_flags, comma_list, gpu_numbers, positive, start_as_caffe
 from caffelite.errors import CaffeError, DefinitionError
 from caffelite.log import logger
-from caffelite.solvers import get_solver, load_definition
+from caffelite.solvers import get_solver, load_definition, snapshots
 from caffelite.solvers.ranks import current_ranks
 from caffelite.solvers.signals import EFFECTS, obeying_signals
 
@@ -77,6 +77,8 @@ def _become_mpiexec(flags: Namespace) -> NoReturn:
 
 def _train(flags: Namespace) -> None:
     param = load_definition(flags.solver)
+    if (param.snapshot or param.snapshot_after_train) and not current_ranks().rank:
+        snapshots.check_folder(param)  # before the nets are built, which may take long
     param.train_state.stage.extend(flags.stage)
     if flags.gpu:
         param.ClearField("device_id")

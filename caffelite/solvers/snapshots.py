@@ -17,11 +17,15 @@ from caffelite.solvers.state import TrainingState
 
 def check_writable(solver: TrainingState) -> None:
     """Fail now, rather than after the training that the snapshot was to keep."""
-    param = solver.param
     if solver.ranks.rank:
         return
-    if param.snapshot_format == SolverParameter.HDF5:
+    check_folder(solver.param)
+    if solver.param.snapshot_format == SolverParameter.HDF5:
         hdf5.check_names([layer.name for layer in solver.net.wiring.layers if layer.blobs])
+
+
+def check_folder(param: SolverParameter) -> None:
+    """The part of `check_writable` that needs no net."""
     folder = Path(f"{param.snapshot_prefix}_iter").parent
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         cause = "is not writable" if folder.is_dir() else "does not exist"

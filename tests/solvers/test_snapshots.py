@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import caffelite
+from caffelite.cli import main
 from caffelite.errors import FileError, FormatError, WeightsError
 from caffelite.log import logger
 from caffelite.proto import read_binary, write_binary
@@ -80,6 +81,12 @@ def test_a_missing_snapshot_folder_is_found_before_training(line):
     with pytest.raises(FileError, match="does not exist"):
         solver.solve()
     assert solver.iter == 0
+
+
+def test_train_finds_a_missing_snapshot_folder_before_it_reads_the_net(capsys):
+    Path("solver.prototxt").write_text('net: "absent" base_lr: 1 lr_policy: "fixed" snapshot_prefix: "gone/s"')
+    assert main(["train", "-solver", "solver.prototxt"]) == 1
+    assert "folder gone" in capsys.readouterr().err
 
 
 def test_a_snapshot_can_be_moved(stopped):
