@@ -1,6 +1,7 @@
 """Training in several processes, under real MPI."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import caffelite
 from caffelite.cli import main
@@ -155,6 +157,45 @@ def test_an_unseeded_job_resumes_bit_for_bit():
     expected = saved(6)
     Path("solver_iter_6.caffemodel").unlink()
     finish(start(*TRAIN, "-workers=2", "-snapshot=solver_iter_3.solverstate"))
+    np.testing.assert_array_equal(saved(6), expected)
+
+
+def a_detector():
+    recorded = Path(__file__).parents[1] / "ssd"
+    shutil.copytree(recorded / "test_db", "train_db")
+    return (recorded / "net.prototxt").read_text().replace("batch_size: 8", "batch_size: 3 shuffle: true")
+
+
+def a_segmenter():
+    random = np.random.default_rng(0)
+    for number in range(7):
+        Image.fromarray(random.integers(256, size=(10, 12, 3), dtype=np.uint8)).save(f"{number}.png")
+        Image.fromarray(random.integers(3, size=(10, 12), dtype=np.uint8)).save(f"mask{number}.png")
+    Path("pairs").write_text("".join(f"{number}.png mask{number}.png\n" for number in range(7)))
+    return """
+        layer { name: "d" type: "DenseImageData" top: "data" top: "mask"
+                transform_param { scale: 0.01 crop_size: 8 mirror: true }
+                dense_image_data_param { source: "pairs" batch_size: 3 shuffle: true } }
+        layer { name: "c" type: "Convolution" bottom: "data" top: "c"
+                convolution_param { num_output: 3 kernel_size: 1 weight_filler { type: "xavier" } } }
+        layer { name: "loss" type: "SoftmaxWithLoss" bottom: "c" bottom: "mask" top: "loss" }"""
+
+
+@pytest.mark.parametrize("make_net", [a_detector, a_segmenter])
+def test_ranks_augment_their_own_images_and_resume_bit_for_bit(make_net):
+    define("max_iter: 6 snapshot: 3")
+    Path("net.prototxt").write_text(make_net())
+    log = script("""
+solver = caffe.get_solver("solver.prototxt")
+solver.solve()
+if batches := solver.ranks.gather([image.tobytes() for image in solver.net.blobs["data"].data]):
+    print(len({*batches[0], *batches[1]}), "different images")
+""")
+    assert "6 different images" in log
+    expected = saved(6)
+    assert np.isfinite(expected).all() and (expected != saved(3)).any()
+    Path("solver_iter_6.caffemodel").unlink()
+    finish(start(*MPIEXEC, *TRAIN, "-snapshot=solver_iter_3.solverstate"))
     np.testing.assert_array_equal(saved(6), expected)
 
 
