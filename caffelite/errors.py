@@ -66,9 +66,33 @@ class blaming:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the nearest known word, to append to a message; empty when none is near."""
-    import difflib
+    """A sentence that suggests the known word of which this is a slip, to append to a message; empty if none is."""
+    slips = [(count, name) for name in known if (count := _slips(_letters(word), _letters(name))) is not None]
+    return f" Did you mean '{min(slips, key=lambda slip: slip[0])[1]}'?" if slips else ""
 
-    by_lower_case = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
-    return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
+
+def _letters(word: str) -> str:
+    return word.lower().replace("_", "").replace(" ", "")
+
+
+def _slips(typed: str, meant: str) -> int | None:
+    """How many slips of the hand turn one word into the other, or None if it is more likely another word."""
+    if typed == meant:
+        return 0
+    if len(typed) < 6 and typed[:1] != meant[:1]:  # Flip is not Clip
+        return None
+    if meant in typed and not (len(typed) == len(meant) + 1 and typed.replace(meant, "", 1).isalpha()):
+        return None  # relu6 and NdConvolution are variants
+    allowed = 1 if len(typed) < 9 else 2
+    is_cut_short = meant.startswith(typed) and len(typed) >= max(4, len(meant) / 2)
+    return next((n for n in range(1, allowed + 1) if _within(typed, meant, n)), 3 if is_cut_short else None)
+
+
+def _within(a: str, b: str, edits: int) -> bool:
+    """Whether this many letters added, dropped, replaced or swapped with a neighbour are enough to turn a into b."""
+    if a == b or not edits or abs(len(a) - len(b)) > edits:
+        return a == b
+    shared = next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    a, b = a[shared:], b[shared:]
+    rests = [(a[1:], b), (a, b[1:]), (a[1:], b[1:]), (a[1:2] + a[:1] + a[2:], b)]
+    return any(_within(*rest, edits - 1) for rest in rests)

@@ -15,8 +15,9 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from caffelite import plugins
 from caffelite.errors import DefinitionError, blaming
-from caffelite.proto import caffe_pb2
+from caffelite.proto import blocks, caffe_pb2
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter
 from caffelite.proto.copying import assign
 from caffelite.proto.text import unknown_field
@@ -38,7 +39,7 @@ def assign_proto(proto: Message, name: str, value: Any) -> None:
     """Set a field. A dict fills a message, and a repeated field takes a sequence or a single value."""
     field = proto.DESCRIPTOR.fields_by_name.get(name)
     if field is None:
-        raise DefinitionError(unknown_field(name, proto.DESCRIPTOR.name))
+        raise DefinitionError(unknown_field(name, proto.DESCRIPTOR))
     value = value.tolist() if hasattr(value, "tolist") else value
     for item in value if field.is_repeated and isinstance(value, list | tuple | range) else [value]:
         if field.message_type and isinstance(item, Mapping):
@@ -81,7 +82,14 @@ class Function:
     def configure(self, layer: LayerParameter) -> LayerParameter:
         """Write the settings into `layer`: each in the type's own message if that has such a field."""
         own = getattr(layer, _OWN_FIELDS.get(self.type_name, ""), layer)
-        for key, value in self.params.items():
+        settings = dict(self.params)
+        if settings.keys() - {*own.DESCRIPTOR.fields_by_name, *layer.DESCRIPTOR.fields_by_name}:
+            plugins.import_installed([self.type_name])
+        if declared := blocks.by_type.get(self.type_name):
+            own = layer.Extensions[declared]  # type: ignore[index]
+            for key, value in settings.pop(declared.name, {}).items():
+                assign_proto(own, key, value)
+        for key, value in settings.items():
             in_own, in_layer = (key in message.DESCRIPTOR.fields_by_name for message in (own, layer))
             assign_proto(layer if in_layer and (key.endswith("param") or not in_own) else own, key, value)
         return layer

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 
-from caffelite import __version__
-from caffelite.cli.flags import Parser
+from caffelite import __version__, plugins
+from caffelite.cli.flags import Parser, comma_list
 from caffelite.errors import CaffeError, CaffeWarning, did_you_mean
 
 COMMANDS = (
@@ -44,6 +44,10 @@ COMMANDS = (
     "upgrade_net_proto_binary",
     "upgrade_solver_proto_text",
 )
+_READING_NETS = (
+    *("train", "test", "evaluate", "time", "extract_features", "predict", "quantize", "export", "compare"),
+    *("summary", "draw", "doctor", "upgrade_net_proto_text"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,7 +68,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings(action="default", category=CaffeWarning), _keeping_interrupts():
         warnings.showwarning = _show_warning
         try:
-            _load(name).run(parser_of(name).parse(arguments))
+            flags = parser_of(name).parse(arguments)
+            for source in flags.layers if name in _READING_NETS else ():
+                plugins.import_layers(source)
+            _load(name).run(flags)
         except (CaffeError, OSError) as error:
             print(f"caffelite: error: {error}", file=sys.stderr)
             return 1
@@ -77,6 +84,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def parser_of(name: str) -> Parser:
     parser = Parser(f"caffelite {name}", _load(name).__doc__)
     _load(name).configure(parser)
+    if name in _READING_NETS:
+        purpose = "import these .py files or modules first, for the layer types that they define"
+        parser.flag("layers", "A.py,B", purpose, type=comma_list, default=[])
     return parser
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from caffelite.layers.base import TEST, TRAIN, Layer, create_layer, layer_type_list
 from caffelite.layers.op_layer import Elementwise, Learned, OpLayer
+from caffelite.proto.blocks import Block
 
-__all__ = ["TEST", "TRAIN", "Elementwise", "Layer", "Learned", "OpLayer", "create_layer", "layer_type_list"]
+__all__ = ["TEST", "TRAIN", "Block", "Elementwise", "Layer", "Learned", "OpLayer", "create_layer", "layer_type_list"]
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

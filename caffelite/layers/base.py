@@ -5,15 +5,18 @@ from __future__ import annotations
 import builtins
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, SupportsIndex
 
-from caffelite import device
+from google.protobuf.descriptor import FieldDescriptor
+
+from caffelite import device, plugins
 from caffelite.caching import cached_property
 from caffelite.engine import Blob
 from caffelite.errors import DefinitionError, did_you_mean, warn
 from caffelite.layers import discovery
-from caffelite.proto import caffe_pb2, fork_of, read_layer
+from caffelite.proto import blocks, caffe_pb2, fork_of, read_layer
 from caffelite.proto.caffe_pb2 import LayerParameter
 from caffelite.rng import StreamKeys
 
@@ -54,6 +57,7 @@ class Layer:
         class Negate(Layer, type="Negate", bottoms=1, tops=1): ...
 
     registers the type for prototxts. An annotation such as `param: ReLUParameter` makes `self.param` that message.
+    It may also name a `Block` that the user declares.
     """
 
     type: ClassVar[str] = ""
@@ -78,25 +82,34 @@ class Layer:
     """Whether it must give equal bits for equal windows, and so may not use Winograd's algorithm. A net sets this."""
     _counts: ClassVar[dict[str, Count]] = {"bottom": (0, None), "top": (0, None)}
     _field: ClassVar[str] = ""
+    _declared: ClassVar[FieldDescriptor | None] = None
 
     def __init_subclass__(cls, type: str = "", bottoms: Count | None = None, tops: Count | None = None) -> None:
         given = {"bottom": bottoms, "top": tops}
         cls._counts = cls._counts | {side: count for side, count in given.items() if count is not None}
         if message := inspect.get_annotations(cls).get("param"):
-            cls._field = _FIELDS.get(str(getattr(message, "__name__", message)), "")
+            cls._declared = _declared_block(cls, message)
+            cls._field = "" if cls._declared else _FIELDS.get(str(getattr(message, "__name__", message)), "")
         if type:
             cls.type = type
             if type not in _registry or not cls.__module__.startswith(f"{discovery.PACKAGE}."):
                 _registry[type] = cls  # a user's class replaces ours, whichever is defined first
+                blocks.by_type.pop(type, None)
+                if cls._declared:
+                    blocks.by_type[type] = cls._declared
 
     def __init__(self, param: LayerParameter | str = "") -> None:
         """Take the layer's definition, as a message or as the text of its fields."""
+        if self._declared and isinstance(param, str):
+            param = blocks.bracketed(param, self._declared)
         self.layer_param = read_layer(param or LayerParameter())
         self.phase = int(self.layer_param.phase)
         self.share = device.share(training=self.phase == TRAIN)
         """This process's part of the data and of the random numbers, when several train together."""
         if self._field:
             self.param = getattr(self.layer_param, self._field)
+        elif self._declared:
+            self.param = blocks.settings_of(self.layer_param, self._declared)
         self.blobs = BlobList(Blob() for _ in self.layer_param.blobs)
         """The parameters: weights, biases and the like."""
         for blob, stored in zip(self.blobs, self.layer_param.blobs, strict=True):
@@ -142,6 +155,17 @@ class Layer:
                 raise DefinitionError(f"{self.type} takes {wanted} {side} blob(s), not {len(blobs)}")
 
 
+def _declared_block(layer: type[Layer], annotation: object) -> FieldDescriptor | None:
+    """The extension that holds a layer's settings, if the annotation of its `param` names a Block."""
+    if isinstance(annotation, str):
+        annotation = getattr(sys.modules.get(layer.__module__), annotation, None)
+    if not (isinstance(annotation, type) and issubclass(annotation, blocks.Block)):
+        return None
+    if annotation.extension is None:
+        raise DefinitionError(f'{annotation.__name__} needs name="..._param" in its class line to be a layer\'s block')
+    return annotation.extension
+
+
 def layer_type_list() -> list[str]:
     discovery.import_all()
     return sorted(_registry)
@@ -151,6 +175,8 @@ def layer_class(name: str) -> type[Layer] | None:
     """The class that is registered for this type."""
     if name not in _registry:
         discovery.import_type(name)
+    if name not in _registry:
+        plugins.import_installed([name])
     return _registry.get(name)
 
 
@@ -159,9 +185,14 @@ def create_layer(param: LayerParameter | str) -> Layer:
     name = (read_layer(param) if isinstance(param, str) else param).type
     if found := layer_class(name):
         return _noting_ignored_blocks(found(param))
+    raise DefinitionError(unknown_type(name))
+
+
+def unknown_type(name: str) -> str:
+    """Say that there is no such type, and where it comes from or what was probably meant."""
     if fork := fork_of(name):
-        raise DefinitionError(f"Unknown layer type: {name}. It belongs to {fork}, and is not supported.")
-    raise DefinitionError(f"Unknown layer type: {name}.{did_you_mean(name, layer_type_list())}")
+        return f"Unknown layer type: {name}. It belongs to {fork}, and is not supported."
+    return f"Unknown layer type: {name}.{did_you_mean(name, layer_type_list())}"
 
 
 def _noting_ignored_blocks(layer: Layer) -> Layer:

@@ -12,6 +12,7 @@ from caffelite import rng
 from caffelite.engine import Array, Shape
 from caffelite.errors import DefinitionError, did_you_mean
 from caffelite.proto.caffe_pb2 import FillerParameter
+from caffelite.proto.forks import fork_of_filler
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -29,6 +30,8 @@ def fill(shape: Shape, filler: FillerParameter, key: int) -> Array:
 def check(shape: Shape, filler: FillerParameter) -> None:
     """Raise what `fill` would, without drawing anything."""
     if filler.type not in _FILLERS:
+        if fork := fork_of_filler(filler.type):
+            raise DefinitionError(f"Unknown filler name: {filler.type}. It belongs to {fork}, and is not supported.")
         hint = did_you_mean(filler.type, _FILLERS) or f" The fillers are {', '.join(_FILLERS)}."
         raise DefinitionError(f"Unknown filler name: {filler.type}.{hint}")
     if filler.sparse != -1 and filler.type != "gaussian":

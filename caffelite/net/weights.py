@@ -197,9 +197,28 @@ def _check_shapes(match: _Match, shapes: Sequence[Shape]) -> None:
     for number, stored in match.blobs.items():
         if not stored.fits(shapes[number]):
             theirs, ours = ("x".join(map(str, shape)) or "a scalar" for shape in (stored.data.shape, shapes[number]))
+            cause = _blame_input(layer, stored.data.shape, shapes[number]) or _RENAME
             raise WeightsError(
-                f"blob {number} of layer '{layer.name}' is stored as {theirs}, but the net needs {ours}. {_RENAME}"
+                f"blob {number} of layer '{layer.name}' is stored as {theirs}, but the net needs {ours}. {cause}"
             )
+
+
+def _blame_input(layer: Layer, stored: Shape, needed: Shape) -> str:
+    """If the shapes differ only in the axis that the layer's bottom decides, say so."""
+    is_product = layer.type == "InnerProduct"
+    if not (is_product or layer.type in ("Convolution", "Deconvolution")) or len(needed) < 2:
+        return ""
+    axis = 0 if layer.type == "Deconvolution" or layer.layer_param.inner_product_param.transpose else 1
+    stored = stored[-len(needed) :]  # old files pad a matrix to four axes
+    if len(stored) != len(needed) or [n for n, size in enumerate(needed) if size != stored[n]] != [axis]:
+        return ""
+    groups = layer.layer_param.convolution_param.group if axis else 1
+    shape = f", which is {'x'.join(map(str, layer.first_blob.shape))}" if layer.first_blob is not None else ""
+    return (
+        f"Its bottom has {needed[axis] * groups} {'values an item' if is_product else 'channels'}, and it was trained "
+        f"on {stored[axis] * groups}. Check the net's input{shape}, and the layers in between. "
+        "If the change is meant, give the layer a new name, and it is learned anew."
+    )
 
 
 def listing(layers: Iterable[_Weighted], most: int = 8) -> str:

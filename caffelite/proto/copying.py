@@ -6,6 +6,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from caffelite.errors import DefinitionError
+from caffelite.proto import blocks
 from caffelite.proto.text import unknown_field
 
 
@@ -27,9 +28,13 @@ def copy_by_name(source: Message, target: Message) -> None:
         target.MergeFromString(source.SerializePartialToString())
         return
     target.SetInParent()
+    declared = blocks.by_type.get(getattr(source, "type", "")) if target.DESCRIPTOR.name == "LayerParameter" else None
     for field, value in source.ListFields():
+        if declared and field.name == declared.name:
+            copy_by_name(value, target.Extensions[declared])  # type: ignore[index]
+            continue
         if field.name not in target.DESCRIPTOR.fields_by_name:
-            raise DefinitionError(unknown_field(field.name, target.DESCRIPTOR.name))
+            raise DefinitionError(unknown_field(field.name, target.DESCRIPTOR))
         for item in value if field.is_repeated else [value]:
             if field.message_type:
                 part = getattr(target, field.name)

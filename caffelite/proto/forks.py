@@ -6,25 +6,131 @@ from typing import NamedTuple
 class _Fork(NamedTuple):
     name: str
     types: str
-    fields: str
+    fields: str = ""
+    """As Message.field, without the message's "Parameter". A block that is named after its type need not be listed."""
 
 
 _FORKS = (
-    _Fork("MobileNet-SSD (chuanqi305/ssd)", "", "reduce_boxes"),
-    _Fork("DeepLab", "MatWrite MAT_WRITE PADDING", "mat_write_param padding_param has_label strict_dim hole_h hole_w"),
+    # Detection
+    _Fork("SSD (weiliu89/caffe)", "VideoData"),
+    _Fork("MobileNet-SSD (chuanqi305/ssd)", "", "PriorBox.reduce_boxes"),
+    _Fork("TextBoxes++ (MhLiao/TextBoxes_plusplus)", "", "DetectionOutput.use_polygon PriorBox.denser_prior_boxes"),
+    _Fork("MNC (daijifeng001/MNC)", "MaskPooling ROIWarping"),
+    _Fork("RRPN (mjq11302010044/RRPN)", "RotateROIPooling"),
     _Fork(
-        "NVCaffe (NVIDIA/caffe)",
-        "",
-        "forward_type backward_type forward_math backward_math torch_pooling",
+        "D-X-Y/caffe-faster-rcnn",
+        "FrcnnAnchorTarget FrcnnProposal FrcnnProposalTarget FrcnnRoiData",
+        "WindowData.config",
     ),
-    _Fork("MobileNet-YOLO (eric612/MobileNet-YOLO)", "Yolov3", "yolov3_param gaussian_box"),
-    _Fork("RCF (yun-liu/RCF)", "AutoCrop", ""),
+    _Fork(
+        "Cascade R-CNN (zhaoweicai/cascade-rcnn)",
+        "BboxAccuracy BoxGroupOutput BoxOutput DecodeBBox DetectionLoss ProposalTarget",
+        "Layer.bbox_reg_param ROIPooling.pad_ratio",
+    ),
+    _Fork("yuhuayc/da-faster-rcnn", "GradientScaler GradientSilent"),
+    _Fork("MobileNet-YOLO (eric612/MobileNet-YOLO)", "Yolov3", "Yolov3DetectionOutput.gaussian_box"),
+    _Fork("yeahkun/caffe-yolo", "BoxData DetectionLoss EvalDetection", "Data.side"),
+    _Fork(
+        "gklz1982/caffe-yolov2",
+        "BoxData EvalDetection RegionLoss",
+        "Data.side DetectionOutput.biases DetectionOutput.coords Reorg.reverse",
+    ),
+    _Fork("choasup/caffe-yolo9000", "EvalDetection RegionLoss"),
+    _Fork(
+        "Wulingtian/yolov5_caffe",
+        "",
+        "Upsample.height Upsample.height_scale Upsample.mode Upsample.width Upsample.width_scale",
+    ),
+    _Fork("VPGNet (SeokjuLee/VPGNet)", "DriveData L1Loss Tiling"),
+    # Faces and embeddings
+    _Fork(
+        "happynear/caffe-windows",
+        "ChannelScale GeneralContrastiveLoss GlobalLSEMargin InnerDistance",
+        "Parameter.blob_filler Softmax.normalize_type",
+    ),
+    _Fork("xialuxi/arcface-caffe", "AdaCosAddmScale CosinAddm FocalLoss NormL2"),
+    _Fork("L-Softmax (wy1iu/LargeMargin_Softmax_Loss)", "LargeMarginInnerProduct"),
+    _Fork("ShuangLI59/person_search", "LabeledMatching UnlabeledMatching"),
+    _Fork("rksltnl/Deep-Metric-Learning-CVPR16", "LiftedStructSimilaritySoftmaxLoss"),
+    _Fork("xiaolonw/caffe-video_triplet", "Norm RankHardLoss", "ImageData.pair_size"),
+    # Text
+    _Fork("junhyukoh/caffe-lstm", "Lstm"),
+    _Fork("CTPN (tianzhi0549/CTPN)", "Lstm Reverse Transpose"),
+    _Fork("xmfbit/warpctc-caffe", "ContinuationIndicator"),
+    # Segmentation, edges and pose
+    _Fork(
+        "DeepLab",
+        "MatWrite MAT_WRITE PADDING",
+        "ImageData.has_label V1Layer.strict_dim Convolution.hole_h Convolution.hole_w",
+    ),
+    _Fork("CRF-RNN (torrvision/crfasrnn)", "MultiStageMeanfield MULTI_STAGE_MEANFIELD CROP"),
+    _Fork("RCF (yun-liu/RCF)", "AutoCrop"),
+    _Fork("tpfister/caffe-heatmap", "DataHeatmap EuclideanLossHeatmap"),
+    # Flow and video
+    _Fork(
+        "FlowNet (lmb-freiburg/flownet2)",
+        "ChannelNorm Correlation CustomData DataAugmentation Downsample FLOWriter FlowAugmentation FlowWarp "
+        "GenerateAugmentationParameters L1Loss Mean Resample",
+        "Filler.diag_val Layer.augmentation_param Layer.writer_param",
+    ),
+    _Fork("liruoteng/FlowNet", "FloData"),
+    _Fork("PWC-Net (NVlabs/PWC-Net)", "Warp"),
+    _Fork("LiteFlowNet (twhui/LiteFlowNet)", "Warp"),
     _Fork(
         "C3D",
         "Convolution3D Pooling3D VideoData CONVOLUTION3D POOLING3D VIDEO_DATA",
-        "convolution3d_param pooling3d_param video_data_param kernel_depth temporal_stride temporal_pad",
+        "Convolution.kernel_depth Convolution.temporal_stride Convolution.temporal_pad "
+        "Pooling.kernel_depth Pooling.temporal_stride",
+    ),
+    _Fork(
+        "chuckcho/video-caffe",
+        "NdConvolution NdPooling VideoData",
+        "Convolution.kernel_shape Convolution.pad_shape Convolution.stride_shape "
+        "Pooling.kernel_shape Pooling.pad_shape Pooling.stride_shape",
+    ),
+    _Fork(
+        "TSN (yjxiong/caffe)",
+        "Gather SegData VideoData",
+        "Net.mem_param Net.richness Solver.device_id Solver.group_id Solver.richness Transformation.fix_crop "
+        "Transformation.is_flow Transformation.max_distort Transformation.more_fix_crop Transformation.multi_scale "
+        "Transformation.scale_ratios Transformation.stride",
+    ),
+    _Fork("ECO (mzolfaghari/ECO-efficient-video-understanding)", "", "Pooling.kernel_size Pooling.pad Pooling.stride"),
+    # Vendors
+    _Fork(
+        "NVCaffe (NVIDIA/caffe)",
+        "DetectNetTransformation L1Loss",
+        "Data.cache Data.parser_threads Data.precache Data.threads Layer.backward_math Layer.backward_type "
+        "Layer.cudnn_math_override Layer.detectnet_augmentation_param Layer.detectnet_groundtruth_param "
+        "Layer.forward_math Layer.forward_type Net.default_conv_algos_override Net.global_grad_scale "
+        "Net.global_grad_scale_adaptive Pooling.torch_pooling Solver.min_lr Solver.rampup_interval Solver.rampup_lr "
+        "Solver.store_blobs_in_old_format",
+    ),
+    _Fork(
+        "tidsp/caffe-jacinto",
+        "ImageLabelData",
+        "Net.quantize Solver.display_sparsity Solver.larc Solver.larc_eta Solver.larc_policy Solver.sparse_mode "
+        "Transformation.img_rand_resize_lower Transformation.img_rand_resize_upper",
+    ),
+    _Fork(
+        "intel/caffe",
+        "",
+        "BatchNorm.filler Concat.per_fla_fuse Layer.engine Layer.multinode Layer.quantization_param Net.engine "
+        "Net.multinode Solver.engine Solver.warmup_iter Solver.warmup_start_lr "
+        "Transformation.random_aspect_ratio_param Transformation.random_resize_param",
+    ),
+    _Fork("Vitis AI (Xilinx/Vitis-AI)", "DeephiResize DriveData FixedNeuron GSTiling Recall", "Layer.fixed_param"),
+    _Fork("HiSilicon's NNIE", "PassThrough"),
+    # Others
+    _Fork("thuml/Xlearn", "GradientScaler"),
+    _Fork("yihui-he/channel-pruning", "", "ImageData.bicubic ImageData.new_dim Layer.filter_param"),
+    _Fork(
+        "daerduoCarey/SpatialTransformerLayer",
+        "LocLoss PowerFile STLoss SpatialTransformer",
+        "Filler.file Layer.st_param",
     ),
 )
+_FILLERS = {"diagonal": "FlowNet (lmb-freiburg/flownet2)", "file": "daerduoCarey/SpatialTransformerLayer"}
 
 
 def fork_of(layer_type: str) -> str | None:
@@ -32,5 +138,18 @@ def fork_of(layer_type: str) -> str | None:
     return " or ".join(fork.name for fork in _FORKS if layer_type in fork.types.split()) or None
 
 
-def fork_of_field(name: str) -> str | None:
-    return " or ".join(fork.name for fork in _FORKS if name in fork.fields.split()) or None
+def fork_of_field(name: str, message_name: str) -> str | None:
+    """The fork or forks in which this message has this field, or has a list where ours has one value."""
+    owner = message_name.removesuffix("Parameter")
+    is_block = owner.endswith("Layer") and name.endswith("_param")
+    layer_type = _letters(name.removesuffix("_param")) if is_block else None
+    forks = [f for f in _FORKS if f"{owner}.{name}" in f.fields.split() or layer_type in _letters(f.types).split()]
+    return " or ".join(fork.name for fork in forks) or None
+
+
+def fork_of_filler(filler_type: str) -> str | None:
+    return _FILLERS.get(filler_type)
+
+
+def _letters(names: str) -> str:
+    return names.lower().replace("_", "")

@@ -10,8 +10,10 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
 from caffelite.errors import DefinitionError
+from caffelite.proto import blocks
+from caffelite.proto.diagnosis import placeholder_in
 from caffelite.proto.syntax import Field, read_fields, replaced
-from caffelite.proto.text import cause_of, parse_text, unknown_field
+from caffelite.proto.text import cause_of, parse_text, repeated_field, unknown_field
 
 M = TypeVar("M", bound=Message)
 
@@ -38,7 +40,7 @@ def parse_leniently(text: str, message_type: type[M], origin: str = "<text>") ->
 
 def sift(text: str, message_type: type[Message]) -> tuple[str, list[Skipped]]:
     """The text with blanks in the place of the fields that the schema refuses, and those fields."""
-    text = text.removeprefix("\ufeff")
+    text = blocks.bracketed(text.removeprefix("\ufeff"))
     skipped = list(_refused(read_fields(text), message_type.DESCRIPTOR, None))  # type: ignore[arg-type]
     spans = [(skip.field.start, skip.field.end) for skip in skipped]
     return replaced(text, [(start, end, re.sub(r".", " ", text[start:end])) for start, end in spans]), skipped
@@ -46,12 +48,14 @@ def sift(text: str, message_type: type[Message]) -> tuple[str, list[Skipped]]:
 
 def _refused(block: Field, message: Descriptor, layer: Field | None) -> Iterator[Skipped]:
     seen = set()
+    declared = blocks.by_type.get(block.text_of("type")) if message.name == "LayerParameter" else None
     for field in block.fields:
-        known = message.fields_by_name.get(field.name)
+        is_declared = declared and field.name == f"[{declared.full_name}]"
+        known = declared if is_declared else message.fields_by_name.get(field.name)
         if known is None:
-            yield Skipped("field", field, message.name, layer, unknown_field(field.name, message.name))
+            yield Skipped("field", field, message.name, layer, unknown_field(field.name, message))
         elif field.name in seen and not known.is_repeated:
-            yield Skipped("repeat", field, message.name, layer, f"{message.name} takes only one '{field.name}'.")
+            yield Skipped("repeat", field, message.name, layer, repeated_field(known.name, message.name))
         elif field.value is None and known.message_type:
             is_layer = layer is None and field.name in ("layer", "layers")
             yield from _refused(field, known.message_type, field if is_layer else layer)
@@ -68,5 +72,5 @@ def _complaint(message: Descriptor, name: str, value: str) -> str:
     try:
         text_format.Parse(f"{name}: {value}", message_factory.GetMessageClass(message)())
     except text_format.ParseError as error:
-        return cause_of(error)
+        return placeholder_in(value) or cause_of(error)
     return ""
