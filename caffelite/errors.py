@@ -81,8 +81,8 @@ def _slips(typed: str, meant: str) -> int | None:
         return 0
     if len(typed) < 6 and typed[:1] != meant[:1]:  # Flip is not Clip
         return None
-    if meant in typed and not (len(typed) == len(meant) + 1 and typed.replace(meant, "", 1).isalpha()):
-        return None  # relu6 and NdConvolution are variants
+    if meant in typed and len(typed) > len(meant) + 1:  # nor is NdConvolution a Convolution
+        return None
     allowed = 1 if len(typed) < 9 else 2
     is_cut_short = meant.startswith(typed) and len(typed) >= max(4, len(meant) / 2)
     return next((n for n in range(1, allowed + 1) if _within(typed, meant, n)), 3 if is_cut_short else None)

@@ -3,10 +3,9 @@
 import io
 import os
 import re
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf import text_format
-from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
 from caffelite import plugins
@@ -18,6 +17,9 @@ from caffelite.proto.forks import fork_of, fork_of_field
 from caffelite.proto.outline import outline
 
 M = TypeVar("M", bound=Message)
+
+AnyDescriptor = Any
+"""A message's descriptor, whose class depends on how protobuf is built."""
 
 _SCHEMA = caffe_pb2.DESCRIPTOR
 
@@ -62,7 +64,7 @@ def _explain(error: text_format.ParseError, text: str, origin: str) -> str:
     return f"{_place(text, origin, *position)}: {cause}"
 
 
-def unknown_field(name: str, message: Descriptor) -> str:
+def unknown_field(name: str, message: AnyDescriptor) -> str:
     """Say that a message has no such field, and what was probably meant."""
     name, message_name = blocks.bare_name(name), message.name
     complaint = f"unknown field '{name}' in {message_name}."
