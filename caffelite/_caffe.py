@@ -10,6 +10,7 @@ from caffelite.proto.caffe_pb2 import SolverParameter as SolverParameter
 
 __version__ = CAFFE_VERSION
 BlobVec = BlobList
+BoolVec = DtypeVec = IntVec = LayerVec = NetVec = RawBlobVec = StringVec = list
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from io import BufferedReader
 from pathlib import Path
 
+from caffelite.encoding import to_native
 from caffelite.errors import CaffeError, FileError, FormatError
 
 StrPath = str | os.PathLike[str]
@@ -25,9 +26,14 @@ _STAND_INS = {
 _finished: ContextVar[list[ExitStack] | None] = ContextVar("finished drafts", default=None)
 
 
+def as_path(path: StrPath | bytes) -> Path:
+    """The file that this names, also if the name is bytes, or is from a prototxt in a legacy encoding."""
+    return Path(to_native(path))
+
+
 def describe(path: StrPath) -> str:
     """A path for a message. Caffe resolves relative paths against the working directory, which surprises people."""
-    return os.fspath(path) if Path(path).is_absolute() else f"{os.fspath(path)} (relative to {Path.cwd()})"
+    return os.fsdecode(path) if as_path(path).is_absolute() else f"{os.fsdecode(path)} (relative to {Path.cwd()})"
 
 
 def read_bytes(path: StrPath, is_xml: bool = False) -> bytes:
@@ -39,9 +45,9 @@ def read_bytes(path: StrPath, is_xml: bool = False) -> bytes:
 def reading(path: StrPath, is_xml: bool = False) -> Iterator[BufferedReader]:
     """Markup is taken for what a failed download left, unless the file is meant to be XML."""
     try:
-        with Path(path).open("rb") as file:
+        with as_path(path).open("rb") as file:
             if not is_xml:
-                check_download(file.peek(), os.fspath(path))
+                check_download(file.peek(), os.fsdecode(path))
             yield file
     except OSError as error:
         raise FileError(f"Could not open file {describe(path)}: {error.strerror}") from error
@@ -80,7 +86,7 @@ def explaining_write(path: StrPath) -> Iterator[None]:
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Give a path beside `path` to write to. It takes the place of `path` only if the block succeeds."""
-    target = Path(path)
+    target = as_path(path)
     with explaining_write(path):
         if target.exists() and not target.is_file():  # a pipe or a device must stay what it is
             yield target
@@ -96,7 +102,7 @@ def replacing(path: StrPath) -> Iterator[Path]:
 @contextmanager
 def new_folder(path: StrPath, kind: str = "folder") -> Iterator[Path]:
     """Give a folder to fill, which appears as `path` only if the block succeeds. Only an empty folder is replaced."""
-    target = Path(path)
+    target = as_path(path)
     with _drafting(path) as draft:
         with explaining_write(path):
             if target.exists() and (target.is_file() or any(target.iterdir())):
@@ -130,7 +136,7 @@ def _drafting(path: StrPath) -> Iterator[Path]:
 @contextmanager
 def _draft(path: StrPath) -> Iterator[Path]:
     """A hidden name in the same folder, from which a rename is atomic. It tells which process on which host writes."""
-    target = Path(path).resolve()
+    target = as_path(path).resolve()
     stem = f".{target.name[:50]}.{zlib.crc32(platform.node().encode()):08x}"
     for other in target.parent.glob(f"{glob.escape(stem)}-*-*.part"):
         if _has_ended(other.name.split("-")[-2]):
@@ -141,7 +147,7 @@ def _draft(path: StrPath) -> Iterator[Path]:
         with explaining_write(path):
             draft.replace(target)
     except CaffeError as error:
-        error.args = (str(error).replace(str(draft), os.fspath(path)),)
+        error.args = (str(error).replace(str(draft), os.fsdecode(path)),)
         raise
     finally:
         _remove(draft)

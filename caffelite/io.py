@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from io import TextIOBase
+from math import prod
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from caffelite import data as records
-from caffelite.data import array_to_datum as array_to_datum
 from caffelite.data.images import decode_as_pycaffe
-from caffelite.errors import DefinitionError, ShapeError, blaming, warn
+from caffelite.errors import DefinitionError, FileError, ShapeError, blaming, warn
 from caffelite.files import StrPath, read_bytes
 from caffelite.proto import caffe_pb2 as caffe_pb2
 from caffelite.proto import decode_blob, encode_blob
@@ -40,17 +42,35 @@ def blobprotovector_str_to_arraylist(content: bytes) -> list[NDArray[np.float64]
     return [blobproto_to_array(blob) for blob in caffe_pb2.BlobProtoVector.FromString(content).blobs]
 
 
+def array_to_datum(arr: ArrayLike, label: int | None = None) -> caffe_pb2.Datum:
+    """Store a (channels, height, width) array: uint8 as bytes, anything else as floats."""
+    return records.array_to_datum(arr, label)
+
+
 def datum_to_array(datum: caffe_pb2.Datum) -> NDArray[Any]:
     """A writable (channels, height, width) array. An encoded image is decoded."""
     return records.decode_datum(datum).copy()
 
 
-def load_image(filename: StrPath, color: bool = True) -> Image:
-    """An image with values from 0 to 1: RGB, or with `color=False` one channel of luminance."""
-    content = read_bytes(filename)
-    with blaming(os.fspath(filename)):
+def load_image(filename: StrPath | bytes | BinaryIO, color: bool = True) -> Image:
+    """The image in a named or an open file, with values from 0 to 1: RGB, or with `color=False` its luminance."""
+    if isinstance(filename, str | bytes | os.PathLike):
+        name = os.fsdecode(filename)
+        content = read_bytes(name)
+    else:
+        name, content = str(getattr(filename, "name", "<file object>")), _whole_content(filename)
+    with blaming(name):
         rgb = decode_as_pycaffe(content)[::-1].transpose(1, 2, 0) / 255
     return np.ascontiguousarray(rgb if color else rgb @ _LUMINANCE, np.float32)
+
+
+def _whole_content(file: BinaryIO) -> bytes:
+    """From the start, as Pillow reads it: scripts pass a stream that they have just written."""
+    if isinstance(file, TextIOBase):
+        raise FileError("load_image needs a file that is open in binary mode, 'rb'")
+    with suppress(AttributeError, OSError):  # a pipe or a download cannot go back
+        file.seek(0)
+    return file.read()
 
 
 def resize_image(im: ArrayLike, new_dims: Iterable[int], interp_order: int = 1) -> Image:
@@ -59,14 +79,19 @@ def resize_image(im: ArrayLike, new_dims: Iterable[int], interp_order: int = 1) 
     return _resized(im, new_dims, interp_order, corners)
 
 
-def resize(image: ArrayLike, output_shape: Iterable[int], order: int = 1) -> Image:
-    """scikit-image's function, which scripts reach through pycaffe's import of it. Bytes become values up to 1."""
+def resize(image: ArrayLike, output_shape: Iterable[int], order: int = 1, *, preserve_range: bool = False) -> Image:
+    """scikit-image's function, which scripts reach through pycaffe's import of it.
+
+    Bytes become values up to 1, unless `preserve_range` is set.
+    """
     pixels = np.asarray(image)
-    return _resized(pixels / 255 if pixels.dtype == np.uint8 else pixels, output_shape, order, corners=False)
+    if pixels.dtype == np.uint8 and not preserve_range:
+        pixels = pixels / 255
+    return _resized(pixels, output_shape, order, corners=False)
 
 
 def _resized(im: ArrayLike, new_dims: Iterable[int], order: int, corners: bool) -> Image:
-    image, dims = np.asarray(im, np.float32), tuple(map(int, new_dims))[:2]
+    image, dims = np.asarray(im, np.float32), tuple(round(float(size)) for size in new_dims)[:2]
     if image.ndim not in (2, 3) or len(dims) != 2 or min(*dims, *image.shape) < 1:
         raise ShapeError(f"Cannot resize shape {image.shape} to {dims}: an image is (height, width, channels)")
     resized = image
@@ -109,6 +134,11 @@ def oversample(images: Iterable[Image], crop_dims: Iterable[int]) -> Image:
     return np.array(crops, np.float32)
 
 
+def _setting(settings: Mapping[str, Any], name: str, neutral: int) -> Any:
+    """To pycaffe, a setting of None is no setting."""
+    return neutral if settings.get(name) is None else settings[name]
+
+
 class Transformer:
     """Turns images into a net's input, given each input's shape: `Transformer({"data": (1, 3, 227, 227)})`."""
 
@@ -125,41 +155,47 @@ class Transformer:
         shape, image = self._shape(in_), np.array(data, np.float32)
         if len(shape) == 4 and image.shape[:2] != shape[2:]:
             image = resize_image(image, shape[2:])
-        if in_ in self.transpose:
-            if image.ndim != len(self.transpose[in_]):
+        if (axes := self.transpose.get(in_)) is not None:
+            if image.ndim != len(axes):
                 raise ShapeError(f"Input '{in_}' takes (height, width, channels) images, but got {np.shape(data)}")
-            image = image.transpose(self.transpose[in_])
-        image *= self.raw_scale.get(in_, 1)
+            image = image.transpose(axes)
+        image *= _setting(self.raw_scale, in_, 1)
         try:
-            if in_ in self.channel_swap:
-                image = image.take(self.channel_swap[in_], axis=0)
-            image -= self.mean.get(in_, 0)
+            if (channels := self.channel_swap.get(in_)) is not None:
+                image = image.take(channels, axis=0)
+            image -= _setting(self.mean, in_, 0)
         except (IndexError, ValueError):
             raise ShapeError(
                 f"Input '{in_}' has {shape[1]} channels, but the image has shape {np.shape(data)}"
             ) from None
-        image *= self.input_scale.get(in_, 1)
+        image *= _setting(self.input_scale, in_, 1)
         return image
 
     def deprocess(self, in_: str, data: ArrayLike) -> Image:
         """Undo `preprocess`, all but the resizing."""
         rank, image = len(self._shape(in_)) - 1, np.array(data, np.float32)
-        keeps_axes = any(in_ in step for step in (self.transpose, self.channel_swap, self.mean))
-        image = image.reshape(image.shape[-rank:]) if keeps_axes else image.squeeze()
-        image /= self.input_scale.get(in_, 1)
-        image += self.mean.get(in_, 0)
-        image /= self.raw_scale.get(in_, 1)
-        if in_ in self.channel_swap:
-            image = image.take(np.argsort(self.channel_swap[in_]), axis=0)
-        if in_ in self.transpose:
-            image = image.transpose(np.argsort(self.transpose[in_]))
+        keeps_axes = any(step.get(in_) is not None for step in (self.transpose, self.channel_swap, self.mean))
+        is_one_item = prod(image.shape[:-rank]) == 1
+        image = image.reshape(image.shape[-rank:]) if keeps_axes and is_one_item else image.squeeze()
+        image /= _setting(self.input_scale, in_, 1)
+        image += _setting(self.mean, in_, 0)
+        image /= _setting(self.raw_scale, in_, 1)
+        axes, channels = self.transpose.get(in_), self.channel_swap.get(in_)
+        if not is_one_item and (axes is not None or channels is not None):
+            raise ShapeError(f"deprocess takes one image of input '{in_}', but got a batch of shape {np.shape(data)}")
+        if channels is not None:
+            image = image.take(np.argsort(channels), axis=0)
+        if axes is not None:
+            image = image.transpose(np.argsort(axes))
         return image
 
     def set_transpose(self, in_: str, order: Sequence[int]) -> None:
         """The order of an image's axes in the net, usually (2, 0, 1)."""
-        if sorted(order) != list(range(len(self._shape(in_)) - 1)):
+        rank = len(self._shape(in_)) - 1
+        axes = tuple(axis + rank if axis < 0 else axis for axis in order)
+        if sorted(axes) != list(range(rank)):
             raise ShapeError(f"Transpose order {order} does not fit the items of input '{in_}' {self._shape(in_)}")
-        self.transpose[in_] = order
+        self.transpose[in_] = axes
 
     def set_channel_swap(self, in_: str, order: Sequence[int]) -> None:
         """The order of an image's channels in the net: (2, 1, 0) turns RGB into BGR."""

@@ -13,6 +13,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from caffelite import plugins
@@ -20,6 +21,7 @@ from caffelite.errors import DefinitionError, blaming
 from caffelite.proto import blocks, caffe_pb2
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter
 from caffelite.proto.copying import assign
+from caffelite.proto.strings import with_encoded_strings
 from caffelite.proto.text import unknown_field
 
 
@@ -32,21 +34,27 @@ def param_name_dict() -> dict[str, str]:
     }
 
 
+_INTEGERS = (
+    FieldDescriptor.CPPTYPE_INT32, FieldDescriptor.CPPTYPE_INT64,
+    FieldDescriptor.CPPTYPE_UINT32, FieldDescriptor.CPPTYPE_UINT64,
+)  # fmt: skip
 _OWN_FIELDS = {kind: f"{name}_param" for kind, name in param_name_dict().items()}
 
 
-def assign_proto(proto: Message, name: str, value: Any) -> None:
+def assign_proto(proto: Message, name: str, val: Any) -> None:
     """Set a field. A dict fills a message, and a repeated field takes a sequence or a single value."""
     field = proto.DESCRIPTOR.fields_by_name.get(name)
     if field is None:
         raise DefinitionError(unknown_field(name, proto.DESCRIPTOR))
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = val.tolist() if hasattr(val, "tolist") else val
     for item in value if field.is_repeated and isinstance(value, list | tuple | range) else [value]:
         if field.message_type and isinstance(item, Mapping):
             part = getattr(proto, name).add() if field.is_repeated else getattr(proto, name)
             for key, setting in item.items():
                 assign_proto(part, key, setting)
             continue
+        if field.cpp_type in _INTEGERS and isinstance(item, float) and item.is_integer():
+            item = int(item)  # such as channels / 2, which Python 2 made an int
         try:
             assign(proto, name, os.fspath(item) if isinstance(item, os.PathLike) else item)
         except (TypeError, ValueError) as error:
@@ -175,7 +183,7 @@ def _write(ends: Iterable[Top | Function], names: dict[Top | Function, str]) -> 
             layer = net.layer.add(name=name(fn.tops[0] if fn.tops else fn, kind), type=kind, bottom=bottoms, top=tops)
             with blaming(f"layer '{layer.name}'"):
                 written[fn] = fn.configure(layer)
-    return net
+    return with_encoded_strings(net)
 
 
 class Layers:

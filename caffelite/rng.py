@@ -17,7 +17,7 @@ _source: np.random.Generator | None = None  # numpy.random is slow to load, and 
 def set_random_seed(seed: int) -> None:
     """Make every net and solver built from now on repeatable."""
     global _source
-    _source = np.random.default_rng(seed % 2**64)
+    _source = np.random.default_rng(int(seed) % 2**64)
 
 
 def new_key() -> int:

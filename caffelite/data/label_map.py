@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from caffelite.errors import DataError
-from caffelite.files import StrPath
+from caffelite.files import StrPath, as_path
 from caffelite.proto.caffe_pb2 import LabelMap
 from caffelite.proto.text import parse_text, read_text, write_text
 from caffelite.text import read_lines
@@ -48,11 +48,11 @@ def save_classes(database: Path, classes: Sequence[str] | LabelMap) -> None:
 
 
 def load_classes(database: StrPath) -> Sequence[str] | LabelMap:
-    if (path := Path(database, DETECTION_LABEL_MAP)).exists():
+    if (path := as_path(database) / DETECTION_LABEL_MAP).exists():
         return read_label_map(path)
     if holds_masks(database):
-        return MaskClasses(read_labels(Path(database, MASK_LABEL_MAP)))
-    path = Path(database, LABEL_MAP)
+        return MaskClasses(read_labels(as_path(database) / MASK_LABEL_MAP))
+    path = as_path(database) / LABEL_MAP
     return read_labels(path) if path.exists() else []
 
 
@@ -68,7 +68,7 @@ def read_names(path: StrPath) -> list[str]:
 
 
 def holds_masks(database: StrPath) -> bool:
-    return Path(database, MASK_LABEL_MAP).exists()
+    return (as_path(database) / MASK_LABEL_MAP).exists()
 
 
 def class_names(database: StrPath) -> Mapping[int, str]:
@@ -80,7 +80,7 @@ def class_names(database: StrPath) -> Mapping[int, str]:
 def disagreement(first: StrPath, second: StrPath) -> str | None:
     """The first label on which two databases' maps differ. One map may go on where the other ends."""
     names, other_names = class_names(first), class_names(second)
-    if Path(first, DETECTION_LABEL_MAP).exists():  # the background goes by many names
+    if (as_path(first) / DETECTION_LABEL_MAP).exists():  # the background goes by many names
         names = {label: name for label, name in names.items() if label}
     for label in sorted(names.keys() & other_names.keys()):
         if names[label] != other_names[label]:

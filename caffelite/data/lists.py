@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from caffelite.encoding import to_native
 from caffelite.errors import DataError, FormatError, blaming, warn
 from caffelite.files import StrPath, describe
 from caffelite.text import read_lines
@@ -91,7 +92,7 @@ def lists_pairs(path: StrPath, root: str) -> bool:
     """Whether the first line names two files, and not a file and its label, or a file with a space in its name."""
     _, line = next(numbered_lines(path), (0, ""))
     names = _two_names(line)
-    return bool(names and all(map(_SUFFIX.search, names))) and not os.path.exists(root + line)  # noqa: PTH110
+    return bool(names and all(map(_SUFFIX.search, names))) and not os.path.exists(to_native(root + line))  # noqa: PTH110
 
 
 def split_pair(line: str) -> tuple[str, str] | None:

@@ -11,7 +11,7 @@ from caffelite.db.leveldb_store import LevelDBStore
 from caffelite.db.lmdb_store import LMDBStore
 from caffelite.db.store import Record, Records, Store, Tally, show_key
 from caffelite.errors import DataError, DefinitionError, FileError, FormatError, did_you_mean
-from caffelite.files import StrPath, describe
+from caffelite.files import StrPath, as_path, describe
 
 Stretch = TypeVar("Stretch", Records, list[bytes])
 """Records that follow one another, or their keys."""
@@ -43,10 +43,10 @@ class DB:
         self.close()
         self.source, self.mode = describe(source), mode
         try:
-            self.backend = self._prepare(Path(source))
+            self.backend = self._prepare(as_path(source))
         except OSError as error:
             raise FileError(f"Could not open database {self.source}: {error.strerror}") from error
-        self._connection = Connection.join(self, _STORES[self.backend], Path(source), writes=mode != "read")
+        self._connection = Connection.join(self, _STORES[self.backend], as_path(source), writes=mode != "read")
         try:
             with self._store():
                 return self

@@ -95,7 +95,7 @@ class LevelDBStore(Store):
     @contextmanager
     def _opened(self, folder: Path, create: bool = False) -> Iterator[Any]:
         db = require(_PLYVEL, "leveldb").DB(
-            str(folder), create_if_missing=create, paranoid_checks=True, max_open_files=100
+            os.fsencode(folder), create_if_missing=create, paranoid_checks=True, max_open_files=100
         )
         try:
             yield db

@@ -33,13 +33,13 @@ class LMDBStore(Store):
             if self._is_new:
                 # LMDB would map a sparse file here, and on a full disk its first write would kill the process.
                 (folder / "lock.mdb").write_bytes(bytes(_LOCK_BYTES))
-                self._writer = cleanup.enter_context(lmdb.open(str(folder), lib_version=0))  # Caffe's format
+                self._writer = cleanup.enter_context(lmdb.open(os.fsencode(folder), lib_version=0))  # Caffe's format
             check_file(folder / self.marker)
             self._file = DataFile(cleanup.enter_context((folder / self.marker).open("rb", buffering=0)))
             self._read(lambda snapshot, _: snapshot.check_length())
             if writable and not self._is_new:
                 self._read(lambda snapshot, _: snapshot.free_pages())  # py-lmdb would not survive damage there
-                self._writer = cleanup.enter_context(lmdb.open(str(folder)))
+                self._writer = cleanup.enter_context(lmdb.open(os.fsencode(folder)))
             self._cleanup = cleanup.pop_all()
 
     @staticmethod
@@ -159,7 +159,7 @@ class LMDBStore(Store):
         with ExitStack() as held:
             with suppress(lmdb.Error):  # the table is full, or the script has a handle of its own
                 if environment is None and os.access(self._folder / "lock.mdb", os.W_OK):
-                    environment = held.enter_context(lmdb.open(str(self._folder), readonly=True, map_size=0))
+                    environment = held.enter_context(lmdb.open(os.fsencode(self._folder), readonly=True, map_size=0))
                 if environment is not None:
                     reader = held.enter_context(environment.begin())
             yield is_honored

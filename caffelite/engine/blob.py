@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable
 from math import prod
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, SupportsIndex
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -48,10 +48,15 @@ def checked_shape(dims: Iterable[SupportsIndex]) -> Shape:
     return shape
 
 
+def _whole(size: Any) -> Any:
+    """A size such as `height / 2` was an int in Python 2."""
+    return int(size) if isinstance(size, float | np.floating) and size.is_integer() else size
+
+
 class Blob:
     """An N-dimensional array of float32 `data`, with a `diff` of the same shape for its gradient."""
 
-    __slots__ = ("__weakref__", "channels_last", "data_storage", "diff_storage", "shape", "wiring")
+    __slots__ = ("__dict__", "__weakref__", "channels_last", "data_storage", "diff_storage", "shape", "wiring")
     rewirings: ClassVar[int] = 0
     """The sum of all blobs' `wiring`. While it stands still, a pass need not look at those."""
 
@@ -73,7 +78,7 @@ class Blob:
         together = len(dims) == 1 and type(dims[0]) is not int and np.iterable(dims[0])
         sizes = tuple(dims[0]) if together else dims  # type: ignore[arg-type]
         if sizes != self.shape or not sizes:
-            self.shape = checked_shape(sizes)  # type: ignore[arg-type]
+            self.shape = checked_shape(map(_whole, sizes))
 
     def reshape_like(self, other: Blob) -> None:
         self.shape = other.shape

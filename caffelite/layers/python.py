@@ -2,12 +2,25 @@
 
 import importlib
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any
 
+from caffelite.encoding import to_native
 from caffelite.engine import Blob
 from caffelite.errors import DefinitionError, did_you_mean
 from caffelite.layers.base import Layer
+from caffelite.proto import caffe_pb2
 from caffelite.proto.caffe_pb2 import LayerParameter, PythonParameter
+
+
+class Phase(IntEnum):
+    """A number to BVLC's Python layers, and a name to those of py-faster-rcnn, which ask for `str(self.phase)`."""
+
+    TRAIN = caffe_pb2.TRAIN
+    TEST = caffe_pb2.TEST
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Python(Layer, type="Python"):
@@ -18,8 +31,8 @@ class Python(Layer, type="Python"):
     def __init__(self, param: LayerParameter | str = "") -> None:
         super().__init__(param)
         self.instance: Any = _find_class(self.param.module, self.param.layer)(self.layer_param)
-        text = self.param.param_str  # py-faster-rcnn's Caffe calls it param_str_
-        vars(self.instance).update(blobs=self.blobs, param_str=text, param_str_=text, phase=self.phase)
+        text = to_native(self.param.param_str)  # py-faster-rcnn's Caffe calls it param_str_
+        vars(self.instance).update(blobs=self.blobs, param_str=text, param_str_=text, phase=Phase(self.phase))
         if not self.instance.type:
             vars(self.instance)["type"] = self.type
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffelite.caching import cached_property
+from caffelite.encoding import to_text
 from caffelite.engine import Array, Blob, Workspace
 from caffelite.errors import DefinitionError, ShapeError, WeightsError, blaming
 from caffelite.files import StrPath
@@ -32,6 +34,9 @@ from caffelite.proto import NetDefinition, hdf5, read_net, read_weights, write_b
 from caffelite.proto.caffe_pb2 import NetParameter, NetState, Phase
 
 Weights = StrPath | bytes
+"""A caffemodel's path, which may be bytes too, or its content."""
+
+_PATH = re.compile(rb"[^\x00-\x1f]{1,4096}")
 
 
 class Net(Structure):
@@ -49,7 +54,7 @@ class Net(Structure):
 
     def __init__(
         self,
-        network_file: StrPath | NetParameter | NetDefinition,
+        network_file: StrPath | bytes | NetParameter | NetDefinition,
         phase: int | Weights = TEST,
         level: int | None = None,
         stages: Iterable[str] | None = None,
@@ -65,7 +70,9 @@ class Net(Structure):
             raise DefinitionError(f"the phase must be TRAIN or TEST, not {phase!r}")
         definition = network_file if isinstance(network_file, NetDefinition) else read_net(network_file)
         state = NetState(phase=Phase.ValueType(phase), level=level or 0)
-        state.stage.extend([*definition.param.state.stage, *([stages] if isinstance(stages, str) else stages or ())])
+        stages = [stages] if isinstance(stages, str) else stages or ()
+        state.stage.extend([*definition.param.state.stage, *map(to_text, stages)])
+        weights = None if weights is None else _path_or_content(weights)
 
         self.precision, scales = precision, scales or default_scales(precision, weights)
         self.scales = read_scales(scales) if isinstance(scales, str | os.PathLike) else scales
@@ -204,7 +211,8 @@ class Net(Structure):
 
     def copy_from(self, *sources: Weights, strict: bool = False) -> None:
         """Load the weights of layers with the same names. One that gets none is a warning, or if `strict` an error."""
-        files = [("the weights" if isinstance(s, bytes) else os.fspath(s), read_weights(s)) for s in sources]
+        given = map(_path_or_content, sources)
+        files = [("the weights" if isinstance(s, bytes) else os.fspath(s), read_weights(s)) for s in given]
         with self.wiring.lock:
             tied = [parameter.blob for parameter in self.wiring.parameters] if self.scales else []
             before = {blob: blob.peek() for blob in tied if not blob.data_storage.pending}
@@ -273,6 +281,11 @@ class Net(Structure):
             if array.shape != blob.shape:
                 _fit(blob, name, array.shape, diff=diff)
             (blob.diff_storage if diff else blob.data_storage).assign(blob.shape, array)
+
+
+def _path_or_content(weights: Weights) -> Weights:
+    """Bytes are a path unless they are empty or hold a control character, as every caffemodel does."""
+    return os.fsdecode(weights) if isinstance(weights, bytes) and _PATH.fullmatch(weights) else weights
 
 
 def _check_names(arrays: Mapping[str, ArrayLike], expected: Mapping[str, Blob], *, diff: bool) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from caffelite.errors import FileError, FormatError, blaming, did_you_mean
-from caffelite.files import StrPath, describe, write_bytes
+from caffelite.files import StrPath, as_path, describe, write_bytes
 from caffelite.net.precision import INTEGERS, Scales
 from caffelite.text import read_lines
 
@@ -23,7 +23,7 @@ _LARGEST = 3.4e38
 
 def beside(weights: StrPath) -> Path:
     """Where a caffemodel's scales are by default."""
-    path = Path(weights)
+    path = as_path(weights)
     return path.parent / f"{path.stem}.scales.toml"
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+from caffelite.encoding import to_bytes
 from caffelite.engine import Shape
 from caffelite.errors import WeightsError, blaming, warn
 from caffelite.layers import Layer
@@ -171,8 +172,10 @@ def _namesakes(layers: Sequence[Layer], sources: Sequence[W]) -> Iterator[tuple[
             by_name[source.name].append(source)
     weighted = {layer.name for layer in layers if layer.blobs}
     for layer in layers:
-        if (layer.blobs or (isinstance(layer, Extensible) and layer.name not in weighted)) and by_name[layer.name]:
-            yield layer, by_name[layer.name].pop(0)
+        # Some writers put U+FFFD in the place of a name's bytes that are not UTF-8.
+        namesakes = by_name[layer.name] or by_name[to_bytes(layer.name).decode(errors="replace")]
+        if (layer.blobs or (isinstance(layer, Extensible) and layer.name not in weighted)) and namesakes:
+            yield layer, namesakes.pop(0)
 
 
 def _arranged(layer: Layer, source: StoredLayer) -> _Match:

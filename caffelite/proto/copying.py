@@ -5,6 +5,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from caffelite.encoding import to_text
 from caffelite.errors import DefinitionError
 from caffelite.proto import blocks
 from caffelite.proto.text import unknown_field
@@ -13,6 +14,8 @@ from caffelite.proto.text import unknown_field
 def assign(message: Message, name: str, value: Any) -> None:
     """Set a field of any kind. A repeated field is extended, by a single value too."""
     field = message.DESCRIPTOR.fields_by_name[name]
+    if field.type == field.TYPE_STRING and isinstance(value, str | bytes):
+        value = to_text(value)
     if field.is_repeated:
         many = isinstance(value, Sequence) and not isinstance(value, str)
         getattr(message, name).extend(value if many else [value])

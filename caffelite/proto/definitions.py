@@ -14,12 +14,13 @@ from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, SolverParame
 from caffelite.proto.copying import copy_by_name
 from caffelite.proto.outline import outline
 from caffelite.proto.spellings import rewrite_layer
+from caffelite.proto.strings import decode_prototxt, decode_strings
 from caffelite.proto.text import parse_text, read_text
 from caffelite.proto.upgrade import upgrade_in_place, upgrade_solver
 
 M = TypeVar("M", bound=Message)
 
-Source = StrPath | Message
+Source = StrPath | bytes | Message
 
 # A second line, `field: `, `field:"` or `field {`: the marks of a prototxt, which a mistyped path does not have.
 _PROTOTXT = re.compile(r"""\n\s*\S|\w\s*:[\s"']|\w\s+[{<]""")
@@ -73,9 +74,13 @@ def _read(source: Source, message_type: type[M]) -> tuple[M, str, str]:
             raise DefinitionError(f"expected a {message_type.__name__}, but got a {source.DESCRIPTOR.name}.")
         message = message_type()
         copy_by_name(source, message)
+        if message_type is not LayerParameter:  # a layer is mostly part of a net that has been read
+            decode_strings(message)
         return message, f"<{message_type.__name__}>", ""
+    if isinstance(source, bytes):
+        source = os.fsdecode(source)
     if isinstance(source, str) and _PROTOTXT.search(source) and not os.path.exists(source):  # noqa: PTH110
-        origin, text = "<text>", source  # (Path.exists would raise on a name this long)
+        origin, text = "<text>", decode_prototxt(source)  # (Path.exists would raise on a name this long)
     else:
         origin, text = os.fspath(source), read_text(source)
     return parse_text(text, message_type, origin), origin, text

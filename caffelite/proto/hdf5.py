@@ -5,7 +5,6 @@ fields of SolverState under their names, with a group of numbered datasets for e
 """
 
 import io
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ import numpy as np
 from google.protobuf.message import Message
 from numpy.typing import NDArray
 
+from caffelite.encoding import to_bytes, to_text
 from caffelite.errors import CaffeError, DefinitionError, FormatError, blaming
 from caffelite.extras import require
 from caffelite.files import StrPath, replacing
@@ -33,9 +33,9 @@ _OWNER = "net", "name", "rank"  # of a layer's state
 def read_weights(content: memoryview, origin: str) -> list[StoredLayer]:
     layers: defaultdict[str, dict[int, StoredBlob]] = defaultdict(dict)
 
-    def visit(path: str, item: Any) -> None:
+    def visit(path: str | bytes, item: Any) -> None:
         if hasattr(item, "shape"):
-            name, _, number = path.rpartition("/")
+            name, _, number = to_text(path).rpartition("/")
             layers[name][int(number)] = StoredBlob(_values(item))
 
     with _reading(content, origin, NetParameter) as file:
@@ -51,9 +51,9 @@ def write_weights(path: StrPath, layers: Sequence[StoredLayer]) -> None:
         file.create_group("data")
         for layer in layers:
             for number, blob in enumerate(layer.blobs):
-                file[f"data/{layer.name}/{number}"] = blob.data
+                file[to_bytes(f"data/{layer.name}/{number}")] = blob.data
                 if blob.diff is not None:
-                    file[f"diff/{layer.name}/{number}"] = blob.diff
+                    file[to_bytes(f"diff/{layer.name}/{number}")] = blob.diff
 
 
 def check_names(names: Sequence[str]) -> None:
@@ -76,7 +76,7 @@ def read_state(content: bytes, origin: str) -> SolverState:
         if "recent_loss" in file:
             state.recent_loss.extend(_values(file["recent_loss"]).tolist())
         if "learned_net" in file:
-            state.learned_net = os.fsdecode(file["learned_net"][()])
+            state.learned_net = to_text(bytes(file["learned_net"][()]))
         for dataset in _in_order(file["history"]):
             encode_blob(_values(dataset), into=state.history.add(), double=dataset.dtype == np.float64)
         for dataset in _in_order(file.get("layer_state", ())):
@@ -92,7 +92,7 @@ def write_state(path: StrPath, state: SolverState) -> None:
             file["minimum_loss"] = np.array([state.minimum_loss], np.float32)
             file["iter_last_event"] = np.array([state.iter_last_event], np.int32)
             file["recent_loss"] = np.array(state.recent_loss, np.float64)
-        model = os.fsencode(state.learned_net)
+        model = to_bytes(state.learned_net)
         file["learned_net"] = np.array(model, f"S{len(model) + 1}")  # Caffe relies on the closing NUL
         history, layers = file.create_group("history"), file.create_group("layer_state")
         for number, blob in enumerate(state.history):

@@ -9,12 +9,14 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from caffelite import plugins
+from caffelite.encoding import to_bytes
 from caffelite.errors import DefinitionError, did_you_mean
 from caffelite.files import StrPath, read_bytes, write_bytes
 from caffelite.proto import blocks, caffe_pb2
 from caffelite.proto.diagnosis import check_text, foreign_text, placeholder_in
 from caffelite.proto.forks import fork_of, fork_of_field
 from caffelite.proto.outline import outline
+from caffelite.proto.strings import decode_prototxt
 
 M = TypeVar("M", bound=Message)
 
@@ -25,17 +27,16 @@ _SCHEMA = caffe_pb2.DESCRIPTOR
 
 
 def read_text(path: StrPath) -> str:
-    return decode_text(read_bytes(path), os.fspath(path))
+    return decode_text(read_bytes(path), os.fsdecode(path))
 
 
 def decode_text(content: bytes, origin: str) -> str:
     check_text(content, origin)
-    # Caffe allows any bytes in comments.
-    return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", errors="replace").read()
+    return decode_prototxt(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", "surrogateescape").read())
 
 
 def write_text(path: StrPath, message: Message) -> None:
-    write_bytes(path, blocks.plain(text_format.MessageToString(message)).encode())
+    write_bytes(path, to_bytes(blocks.plain(text_format.MessageToString(message))))
 
 
 def parse_text(text: str, message_type: type[M], origin: str = "<text>") -> M:

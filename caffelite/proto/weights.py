@@ -13,6 +13,7 @@ from itertools import pairwise
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from caffelite.encoding import to_text
 from caffelite.errors import FormatError, blaming
 from caffelite.files import StrPath, reading
 from caffelite.proto import hdf5, wire
@@ -91,7 +92,7 @@ def _aligned(blob: StoredBlob, content: memoryview) -> StoredBlob:
 def _layer(message: memoryview, schema: type[LayerParameter | V1LayerParameter | V0LayerParameter]) -> StoredLayer:
     sized = [field for field in wire.fields(message) if field.kind == wire.SIZED]
     names = [field.payload for field in sized if field.number == schema.NAME_FIELD_NUMBER]
-    name = str(names[-1], "utf-8", "replace") if names else ""
+    name = to_text(bytes(names[-1])) if names else ""
     with blaming(f"layer '{name}'"):
         return StoredLayer(name, [_blob(field.payload) for field in sized if field.number == schema.BLOBS_FIELD_NUMBER])
 

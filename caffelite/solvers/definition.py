@@ -7,8 +7,9 @@ from pathlib import Path
 
 from google.protobuf.message import Message
 
+from caffelite.encoding import to_text
 from caffelite.errors import DefinitionError, blaming
-from caffelite.files import StrPath
+from caffelite.files import StrPath, as_path
 from caffelite.net import Net, scores
 from caffelite.net.average_precision import check_version
 from caffelite.proto import NetDefinition, read_net, read_solver
@@ -17,7 +18,7 @@ from caffelite.solvers import rates
 from caffelite.solvers.label_maps import check_label_maps
 from caffelite.solvers.ranks import Ranks
 
-Source = StrPath | Message
+Source = StrPath | bytes | Message
 
 _TRAIN_NETS = "net", "net_param", "train_net", "train_net_param"
 _LEAST = {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snapshot": 0, "test_interval": 0}
@@ -26,12 +27,12 @@ _LEAST = {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snaps
 def load_definition(source: Source) -> SolverParameter:
     """A checked copy of a solver (a path, prototxt text or a message), with its snapshot prefix filled in."""
     param = read_solver(source)
-    path = "" if isinstance(source, Message) or not os.path.isfile(source) else os.fspath(source)  # noqa: PTH113
+    path = "" if isinstance(source, Message) or not os.path.isfile(source) else os.fsdecode(source)  # noqa: PTH113
     with blaming(path):
         _check(param)
     default, prefix = Path(path or "solver").with_suffix(""), param.snapshot_prefix
-    if not prefix or Path(prefix).is_dir():
-        param.snapshot_prefix = str(Path(prefix, default.name) if prefix else default)
+    if not prefix or as_path(prefix).is_dir():
+        param.snapshot_prefix = to_text(str(Path(prefix, default.name) if prefix else default))
     return param
 
 
@@ -102,7 +103,7 @@ def _given(param: SolverParameter, *fields: str) -> list[str | NetParameter]:
 
 
 def _read(source: str | NetParameter) -> NetDefinition:
-    return read_net(Path(source) if isinstance(source, str) else source)
+    return read_net(as_path(source) if isinstance(source, str) else source)
 
 
 def _build(definition: NetDefinition, phase: Phase.ValueType, solvers_state: NetState, precision: str) -> Net:

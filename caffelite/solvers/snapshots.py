@@ -6,7 +6,7 @@ from pathlib import Path
 
 from caffelite.engine import Shape
 from caffelite.errors import FileError, WeightsError, blaming
-from caffelite.files import StrPath, describe, together
+from caffelite.files import StrPath, as_path, describe, together
 from caffelite.log import logger
 from caffelite.net import weights
 from caffelite.proto import decode_blob, hdf5, read_state, read_weights, write_binary
@@ -26,7 +26,7 @@ def check_writable(solver: TrainingState) -> None:
 
 def check_folder(param: SolverParameter) -> None:
     """The part of `check_writable` that needs no net."""
-    folder = Path(f"{param.snapshot_prefix}_iter").parent
+    folder = as_path(f"{param.snapshot_prefix}_iter").parent
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         cause = "is not writable" if folder.is_dir() else "does not exist"
         raise FileError(f'Cannot write to snapshot_prefix "{param.snapshot_prefix}": folder {describe(folder)} {cause}')
@@ -72,9 +72,9 @@ def save(solver: TrainingState, other_ranks: list[LayerState]) -> str:
 def restore(solver: TrainingState, path: StrPath) -> None:
     """Only the first rank reads the files."""
     state = solver.ranks.from_first(lambda: read_state(path))
-    with blaming(os.fspath(path)):
+    with blaming(os.fsdecode(path)):
         history = [decode_blob(proto) for proto in state.history]
-        model = _locate(Path(state.learned_net), beside=Path(path)) if state.learned_net else None
+        model = _locate(as_path(state.learned_net), beside=as_path(path)) if state.learned_net else None
         if model and len(history) > len(solver.history):  # its weights may have blobs that the net is yet to gain
             weights.conform(solver.net.wiring, solver.ranks.from_first(lambda: _shapes_with(model, solver)))
         if len(history) != len(solver.history):

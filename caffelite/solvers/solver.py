@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from caffelite import device, rng
+from caffelite.encoding import to_native
 from caffelite.engine import Array, Traced
 from caffelite.errors import DefinitionError, DivergenceError, did_you_mean
 from caffelite.files import StrPath
@@ -209,7 +210,7 @@ class Solver(TrainingState):
                         f"Training diverged before iteration {self.iter}: the weights of layer '{parameter.owner}' "
                         f"are not finite, so no snapshot was written. {_DIVERGENCE_ADVICE}"
                     )
-            return snapshots.save(self, self._others_states)
+            return to_native(snapshots.save(self, self._others_states))
 
     def restore(self, path: StrPath) -> None:
         """Go on from a solverstate: its weights, history, iteration, place in the data and random numbers."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from caffelite import io
 from caffelite.classifier import ImageModel
+from caffelite.encoding import to_text
 from caffelite.errors import DataError, DefinitionError
 from caffelite.files import StrPath
 from caffelite.net import Net
@@ -62,7 +63,7 @@ def reading_from(definition: NetDefinition, database: StrPath) -> NetDefinition:
     if not layers:
         raise DefinitionError(f"{definition.origin} has no Data layer to read a database: use the training prototxt")
     for layer in layers:
-        layer.data_param.source = str(database)
+        layer.data_param.source = to_text(str(database))
         layer.data_param.ClearField("backend")
     return replace(definition, param=param)
 

@@ -59,7 +59,7 @@ def test_the_users_object_is_called_as_in_pycaffe(kind, top):
     assert net.params["it"][0].diff.tolist() == [3]
     layer = net.layers[1]
     assert (type(layer), layer.type, layer) == (kind, "Python", net.layer_dict["it"])
-    assert layer.calls == ["setup in phase 1", "reshape", "reshape", "forward", "backward [True]"]
+    assert layer.calls == ["setup in phase TEST", "reshape", "reshape", "forward", "backward [True]"]
     assert not any(net.blob_loss_weights.values())
 
 

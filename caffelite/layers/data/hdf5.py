@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ from caffelite.errors import (
     did_you_mean,
 )
 from caffelite.extras import require
-from caffelite.files import StrPath, check_file, describe, replacing
+from caffelite.files import StrPath, as_path, check_file, describe, replacing
 from caffelite.layers.base import Layer
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
 from caffelite.proto.caffe_pb2 import HDF5DataParameter, HDF5OutputParameter
@@ -138,7 +137,7 @@ class HDF5Output(Layer, type="HDF5Output", bottoms=2, tops=0):
         data, label = (blob.peek().reshape(blob.shape + (1,) * (4 - len(blob.shape))) for blob in bottom)
         if len(data) != len(label) or not data.size or not label.size:
             raise ShapeError(f"the bottoms need equally many rows and some values, not {data.shape} and {label.shape}")
-        path, arrays = Path(self.param.file_name), {"data": data, "label": label}
+        path, arrays = as_path(self.param.file_name), {"data": data, "label": label}
         destination = nullcontext(path) if self._rows else replacing(path)
         with destination as draft, _opened(draft, "r+" if self._rows else "w", shown=path) as file:
             for name, array in arrays.items():

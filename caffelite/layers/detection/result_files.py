@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from caffelite.data.label_map import read_label_map
 from caffelite.engine import Array
 from caffelite.errors import DefinitionError, FileError
-from caffelite.files import describe, explaining_write, together, write_bytes
+from caffelite.files import as_path, describe, explaining_write, together, write_bytes
 from caffelite.layers.detection.image_sizes import in_pixels, read_image_sizes
 from caffelite.proto.caffe_pb2 import DetectionOutputParameter
 
@@ -110,7 +110,7 @@ class ResultFiles:
         return json.dumps(ids | {"bbox": box, "score": float(f"{score:g}")})
 
     def _write(self, texts: Mapping[str, str]) -> None:
-        folder = Path(self._param.output_directory)
+        folder = as_path(self._param.output_directory)
         with explaining_write(folder):
             folder.mkdir(parents=True, exist_ok=True)
         with together():

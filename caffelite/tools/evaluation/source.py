@@ -1,7 +1,6 @@
 """What a net's data layers know of its examples: their names, their classes' names, and how they looked."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -10,7 +9,7 @@ from caffelite.data import DataTransformer
 from caffelite.data.label_map import class_names, read_names
 from caffelite.engine import Array
 from caffelite.errors import DataError, DefinitionError, blaming
-from caffelite.files import StrPath
+from caffelite.files import StrPath, as_path
 from caffelite.layers.data.prefetching import PrefetchingLayer
 from caffelite.net import Net
 from caffelite.tools.sheets import thumbnail
@@ -46,7 +45,7 @@ class Source:
         for param in (layer.layer_param for layer in self._layers):
             if param.data_param.source and (names := class_names(param.data_param.source)):
                 return names
-            if Path(param.annotated_data_param.label_map_file).is_file():
+            if as_path(param.annotated_data_param.label_map_file).is_file():
                 return read_class_names(param.annotated_data_param.label_map_file)
         return {}
 
