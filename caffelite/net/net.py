@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,14 @@ from numpy.typing import ArrayLike
 from caffelite.caching import cached_property
 from caffelite.encoding import to_text
 from caffelite.engine import Array, Blob, Workspace
-from caffelite.errors import DefinitionError, ShapeError, WeightsError, blaming
+from caffelite.errors import DefinitionError, ShapeError, WeightsError, blaming, warn
 from caffelite.files import StrPath
 from caffelite.ir.dtypes import F32, F64
 from caffelite.layers import TEST, TRAIN
 from caffelite.layers.data.memory import MemoryData
 from caffelite.net import weights as stored_weights
 from caffelite.net.batches import Batches
+from caffelite.net.deconv import DECONVNET, backward_step
 from caffelite.net.hooks import Hook, Hooks
 from caffelite.net.inputs import InputBlob
 from caffelite.net.pickling import Pickled
@@ -28,6 +29,7 @@ from caffelite.net.precision import INTEGERS, TRAINABLE, Scales, apply_precision
 from caffelite.net.runner import Runner
 from caffelite.net.scales_file import default_scales, read_scales
 from caffelite.net.segments import Segments
+from caffelite.net.site import BackwardStep, Site
 from caffelite.net.structure import Structure
 from caffelite.net.wiring import Wiring
 from caffelite.proto import NetDefinition, hdf5, read_net, read_weights, write_binary
@@ -143,16 +145,46 @@ class Net(Structure):
 
         Returns the diffs of the net's inputs, or of the bottoms of `end`, and of the extra `diffs`.
         """
-        self._check_differentiable()
-        last, first = None if start is None else self._index(start), 0 if end is None else self._index(end)
-        wanted = self._input_blobs if end is None else {v.name: v.blob for v in self.wiring.sites[first].bottoms}
-        if diffs:
-            wanted = wanted | self._named(diffs)
+        return self._run_backward(Site.backward, diffs, start, end, seeds)
+
+    def deconv(
+        self,
+        diffs: Iterable[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        deconv_type: str = DECONVNET,
+        **seeds: ArrayLike,
+    ) -> dict[str, Array]:
+        """Like `backward`, but as the deconvnet of "Zeiler & Fergus", or as "Guided Backprop"."""
+        return self._run_backward(backward_step(deconv_type), diffs, start, end, seeds)
+
+    def backward_from_layer(
+        self, start_name: str, start_diff: ArrayLike, diffs: Iterable[str] | None = None, zero_higher: bool = False
+    ) -> dict[str, Array]:
+        """Give a layer's top this diff, and run `backward` from that layer. `zero_higher` clears later blobs' diffs."""
         with self.wiring.lock:
-            if seeds:
-                self._fill(seeds, self._output_blobs, diff=True)
-            self.runner.backward(first, last, *wanted.values())
-            return {name: blob.diff_storage.array(blob, live=False) for name, blob in wanted.items()}
+            return self.backward(diffs, start=self._seed_layer(start_name, start_diff, zero_higher))
+
+    def deconv_from_layer(
+        self,
+        start_name: str,
+        start_diff: ArrayLike,
+        diffs: Iterable[str] | None = None,
+        zero_higher: bool = False,
+        deconv_type: str = DECONVNET,
+    ) -> dict[str, Array]:
+        """Like `backward_from_layer`, with `deconv` as the pass."""
+        with self.wiring.lock:
+            return self.deconv(diffs, self._seed_layer(start_name, start_diff, zero_higher), None, deconv_type)
+
+    def zero(self, zero_param_diffs: bool = True) -> None:
+        """Clear the data and the diff of every blob, and by default the parameters' diffs."""
+        with self.wiring.lock:
+            for blob in self.blobs.values():
+                blob.assign(0)
+                blob.diff_storage.assign(blob.shape, 0)
+            if zero_param_diffs:
+                self.clear_param_diffs()
 
     def forward_all(self, blobs: Sequence[str] | None = None, **inputs: ArrayLike) -> dict[str, Array]:
         """`forward` for inputs of any length, a batch at a time."""
@@ -266,6 +298,44 @@ class Net(Structure):
         self._check_differentiable()
         with self.wiring.lock:
             self.runner.backward(first, last)
+
+    def _run_backward(
+        self,
+        step: BackwardStep,
+        diffs: Iterable[str] | None,
+        start: str | None,
+        end: str | None,
+        seeds: Mapping[str, ArrayLike],
+    ) -> dict[str, Array]:
+        self._check_differentiable()
+        last, first = None if start is None else self._index(start), 0 if end is None else self._index(end)
+        wanted = self._input_blobs if end is None else {v.name: v.blob for v in self.wiring.sites[first].bottoms}
+        if diffs:
+            wanted = wanted | self._named(diffs)
+        with self.wiring.lock:
+            if seeds:
+                self._fill(seeds, self._output_blobs, diff=True)
+            self.runner.backward(first, last, *wanted.values(), step=step)
+            return {name: blob.diff_storage.array(blob, live=False) for name, blob in wanted.items()}
+
+    def _seed_layer(self, name: str, diff: ArrayLike, zero_higher: bool) -> str:
+        """Set the diff of the blob of this name, or else of this layer's top. Returns the layer to start from."""
+        self._check_differentiable()
+        site, top = self._layer_and_top(name)
+        if np.shape(diff) != top.blob.shape:
+            raise ShapeError(f"'{top.name}' has shape {top.blob.shape}, but start_diff has shape {np.shape(diff)}")
+        if not site.flow.needed:
+            warn(f"Layer '{site.layer.name}' does not run backward. Write force_backward: true in the prototxt.")
+        diff = np.array(diff)  # it may be a view of a diff that is about to be cleared
+        if zero_higher:
+            for blob in self._blobs[self._blob_indices[top.name] + 1 :]:
+                blob.diff_storage.assign(blob.shape, 0)
+        top.blob.diff_storage.assign(top.blob.shape, diff)
+        return site.layer.name
+
+    def _batch(self, blobs: Mapping[str, ArrayLike]) -> Iterator[dict[str, Array]]:
+        """pycaffe's generator of padded batches, on which scripts build loops of their own."""
+        return iter(self._batches(blobs))
 
     def _batches(self, arrays: Mapping[str, ArrayLike]) -> Batches:
         for name, array in arrays.items():

@@ -10,7 +10,7 @@ from caffelite.engine.recent import Recent
 from caffelite.net import debug_info
 from caffelite.net.hooks import NO_HOOKS
 from caffelite.net.segments import Segments
-from caffelite.net.site import Site, Version
+from caffelite.net.site import BackwardStep, Site, Version
 from caffelite.net.wiring import Wiring
 
 _FUSED_AT_ONCE = 4  # passes of several segments. A script that has more is probably going through the layers
@@ -68,9 +68,9 @@ class Runner:
             self._latest_forward = key, run
         self.run(run)
 
-    def backward(self, first: int, last: int | None, *wanted: Blob) -> None:
-        key = first, last, wanted, self._intact, self.backward_hooks
-        self.run(self._runs.find(key) or self._runs.keep(key, self._backward(first, last, wanted)))
+    def backward(self, first: int, last: int | None, *wanted: Blob, step: BackwardStep = Site.backward) -> None:
+        key = first, last, wanted, self._intact, self.backward_hooks, step
+        self.run(self._runs.find(key) or self._runs.keep(key, self._backward(first, last, wanted, step)))
 
     def reshape(self) -> None:
         """Give every blob its shape, and compute nothing."""
@@ -103,13 +103,13 @@ class Runner:
         calls = self._calls(compose, segments.of(first, last), wanted, segments.outputs, lambda segment: hooks)
         return _run_of(calls, self.wiring.between(first, last))
 
-    def _backward(self, first: int, last: int | None, wanted: Sequence[Blob]) -> Run:
+    def _backward(self, first: int, last: int | None, wanted: Sequence[Blob], step: BackwardStep) -> Run:
         hooks, segments, intact = self.backward_hooks, self._segments, self._intact
 
         def kind(segment: range) -> Hashable:
-            return hooks, intact and intact.intersection(segments.versions(segment))
+            return hooks, step, intact and intact.intersection(segments.versions(segment))
 
-        compose = partial(self.wiring.backward, intact=intact, hooks=hooks)
+        compose = partial(self.wiring.backward, intact=intact, hooks=hooks, step=step)
         return _run_of(self._calls(compose, segments.of(first, last)[::-1], wanted, segments.inputs, kind))
 
     def _calls(

@@ -139,3 +139,7 @@ class Site:
             if self.bottoms:
                 error.args = (f"{error} (bottoms: {', '.join(f'{v.name!r} {shape(v.blob)}' for v in self.bottoms)})",)
             raise
+
+
+BackwardStep = Callable[[Site, Callable[[Blob], Role], Container[Version]], list[Action]]
+"""What a layer adds to a backward pass: `Site.backward`, or a variant of it."""

@@ -8,6 +8,7 @@ from caffelite.engine import Blob
 from caffelite.errors import DefinitionError, did_you_mean
 from caffelite.layers import Layer
 from caffelite.layers.python import as_shown
+from caffelite.net.site import Site, Version
 from caffelite.net.wiring import Wiring
 
 
@@ -116,6 +117,18 @@ class Structure:
         if layer not in self._indices:
             raise DefinitionError(f"The net has no layer '{layer}'.{did_you_mean(layer, self._indices)}")
         return self._indices[layer]
+
+    def _layer_and_top(self, name: str) -> tuple[Site, Version]:
+        """The layer of this name with its top, or else the blob of this name with the layer that first makes it."""
+        sites = self.wiring.sites
+        if name in self.blobs and name not in self._indices:
+            site = next(site for site in sites if self.blobs[name] in site.top)
+        else:
+            site = sites[self._index(name)]
+        tops = [top for top in site.tops if top.name == name] or site.tops
+        if len(tops) != 1:
+            raise DefinitionError(f"Layer '{name}' has the tops {[top.name for top in tops]}, so name one blob")
+        return site, tops[0]
 
     def _named(self, names: Iterable[str]) -> dict[str, Blob]:
         try:

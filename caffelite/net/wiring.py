@@ -18,7 +18,7 @@ from caffelite.net.gradient_flow import FlowLayer, gradient_flow
 from caffelite.net.hooks import NO_HOOKS, Hooks
 from caffelite.net.inputs import InputBlob
 from caffelite.net.parameters import Parameters
-from caffelite.net.site import Site, Version
+from caffelite.net.site import BackwardStep, Site, Version
 from caffelite.net.splits import insert_splits
 from caffelite.proto import NetDefinition
 from caffelite.proto.caffe_pb2 import LayerParameter, NetState
@@ -113,6 +113,7 @@ class Wiring:
         wanted: Iterable[Blob] = (),
         intact: Container[Version] = (),
         hooks: Hooks = NO_HOOKS,
+        step: BackwardStep = Site.backward,
     ) -> list[Action]:
         """The pass from layer `last` down to `first`."""
         results = {blob.diff_storage for blob in (*wanted, *self._python_tops)}
@@ -121,7 +122,7 @@ class Wiring:
             return Role.RESULT if blob.diff_storage in results else Role.DIFF
 
         numbered = reversed(list(enumerate(self.between(first, last), first)))
-        return [action for number, site in numbered for action in hooks.around(number, site.backward(role, intact))]
+        return [action for number, site in numbered for action in hooks.around(number, step(site, role, intact))]
 
     def weighted_losses(self, graph: Graph) -> list[tuple[Site, Tensor]]:
         """Each loss top's share of the total. As in Caffe, its weight is whatever its diff holds."""

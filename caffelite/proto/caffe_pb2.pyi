@@ -2395,12 +2395,14 @@ class LRNParameter(_message.Message):
     BETA_FIELD_NUMBER: _builtins.int
     NORM_REGION_FIELD_NUMBER: _builtins.int
     K_FIELD_NUMBER: _builtins.int
+    DECONV_IGNORE_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
     local_size: _builtins.int
     alpha: _builtins.float
     beta: _builtins.float
     norm_region: Global___LRNParameter.NormRegion.ValueType
     k: _builtins.float
+    deconv_ignore: _builtins.bool
     engine: Global___LRNParameter.Engine.ValueType
     def __init__(
         self,
@@ -2410,11 +2412,12 @@ class LRNParameter(_message.Message):
         beta: _builtins.float | None = ...,
         norm_region: Global___LRNParameter.NormRegion.ValueType | None = ...,
         k: _builtins.float | None = ...,
+        deconv_ignore: _builtins.bool | None = ...,
         engine: Global___LRNParameter.Engine.ValueType | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["alpha", "beta", "engine", "k", "local_size", "norm_region"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alpha", "beta", "deconv_ignore", "engine", "k", "local_size", "norm_region"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", "beta", "engine", "k", "local_size", "norm_region"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", "beta", "deconv_ignore", "engine", "k", "local_size", "norm_region"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LRNParameter: _TypeAlias = LRNParameter
