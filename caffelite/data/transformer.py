@@ -37,7 +37,7 @@ class DataTransformer:
         self.phase = phase
         self.color = True if param.force_color else False if param.force_gray else None  # for decoding images
         if param.HasField("mean_file"):
-            self.mean = _read_mean(param.mean_file)
+            self.mean = read_mean(param.mean_file)
         else:
             self.mean = np.array(param.mean_value or [0], np.float32).reshape(-1, 1, 1)
 
@@ -146,7 +146,7 @@ def new_batch(shape: Shape) -> Array:
     return np.asarray(Memory.empty(prod(shape) * F32.itemsize)).view(np.float32).reshape(shape)
 
 
-def _read_mean(path: str) -> Array:
+def read_mean(path: str) -> Array:
     blob = read_binary(path, BlobProto)
     with blaming(path):
         mean = decode_blob(blob).data

@@ -11,7 +11,7 @@ class Extensible(OpLayer):
     """Forks spell different layers alike. This is the one with the fewest blobs, until weights show otherwise."""
 
     def arranged(self, stored: Sequence[StoredBlob]) -> list[StoredBlob]:
-        """A file's blobs in this layer's order and shapes. Those that are no fork's are left as they are."""
+        """A file's blobs in this layer's order and shapes, without any that it ignores. Those of no fork stay."""
         return list(stored)
 
     def shapes_for(self, offered: Sequence[Shape]) -> list[Shape]:

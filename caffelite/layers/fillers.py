@@ -42,8 +42,8 @@ def check(shape: Shape, filler: FillerParameter) -> None:
         raise DefinitionError(f"the uniform filler's min ({filler.min:g}) is above its max ({filler.max:g}).")
     if filler.type == "gaussian" and not filler.std >= 0:
         raise DefinitionError(f"the gaussian filler's std ({filler.std:g}) is negative.")
-    if filler.type == "bilinear" and len(shape) < 3:
-        raise DefinitionError(f"the bilinear filler makes convolution kernels, but the blob's shape is {shape}.")
+    if filler.type in ("bilinear", "diagonal") and len(shape) < 3:
+        raise DefinitionError(f"the {filler.type} filler makes convolution kernels, but the blob's shape is {shape}.")
 
 
 def _constant(shape: Shape, filler: FillerParameter, random: Generator) -> Array:
@@ -87,6 +87,14 @@ def _bilinear(shape: Shape, filler: FillerParameter, random: Generator) -> Array
     return values
 
 
+def _diagonal(shape: Shape, filler: FillerParameter, random: Generator) -> Array:
+    """FlowNet's: output n is the mean of input n's window, times `diag_val[n]` if that is given."""
+    values = np.zeros(shape, np.float32)
+    for n in range(min(shape[:2])):
+        values[n, n] = (filler.diag_val[n] if n < len(filler.diag_val) else 1) / math.prod(shape[2:])
+    return values
+
+
 _FILLERS: dict[str, Callable[[Shape, FillerParameter, Generator], Array]] = {
     "constant": _constant,
     "uniform": _uniform,
@@ -95,6 +103,7 @@ _FILLERS: dict[str, Callable[[Shape, FillerParameter, Generator], Array]] = {
     "msra": _msra,
     "positive_unitball": _positive_unitball,
     "bilinear": _bilinear,
+    "diagonal": _diagonal,
 }
 
 

@@ -216,7 +216,8 @@ class OpLayer(Layer):
             self.blobs[-1].defer(partial(fillers.fill, shape, filler, rng.new_key()))
         frozen = sum(spec.lr_mult == 0 for spec in self.layer_param.param) == len(learned)
         designed = [f.type == "bilinear" or (f.type == "constant" and f.value != 0) for _, f in learned[:1]]
-        self.self_sufficient = frozen and all(designed)
+        rescales = any(f.type == "diagonal" for _, f in learned[:1])  # FlowNet's deploy nets, whose weights lack it
+        self.self_sufficient = rescales or (frozen and all(designed))
 
 
 class Elementwise(OpLayer, bottoms=1, tops=1):

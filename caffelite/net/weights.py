@@ -182,7 +182,7 @@ def _arranged(layer: Layer, source: StoredLayer) -> _Match:
     numbers = source.numbers or range(len(source.blobs))
     whole = numbers[-1] == len(numbers) - 1
     blobs = layer.arranged(source.blobs) if whole and isinstance(layer, Extensible) else source.blobs
-    return _Match(layer, source, dict(zip(numbers, blobs, strict=True)))
+    return _Match(layer, source, dict(zip(numbers, blobs, strict=False)))
 
 
 def _shapes_for(layer: Layer, offered: Sequence[Shape]) -> list[Shape]:

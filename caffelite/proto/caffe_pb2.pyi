@@ -539,7 +539,20 @@ class LayerParameter(_message.Message):
     L1_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     LABELSEQUENCE_ACCURACY_PARAM_FIELD_NUMBER: _builtins.int
     LABEL_SPECIFIC_ADD_PARAM_FIELD_NUMBER: _builtins.int
+    LARGEMARGIN_INNER_PRODUCT_PARAM_FIELD_NUMBER: _builtins.int
     MARGIN_INNER_PRODUCT_PARAM_FIELD_NUMBER: _builtins.int
+    ACCUM_PARAM_FIELD_NUMBER: _builtins.int
+    AUGMENTATION_PARAM_FIELD_NUMBER: _builtins.int
+    CORRELATION_PARAM_FIELD_NUMBER: _builtins.int
+    DOWNSAMPLE_PARAM_FIELD_NUMBER: _builtins.int
+    FLOW_WARP_PARAM_FIELD_NUMBER: _builtins.int
+    GRADIENT_SCALER_PARAM_FIELD_NUMBER: _builtins.int
+    LIFTED_STRUCT_SIM_SOFTMAX_LOSS_PARAM_FIELD_NUMBER: _builtins.int
+    LSTM_PARAM_FIELD_NUMBER: _builtins.int
+    MEAN_PARAM_FIELD_NUMBER: _builtins.int
+    RESAMPLE_PARAM_FIELD_NUMBER: _builtins.int
+    WARP_PARAM_FIELD_NUMBER: _builtins.int
+    WRITER_PARAM_FIELD_NUMBER: _builtins.int
     REGION_PARAM_FIELD_NUMBER: _builtins.int
     REORG_PARAM_FIELD_NUMBER: _builtins.int
     SUBARRAY_PARAM_FIELD_NUMBER: _builtins.int
@@ -719,7 +732,33 @@ class LayerParameter(_message.Message):
     @_builtins.property
     def label_specific_add_param(self) -> Global___LabelSpecificAddParameter: ...
     @_builtins.property
+    def largemargin_inner_product_param(self) -> Global___LargeMarginInnerProductParameter: ...
+    @_builtins.property
     def margin_inner_product_param(self) -> Global___MarginInnerProductParameter: ...
+    @_builtins.property
+    def accum_param(self) -> Global___AccumParameter: ...
+    @_builtins.property
+    def augmentation_param(self) -> Global___AugmentationParameter: ...
+    @_builtins.property
+    def correlation_param(self) -> Global___CorrelationParameter: ...
+    @_builtins.property
+    def downsample_param(self) -> Global___DownsampleParameter: ...
+    @_builtins.property
+    def flow_warp_param(self) -> Global___FlowWarpParameter: ...
+    @_builtins.property
+    def gradient_scaler_param(self) -> Global___GradientScalerParameter: ...
+    @_builtins.property
+    def lifted_struct_sim_softmax_loss_param(self) -> Global___LiftedStructSimilaritySoftmaxLossParameter: ...
+    @_builtins.property
+    def lstm_param(self) -> Global___LstmParameter: ...
+    @_builtins.property
+    def mean_param(self) -> Global___MeanParameter: ...
+    @_builtins.property
+    def resample_param(self) -> Global___ResampleParameter: ...
+    @_builtins.property
+    def warp_param(self) -> Global___WarpParameter: ...
+    @_builtins.property
+    def writer_param(self) -> Global___WriterParameter: ...
     @_builtins.property
     def region_param(self) -> Global___RegionParameter: ...
     @_builtins.property
@@ -818,14 +857,27 @@ class LayerParameter(_message.Message):
         l1_loss_param: Global___L1LossParameter | None = ...,
         labelsequence_accuracy_param: Global___LabelsequenceAccuracyParameter | None = ...,
         label_specific_add_param: Global___LabelSpecificAddParameter | None = ...,
+        largemargin_inner_product_param: Global___LargeMarginInnerProductParameter | None = ...,
         margin_inner_product_param: Global___MarginInnerProductParameter | None = ...,
+        accum_param: Global___AccumParameter | None = ...,
+        augmentation_param: Global___AugmentationParameter | None = ...,
+        correlation_param: Global___CorrelationParameter | None = ...,
+        downsample_param: Global___DownsampleParameter | None = ...,
+        flow_warp_param: Global___FlowWarpParameter | None = ...,
+        gradient_scaler_param: Global___GradientScalerParameter | None = ...,
+        lifted_struct_sim_softmax_loss_param: Global___LiftedStructSimilaritySoftmaxLossParameter | None = ...,
+        lstm_param: Global___LstmParameter | None = ...,
+        mean_param: Global___MeanParameter | None = ...,
+        resample_param: Global___ResampleParameter | None = ...,
+        warp_param: Global___WarpParameter | None = ...,
+        writer_param: Global___WriterParameter | None = ...,
         region_param: Global___RegionParameter | None = ...,
         reorg_param: Global___ReorgParameter | None = ...,
         subarray_param: Global___SubarrayParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "annotated_data_param", "argmax_param", "batch_norm_param", "bias_param", "bn_param", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "data_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "flip_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "log_param", "loss_param", "lrn_param", "margin_inner_product_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accum_param", "accuracy_param", "annotated_data_param", "argmax_param", "augmentation_param", "batch_norm_param", "bias_param", "bn_param", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "correlation_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "data_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "downsample_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "flip_param", "flow_warp_param", "gradient_scaler_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "largemargin_inner_product_param", "lifted_struct_sim_softmax_loss_param", "log_param", "loss_param", "lrn_param", "lstm_param", "margin_inner_product_param", "mean_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "resample_param", "reshape_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "warp_param", "window_data_param", "writer_param", "yolov3_detection_output_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "annotated_data_param", "argmax_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "data_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "flip_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "log_param", "loss_param", "loss_weight", "lrn_param", "margin_inner_product_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "reshape_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "window_data_param", "yolov3_detection_output_param"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accum_param", "accuracy_param", "annotated_data_param", "argmax_param", "augmentation_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "correlation_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "data_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "downsample_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "flip_param", "flow_warp_param", "gradient_scaler_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "largemargin_inner_product_param", "lifted_struct_sim_softmax_loss_param", "log_param", "loss_param", "loss_weight", "lrn_param", "lstm_param", "margin_inner_product_param", "mean_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "resample_param", "reshape_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "warp_param", "window_data_param", "writer_param", "yolov3_detection_output_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LayerParameter: _TypeAlias = LayerParameter
@@ -895,6 +947,7 @@ class FillerParameter(_message.Message):
     STD_FIELD_NUMBER: _builtins.int
     SPARSE_FIELD_NUMBER: _builtins.int
     VARIANCE_NORM_FIELD_NUMBER: _builtins.int
+    DIAG_VAL_FIELD_NUMBER: _builtins.int
     type: _builtins.str
     value: _builtins.float
     min: _builtins.float
@@ -903,6 +956,8 @@ class FillerParameter(_message.Message):
     std: _builtins.float
     sparse: _builtins.int
     variance_norm: Global___FillerParameter.VarianceNorm.ValueType
+    @_builtins.property
+    def diag_val(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
@@ -914,10 +969,11 @@ class FillerParameter(_message.Message):
         std: _builtins.float | None = ...,
         sparse: _builtins.int | None = ...,
         variance_norm: Global___FillerParameter.VarianceNorm.ValueType | None = ...,
+        diag_val: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["max", "mean", "min", "sparse", "std", "type", "value", "variance_norm"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max", "mean", "min", "sparse", "std", "type", "value", "variance_norm"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["diag_val", "max", "mean", "min", "sparse", "std", "type", "value", "variance_norm"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___FillerParameter: _TypeAlias = FillerParameter
@@ -3851,6 +3907,459 @@ class CenterLossParameter(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___CenterLossParameter: _TypeAlias = CenterLossParameter
+
+@_typing.final
+class AccumParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOP_HEIGHT_FIELD_NUMBER: _builtins.int
+    TOP_WIDTH_FIELD_NUMBER: _builtins.int
+    SIZE_DIVISIBLE_BY_FIELD_NUMBER: _builtins.int
+    HAVE_REFERENCE_FIELD_NUMBER: _builtins.int
+    top_height: _builtins.int
+    top_width: _builtins.int
+    size_divisible_by: _builtins.int
+    have_reference: _builtins.bool
+    def __init__(
+        self,
+        *,
+        top_height: _builtins.int | None = ...,
+        top_width: _builtins.int | None = ...,
+        size_divisible_by: _builtins.int | None = ...,
+        have_reference: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["have_reference", "size_divisible_by", "top_height", "top_width"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["have_reference", "size_divisible_by", "top_height", "top_width"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___AccumParameter: _TypeAlias = AccumParameter
+
+@_typing.final
+class AugmentationParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AUGMENT_DURING_TEST_FIELD_NUMBER: _builtins.int
+    RECOMPUTE_MEAN_FIELD_NUMBER: _builtins.int
+    MEAN_PER_PIXEL_FIELD_NUMBER: _builtins.int
+    MEAN_FIELD_NUMBER: _builtins.int
+    CROP_WIDTH_FIELD_NUMBER: _builtins.int
+    CROP_HEIGHT_FIELD_NUMBER: _builtins.int
+    augment_during_test: _builtins.bool
+    recompute_mean: _builtins.int
+    mean_per_pixel: _builtins.bool
+    crop_width: _builtins.int
+    crop_height: _builtins.int
+    @_builtins.property
+    def mean(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        augment_during_test: _builtins.bool | None = ...,
+        recompute_mean: _builtins.int | None = ...,
+        mean_per_pixel: _builtins.bool | None = ...,
+        mean: _abc.Iterable[_builtins.float] | None = ...,
+        crop_width: _builtins.int | None = ...,
+        crop_height: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["augment_during_test", "crop_height", "crop_width", "mean_per_pixel", "recompute_mean"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["augment_during_test", "crop_height", "crop_width", "mean", "mean_per_pixel", "recompute_mean"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___AugmentationParameter: _TypeAlias = AugmentationParameter
+
+@_typing.final
+class CorrelationParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _CorrelationType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _CorrelationTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[CorrelationParameter._CorrelationType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        MULTIPLY: CorrelationParameter._CorrelationType.ValueType  # 0
+
+    class CorrelationType(_CorrelationType, metaclass=_CorrelationTypeEnumTypeWrapper): ...
+    MULTIPLY: CorrelationParameter.CorrelationType.ValueType  # 0
+
+    PAD_FIELD_NUMBER: _builtins.int
+    KERNEL_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_DISPLACEMENT_FIELD_NUMBER: _builtins.int
+    STRIDE_1_FIELD_NUMBER: _builtins.int
+    STRIDE_2_FIELD_NUMBER: _builtins.int
+    CORRELATION_TYPE_FIELD_NUMBER: _builtins.int
+    pad: _builtins.int
+    kernel_size: _builtins.int
+    max_displacement: _builtins.int
+    stride_1: _builtins.int
+    stride_2: _builtins.int
+    correlation_type: Global___CorrelationParameter.CorrelationType.ValueType
+    def __init__(
+        self,
+        *,
+        pad: _builtins.int | None = ...,
+        kernel_size: _builtins.int | None = ...,
+        max_displacement: _builtins.int | None = ...,
+        stride_1: _builtins.int | None = ...,
+        stride_2: _builtins.int | None = ...,
+        correlation_type: Global___CorrelationParameter.CorrelationType.ValueType | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["correlation_type", "kernel_size", "max_displacement", "pad", "stride_1", "stride_2"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["correlation_type", "kernel_size", "max_displacement", "pad", "stride_1", "stride_2"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___CorrelationParameter: _TypeAlias = CorrelationParameter
+
+@_typing.final
+class DownsampleParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOP_HEIGHT_FIELD_NUMBER: _builtins.int
+    TOP_WIDTH_FIELD_NUMBER: _builtins.int
+    top_height: _builtins.int
+    top_width: _builtins.int
+    def __init__(
+        self,
+        *,
+        top_height: _builtins.int | None = ...,
+        top_width: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["top_height", "top_width"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["top_height", "top_width"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___DownsampleParameter: _TypeAlias = DownsampleParameter
+
+@_typing.final
+class FlowWarpParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _FillParameter:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _FillParameterEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[FlowWarpParameter._FillParameter.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        ZERO: FlowWarpParameter._FillParameter.ValueType  # 1
+        NOT_A_NUMBER: FlowWarpParameter._FillParameter.ValueType  # 2
+
+    class FillParameter(_FillParameter, metaclass=_FillParameterEnumTypeWrapper): ...
+    ZERO: FlowWarpParameter.FillParameter.ValueType  # 1
+    NOT_A_NUMBER: FlowWarpParameter.FillParameter.ValueType  # 2
+
+    FILL_VALUE_FIELD_NUMBER: _builtins.int
+    fill_value: Global___FlowWarpParameter.FillParameter.ValueType
+    def __init__(
+        self,
+        *,
+        fill_value: Global___FlowWarpParameter.FillParameter.ValueType | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fill_value"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fill_value"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___FlowWarpParameter: _TypeAlias = FlowWarpParameter
+
+@_typing.final
+class GradientScalerParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOWER_BOUND_FIELD_NUMBER: _builtins.int
+    UPPER_BOUND_FIELD_NUMBER: _builtins.int
+    ALPHA_FIELD_NUMBER: _builtins.int
+    MAX_ITER_FIELD_NUMBER: _builtins.int
+    SCALE_FACTOR_FIELD_NUMBER: _builtins.int
+    ITERATION_FIELD_NUMBER: _builtins.int
+    lower_bound: _builtins.float
+    upper_bound: _builtins.float
+    alpha: _builtins.float
+    max_iter: _builtins.float
+    scale_factor: _builtins.float
+    iteration: _builtins.int
+    def __init__(
+        self,
+        *,
+        lower_bound: _builtins.float | None = ...,
+        upper_bound: _builtins.float | None = ...,
+        alpha: _builtins.float | None = ...,
+        max_iter: _builtins.float | None = ...,
+        scale_factor: _builtins.float | None = ...,
+        iteration: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alpha", "iteration", "lower_bound", "max_iter", "scale_factor", "upper_bound"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", "iteration", "lower_bound", "max_iter", "scale_factor", "upper_bound"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___GradientScalerParameter: _TypeAlias = GradientScalerParameter
+
+@_typing.final
+class LiftedStructSimilaritySoftmaxLossParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MARGIN_FIELD_NUMBER: _builtins.int
+    margin: _builtins.float
+    def __init__(
+        self,
+        *,
+        margin: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["margin"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["margin"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___LiftedStructSimilaritySoftmaxLossParameter: _TypeAlias = LiftedStructSimilaritySoftmaxLossParameter
+
+@_typing.final
+class LstmParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_OUTPUT_FIELD_NUMBER: _builtins.int
+    CLIPPING_THRESHOLD_FIELD_NUMBER: _builtins.int
+    WEIGHT_FILLER_FIELD_NUMBER: _builtins.int
+    BIAS_FILLER_FIELD_NUMBER: _builtins.int
+    BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    num_output: _builtins.int
+    clipping_threshold: _builtins.float
+    batch_size: _builtins.int
+    @_builtins.property
+    def weight_filler(self) -> Global___FillerParameter: ...
+    @_builtins.property
+    def bias_filler(self) -> Global___FillerParameter: ...
+    def __init__(
+        self,
+        *,
+        num_output: _builtins.int | None = ...,
+        clipping_threshold: _builtins.float | None = ...,
+        weight_filler: Global___FillerParameter | None = ...,
+        bias_filler: Global___FillerParameter | None = ...,
+        batch_size: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", "bias_filler", "clipping_threshold", "num_output", "weight_filler"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", "bias_filler", "clipping_threshold", "num_output", "weight_filler"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___LstmParameter: _TypeAlias = LstmParameter
+
+@_typing.final
+class MeanParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _MeanOperation:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _MeanOperationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[MeanParameter._MeanOperation.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        ADD: MeanParameter._MeanOperation.ValueType  # 1
+        SUBTRACT: MeanParameter._MeanOperation.ValueType  # 4
+
+    class MeanOperation(_MeanOperation, metaclass=_MeanOperationEnumTypeWrapper): ...
+    ADD: MeanParameter.MeanOperation.ValueType  # 1
+    SUBTRACT: MeanParameter.MeanOperation.ValueType  # 4
+
+    OPERATION_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    MEAN_SCALE_FIELD_NUMBER: _builtins.int
+    INPUT_SCALE_FIELD_NUMBER: _builtins.int
+    OUTPUT_SCALE_FIELD_NUMBER: _builtins.int
+    operation: Global___MeanParameter.MeanOperation.ValueType
+    file: _builtins.str
+    mean_scale: _builtins.float
+    input_scale: _builtins.float
+    output_scale: _builtins.float
+    @_builtins.property
+    def value(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        operation: Global___MeanParameter.MeanOperation.ValueType | None = ...,
+        file: _builtins.str | None = ...,
+        value: _abc.Iterable[_builtins.float] | None = ...,
+        mean_scale: _builtins.float | None = ...,
+        input_scale: _builtins.float | None = ...,
+        output_scale: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["file", "input_scale", "mean_scale", "operation", "output_scale"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", "input_scale", "mean_scale", "operation", "output_scale", "value"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___MeanParameter: _TypeAlias = MeanParameter
+
+@_typing.final
+class ResampleParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _ResampleType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _ResampleTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ResampleParameter._ResampleType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        NEAREST: ResampleParameter._ResampleType.ValueType  # 1
+        LINEAR: ResampleParameter._ResampleType.ValueType  # 2
+        CUBIC: ResampleParameter._ResampleType.ValueType  # 3
+
+    class ResampleType(_ResampleType, metaclass=_ResampleTypeEnumTypeWrapper): ...
+    NEAREST: ResampleParameter.ResampleType.ValueType  # 1
+    LINEAR: ResampleParameter.ResampleType.ValueType  # 2
+    CUBIC: ResampleParameter.ResampleType.ValueType  # 3
+
+    WIDTH_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    ANTIALIAS_FIELD_NUMBER: _builtins.int
+    FACTOR_FIELD_NUMBER: _builtins.int
+    HALF_PIXEL_FIELD_NUMBER: _builtins.int
+    width: _builtins.int
+    height: _builtins.int
+    type: Global___ResampleParameter.ResampleType.ValueType
+    antialias: _builtins.bool
+    factor: _builtins.float
+    half_pixel: _builtins.bool
+    def __init__(
+        self,
+        *,
+        width: _builtins.int | None = ...,
+        height: _builtins.int | None = ...,
+        type: Global___ResampleParameter.ResampleType.ValueType | None = ...,
+        antialias: _builtins.bool | None = ...,
+        factor: _builtins.float | None = ...,
+        half_pixel: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["antialias", "factor", "half_pixel", "height", "type", "width"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["antialias", "factor", "half_pixel", "height", "type", "width"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___ResampleParameter: _TypeAlias = ResampleParameter
+
+@_typing.final
+class WarpParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Coordinates:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _CoordinatesEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[WarpParameter._Coordinates.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        RELATIVE: WarpParameter._Coordinates.ValueType  # 0
+        ABSOLUTE: WarpParameter._Coordinates.ValueType  # 1
+
+    class Coordinates(_Coordinates, metaclass=_CoordinatesEnumTypeWrapper): ...
+    RELATIVE: WarpParameter.Coordinates.ValueType  # 0
+    ABSOLUTE: WarpParameter.Coordinates.ValueType  # 1
+
+    COORDINATES_FIELD_NUMBER: _builtins.int
+    coordinates: Global___WarpParameter.Coordinates.ValueType
+    def __init__(
+        self,
+        *,
+        coordinates: Global___WarpParameter.Coordinates.ValueType | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["coordinates"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coordinates"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___WarpParameter: _TypeAlias = WarpParameter
+
+@_typing.final
+class WriterParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: _builtins.int
+    FOLDER_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
+    SUFFIX_FIELD_NUMBER: _builtins.int
+    NORMALIZE_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    file: _builtins.str
+    folder: _builtins.str
+    prefix: _builtins.str
+    suffix: _builtins.str
+    normalize: _builtins.bool
+    scale: _builtins.float
+    def __init__(
+        self,
+        *,
+        file: _builtins.str | None = ...,
+        folder: _builtins.str | None = ...,
+        prefix: _builtins.str | None = ...,
+        suffix: _builtins.str | None = ...,
+        normalize: _builtins.bool | None = ...,
+        scale: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["file", "folder", "normalize", "prefix", "scale", "suffix"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", "folder", "normalize", "prefix", "scale", "suffix"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___WriterParameter: _TypeAlias = WriterParameter
+
+@_typing.final
+class LargeMarginInnerProductParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _LargeMarginType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _LargeMarginTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[LargeMarginInnerProductParameter._LargeMarginType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        SINGLE: LargeMarginInnerProductParameter._LargeMarginType.ValueType  # 0
+        DOUBLE: LargeMarginInnerProductParameter._LargeMarginType.ValueType  # 1
+        TRIPLE: LargeMarginInnerProductParameter._LargeMarginType.ValueType  # 2
+        QUADRUPLE: LargeMarginInnerProductParameter._LargeMarginType.ValueType  # 3
+
+    class LargeMarginType(_LargeMarginType, metaclass=_LargeMarginTypeEnumTypeWrapper): ...
+    SINGLE: LargeMarginInnerProductParameter.LargeMarginType.ValueType  # 0
+    DOUBLE: LargeMarginInnerProductParameter.LargeMarginType.ValueType  # 1
+    TRIPLE: LargeMarginInnerProductParameter.LargeMarginType.ValueType  # 2
+    QUADRUPLE: LargeMarginInnerProductParameter.LargeMarginType.ValueType  # 3
+
+    NUM_OUTPUT_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    WEIGHT_FILLER_FIELD_NUMBER: _builtins.int
+    AXIS_FIELD_NUMBER: _builtins.int
+    BASE_FIELD_NUMBER: _builtins.int
+    GAMMA_FIELD_NUMBER: _builtins.int
+    POWER_FIELD_NUMBER: _builtins.int
+    ITERATION_FIELD_NUMBER: _builtins.int
+    LAMBDA_MIN_FIELD_NUMBER: _builtins.int
+    num_output: _builtins.int
+    type: Global___LargeMarginInnerProductParameter.LargeMarginType.ValueType
+    axis: _builtins.int
+    base: _builtins.float
+    gamma: _builtins.float
+    power: _builtins.float
+    iteration: _builtins.int
+    lambda_min: _builtins.float
+    @_builtins.property
+    def weight_filler(self) -> Global___FillerParameter: ...
+    def __init__(
+        self,
+        *,
+        num_output: _builtins.int | None = ...,
+        type: Global___LargeMarginInnerProductParameter.LargeMarginType.ValueType | None = ...,
+        weight_filler: Global___FillerParameter | None = ...,
+        axis: _builtins.int | None = ...,
+        base: _builtins.float | None = ...,
+        gamma: _builtins.float | None = ...,
+        power: _builtins.float | None = ...,
+        iteration: _builtins.int | None = ...,
+        lambda_min: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "base", "gamma", "iteration", "lambda_min", "num_output", "power", "type", "weight_filler"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "base", "gamma", "iteration", "lambda_min", "num_output", "power", "type", "weight_filler"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___LargeMarginInnerProductParameter: _TypeAlias = LargeMarginInnerProductParameter
 
 @_typing.final
 class MarginInnerProductParameter(_message.Message):

@@ -13,6 +13,18 @@ FILLER = "weight_filler { type: 'xavier' }"
 CASES = [
     # The type, the settings, the bottoms' shapes in terms of n, h and w, and the number of tops.
     ("Accuracy", "top_k: 2", [X, LABELS], 2),
+    ("Accum", "have_reference: true", [X, "n 1 h+w w+2"], 1),
+    ("ChannelScale", "", [X, "n 1 h w"], 1),
+    ("Correlation", "pad: 2 kernel_size: 1 max_displacement: 2 stride_2: 2", [X, X], 1),
+    ("DataAugmentation", "mean_per_pixel: false mean: 1", [X], 1),
+    ("Downsample", "", ["n 4 h+h-1 w+w-1", X], 1),
+    ("FlowWarp", "", [X, "n 2 h w"], 1),
+    ("GradientSilent", "", [X, "n"], 1),
+    ("LargeMarginInnerProduct", f"num_output: 2 type: DOUBLE {FILLER}", ["h 3", "h"], 2),
+    ("LiftedStructSimilaritySoftmaxLoss", "", ["h 3", "h"], 1),
+    ("Mean", "operation: ADD value: 1", [X], 1),
+    ("Resample", "factor: 2", [X], 1),
+    ("Warp", "coordinates: ABSOLUTE", [X, "n 2 h w"], 1),
     ("Axpy", "", ["n 4", X, X], 1),
     ("BatchNorm", "use_global_stats: false", [X], 1),
     ("BatchNorm", "use_global_stats: true", [X], 1),
@@ -87,7 +99,7 @@ OURS = [type for type in layer_type_list() if base._registry[type].__module__.st
 CASES += [
     (type, "", [X], 1)
     for type in OURS
-    if issubclass(base._registry[type], OpLayer) and type not in ("Parameter", *(case[0] for case in CASES))
+    if issubclass(base._registry[type], OpLayer) and type not in ("Lstm", "Parameter", *(case[0] for case in CASES))
 ]
 WARM_UP = (2, 23, 27), (3, 28, 24), (4, 25, 30)
 STREAM = (5, 31, 23), (2, 26, 26), (3, 24, 33), (6, 32, 29)
@@ -151,11 +163,11 @@ def test_new_sizes_are_neither_traced_nor_compiled(type, settings, formulas, top
     assert both_ways(run, bottoms) == both_ways(fresh, bottoms)
 
 
-@pytest.mark.parametrize("type", ["LSTM", "RNN"])
+@pytest.mark.parametrize("type", ["LSTM", "Lstm", "RNN"])
 def test_sequences_of_similar_lengths_share_a_trace(type):
     def build():
         caffelite.set_random_seed(0)
-        return Alone(f'type: "{type}" recurrent_param {{ num_output: 2 {FILLER} }}', sequence(3))
+        return Alone(f'type: "{type}" {base._registry[type]._field} {{ num_output: 2 {FILLER} }}', sequence(3))
 
     def sequence(length):
         return bottoms_at((2, length, 3), type, ["h n w", "h n"])

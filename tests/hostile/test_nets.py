@@ -40,6 +40,7 @@ class Sound(NamedTuple):
 
 
 X, SCORES = (2, 4, 6, 6), [(2, 3), (2,)]
+FLOW = 2, 2, 6, 6
 CONVOLUTION = Sound([X], "convolution_param { num_output: 4 kernel_size: 3 weight_filler { value: 1 } }")
 RECURRENT = Sound([(2, 2, 3), (2, 2)], "recurrent_param { num_output: 2 }")
 REGION = "region_param { classes: 1 anchor: [1, 2] }"
@@ -56,6 +57,20 @@ SOUND = {
         "annotated_data_param { batch_sampler { sampler { min_scale: 0.5 } sample_constraint {} } }",
         2,
     ),
+    "Accum": Sound([X, (2, 1, 3, 3)], "accum_param {}"),
+    "ChannelScale": Sound([X, (2, 1, 6, 6)]),
+    "Correlation": Sound([X, X], "correlation_param { pad: 2 kernel_size: 1 max_displacement: 2 }"),
+    "DataAugmentation": Sound([X], "augmentation_param { mean_per_pixel: false mean: 1 crop_height: 3 crop_width: 4 }"),
+    "Downsample": Sound([X], "downsample_param { top_height: 3 top_width: 2 }"),
+    "FLOWriter": Sound([FLOW], 'writer_param { folder: "flows" }', 0),
+    "FlowWarp": Sound([X, FLOW], "flow_warp_param {}"),
+    "GradientSilent": Sound([X, (1,)]),
+    "LargeMarginInnerProduct": Sound(SCORES, "largemargin_inner_product_param { num_output: 3 type: TRIPLE }", 2),
+    "LiftedStructSimilaritySoftmaxLoss": Sound(SCORES, "lifted_struct_sim_softmax_loss_param {}"),
+    "Lstm": Sound([(2, 2, 3), (2, 2)], "lstm_param { num_output: 2 }"),
+    "Mean": Sound([X], "mean_param { operation: ADD value: 1 }"),
+    "Resample": Sound([X], "resample_param { height: 3 width: 8 }"),
+    "Warp": Sound([X, FLOW], "warp_param { coordinates: ABSOLUTE }"),
     "Axpy": Sound([(2, 4), X, X]),
     "BatchReindex": Sound([X, (3,)]),
     "BoxAnnotatorOHEM": Sound([(3, 5), (3,), (3,), (3, 4)], "box_annotator_ohem_param { roi_per_img: 2 }", 2),

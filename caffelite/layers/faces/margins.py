@@ -24,7 +24,11 @@ from caffelite.layers.faces.features import feature_rows, matrix_shape
 from caffelite.layers.losses.labels import Labels, as_rows
 from caffelite.layers.normalization.unit_length import face_norm, unit_weights
 from caffelite.layers.op_layer import Learned
-from caffelite.proto.caffe_pb2 import LabelSpecificAddParameter, MarginInnerProductParameter
+from caffelite.proto.caffe_pb2 import (
+    LabelSpecificAddParameter,
+    LargeMarginInnerProductParameter,
+    MarginInnerProductParameter,
+)
 
 _EPS = 1e-30  # only so that a vector of zeros gives no NaN
 
@@ -51,26 +55,43 @@ class MarginInnerProduct(Annealed, type="MarginInnerProduct", bottoms=2, tops=(1
     def value(self, features: Tensor, label: Tensor, weights: Tensor) -> list[Tensor]:
         param = self.param
         x = feature_rows(param, features, weights)
-        weights = unit_weights(self, weights, axis=1, eps=_EPS)
+        weights = self._prepared(weights)
         logits = linear(x, weights)
         one_hot = Labels(label, logits, 1).one_hot
         t = self.count_pass() + 1
         lambda_ = maximum(param.base * (1 + param.gamma * t) ** -param.power, param.lambda_min)
         if param.type != MarginInnerProductParameter.SINGLE:
-            margins = _angular_margins(x, gather(weights, label.reshape(label.count)), m=param.type + 1)
+            margins = self._margins(x, gather(weights, label.reshape(label.count)), m=param.type + 1)
             logits = logits + where(one_hot, margins / (1 + lambda_), 0)
         outer = features.shape[: canonical_axis(param.axis, features.shape)]
         return [logits.reshape(*outer, param.num_output), lambda_]
 
+    def _prepared(self, weights: Tensor) -> Tensor:
+        return unit_weights(self, weights, axis=1, eps=_EPS)
 
-def _angular_margins(x: Tensor, w: Tensor, m: int) -> Tensor:
-    """|x| (ψ - cos θ) for each row of x and the same row of w, with SphereFace's gradient for x and none for w."""
-    length = face_norm(x, 1, eps=_EPS)
-    cosine = (x * w).sum([1]) / length
-    psi, slope = _psi(cosine, m)
-    a, b = slope * length, psi - cosine * slope  # both times |x|, which their scaling undoes
-    direction = (a * w + b * x) / sqrt(a * a + b * b)
-    return with_gradient(length * (psi - cosine), [x], lambda _, dy: [(direction - w) * dy])
+    def _margins(self, x: Tensor, w: Tensor, m: int) -> Tensor:
+        """|x| (ψ - cos θ) for each row of x and the same row of w, with SphereFace's gradient for x and none for w."""
+        length = face_norm(x, 1, eps=_EPS)
+        cosine = (x * w).sum([1]) / length
+        psi, slope = _psi(cosine, m)
+        a, b = slope * length, psi - cosine * slope  # both times |x|, which their scaling undoes
+        direction = (a * w + b * x) / sqrt(a * a + b * b)
+        return with_gradient(length * (psi - cosine), [x], lambda _, dy: [(direction - w) * dy])
+
+
+class LargeMarginInnerProduct(MarginInnerProduct, type="LargeMarginInnerProduct"):
+    """L-Softmax: MarginInnerProduct with weights of any length, and with the true gradients."""
+
+    param: LargeMarginInnerProductParameter  # type: ignore[assignment]
+
+    def _prepared(self, weights: Tensor) -> Tensor:
+        return weights
+
+    def _margins(self, x: Tensor, w: Tensor, m: int) -> Tensor:
+        lengths = face_norm(x, 1, eps=_EPS) * face_norm(w, 1, eps=_EPS)
+        cosine = (x * w).sum([1]) / lengths
+        psi, _ = _psi(cosine, m)
+        return lengths * (psi - cosine)
 
 
 def _psi(cosine: Tensor, m: int) -> tuple[Tensor, Tensor]:

@@ -59,14 +59,20 @@ class Recurrent(OpLayer):
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         if not self.param.num_output:
             raise DefinitionError("num_output is missing")
+        streams = self._carried_streams(bottom, top)
+        shapes = [] if streams is None else [(streams, self.param.num_output)] * self.state_count
+        self._first, self._last = list(map(Blob, shapes)), list(map(Blob, shapes))
+        self.carried = self._last
+        super().setup(bottom, top)
+
+    def _carried_streams(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> int | None:
+        """Check the blobs. Return how many streams go on from pass to pass, or None if the layer carries no states."""
         self._exposed = exposed = self.state_count * self.param.expose_hidden
         self._counts = {"bottom": (2 + exposed, 3 + exposed), "top": 1 + exposed}  # type: ignore[misc]
         self.check_counts(bottom, top)
         self._inputs = len(bottom) - exposed
-        shape = _steps_and_streams(bottom[0].shape, bottom[1].shape)[1], self.param.num_output
-        self._first, self._last = ([Blob(shape) for _ in range(self.state_count - exposed)] for _ in range(2))
-        self.carried = self._last
-        super().setup(bottom, top)
+        _, streams = _steps_and_streams(bottom[0].shape, bottom[1].shape)
+        return None if exposed else streams
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:
         x, _, *static = shapes[: self._inputs]
@@ -84,7 +90,13 @@ class Recurrent(OpLayer):
     def value(self, *inputs: Tensor) -> list[Tensor]:
         count = self._inputs + self._exposed
         (x, cont, *static), given = inputs[: self._inputs], inputs[self._inputs : count]
-        input_weights, bias, *others = inputs[count:]
+        return self._run(x, cont, static, given, inputs[count:])
+
+    def _run(
+        self, x: Tensor, cont: Tensor, static: Sequence[Tensor], given: Sequence[Tensor], parameters: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The top and the last states. `given` holds the first states, unless the layer carries them."""
+        input_weights, bias, *others = parameters
         hidden_weights, *output_parameters = others[len(static) :]
         (steps, streams), size = _steps_and_streams(x.shape, cont.shape), self.param.num_output
 

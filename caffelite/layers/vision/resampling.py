@@ -121,7 +121,7 @@ class Interp(OpLayer, type="Interp", bottoms=1, tops=1):
             raise ShapeError("there is nothing to resize")
         x = x[..., -param.pad_beg : height + param.pad_end, -param.pad_beg : width + param.pad_end]
         *_, height, width = checked_shape((*x.shape[:2], *self._size(x.shape[2:])))
-        return _stretched(_stretched(x, 3, width), 2, height)
+        return stretched(stretched(x, 3, width), 2, height)
 
     def _size(self, old: Shape) -> Shape:
         param = self.param
@@ -134,7 +134,8 @@ class Interp(OpLayer, type="Interp", bottoms=1, tops=1):
         raise DefinitionError("give height and width, or zoom_factor, or shrink_factor, each at least 1")
 
 
-def _stretched(x: Tensor, axis: int, size: int) -> Tensor:
+def stretched(x: Tensor, axis: int, size: int) -> Tensor:
+    """Linear interpolation along one axis, whose two ends keep their places."""
     old = x.shape[axis]
     if size == old:
         return x

@@ -1,0 +1,1 @@
+"""Layers that estimate optical flow, from FlowNet and its successors."""

@@ -1,0 +1,53 @@
+"""Saving flows in Middlebury's format."""
+
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+from caffelite.engine import Blob
+from caffelite.errors import DefinitionError, FormatError, ShapeError
+from caffelite.files import explaining_write, write_bytes
+from caffelite.layers.base import Layer
+from caffelite.proto.caffe_pb2 import WriterParameter
+
+
+class FLOWriter(Layer, type="FLOWriter", bottoms=1, tops=0):
+    """Saves each flow as a Middlebury `.flo` file, such as `folder/prefix0000012suffix.flo` in pass 12, from 0 on.
+
+    In a batch of several, the item's number follows that of the pass: `0000012(003)`.
+    """
+
+    param: WriterParameter
+
+    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        self.check_counts(bottom, top)
+        if self.param.normalize or self.param.scale != 1:
+            raise DefinitionError("FLOWriter writes flows as they are: scale them with a Power layer before it")
+        self._passes = 0
+        self.reshape(bottom, top)
+
+    def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        shape = bottom[0].shape
+        if len(shape) != 4 or shape[1] != 2:
+            raise ShapeError(f"a flow has shape (batch, 2, height, width), not {shape}")
+        if self.param.file and shape[0] > 1:
+            raise DefinitionError(f"one file cannot hold a batch of {shape[0]} flows: give a folder instead")
+
+    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        param, (batch, _, height, width) = self.param, bottom[0].shape
+        for number, flow in enumerate(bottom[0].peek()):
+            item = f"({number:03})" if batch > 1 else ""
+            path = Path(param.file or Path(param.folder, f"{param.prefix}{self._passes:07}{item}{param.suffix}.flo"))
+            with explaining_write(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            pixels = flow.transpose(1, 2, 0).astype("<f4")
+            write_bytes(path, struct.pack("<4sii", b"PIEH", width, height) + pixels.tobytes())
+        self._passes += 1
+
+    def save_state(self) -> list[int]:
+        return [self._passes]
+
+    def load_state(self, state: Sequence[int]) -> None:
+        if len(state) != 1 or state[0] < 0:
+            raise FormatError(f"the saved state {list(state)} is not that of a FLOWriter layer")
+        (self._passes,) = state
