@@ -2,17 +2,19 @@
 
 import importlib
 import io
+import logging
 import signal
 import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 
-from caffelite import __version__, plugins
-from caffelite.cli.flags import Parser, comma_list
-from caffelite.errors import CaffeError, CaffeWarning, did_you_mean
+from caffelite import __version__, log, plugins
+from caffelite.cli.flags import CAFFE_COMMANDS, LOG_SWITCHES, Parser, comma_list
+from caffelite.errors import CaffeError, CaffeWarning, did_you_mean, warn
 
 COMMANDS = (
     "train",
@@ -20,12 +22,15 @@ COMMANDS = (
     "evaluate",
     "time",
     "demo",
+    "run",
+    "link_tools",
     "convert_imageset",
     "convert_annoset",
     "create_label_map",
     "get_image_size",
     "convert_arrays",
     "convert_mnist_data",
+    "convert_mnist_siamese_data",
     "convert_cifar_data",
     "compute_image_mean",
     "extract_features",
@@ -49,11 +54,37 @@ _READING_NETS = (
     *("summary", "draw", "doctor", "upgrade_net_proto_text"),
 )
 
+TOOLS = {
+    "caffe": "tools",
+    "compute_image_mean": "tools",
+    "convert_annoset": "tools",
+    "convert_imageset": "tools",
+    "create_label_map": "tools",
+    "extract_features": "tools",
+    "get_image_size": "tools",
+    "upgrade_net_proto_binary": "tools",
+    "upgrade_net_proto_text": "tools",
+    "upgrade_solver_proto_text": "tools",
+    "convert_cifar_data": "examples/cifar10",
+    "convert_mnist_data": "examples/mnist",
+    "convert_mnist_siamese_data": "examples/siamese",
+}
+"""The programs that Caffe and its SSD fork build, and their folders under `build`."""
+
+
+def tool() -> int:
+    """Be the one of Caffe's programs by whose name this process was started, with or without `.bin`."""
+    from caffelite import compat
+
+    compat.install()  # for the project's Python layers
+    name = Path(sys.argv[0]).name.partition(".")[0]
+    return main([name, *sys.argv[1:]] if name in COMMANDS else sys.argv[1:])
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
-    if {"-version", "--version"} & set(arguments):
+    if {"-version", "--version"} & set(arguments) and arguments[0] != "run":
         print(f"caffelite version {__version__}")
         return 0
     name = _take_command(arguments)
@@ -68,10 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings(action="default", category=CaffeWarning), _keeping_interrupts():
         warnings.showwarning = _show_warning
         try:
-            flags = parser_of(name).parse(arguments)
-            for source in flags.layers if name in _READING_NETS else ():
-                plugins.import_layers(source)
-            _load(name).run(flags)
+            _run(name, arguments)
         except (CaffeError, OSError) as error:
             print(f"caffelite: error: {error}", file=sys.stderr)
             return 1
@@ -90,10 +118,22 @@ def parser_of(name: str) -> Parser:
     return parser
 
 
+def _run(name: str, arguments: list[str]) -> None:
+    parser = parser_of(name)
+    flags = parser.parse(arguments)
+    with log.as_program("caffe" if name in CAFFE_COMMANDS else name, vars(flags)):
+        for flag in parser.ignored:
+            warn(f"-{flag} has no effect on `{parser.prog}`.")
+        for source in flags.layers if name in _READING_NETS else ():
+            plugins.import_layers(source)
+        _load(name).run(flags)
+
+
 def _take_command(arguments: list[str]) -> str | None:
     """Remove and return the first word that is neither a flag nor a flag's value: gflags allows flags anywhere."""
     for index, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
-        is_value = before.startswith("-") and "=" not in before and before.lstrip("-") not in ("h", "help")
+        is_switch = before.lstrip("-").removeprefix("no") in ("h", "help", *LOG_SWITCHES)
+        is_value = before.startswith("-") and "=" not in before and not is_switch
         if not word.startswith("-") and not is_value:
             return arguments.pop(index)
     return next((arguments.pop(index) for index, word in enumerate(arguments) if word in COMMANDS), None)
@@ -129,3 +169,4 @@ def _keeping_interrupts() -> Iterator[None]:
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"caffelite: warning: {message}", file=sys.stderr)
+    log.to_files(logging.WARNING, str(message))

@@ -1,12 +1,14 @@
 """Caffe's gflags syntax on argparse, and the flags that several commands share."""
 
 import warnings
-from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from caffelite import device, log
+from caffelite.cli.gflags import Flag, scan
 from caffelite.errors import CaffeWarning, WeightsError, warn
 from caffelite.files import StrPath
 from caffelite.log import logger
@@ -15,13 +17,40 @@ if TYPE_CHECKING:
     from caffelite.net import Net
 
 
+CAFFE_COMMANDS = "train", "test", "time", "device_query"
+"""Those of Caffe's `caffe` tool. Each accepts the flags of all."""
+_CAFFE_FLAGS = (
+    "gpu", "solver", "model", "phase", "level", "stage", "snapshot", "weights", "iterations", "sigint_effect",
+    "sighup_effect",
+)  # fmt: skip
+
+_IDLE_SWITCHES = "colorlogtostderr", "drop_log_memory", "stop_logging_if_full_disk", "symbolize_stacktrace"
+_IDLE_FLAGS = (
+    "v", "vmodule", "log_backtrace_at", "logbuflevel", "logbufsecs", "max_log_size", "logemaillevel", "logmailer",
+    "tab_completion_columns", "tab_completion_word",
+)  # fmt: skip
+"""These tune parts of glog and gflags that are not here, such as buffers, so nothing is lost without them."""
+
+LOG_SWITCHES = *(name for name, default in log.FLAGS.items() if isinstance(default, bool)), *_IDLE_SWITCHES
+
+
 class Parser(ArgumentParser):
-    """Takes `-flag v`, `--flag v`, `-flag=v` and `--flag=v`; for switches `-flag`, `-noflag` and `-flag=false`."""
+    """Takes `-flag v`, `--flag v`, `-flag=v` and `--flag=v`; for switches `-flag`, `-noflag` and `-flag=false`.
+
+    Every command has glog's flags and gflags' own, which its help leaves out.
+    """
 
     def __init__(self, prog: str, description: str | None) -> None:
         super().__init__(prog, description=description, formatter_class=RawDescriptionHelpFormatter, allow_abbrev=False)
-        self._flags: set[str] = set()
-        self._spellings = {"help": "--help"}
+        self._flags = set(log.FLAGS)
+        self._switches = set(LOG_SWITCHES)
+        self._tolerated = {"alsologtoemail", *(_CAFFE_FLAGS if prog.split()[-1] in CAFFE_COMMANDS else ())}
+        self._rest: str | None = None
+        self.ignored: list[str] = []
+        """The flags that `parse` met and dropped, though they ask for something."""
+        for name, default in log.FLAGS.items():
+            kind = _boolean if isinstance(default, bool) else type(default)
+            self.add_argument(f"-{name}", type=kind, default=SUPPRESS, help=SUPPRESS)
 
     def flag(self, name: str, value: str, help: str, **options: Any) -> None:
         self._flags.add(name)
@@ -29,22 +58,38 @@ class Parser(ArgumentParser):
         self.add_argument(f"-{name}", metavar=value, help=help + default, **options)
 
     def switch(self, name: str, help: str, default: bool | None = False) -> None:
-        self._spellings |= {name: f"-{name}=true", f"no{name}": f"-{name}=false"}
+        self._switches.add(name)
         self.flag(name, "=true|false", help, type=_boolean, nargs="?", default=default)
 
+    def rest(self, name: str, value: str, help: str) -> None:
+        """Take all arguments as they are, for another program."""
+        self._rest = name
+        self.add_argument(name, metavar=value, help=help)
+
     def parse(self, arguments: Sequence[str]) -> Namespace:
-        words = [self._respell(word) for word in arguments]
-        # The intermixed parser allows flags between optional paths, but loses the defaults that help shows.
-        return self.parse_args(words) if {"-h", "--help"} & set(words) else self.parse_intermixed_args(words)
+        if self._rest and arguments and arguments[0] not in ("-h", "-help", "--help"):
+            return Namespace(**{self._rest: list(arguments)})
+        known = {*self._flags, *self._tolerated, *_IDLE_FLAGS, *_IDLE_SWITCHES, "undefok"}
+        try:
+            items = list(scan(arguments, known, self._switches))
+        except ArgumentTypeError as error:
+            self.error(str(error))
+        flags = [item for item in items if isinstance(item, Flag)]
+        if Flag("help", None) in flags:
+            self.parse_args(["--help"])
+        excused = [name for flag in flags if flag.name == "undefok" for name in comma_list(flag.value or "")]
+        for name, value in flags:
+            if name not in known and name not in excused and name.removeprefix("no") not in excused:
+                guesses = [f" (did you mean -{guess}?)" for guess in get_close_matches(name, self._flags, 1)]
+                self.error(f"unrecognized arguments: -{name}{''.join(guesses)}")
+            if value and name in self._tolerated - self._flags:
+                self.ignored.append(name)
+        options = [f"-{name}={value}" for name, value in flags if name in self._flags]
+        others = [item for item in items if isinstance(item, str)]
+        return self.parse_args([*options, "--", *others] if others else options)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
-
-    def _respell(self, word: str) -> str:
-        bare = word.lstrip("-")
-        if bare == word:
-            return word
-        return self._spellings.get(bare, f"-{bare}" if bare.partition("=")[0] in self._flags else word)
 
 
 def add_state_flags(parser: Parser) -> None:
@@ -133,6 +178,8 @@ def positive(text: str) -> int:
 
 def _gpu_list(text: str) -> list[str]:
     items = text.lower().replace(",", " ").split()
+    if items == ["-1"]:  # the CPU, in scripts for Caffe before 2015
+        return []
     if items != ["all"] and not all(item.isdecimal() for item in items):
         raise ArgumentTypeError(f"must be numbers with commas between, or all, not '{text}'")
     return items

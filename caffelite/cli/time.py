@@ -33,9 +33,8 @@ from caffelite.text import printable
 def configure(parser: Parser) -> None:
     parser.flag("model", "FILE", "the net's prototxt", type=Path, required=True)
     parser.flag("iterations", "N", "how many passes to time", type=positive, default=50)
-    parser.flag(
-        "phase", "TRAIN|TEST", "by default TRAIN, or TEST in under 32 bits", type=str.upper, choices=Phase.keys()
-    )
+    purpose = "by default TRAIN, or TEST in under 32 bits"
+    parser.flag("phase", "TRAIN|TEST", purpose, type=lambda text: text.upper() or None, choices=[*Phase.keys(), None])
     parser.flag("weights", "A,B", "caffemodels to load first", type=comma_list, default=[])
     add_precision_flags(parser)
     add_state_flags(parser)

@@ -14,7 +14,6 @@ examples:
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import sysconfig
 from argparse import Namespace
@@ -24,6 +23,7 @@ from typing import NoReturn
 from caffelite import device
 from caffelite.cli.display import solve_with_bar
 from caffelite.cli.flags import Parser, add_gpu_flag, add_state_flags, comma_list, gpu_numbers, positive, start_as_caffe
+from caffelite.cli.processes import become
 from caffelite.errors import CaffeError, DefinitionError
 from caffelite.log import logger
 from caffelite.solvers import get_solver, load_definition, snapshots
@@ -69,10 +69,9 @@ def _become_mpiexec(flags: Namespace) -> NoReturn:
     given = {name: ",".join(value) if isinstance(value, list) else value for name, value in vars(flags).items()}
     command = [mpiexec, "-n", str(flags.workers), sys.executable, "-m", "caffelite", "train"]
     command += [f"-{name}={value}" for name, value in given.items() if value is not None and name != "workers"]
-    if sys.platform == "win32":  # where exec would not wait, and would lose the status
-        sys.exit(subprocess.call(command))
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it would end the launcher, which does not pass it on
-    os.execve(mpiexec, command, _NO_NETWORK | dict(os.environ))
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it would end the launcher, which does not pass it on
+    become(command, _NO_NETWORK | dict(os.environ))
 
 
 def _train(flags: Namespace) -> None:

@@ -55,6 +55,18 @@ def convert_mnist_data(images: StrPath, labels: StrPath, database: StrPath, back
     return convert_arrays(read_idx(images, axes=3), read_idx(labels, axes=1), database, backend=backend)
 
 
+def convert_mnist_siamese_data(
+    images: StrPath, labels: StrPath, database: StrPath, backend: str = "leveldb", seed: int = 0
+) -> dict[Path, int]:
+    """Store as many random pairs as the IDX files have images. A pair's label says whether its classes are the same."""
+    pixels, classes = read_idx(images, axes=3), read_idx(labels, axes=1)
+    if len(pixels) != len(classes):
+        raise DataError(f"{images} has {len(pixels)} images, but {labels} has {len(classes)} labels")
+    pairs = np.random.default_rng(seed % 2**32).integers(len(pixels), size=(len(pixels), 2))
+    same = (classes[pairs[:, 0]] == classes[pairs[:, 1]]).astype(np.uint8)
+    return store([(Path(database), _records(pixels[pairs], same, np.arange(len(pairs))))], backend, ())
+
+
 def convert_cifar_data(source: StrPath, folder: StrPath, backend: str = "lmdb") -> dict[Path, int]:
     """Store CIFAR-10's binary version in `folder`, as cifar10_train_BACKEND and cifar10_test_BACKEND."""
     targets = []

@@ -182,6 +182,16 @@ def test_mnist(run, pack):
     assert [(array.tolist(), label) for array, label in Dataset("db")] == [([[[1, 2]]], 7), ([[[3, 4]]], 9)]
 
 
+def test_siamese_pairs_are_labelled_by_whether_their_classes_agree(run):
+    Path("images").write_bytes(np.array([0x803, 30, 1, 1], ">u4").tobytes() + bytes(range(30)))
+    Path("labels").write_bytes(np.array([0x801, 30], ">u4").tobytes() + bytes([0, 1] * 15))
+    Path("few").write_bytes(np.array([0x801, 1], ">u4").tobytes() + bytes(1))
+    assert "30 images, but few has 1" in run("convert_mnist_siamese_data images few db", status=1)
+    run("convert_mnist_siamese_data images labels db")
+    pairs = [(*array.ravel() % 2, label) for array, label in Dataset("db")]
+    assert (len(pairs), set(pairs)) == (30, {(0, 0, 1), (0, 1, 0), (1, 0, 0), (1, 1, 1)})
+
+
 def test_cifar(run):
     for label, name in enumerate(["test_batch", *(f"data_batch_{n}" for n in range(1, 6))]):
         Path(f"{name}.bin").write_bytes(bytes([label]) + np.repeat(np.uint8([1, 2, 3]), 1024).tobytes())
