@@ -47,7 +47,7 @@ def _upsample(layer: Upsample, setting: Setting, x: Tensor, *mask: Tensor) -> li
         return None
     shape = layer.value(x).shape
     scales = constant([1, 1, *[layer.repeats] * 2])
-    y = ops.Resize(x, ABSENT, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    y = ops.Resize(x, ABSENT, scales, mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     return [shaped(y, *shape)]
 
 
