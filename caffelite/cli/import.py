@@ -18,7 +18,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument("weights", metavar="WEIGHTS", type=Path)
     parser.add_argument("prototxt", metavar="OUT.prototxt", type=Path)
     parser.add_argument("caffemodel", metavar="OUT.caffemodel", type=Path)
-    parser.flag("dialect", "NAME", "darknet or robodnn, if the cfg leaves it open", choices=DIALECTS, default="darknet")
+    parser.flag("dialect", "NAME", "darknet, opencv or robodnn", choices=DIALECTS, default="darknet")
 
 
 def run(flags: Namespace) -> None:

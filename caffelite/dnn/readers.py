@@ -41,7 +41,7 @@ def readNetFromDarknet(
     cfgFile: Source = "", darknetModel: Source | None = None, *, bufferCfg: Source = "", bufferModel: Source = ""
 ) -> Net:
     cfg, weights = _given(cfgFile, bufferCfg), _given(darknetModel, bufferModel)
-    net = NetDefinition(translate_darknet(cfg, weights or None), _name(cfg))
+    net = NetDefinition(translate_darknet(cfg, weights or None, "opencv"), _name(cfg))
     return Net(net, (), _name(weights))
 
 

@@ -77,6 +77,7 @@ CASES = [
     ("ScaleChannels", "", [X, "n 4"], 1),
     ("SegAccuracy", "ignore_label: 1", [X, "n 1 h w"], 1),
     ("Shortcut", "", [X, "n 2 h w"], 1),
+    ("Shortcut", "", [X, "n 2 2*h 2*w"], 1),
     ("ShuffleChannel", "group: 2", [X], 1),
     ("SigmoidCrossEntropyLoss", "", [X, X], 1),
     ("SigmoidCrossEntropyLoss", "balance_classes: true", [X, X], 1),

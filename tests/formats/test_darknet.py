@@ -1,6 +1,7 @@
-"""Darknet's dialect, against OpenCV 4 where that is installed and right."""
+"""Darknet's files: as OpenCV 4 reads them, where that is installed, and as Darknet does, against formulas."""
 
 import struct
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from caffelite.errors import CaffeError, CaffeWarning, FormatError, WeightsError
 from caffelite.formats import read_darknet, translate_darknet
 from caffelite.formats.darknet.cfg import read_cfg
 from caffelite.formats.darknet.darknet import Darknet
+from caffelite.formats.darknet.opencv import ACTIVATIONS, OpenCV
 from caffelite.testing import WHOLE_NET, assert_close
 
 HEADER = struct.pack("<3iq", 0, 2, 5, 0)
@@ -25,9 +27,9 @@ def cfg(sections):
     return "\n".join(f"[net] width=12 height=8 channels=4 {sections}".split()).encode()
 
 
-def random_weights(text):
+def random_weights(text, dialect=OpenCV):
     """Normal values, but for positive variances."""
-    translator, rng = Darknet(read_cfg(text, "")), np.random.default_rng(0)
+    translator, rng = dialect(read_cfg(text, "")), np.random.default_rng(0)
     parts = [
         rng.uniform(0.5, 2, shape) if role == "variance" else rng.normal(0, 0.3, shape)
         for _, role, shape in translator.stored
@@ -63,7 +65,7 @@ def assert_same_outputs(ours, theirs, x):
 
 
 ANY_SIZE = {
-    **{kind: conv(6, f"activation={kind}") for kind in Darknet.activations},
+    **{kind: conv(6, f"activation={kind}") for kind in ACTIVATIONS},
     "batch norm, groups, stride": conv(6, "batch_normalize=1 groups=2 stride=2 activation=leaky"),
     "padding": "[convolutional] filters=3 size=2 padding=2",
     "maxpool": conv(6) + "[maxpool] size=2 stride=1 [maxpool] size=5 stride=1 [maxpool] size=3 padding=0 [maxpool]",
@@ -94,8 +96,8 @@ ONE_SIZE = {
 def test_a_section_gives_what_opencv_gives(case, opencv):
     text = cfg((ANY_SIZE | ONE_SIZE)[case])
     weights = random_weights(text)
-    ours = caffelite.Net(translate_darknet(text, weights))
-    names = [layer.name for layer in translate_darknet(text, None).layer[1:] if "/" not in layer.name]
+    ours = caffelite.Net(translate_darknet(text, weights, "opencv"))
+    names = [layer.name for layer in translate_darknet(text, None, "opencv").layer[1:] if "/" not in layer.name]
     assert names == list(opencv(text, weights).getLayerNames())
     batch = 1 if case == "scale_channels" else 2  # where OpenCV fails on more
     for shape in (1, 4, 8, 12), (batch, 4, 16, 10) if case in ANY_SIZE else (batch, 4, 8, 12):
@@ -115,13 +117,86 @@ def test_a_normalized_connected_layer_is_read_in_darknets_order():
     rng, x = np.random.default_rng(0), image(2, 4, 8, 12)
     (shift, scale, mean, variance), matrix = rng.uniform(0.5, 2, (4, 3)), rng.normal(size=(3, x[0].size))
     values = np.concatenate([shift, matrix.ravel(), scale, mean, variance]).astype("<f4")
-    y = run(read_darknet(cfg("[connected] output=3 batch_normalize=1"), HEADER + values.tobytes()), x)["bn_0"]
+    y = run(
+        read_darknet(cfg("[connected] output=3 batch_normalize=1 activation=linear"), HEADER + values.tobytes()), x
+    )["bn_0"]
     assert_close(y, (x.reshape(2, -1) @ matrix.T - mean) / np.sqrt(variance + 1e-6) * scale + shift, WHOLE_NET)
 
 
 def test_a_route_takes_a_group_from_each_source():
-    x, text = image(1, 4, 8, 12), cfg("[dropout] [dropout] activation=relu [route] layers=0,1 groups=2 group_id=1")
+    x, text = image(1, 4, 8, 12), cfg("[dropout] [activation] activation=relu [route] layers=0,1 groups=2 group_id=1")
     assert np.array_equal(run(read_darknet(text, HEADER), x)["concat_2"], np.hstack([x[:, 2:], x[:, 2:].clip(0)]))
+
+
+def local_average(x, size, stride, padding):
+    rows, columns = (range(-(padding // 2), n + padding - padding // 2 - size + 1, stride) for n in x.shape[2:])
+    means = [[x[..., max(i, 0) : i + size, max(j, 0) : j + size].mean((2, 3)) for j in columns] for i in rows]
+    return np.transpose(means, (2, 3, 0, 1))
+
+
+def shortcut(x, other, alpha=1, beta=1):
+    y = x.copy()
+    stride, sample = max(other.shape[3] // x.shape[3], 1), max(x.shape[3] // other.shape[3], 1)
+    for c, i, j in np.ndindex(*np.minimum(x.shape, other.shape)[1:]):
+        place = ..., c, i * sample, j * sample
+        y[place] = alpha * x[place] + beta * other[:, c, i * stride, j * stride]
+    return y
+
+
+def softmax(x, axis):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def doubled(x):
+    return x.repeat(2, 2).repeat(2, 3)
+
+
+HALF = "[route] layers=-1 groups=2"
+DARKNET = {
+    "[activation] activation=elu": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "[activation] activation=hardtan": lambda x: x.clip(-1, 1),
+    "[activation] activation=loggy": lambda x: 2 / (1 + np.exp(-x)) - 1,
+    "[activation] activation=ramp": lambda x: x.clip(0) + 0.1 * x,
+    "[activation] activation=relie": lambda x: np.maximum(x, 0.01 * x),
+    "[activation] activation=relu6": lambda x: x.clip(0, 6),
+    "[activation] activation=selu": lambda x: 1.0507 * np.where(x > 0, x, 1.6732 * np.expm1(x)),
+    "[logistic] [empty] [detection] softmax=0": lambda x: 1 / (1 + np.exp(-x)),
+    "[max] [reorg]": lambda x: x,
+    "[avg]": lambda x: x.mean((2, 3), keepdims=True),
+    "[local_avgpool] stride=2": lambda x: local_average(x, 2, 2, 1),
+    "[local_avgpool] size=3": lambda x: local_average(x, 3, 1, 2),
+    "[local_avg] size=3 stride=2 padding=0": lambda x: local_average(x, 3, 2, 0),
+    "[upsample] scale=3": lambda x: 3 * doubled(x),
+    "[reorg3d] stride=2": lambda x: np.hstack([x[..., i::2, j::2] for i, j in product(range(2), repeat=2)]),
+    "[softmax]": lambda x: softmax(x.reshape(len(x), -1), 1),
+    "[softmax] groups=2 temperature=3": lambda x: softmax(x.reshape(len(x), 2, -1) / 3, 2).reshape(len(x), -1),
+    "[softmax] spatial=1": lambda x: softmax(x, 1),
+    f"[empty] {HALF} [max] size=1 stride=2 [shortcut] from=0": lambda x: shortcut(x[:, :2, ::2, ::2], x),
+    f"[empty] {HALF} [upsample] [shortcut] from=0 beta=2": lambda x: shortcut(doubled(x[:, :2]), x, beta=2),
+    f"[empty] {HALF} [route] layers=0 [shortcut] from=1 alpha=3": lambda x: shortcut(x, x[:, :2], alpha=3),
+    "[empty] [empty] [shortcut] from=0,1": lambda x: 3 * x,
+}
+
+
+@pytest.mark.parametrize("sections", DARKNET)
+def test_a_section_gives_what_darknet_gives(sections):
+    net = read_darknet(cfg(sections), HEADER)
+    for shape in (1, 4, 8, 12), (2, 4, 10, 6):
+        x = 4 * image(*shape)
+        (y,), expected = run(net, x).values(), DARKNET[sections](x)
+        assert y.shape == expected.shape
+        assert_close(y, expected, WHOLE_NET)
+
+
+def test_a_convolution_is_logistic_unless_it_says_otherwise():
+    assert translate_darknet(cfg("[conv] filters=2"), None).layer[-1].type == "Sigmoid"
+
+
+def test_a_convolution_shares_the_weights_of_another():
+    first = conv(4, "batch_normalize=1 activation=leaky")
+    weights, x = random_weights(cfg(first), Darknet), image(1, 4, 8, 12)
+    shared = read_darknet(cfg(f"{first} {first} share_index=0 {first} share_index=-1"), weights)
+    np.testing.assert_equal(run(shared, x), run(read_darknet(cfg(first * 3), weights + weights[20:] * 2), x))
 
 
 def test_weights_before_version_0_2_have_a_shorter_header():
@@ -146,15 +221,19 @@ MISTAKES = {
     "[convolutional]": r":5: \[convolutional\] needs a value for 'filters'",
     "[convolutional] filters=many": ":6: filters=many .* must be a number",
     "[convolutional] filters=0": ":6: .* at least 1",
-    "[convolutional] filters=1 filters=2": ":6: .* another value on line 7",
+    "[convolutional] filters=3*8": ":6: .* must be a number",
+    "[convolutional] filters=3 share_index=0": ":7: .* must name an earlier convolution",
+    "[Gaussian_yolo]": r":5: the section \[gaussian_yolo\] of Darknet is not supported$",
+    "[dropout] [net]": ":6: .* a second time",
+    "[activation] activation=hard_mish": ":6: .* is not supported$",
+    "[upsample] stride=-2": ":6: .* not supported",
     "[convolutional] filters=3 groups=3": ":5: .* group 3 must divide",
     "[convolutional] filters=3 xnor=1": ":7: xnor=1 .* not supported",
     "[convolutional] filters=3 pad=true": ":7: .* write 1 or 0",
-    "[dropout] activation=leeky": ":6: .* Did you mean 'leaky'",
-    "[dropout] activation=": ":6: activation= .* is unknown",
-    "[dropout] oops": ":6: expected .* not 'oops'",
+    "[activation] activation=leeky": ":6: .* Did you mean 'leaky'",
+    "[maxpool] stride:2": ":6: expected .* not 'stride:2'",
+    "[dropout] maxpool]": ":6: expected .* not 'maxpool]'",
     "[dropout] [route] layers=1": ":7: .* must name an earlier layer",
-    "[avgpool] size=2": ":6: .* robodnn",
     "[reorg] stride=3": ":5: .* stride 3 must divide",
     f"[yolo] {ANCHORS}": r":5: .* need 24 channels, not 4",
     f"[yolo] {ANCHORS} mask=3": ":9: .* beyond the 3 anchors",
@@ -189,6 +268,24 @@ def test_import_saves_the_same_net(tmp_path):
     assert paths[0].read_bytes() == text
 
 
-def test_a_mistyped_key_is_a_warning():
-    with pytest.warns(CaffeWarning, match=r":7: \[maxpool\] ignores 'strde'. Did you mean 'stride'"):
-        translate_darknet(cfg("[maxpool] size=2 strde=2 jitter=0.3"), None)
+@pytest.mark.parametrize(
+    "lines", ["decay=1\ndecay=2", "max batches=200", "groups=", "filters=2 // note", "filters = 2 (classes + 5)"]
+)
+def test_what_cannot_change_the_result_is_passed_over(lines):
+    text = cfg(conv(2))
+    assert translate_darknet(text + b"\n" + lines.encode(), None) == translate_darknet(text, None)
+
+
+DOUBTS = {
+    "strde=3": r":7: \[maxpool\] ignores 'strde'. Did you mean 'stride'",
+    "size=3": "ignores 'size=3': the value on line 6 counts",
+    "-----": "ignores '-----', which is not key=value",
+    "activation=relu": ":7: activation=relu .* is ignored",
+}
+
+
+@pytest.mark.parametrize("line", DOUBTS)
+def test_a_line_that_does_not_count_is_a_warning(line):
+    with pytest.warns(CaffeWarning, match=DOUBTS[line]):
+        net = translate_darknet(cfg(f"[maxpool] size=2 {line} jitter=0.3"), None)
+    assert net == translate_darknet(cfg("[maxpool] size=2"), None)

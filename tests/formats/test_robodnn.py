@@ -116,7 +116,7 @@ def test_the_dialect_is_found_where_it_is_certain(sections):
 
 
 def test_an_unknown_dialect_is_explained():
-    with pytest.raises(CaffeError, match="must be 'darknet' or 'robodnn', not 'yolo'"):
+    with pytest.raises(CaffeError, match="must be 'darknet', 'opencv' or 'robodnn', not 'yolo'"):
         translate_darknet(cfg(SAME), None, "yolo")
 
 

@@ -19,13 +19,18 @@ class TestMish(InPlace):
 
 class TestShortcut(Differentiable):
     type, field = "Shortcut", "eltwise_param"
-    cases = {"fewer and more": Case([(2, 3, 4, 5), (2, 2, 4, 5), (2, 7, 4, 5)], "coeff: [2, -1, 0.5]")}
-    mistakes = {"only in their number": Case([(2, 3, 4), (2, 3, 5)]), "once for each": Case([(2, 3)] * 2, "coeff: 1")}
+    cases = {
+        "fewer and more": Case([(2, 3, 4, 5), (2, 2, 4, 5), (2, 7, 4, 5)], "coeff: [2, -1, 0.5]"),
+        "larger and smaller": Case([(2, 3, 4, 5), (2, 2, 9, 10), (2, 4, 2, 2), (2, 3, 7, 3)], "coeff: [2, -1, 0.5, 3]"),
+    }
+    mistakes = {"same batch size": Case([(2, 3, 4), (1, 3, 4)]), "once for each": Case([(2, 3)] * 2, "coeff: 1")}
 
     def reference(self, layer, *xs):
         y = np.zeros_like(xs[0])
         for x, coefficient in zip(xs, layer.param.coeff, strict=True):
-            y[:, : x.shape[1]] += coefficient * x[:, : y.shape[1]]
+            stride, sample = (np.maximum(np.floor_divide(a.shape[2:], b.shape[2:]), 1) for a, b in [(x, y), (y, x)])
+            for c, *pixel in np.ndindex(*np.minimum(x.shape, y.shape)[1:]):
+                y[(..., c, *sample * pixel)] += coefficient * x[(..., c, *stride * pixel)]
         return y
 
 

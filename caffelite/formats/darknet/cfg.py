@@ -10,11 +10,20 @@ from caffelite.errors import FormatError, warn
 from caffelite.text import printable
 
 _LIMIT = 2**31
+_REMARK = re.compile(r"[#;]|//|(?<=\d)\s+(?=[a-z(])")
+"""Where a comment starts. Darknet reads a number as far as it goes, so words after one are a comment too."""
 
 
 class Entry(NamedTuple):
+    """A line of a section."""
+
+    key: str
+    """In lower case. It is empty if the line has no `=`."""
     text: str
+    """The value in lower case, without a comment."""
     line: int
+    written: str
+    """The whole line."""
 
 
 @dataclass
@@ -24,22 +33,44 @@ class Section:
     name: str
     origin: str
     line: int
+    lines: list[Entry] = field(default_factory=list)
     entries: dict[str, Entry] = field(default_factory=dict)
+    """The line that counts for each key."""
     _asked: set[str] = field(default_factory=set)
 
     def __contains__(self, key: str) -> bool:
         self._asked.add(key)
         return key in self.entries
 
-    def warn_of_typos(self) -> None:
-        """Most keys that nothing asked for are for training. Not so one that is nearly a key which was missed."""
-        for key in self.entries.keys() - self._asked:
-            for meant in difflib.get_close_matches(key, self._asked - self.entries.keys(), n=1, cutoff=0.8):
-                warn(f"{self.origin}:{self.entries[key].line}: [{self.name}] ignores '{key}'. Did you mean '{meant}'?")
+    @property
+    def is_net(self) -> bool:
+        return self.name in ("net", "network")
+
+    def review(self) -> None:
+        """Report the lines that were passed over, and yet look meant to count. Call it after the section is read.
+
+        Most keys that nothing asked for are for training, and what they say does not matter.
+        """
+        missed = self._asked - self.entries.keys()
+        for key, text, line, written in self.lines:
+            ignores = f"{self.origin}:{line}: [{self.name}] ignores"
+            if not key:
+                if "[" in text or "]" in text or re.split(r"\W", text)[0] in self._asked:
+                    raise FormatError(f"{self.origin}:{line}: expected [section] or key=value, not {_quote(written)}")
+                warn(f"{ignores} {_quote(written)}, which is not key=value")
+            elif key not in self._asked:
+                for meant in difflib.get_close_matches(key, missed, n=1, cutoff=0.8):
+                    warn(f"{ignores} '{key}'. Did you mean '{meant}'?")
+            elif key in self.entries and text != self.entries[key].text:
+                warn(f"{ignores} {_quote(written)}: the value on line {self.entries[key].line} counts")
 
     def refuse(self, key: str, reason: str) -> NoReturn:
-        text, line = self.entries.get(key, Entry("(its default)", self.line))
-        raise FormatError(f"{self.origin}:{line}: {key}={printable(text)} in [{self.name}] {reason}")
+        raise FormatError(f"{self.cite(key)} {reason}")
+
+    def cite(self, key: str) -> str:
+        """The key's place and value, with which to begin a message."""
+        entry = self.entries.get(key, Entry(key, "(its default)", self.line, ""))
+        return f"{self.origin}:{entry.line}: {key}={printable(entry.text)} in [{self.name}]"
 
     def text(self, key: str, default: str | None = None) -> str:
         if key in self:
@@ -48,8 +79,11 @@ class Section:
             raise FormatError(f"{self.origin}:{self.line}: [{self.name}] needs a value for '{key}'")
         return default
 
+    def words(self, key: str) -> list[str]:
+        return self.text(key).strip("(),").split(",")
+
     def numbers(self, key: str) -> list[float]:
-        words = self.text(key).strip("(),").split(",")
+        words = self.words(key)
         try:
             numbers = list(map(float, words))
         except ValueError:
@@ -93,20 +127,29 @@ class Section:
 
 
 def read_cfg(content: bytes, origin: str) -> list[Section]:
-    """The sections, of which the first is [net]. Letter case, blank space and comments do not count."""
+    """The sections. As in Darknet, a key's first value counts, and an empty one is as good as none."""
     sections: list[Section] = []
     for number, line in enumerate(content.splitlines(), 1):
-        shown = line.decode("utf-8-sig", "replace").strip()  # only a comment can hold anything but ASCII
-        text = re.split("[#;]", shown)[0].lower()
-        if header := re.fullmatch(r"\[\s*([\w-]+)\s*\]\s*", text):
+        written = line.decode("utf-8-sig", "replace").strip()  # only a comment can hold anything but ASCII
+        text = _REMARK.split(written.lower())[0].strip()
+        if header := re.fullmatch(r"\[\s*([\w-]+)\s*\]\s*(.*)", text):
             sections.append(Section(header[1], origin, number))
-        elif sections and (pair := re.fullmatch(r"(\w+)\s*=(.*)", text)):
-            key, value, section = pair[1], re.sub(r"\s*([,()])\s*", r"\1", pair[2].strip()), sections[-1]
-            if section.entries.setdefault(key, Entry(value, number)).text != value:
-                section.refuse(key, f"is given another value on line {number}")
-        elif text:
-            expected = "[section] or key=value" if sections else "[net], in UTF-8 text"
-            raise FormatError(f"{origin}:{number}: expected {expected}, not '{printable(shown[:40])}'")
-    if len(sections) < 2 or sections[0].name not in ("net", "network"):
+            text = header[2]
+        if not text:
+            continue
+        if not sections:
+            raise FormatError(f"{origin}:{number}: expected [net], in UTF-8 text, not {_quote(written)}")
+        key, equals, value = ("".join(part.split()) for part in text.partition("="))
+        if header or not (key and equals):
+            sections[-1].lines.append(Entry("", text, number, written))
+        elif value:
+            entry = Entry(key, re.sub(r"\s*([,()])\s*", r"\1", text.partition("=")[2].strip()), number, written)
+            sections[-1].lines.append(entry)
+            sections[-1].entries.setdefault(key, entry)
+    if all(section.is_net for section in sections):
         raise FormatError(f"{origin}: a cfg must have a [net] section, followed by at least one layer")
     return sections
+
+
+def _quote(written: str) -> str:
+    return f"'{printable(written[:40])}'"

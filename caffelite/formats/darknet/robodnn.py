@@ -33,10 +33,10 @@ class RoboDNN(Translator):
     dtype = "<f8"
     eps = 1e-5
     activations: ClassVar = {
-        "leaky": {"type": "ReLU", "relu_param": {"negative_slope": 0.1}},
-        "relu": {"type": "ReLU"},
-        "sigmoid": {"type": "Sigmoid"},  # as in training; RoboDNN itself has the sign of x wrong
-        "tanh": {"type": "TanH"},
+        "leaky": [{"type": "ReLU", "relu_param": {"negative_slope": 0.1}}],
+        "relu": [{"type": "ReLU"}],
+        "sigmoid": [{"type": "Sigmoid"}],  # as in training; RoboDNN itself has the sign of x wrong
+        "tanh": [{"type": "TanH"}],
     }
 
     def __init__(self, sections: Sequence[Section]) -> None:

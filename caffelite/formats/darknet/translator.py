@@ -1,7 +1,7 @@
 """What both dialects do: grow a NetParameter section by section, and fill it from a file of bare numbers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from math import prod
 from typing import Any, ClassVar
 
@@ -26,8 +26,10 @@ class Translator:
     title: ClassVar[str]
     dtype: ClassVar[str]
     eps: ClassVar[float]
-    activations: ClassVar[Mapping[str, Mapping[str, Any]]]
-    """The fields of each activation's layer."""
+    activations: ClassVar[Mapping[str, Sequence[Mapping[str, Any]]]]
+    """The fields of each activation's layers."""
+    unsupported: ClassVar[Container[str]] = ()
+    """The dialect's sections and activations that have no translation."""
 
     def __init__(self, sections: Sequence[Section]) -> None:
         self.net = NetParameter()
@@ -39,10 +41,17 @@ class Translator:
         self._parameters: dict[str, list[Shape]] = {}
         self.stored: list[tuple[str, str, Shape]] = []
         """What the weights file holds, in its order: for each array its layer, its role and its shape."""
+        self.shared: dict[str, str] = {}
+        """For a layer that has another's weights, that other layer."""
         self._section = sections[0]
+        if not sections[0].is_net:
+            raise FormatError(f"{sections[0].origin}:{sections[0].line}: a cfg must begin with a [net] section")
         self.start = self.begin(sections[0])
         handlers = self.handlers()
         for section in sections[1:]:
+            if section.name in self.unsupported or section.is_net:
+                what = "is given a second time" if section.is_net else f"of {self.title} is not supported"
+                raise FormatError(f"{section.origin}:{section.line}: the section [{section.name}] {what}")
             if section.name not in handlers:
                 raise FormatError(
                     f"{section.origin}:{section.line}: unknown section [{section.name}] "
@@ -51,6 +60,8 @@ class Translator:
             self._section = section
             self.outputs.append(self.translate(section, handlers[section.name]))
             self.number += 1
+        for section in sections:
+            section.review()
 
     def handlers(self) -> Mapping[str, Handler]:
         raise NotImplementedError
@@ -85,13 +96,21 @@ class Translator:
         self._parameters[name] = [blob.shape for blob in layer.blobs]
         return name
 
-    def activate(self, section: Section, x: str) -> str:
-        kind = section.text("activation", "linear")
+    def activate(self, section: Section, x: str, default: str = "linear") -> str:
+        kind = section.text("activation", default)
         if kind == "linear":
             return x
+        if kind in self.unsupported:
+            section.refuse("activation", "is not supported")
         if kind not in self.activations:
             section.refuse("activation", f"is unknown.{did_you_mean(kind, [*self.activations, 'linear'])}")
-        return self.add(f"{kind}_{self.number + 1}", x, **self.activations[kind])  # OpenCV counts so
+        return self.chain(f"{kind}_{self.number + 1}", x, *self.activations[kind])  # OpenCV counts so
+
+    def chain(self, name: str, x: str, *layers: Mapping[str, Any]) -> str:
+        """Append layers of which each reads the one before. The last has the name, and the others a number after it."""
+        for number, fields in enumerate(layers[:-1]):
+            x = self.add(f"{name}/{number}", x, **fields)
+        return self.add(name, x, **layers[-1])
 
     def earlier(self, section: Section, key: str, number: int) -> str:
         """The top of the section with this number, which counts back from the present one if it is negative."""
@@ -103,11 +122,13 @@ class Translator:
         """A Scale layer, into which `load` folds the statistics."""
         return self.add(self.name("bn"), x, type="Scale", scale_param={"bias_term": True})
 
-    def pool(self, x: str, method: str, size: Sequence[int], stride: Sequence[int], pads: Sequence[int]) -> str:
+    def pool(
+        self, x: str, method: str, size: Sequence[int], stride: Sequence[int], pads: Sequence[int], suffix: str = ""
+    ) -> str:
         """`pads` are at the top, left, bottom and right."""
         fields = "kernel_h", "kernel_w", "stride_h", "stride_w", "pad_t", "pad_l", "pad_b", "pad_r"
         param = dict(zip(fields, [*size, *stride, *pads], strict=True), pool=method, round_mode="FLOOR")
-        return self.add(self.name("pool"), x, type="Pooling", pooling_param=param)
+        return self.add(self.name("pool") + suffix, x, type="Pooling", pooling_param=param)
 
     def sum(self, x: str, others: Sequence[str], coefficients: Sequence[float] = ()) -> str:
         kind = "Eltwise" if all(self.shape(other) == self.shape(x) for other in others) else "Shortcut"
@@ -120,6 +141,9 @@ class Translator:
     def softmax(self, section: Section, x: str) -> str:
         return self.add(self.name("softmax"), x, type="Softmax")
 
+    def parameters(self, layer: str) -> list[Shape]:
+        return self._parameters[layer]
+
     def expect(self, layer: str, *roles: str) -> None:
         """Note that the weights file goes on with these arrays of the layer."""
         self.stored += [(layer, role, self._parameters[layer][role != "weights"]) for role in roles]
@@ -129,17 +153,24 @@ class Translator:
         counts = [prod(shape) for _, _, shape in self.stored]
         header, width = self.header_size(content), np.dtype(self.dtype).itemsize
         if len(content) != (needed := header + sum(counts) * width):
-            raise WeightsError(
+            misfit = (
                 f"too {'short' if len(content) < needed else 'long'} for its cfg: it has {len(content):,} bytes, but "
                 f"{self.title}'s format needs {needed:,} ({header} of header and {sum(counts):,} values of {width})"
             )
-        parts = np.split(np.frombuffer(content, self.dtype, offset=header), np.cumsum(counts, dtype=int))
+            if len(content) < needed:
+                raise WeightsError(misfit)
+            self.report_spare_weights(misfit)
+        parts = np.split(np.frombuffer(content, self.dtype, sum(counts), header), np.cumsum(counts, dtype=int))
         arrays: dict[str, dict[str, NDArray[Any]]] = defaultdict(dict)
         for (name, role, shape), part in zip(self.stored, parts, strict=False):
             arrays[name][role] = part.reshape(shape)
         for layer in self.net.layer:
-            for array in self._blobs(layer.name, arrays[layer.name]):
+            for array in self._blobs(layer.name, arrays[self.shared.get(layer.name, layer.name)]):
                 encode_blob(array, into=layer.blobs.add())
+
+    def report_spare_weights(self, message: str) -> None:
+        """A file that is too long is most often that of another net."""
+        raise WeightsError(message)
 
     def _blobs(self, name: str, arrays: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         if "variance" not in arrays:

@@ -1,13 +1,18 @@
 """Combining blobs whose shapes differ."""
 
-from caffelite.engine import Tensor, pad
+from itertools import count
+
+from caffelite.engine import Shape, Tensor, pad
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.layers.op_layer import OpLayer
 from caffelite.proto.caffe_pb2 import EltwiseParameter
 
 
 class Shortcut(OpLayer, type="Shortcut", bottoms=(2, None), tops=1):
-    """The sum of the bottoms, weighted by `coeff`. Each is cut, or filled with zeros, to the first one's channels."""
+    """The sum of the bottoms, weighted by `coeff`. Each is cut, or filled with zeros, to the first one's shape.
+
+    Before that, a map that is n times as large gives every nth pixel, and one n times as small goes to every nth.
+    """
 
     param: EltwiseParameter
     narrows = "as an epilogue"
@@ -16,10 +21,26 @@ class Shortcut(OpLayer, type="Shortcut", bottoms=(2, None), tops=1):
         coefficients = self.param.coeff or [1.0] * len(xs)
         if len(coefficients) != len(xs):
             raise DefinitionError(f"coeff must be given once for each of the {len(xs)} bottoms")
-        if any(x.ndim < 2 or x.shape[:1] + x.shape[2:] != xs[0].shape[:1] + xs[0].shape[2:] for x in xs):
-            raise ShapeError("the bottoms may differ only in their number of channels")
-        first, *others = (pad(x, 1, [0], xs[0].shape[1:2]) * c for x, c in zip(xs, coefficients, strict=True))
+        shape = xs[0].shape
+        if any(x.ndim < 2 or x.ndim != len(shape) or x.shape[0] != shape[0] for x in xs):
+            raise ShapeError("the bottoms must have the same batch size and number of axes, which is at least 2")
+        first, *others = (_fitted(x, shape) * c for x, c in zip(xs, coefficients, strict=True))
         return sum(others, first)
+
+
+def _fitted(x: Tensor, shape: Shape) -> Tensor:
+    for axis in range(2, x.ndim):
+        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        if (step := _ratio(size, shape[axis])) > 1:
+            x = x[(*[slice(None)] * axis, slice(None, None, step))]
+        elif (step := _ratio(shape[axis], size)) > 1:
+            x = pad(x.reshape(*before, size, 1, *after), axis + 1, [0], [step]).reshape(*before, size * step, *after)
+    return pad(x, 1, [0] * (x.ndim - 1), shape[1:])
+
+
+def _ratio(large: int, small: int) -> int:
+    """large // small, or 1 if that is less. It is found by comparing, so one plan serves all sizes with that ratio."""
+    return next(n for n in count(1) if small < 1 or large < (n + 1) * small)
 
 
 class ScaleChannels(OpLayer, type="ScaleChannels", bottoms=2, tops=1):
