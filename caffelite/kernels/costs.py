@@ -66,6 +66,8 @@ class Costs(NamedTuple):
     """For a vector of weights at one point."""
     folding: float = 1
     """For a float of an input whose stride is folded into its channels."""
+    unfolding: float = 50
+    """For a float of such a layer's weight gradient, which is summed in the folded shape and then put back."""
 
     marking: float = 4
     """For noting which elements of a vector are zero. It mostly waits for another cache."""

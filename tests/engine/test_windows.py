@@ -149,6 +149,12 @@ def test_a_stride_is_folded_into_the_channels(size, stride, pad, groups):
     assert_near(actual[2], expected[2], 3e-5)
 
 
+def test_many_small_strided_filters_get_their_gradient_directly():
+    x, w, dy = np.ones((24, 128, 5, 5)), np.ones((256, 128, 3, 3)), np.ones((24, 256, 3, 3))
+    op = Convolution((Window(3, 2, pad=1),) * 2, (3, 3), 1)
+    assert "gradient" not in {step.split()[0] for step in steps(with_gradients(op), dy, x, w)}
+
+
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("kept", [0, 0.3, 1])
 def test_a_product_that_streams_its_weights_skips_zeros(rows, kept, cpu_target):

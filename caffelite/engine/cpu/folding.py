@@ -31,6 +31,11 @@ def folding_cycles(problem: Problem, costs: Costs) -> float:
     return costs.folding * floats if _phases(problem.windows) > 1 else 0
 
 
+def unfolding_cycles(problem: Problem, costs: Costs) -> float:
+    floats = problem.groups * problem.columns * problem.channels * problem.taps
+    return costs.unfolding * floats if _phases(problem.windows) > 1 else 0
+
+
 def unstrided(x: Tensor, problem: Problem) -> tuple[Tensor, tuple[int, int]]:
     """The problem's input, and the padding that is left for its kernel to add."""
     windows, (_, height, width) = problem.windows, problem.shape

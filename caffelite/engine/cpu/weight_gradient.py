@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from caffelite.engine.cpu.convolution import fits_stencil, unrolled
-from caffelite.engine.cpu.folding import folding_cycles, unfolded, unstrided, winograd_problems
+from caffelite.engine.cpu.folding import folding_cycles, unfolded, unfolding_cycles, unstrided, winograd_problems
 from caffelite.engine.cpu.packing import FEW_CHANNELS, contract, dense, pixelwise, windows_of
 from caffelite.engine.cpu.planning import Candidate, Planning
 from caffelite.engine.cpu.primitives import StencilSums, WinogradSums
@@ -76,7 +76,8 @@ def _winograd_problem(planning: Planning, op: WeightGradient, x: Tensor, dy: Ten
     direct = machine.costs.direct_gradient * prod(_TYPICAL_SHAPE) * outputs / machine.lanes * channels * prod(taps)
     candidates: list[Candidate[Problem | None]] = [Candidate("direct gradient", direct, None)]
     for problem in problems:
-        cycles = Division.of(problem, machine).cycles(problem, machine) + folding_cycles(problem, machine.costs)
+        cycles = Division.of(problem, machine).cycles(problem, machine)
+        cycles += folding_cycles(problem, machine.costs) + unfolding_cycles(problem, machine.costs)
         candidates.append(Candidate(f"gradient {problem.name}", cycles, problem._replace(shape=shape)))
     return planning.choose(op, (x, dy), candidates)
 
