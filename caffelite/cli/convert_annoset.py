@@ -18,6 +18,7 @@ from caffelite.cli.converting import add_image_flags, add_output_flags, image_op
 from caffelite.cli.flags import Parser
 from caffelite.datasets import Fitting, ImageFormat, convert_annoset
 from caffelite.tools.annotations.finding import LabelType, Unannotated
+from caffelite.tools.annotations.plain import read_classes
 
 _PASSED_ON = "anno_type", "label_type", "label_map_file", "check_label", "unannotated", "check_size", "skip_bad"
 
@@ -41,11 +42,11 @@ def configure(parser: Parser) -> None:
     parser.flag("min_dim", "N", "enlarge an image whose shorter side is below this", type=int, default=0)
     parser.flag("max_dim", "N", "shrink one whose longer side is above this", type=int, default=0)
     parser.switch("skip_bad", "leave out unreadable images and those with a bad annotation, and count them")
-    add_output_flags(parser, "a class name on each line, the first for label 1, which is YOLO's class 0")
+    add_output_flags(parser, "YOLO's YAML file, or a name on each line. The first gets label 1, and is YOLO's class 0")
 
 
 def run(flags: Namespace) -> None:
     form = ImageFormat(**image_options(flags), min_dim=flags.min_dim, max_dim=flags.max_dim)
     fitting = Fitting(flags.clip_boxes, flags.trust_size, flags.unturned)
-    options = {name: getattr(flags, name) for name in _PASSED_ON} | output_options(flags)
+    options = {name: getattr(flags, name) for name in _PASSED_ON} | output_options(flags, read_classes)
     report(convert_annoset(flags.root, flags.annotations, flags.database, form, fitting, **options))

@@ -1,7 +1,7 @@
 """What the commands that write databases share."""
 
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ def add_output_flags(parser: Parser, labels: str = "a class name on each line, t
     parser.flag("labels", "FILE", f"a label map: {labels}")
 
 
-def output_options(flags: Namespace) -> dict[str, Any]:
+def output_options(flags: Namespace, read_classes: Callable[[str], list[str]] = read_labels) -> dict[str, Any]:
     if flags.test_fraction is not None and not flags.test_db:
         raise DefinitionError("-test_fraction needs -test_db, the database for that share")
     fraction = Split.fraction if flags.test_fraction is None else flags.test_fraction
@@ -50,7 +50,7 @@ def output_options(flags: Namespace) -> dict[str, Any]:
         "shuffle": flags.shuffle,
         "seed": flags.seed,
         "split": Split(flags.test_db, fraction) if flags.test_db else None,
-        "classes": read_labels(flags.labels) if flags.labels else (),
+        "classes": read_classes(flags.labels) if flags.labels else (),
     }
 
 

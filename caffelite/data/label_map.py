@@ -56,10 +56,15 @@ def load_classes(database: StrPath) -> Sequence[str] | LabelMap:
     return read_labels(path) if path.exists() else []
 
 
+def is_label_map(lines: Sequence[str]) -> bool:
+    """Whether these are the lines of SSD's label map, and not a list of names."""
+    return bool(_ITEM.match(" ".join(line for line in lines if not line.startswith("#")).lstrip()))
+
+
 def read_names(path: StrPath) -> list[str]:
     """The name of each label, from a file with one on each line or from SSD's label map, whose gaps get no name."""
     lines = read_lines(path)
-    if not _ITEM.match(" ".join(line for line in lines if not line.startswith("#")).lstrip()):
+    if not is_label_map(lines):
         return [line for line in lines if line]
     names = display_names(parse_text("\n".join(lines), LabelMap, str(path)))
     if wrong := [label for label in names if not 0 <= label <= _LARGEST_LABEL]:

@@ -16,7 +16,7 @@ from caffelite.db import open_db
 from caffelite.errors import CaffeError, CaffeWarning
 from caffelite.proto.caffe_pb2 import AnnotatedDatum
 from caffelite.solvers.label_maps import check_label_maps
-from caffelite.tools.annotations.plain import read_yolo_set
+from caffelite.tools.annotations.plain import read_classes, read_yolo_set
 from caffelite.tools.drawing import class_colour
 
 SSD = Path(__file__).parents[1] / "ssd"
@@ -312,6 +312,41 @@ def test_bad_names_in_yaml(tmp_path, text, cause):
     (tmp_path / "data.yaml").write_text(text)
     with pytest.raises(CaffeError, match=f"data.yaml.*{cause}"):
         read_yolo_set(tmp_path / "data.yaml")
+
+
+def test_labels_may_be_a_yaml_file_of_any_name(run):
+    make(PAIR | {"a.txt": YOLO, "b.txt": "", "pets.yml": "nc: 2\nnames: [cat, dog]"})
+    run("convert_annoset -labels set/pets.yml set db")
+    assert boxes() == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "cause"),
+    [
+        ("map.prototxt", 'item { name: "cat" label: 1 }', "as -label_map_file"),
+        ("gap.yaml", "names: {0: cat, 2: dog}", "no name for class 1"),
+        ("none.yaml", "nc: 2", "no name for class 0"),
+    ],
+)
+def test_labels_that_are_no_list_of_names(tmp_path, file, text, cause):
+    (tmp_path / file).write_text(text)
+    with pytest.raises(CaffeError, match=cause):
+        read_classes(tmp_path / file)
+
+
+def test_objects_in_an_element_of_their_own_are_found(run):
+    grouped = voc(DOG, CAT).replace("<object>", "<objects><object>").replace("</object>", "</object></objects>")
+    assert "<objects>" in grouped
+    make(PAIR | {"a.xml": grouped, "b.xml": voc()})
+    run("convert_annoset set db")
+    assert boxes() == EXPECTED
+
+
+def test_fractions_are_not_taken_for_pixels():
+    make({"a.png": None, "a.xml": voc(("cat", 0.1, 0.2, 0.6, 1))})
+    with pytest.raises(CaffeError, match=r"a.xml, line \d+: the boxes look like fractions"):
+        datasets.convert_annoset("set", None, "db")
+    assert not Path("db").exists()
 
 
 def test_a_pixel_beyond_the_edge_is_cut_off_in_silence(run):

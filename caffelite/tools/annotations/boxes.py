@@ -64,6 +64,11 @@ class Fitting:
 
         scale = np.tile(frame, 2)
         corners = np.array([box.corners for box in annotation.boxes], np.float64).reshape(-1, 4)
+        if not annotation.in_fractions and _look_like_fractions(corners):
+            raise DataError(
+                f"{annotation.path}, line {annotation.boxes[0].line}: the boxes look like fractions of their image, "
+                f"but this format counts pixels. Multiply them by its {_show(frame)}"
+            )
         fractions = corners if annotation.in_fractions else corners / scale
         inside = fractions.clip(0, 1)
         faults = {
@@ -110,6 +115,11 @@ def class_name(text: str) -> str:
 def stated_size(width: float, height: float) -> Size | None:
     """Tools write 0 for an image that they could not measure."""
     return (width, height) if width > 0 and height > 0 else None
+
+
+def _look_like_fractions(corners: NDArray[np.float64]) -> bool:
+    """Whether all of an image's boxes would lie in its first pixel or two."""
+    return bool((corners < _SLACK).all() and (corners % 1).any())
 
 
 def _turned(corners: NDArray[np.float64], turn: Turn) -> NDArray[np.float64]:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import yaml
 
-from caffelite.data.label_map import read_labels
+from caffelite.data.label_map import is_label_map, read_labels
 from caffelite.data.lists import numbered_lines, parse_number
 from caffelite.errors import DataError, FormatError, blaming
+from caffelite.files import StrPath
 from caffelite.text import read_utf8
 from caffelite.tools.annotations.boxes import Annotation, Box
 
@@ -68,8 +69,10 @@ def read_yolo(path: str, described: YoloSet) -> Annotation:
 
 def read_yolo_set(path: Path) -> YoloSet:
     """From a file with a name on each line, or a YAML file with `names` as a list or by number. It may have none."""
-    if path.suffix != ".yaml":
-        return YoloSet(dict(enumerate(read_labels(path))), has_keypoints=False)
+    if path.suffix not in (".yaml", ".yml"):
+        if is_label_map(lines := read_labels(path)):
+            raise FormatError(f"{path} is a label map, and not a list of names. Pass it as -label_map_file")
+        return YoloSet(dict(enumerate(lines)), has_keypoints=False)
     settings = _read_yaml(path)
     if not isinstance(settings, dict):
         return YoloSet({}, has_keypoints=False)
@@ -80,6 +83,14 @@ def read_yolo_set(path: Path) -> YoloSet:
         if not (number.isdecimal() and isinstance(name, str) and name.strip()):
             raise FormatError(f"{path}: `names` needs a number and a name for each class, and {number!r} is not so")
     return YoloSet({int(number): name for number, name in numbered.items()}, "kpt_shape" in settings)
+
+
+def read_classes(path: StrPath) -> list[str]:
+    """The names in such a file, which must number them from 0 without a gap."""
+    names = read_yolo_set(Path(path)).names
+    if missing := set(range(len(names) or 1)) - names.keys():
+        raise FormatError(f"{path} has no name for class {min(missing)}")
+    return [names[number] for number in range(len(names))]
 
 
 def _read_yaml(path: Path) -> object:

@@ -21,7 +21,7 @@ def read_voc(path: str) -> Annotation:
     if root.tag != "annotation":
         hint = ". From CVAT, export as Pascal VOC, COCO or YOLO" * (root.tag == "annotations")
         raise FormatError(f"{document.place(root)}: a VOC file starts with <annotation>, not <{root.tag}>{hint}")
-    boxes = [_box(document, element) for element in root.findall("object")]
+    boxes = [_box(document, element) for element in root.iter("object")]
     size = root.find("size")
     if size is None or not (_text(size, "width") and _text(size, "height")):
         return Annotation(path, boxes)
