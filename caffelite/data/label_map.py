@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from caffelite.errors import DataError
+from caffelite.errors import CaffeError, DataError, warn
 from caffelite.files import StrPath, as_path
 from caffelite.proto.caffe_pb2 import LabelMap
 from caffelite.proto.text import parse_text, read_text, write_text
@@ -95,3 +96,15 @@ def disagreement(first: StrPath, second: StrPath) -> str | None:
         if name in labels and label not in names:
             return f"{name!r} has label {labels[name]} in {first}, but {label} in {second}"
     return None
+
+
+def warn_of_disagreement(learned: StrPath, tested: StrPath) -> None:
+    """For a net that has the classes of one database, and is tested on another."""
+    difference = None
+    with suppress(CaffeError):  # the net does not need the files
+        difference = disagreement(learned, tested)
+    if difference:
+        warn(
+            f"The label maps of the databases disagree: {difference}. Tests will be scored against the wrong "
+            "classes. Convert both with the same -labels file, or for boxes the same -label_map_file."
+        )

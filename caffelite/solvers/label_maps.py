@@ -1,10 +1,8 @@
 """Noticing that a solver's databases number their classes differently."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 
-from caffelite.data.label_map import disagreement
-from caffelite.errors import CaffeError, warn
+from caffelite.data.label_map import warn_of_disagreement
 from caffelite.net import Net
 
 
@@ -17,14 +15,7 @@ def check_label_maps(train: Net, tests: Iterable[Net]) -> None:
         else:  # each task has its own classes
             pairs = [(learned[top], tested[top]) for top in learned if top in tested]
         for pair in pairs:
-            difference = None
-            with suppress(CaffeError):  # training does not need the files
-                difference = disagreement(*pair)
-            if difference:
-                warn(
-                    f"The label maps of the databases disagree: {difference}. Tests will be scored against the wrong "
-                    "classes. Convert both with the same -labels file, or for boxes the same -label_map_file."
-                )
+            warn_of_disagreement(*pair)
 
 
 def _label_sources(net: Net) -> dict[str, str]:

@@ -11,7 +11,7 @@ from sklearn import metrics
 
 import caffelite
 from caffelite.data import writing
-from caffelite.errors import CaffeError
+from caffelite.errors import CaffeError, CaffeWarning
 from caffelite.tools.evaluation import evaluate
 
 WEIGHTS = "w.caffemodel"
@@ -185,6 +185,14 @@ def test_the_command_takes_a_solver_and_another_database(run):
     assert [row["name"] for row in report["classes"][1:4]] == ["\x1b[31mred", "$x$ é猫", "3"]
     assert report["classes"][7]["recall"] is None
     assert sum(count for _, _, count in report["confusion"]) == report["examples"] == 30
+
+
+def test_another_database_that_numbers_its_classes_differently():
+    for path, names in ("db", "cat\ndog"), ("other", "dog"):
+        noisy(path=path)
+        Path(path, "labels.txt").write_text(names)
+    with pytest.warns(CaffeWarning, match="label 0 is 'cat' in db, but 'dog' in other"):
+        evaluate(*define(), database="other")
 
 
 def test_a_thousand_classes_give_a_short_table_and_a_small_matrix(run):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from caffelite.data.label_map import warn_of_disagreement
 from caffelite.errors import DefinitionError, did_you_mean
 from caffelite.files import StrPath
 from caffelite.net.filtering import is_included
@@ -131,6 +132,7 @@ def _redirect(sources: list[LayerParameter], database: StrPath) -> None:
     if len(sources) > 1:
         raise DefinitionError(f"one database cannot stand for the layers {[layer.name for layer in sources]}")
     for block in _source_blocks(sources[0]):
+        warn_of_disagreement(block.source, database)
         block.source = str(database)
         if _has(block, "backend"):
             block.ClearField("backend")
