@@ -67,6 +67,9 @@ def _window(layer: LayerParameter) -> Iterator[str]:
     pooling = layer.HasField("pooling_param")
     param = layer.pooling_param if pooling else layer.convolution_param
     given = {field.name: list(value) if field.is_repeated else [value] for field, value in param.ListFields()}
+    for name in "kernel_size", "stride", "pad":
+        for shape in given.get(f"{name.removesuffix('_size')}_shape", []):
+            given[name] = list(shape.dim)
     if pooling:
         yield "global " * layer.pooling_param.global_pooling + get_pooling_types_dict()[layer.pooling_param.pool]
     if kernel := given.get("kernel_h", []) + given.get("kernel_w", []) or given.get("kernel_size"):

@@ -81,6 +81,7 @@ def _train(flags: Namespace) -> None:
     param.train_state.stage.extend(flags.stage)
     if flags.gpu:
         param.ClearField("device_id")
+        param.ClearField("rank_device_id")
     if flags.level is not None:
         param.train_state.level = flags.level
     if flags.snapshot or flags.weights:

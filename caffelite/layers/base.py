@@ -18,6 +18,7 @@ from caffelite.errors import DefinitionError, did_you_mean, warn
 from caffelite.layers import discovery
 from caffelite.proto import blocks, caffe_pb2, fork_of, read_layer
 from caffelite.proto.caffe_pb2 import LayerParameter
+from caffelite.proto.spellings import users_types
 from caffelite.rng import StreamKeys
 
 TRAIN: int = caffe_pb2.TRAIN
@@ -97,6 +98,8 @@ class Layer:
                 blocks.by_type.pop(type, None)
                 if cls._declared:
                     blocks.by_type[type] = cls._declared
+            if not cls.__module__.startswith(f"{discovery.PACKAGE}."):
+                users_types.add(type)
 
     def __init__(self, param: LayerParameter | str = "") -> None:
         """Take the layer's definition, as a message or as the text of its fields."""

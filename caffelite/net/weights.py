@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import prod
 from typing import NamedTuple, Protocol, TypeVar
 
 from caffelite.encoding import to_bytes
@@ -198,7 +199,8 @@ def _check_shapes(match: _Match, shapes: Sequence[Shape]) -> None:
             f"layer '{layer.name}' has {len(shapes)} blobs, but {len(match.blobs)} are stored. {_RENAME}"
         )
     for number, stored in match.blobs.items():
-        if not stored.fits(shapes[number]):
+        fits_loosely = not layer.layer_param.strict_dim and stored.data.size == prod(shapes[number])
+        if not stored.fits(shapes[number]) and not fits_loosely:
             theirs, ours = ("x".join(map(str, shape)) or "a scalar" for shape in (stored.data.shape, shapes[number]))
             cause = _blame_input(layer, stored.data.shape, shapes[number]) or _RENAME
             raise WeightsError(

@@ -346,6 +346,14 @@ class NetParameter(_message.Message):
     DEFAULT_BACKWARD_TYPE_FIELD_NUMBER: _builtins.int
     DEFAULT_FORWARD_MATH_FIELD_NUMBER: _builtins.int
     DEFAULT_BACKWARD_MATH_FIELD_NUMBER: _builtins.int
+    GLOBAL_GRAD_SCALE_FIELD_NUMBER: _builtins.int
+    GLOBAL_GRAD_SCALE_ADAPTIVE_FIELD_NUMBER: _builtins.int
+    DEFAULT_CONV_ALGOS_OVERRIDE_FIELD_NUMBER: _builtins.int
+    RICHNESS_FIELD_NUMBER: _builtins.int
+    MEM_PARAM_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
+    MULTINODE_FIELD_NUMBER: _builtins.int
+    QUANTIZE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     force_backward: _builtins.bool
     debug_info: _builtins.bool
@@ -353,6 +361,12 @@ class NetParameter(_message.Message):
     default_backward_type: Global___NetParameter.Precision.ValueType
     default_forward_math: Global___NetParameter.Precision.ValueType
     default_backward_math: Global___NetParameter.Precision.ValueType
+    global_grad_scale: _builtins.float
+    global_grad_scale_adaptive: _builtins.bool
+    default_conv_algos_override: _builtins.str
+    richness: _builtins.int
+    engine: _builtins.str
+    quantize: _builtins.bool
     @_builtins.property
     def input(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -365,6 +379,10 @@ class NetParameter(_message.Message):
     def layer(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerParameter]: ...
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___V1LayerParameter]: ...
+    @_builtins.property
+    def mem_param(self) -> Global___MemoryOptimizationParameter: ...
+    @_builtins.property
+    def multinode(self) -> Global___MultinodeParameter: ...
     def __init__(
         self,
         *,
@@ -381,10 +399,18 @@ class NetParameter(_message.Message):
         default_backward_type: Global___NetParameter.Precision.ValueType | None = ...,
         default_forward_math: Global___NetParameter.Precision.ValueType | None = ...,
         default_backward_math: Global___NetParameter.Precision.ValueType | None = ...,
+        global_grad_scale: _builtins.float | None = ...,
+        global_grad_scale_adaptive: _builtins.bool | None = ...,
+        default_conv_algos_override: _builtins.str | None = ...,
+        richness: _builtins.int | None = ...,
+        mem_param: Global___MemoryOptimizationParameter | None = ...,
+        engine: _builtins.str | None = ...,
+        multinode: Global___MultinodeParameter | None = ...,
+        quantize: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["debug_info", "default_backward_math", "default_backward_type", "default_forward_math", "default_forward_type", "force_backward", "name", "state"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["debug_info", "default_backward_math", "default_backward_type", "default_conv_algos_override", "default_forward_math", "default_forward_type", "engine", "force_backward", "global_grad_scale", "global_grad_scale_adaptive", "mem_param", "multinode", "name", "quantize", "richness", "state"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["debug_info", "default_backward_math", "default_backward_type", "default_forward_math", "default_forward_type", "force_backward", "input", "input_dim", "input_shape", "layer", "layers", "name", "state"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["debug_info", "default_backward_math", "default_backward_type", "default_conv_algos_override", "default_forward_math", "default_forward_type", "engine", "force_backward", "global_grad_scale", "global_grad_scale_adaptive", "input", "input_dim", "input_shape", "layer", "layers", "mem_param", "multinode", "name", "quantize", "richness", "state"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___NetParameter: _TypeAlias = NetParameter
@@ -461,6 +487,14 @@ class LayerParameter(_message.Message):
     PROPAGATE_DOWN_FIELD_NUMBER: _builtins.int
     INCLUDE_FIELD_NUMBER: _builtins.int
     EXCLUDE_FIELD_NUMBER: _builtins.int
+    STRICT_DIM_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
+    MULTINODE_FIELD_NUMBER: _builtins.int
+    FORWARD_TYPE_FIELD_NUMBER: _builtins.int
+    BACKWARD_TYPE_FIELD_NUMBER: _builtins.int
+    FORWARD_MATH_FIELD_NUMBER: _builtins.int
+    BACKWARD_MATH_FIELD_NUMBER: _builtins.int
+    CUDNN_MATH_OVERRIDE_FIELD_NUMBER: _builtins.int
     TRANSFORM_PARAM_FIELD_NUMBER: _builtins.int
     LOSS_PARAM_FIELD_NUMBER: _builtins.int
     ACCURACY_PARAM_FIELD_NUMBER: _builtins.int
@@ -514,13 +548,16 @@ class LayerParameter(_message.Message):
     ANNOTATED_DATA_PARAM_FIELD_NUMBER: _builtins.int
     BN_PARAM_FIELD_NUMBER: _builtins.int
     CROP_CENTER_PARAM_FIELD_NUMBER: _builtins.int
+    CONTINUATION_INDICATOR_PARAM_FIELD_NUMBER: _builtins.int
     DENSE_IMAGE_DATA_PARAM_FIELD_NUMBER: _builtins.int
     DETECTION_EVALUATE_PARAM_FIELD_NUMBER: _builtins.int
     DETECTION_OUTPUT_PARAM_FIELD_NUMBER: _builtins.int
     INTERP_PARAM_FIELD_NUMBER: _builtins.int
+    MAT_WRITE_PARAM_FIELD_NUMBER: _builtins.int
     MULTIBOX_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     NORM_PARAM_FIELD_NUMBER: _builtins.int
     NORMALIZE_PARAM_FIELD_NUMBER: _builtins.int
+    PADDING_PARAM_FIELD_NUMBER: _builtins.int
     PERMUTE_PARAM_FIELD_NUMBER: _builtins.int
     PRIOR_BOX_PARAM_FIELD_NUMBER: _builtins.int
     PROPOSAL_PARAM_FIELD_NUMBER: _builtins.int
@@ -531,6 +568,16 @@ class LayerParameter(_message.Message):
     SMOOTH_L1_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     UPSAMPLE_PARAM_FIELD_NUMBER: _builtins.int
     YOLOV3_DETECTION_OUTPUT_PARAM_FIELD_NUMBER: _builtins.int
+    CONVOLUTION3D_PARAM_FIELD_NUMBER: _builtins.int
+    DEEPHI_RESIZE_PARAM_FIELD_NUMBER: _builtins.int
+    FIXED_PARAM_FIELD_NUMBER: _builtins.int
+    GS_TILING_PARAM_FIELD_NUMBER: _builtins.int
+    PASS_THROUGH_PARAM_FIELD_NUMBER: _builtins.int
+    POOLING3D_PARAM_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_PARAM_FIELD_NUMBER: _builtins.int
+    REVERSE_PARAM_FIELD_NUMBER: _builtins.int
+    TILING_PARAM_FIELD_NUMBER: _builtins.int
+    TRANSPOSE_PARAM_FIELD_NUMBER: _builtins.int
     BOX_ANNOTATOR_OHEM_PARAM_FIELD_NUMBER: _builtins.int
     CENTER_LOSS_PARAM_FIELD_NUMBER: _builtins.int
     CTC_DECODER_PARAM_FIELD_NUMBER: _builtins.int
@@ -559,6 +606,13 @@ class LayerParameter(_message.Message):
     name: _builtins.str
     type: _builtins.str
     phase: Global___Phase.ValueType
+    strict_dim: _builtins.bool
+    engine: _builtins.str
+    forward_type: Global___NetParameter.Precision.ValueType
+    backward_type: Global___NetParameter.Precision.ValueType
+    forward_math: Global___NetParameter.Precision.ValueType
+    backward_math: Global___NetParameter.Precision.ValueType
+    cudnn_math_override: _builtins.int
     @_builtins.property
     def bottom(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -575,6 +629,8 @@ class LayerParameter(_message.Message):
     def include(self) -> _containers.RepeatedCompositeFieldContainer[Global___NetStateRule]: ...
     @_builtins.property
     def exclude(self) -> _containers.RepeatedCompositeFieldContainer[Global___NetStateRule]: ...
+    @_builtins.property
+    def multinode(self) -> Global___MultinodeParameter: ...
     @_builtins.property
     def transform_param(self) -> Global___TransformationParameter: ...
     @_builtins.property
@@ -682,6 +738,8 @@ class LayerParameter(_message.Message):
     @_builtins.property
     def crop_center_param(self) -> Global___CropCenterParameter: ...
     @_builtins.property
+    def continuation_indicator_param(self) -> Global___ContinuationIndicatorParameter: ...
+    @_builtins.property
     def dense_image_data_param(self) -> Global___DenseImageDataParameter: ...
     @_builtins.property
     def detection_evaluate_param(self) -> Global___DetectionEvaluateParameter: ...
@@ -690,11 +748,15 @@ class LayerParameter(_message.Message):
     @_builtins.property
     def interp_param(self) -> Global___InterpParameter: ...
     @_builtins.property
+    def mat_write_param(self) -> Global___MatWriteParameter: ...
+    @_builtins.property
     def multibox_loss_param(self) -> Global___MultiBoxLossParameter: ...
     @_builtins.property
     def norm_param(self) -> Global___NormalizeParameter: ...
     @_builtins.property
     def normalize_param(self) -> Global___FaceNormalizeParameter: ...
+    @_builtins.property
+    def padding_param(self) -> Global___PaddingParameter: ...
     @_builtins.property
     def permute_param(self) -> Global___PermuteParameter: ...
     @_builtins.property
@@ -715,6 +777,26 @@ class LayerParameter(_message.Message):
     def upsample_param(self) -> Global___UpsampleParameter: ...
     @_builtins.property
     def yolov3_detection_output_param(self) -> Global___Yolov3DetectionOutputParameter: ...
+    @_builtins.property
+    def convolution3d_param(self) -> Global___Convolution3DParameter: ...
+    @_builtins.property
+    def deephi_resize_param(self) -> Global___DeephiResizeParameter: ...
+    @_builtins.property
+    def fixed_param(self) -> Global___FixedParameter: ...
+    @_builtins.property
+    def gs_tiling_param(self) -> Global___GSTilingParameter: ...
+    @_builtins.property
+    def pass_through_param(self) -> Global___PassThroughParameter: ...
+    @_builtins.property
+    def pooling3d_param(self) -> Global___Pooling3DParameter: ...
+    @_builtins.property
+    def quantization_param(self) -> Global___QuantizationParameter: ...
+    @_builtins.property
+    def reverse_param(self) -> Global___ReverseParameter: ...
+    @_builtins.property
+    def tiling_param(self) -> Global___TilingParameter: ...
+    @_builtins.property
+    def transpose_param(self) -> Global___TransposeParameter: ...
     @_builtins.property
     def box_annotator_ohem_param(self) -> Global___BoxAnnotatorOHEMParameter: ...
     @_builtins.property
@@ -779,6 +861,14 @@ class LayerParameter(_message.Message):
         propagate_down: _abc.Iterable[_builtins.bool] | None = ...,
         include: _abc.Iterable[Global___NetStateRule] | None = ...,
         exclude: _abc.Iterable[Global___NetStateRule] | None = ...,
+        strict_dim: _builtins.bool | None = ...,
+        engine: _builtins.str | None = ...,
+        multinode: Global___MultinodeParameter | None = ...,
+        forward_type: Global___NetParameter.Precision.ValueType | None = ...,
+        backward_type: Global___NetParameter.Precision.ValueType | None = ...,
+        forward_math: Global___NetParameter.Precision.ValueType | None = ...,
+        backward_math: Global___NetParameter.Precision.ValueType | None = ...,
+        cudnn_math_override: _builtins.int | None = ...,
         transform_param: Global___TransformationParameter | None = ...,
         loss_param: Global___LossParameter | None = ...,
         accuracy_param: Global___AccuracyParameter | None = ...,
@@ -832,13 +922,16 @@ class LayerParameter(_message.Message):
         annotated_data_param: Global___AnnotatedDataParameter | None = ...,
         bn_param: Global___BNParameter | None = ...,
         crop_center_param: Global___CropCenterParameter | None = ...,
+        continuation_indicator_param: Global___ContinuationIndicatorParameter | None = ...,
         dense_image_data_param: Global___DenseImageDataParameter | None = ...,
         detection_evaluate_param: Global___DetectionEvaluateParameter | None = ...,
         detection_output_param: Global___DetectionOutputParameter | None = ...,
         interp_param: Global___InterpParameter | None = ...,
+        mat_write_param: Global___MatWriteParameter | None = ...,
         multibox_loss_param: Global___MultiBoxLossParameter | None = ...,
         norm_param: Global___NormalizeParameter | None = ...,
         normalize_param: Global___FaceNormalizeParameter | None = ...,
+        padding_param: Global___PaddingParameter | None = ...,
         permute_param: Global___PermuteParameter | None = ...,
         prior_box_param: Global___PriorBoxParameter | None = ...,
         proposal_param: Global___ProposalParameter | None = ...,
@@ -849,6 +942,16 @@ class LayerParameter(_message.Message):
         smooth_l1_loss_param: Global___SmoothL1LossParameter | None = ...,
         upsample_param: Global___UpsampleParameter | None = ...,
         yolov3_detection_output_param: Global___Yolov3DetectionOutputParameter | None = ...,
+        convolution3d_param: Global___Convolution3DParameter | None = ...,
+        deephi_resize_param: Global___DeephiResizeParameter | None = ...,
+        fixed_param: Global___FixedParameter | None = ...,
+        gs_tiling_param: Global___GSTilingParameter | None = ...,
+        pass_through_param: Global___PassThroughParameter | None = ...,
+        pooling3d_param: Global___Pooling3DParameter | None = ...,
+        quantization_param: Global___QuantizationParameter | None = ...,
+        reverse_param: Global___ReverseParameter | None = ...,
+        tiling_param: Global___TilingParameter | None = ...,
+        transpose_param: Global___TransposeParameter | None = ...,
         box_annotator_ohem_param: Global___BoxAnnotatorOHEMParameter | None = ...,
         center_loss_param: Global___CenterLossParameter | None = ...,
         ctc_decoder_param: Global___CTCDecoderParameter | None = ...,
@@ -875,9 +978,9 @@ class LayerParameter(_message.Message):
         reorg_param: Global___ReorgParameter | None = ...,
         subarray_param: Global___SubarrayParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accum_param", "accuracy_param", "annotated_data_param", "argmax_param", "augmentation_param", "batch_norm_param", "bias_param", "bn_param", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "correlation_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "data_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "downsample_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exp_param", "flatten_param", "flip_param", "flow_warp_param", "gradient_scaler_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "largemargin_inner_product_param", "lifted_struct_sim_softmax_loss_param", "log_param", "loss_param", "lrn_param", "lstm_param", "margin_inner_product_param", "mean_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "resample_param", "reshape_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "transform_param", "type", "upsample_param", "warp_param", "window_data_param", "writer_param", "yolov3_detection_output_param"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accum_param", "accuracy_param", "annotated_data_param", "argmax_param", "augmentation_param", "backward_math", "backward_type", "batch_norm_param", "bias_param", "bn_param", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "continuation_indicator_param", "contrastive_loss_param", "convolution3d_param", "convolution_param", "correlation_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "cudnn_math_override", "data_param", "deephi_resize_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "downsample_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "engine", "exp_param", "fixed_param", "flatten_param", "flip_param", "flow_warp_param", "forward_math", "forward_type", "gradient_scaler_param", "gs_tiling_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "largemargin_inner_product_param", "lifted_struct_sim_softmax_loss_param", "log_param", "loss_param", "lrn_param", "lstm_param", "margin_inner_product_param", "mat_write_param", "mean_param", "memory_data_param", "multibox_loss_param", "multinode", "mvn_param", "name", "norm_param", "normalize_param", "padding_param", "parameter_param", "pass_through_param", "permute_param", "phase", "pooling3d_param", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "quantization_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "resample_param", "reshape_param", "reverse_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "strict_dim", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "tiling_param", "transform_param", "transpose_param", "type", "upsample_param", "warp_param", "window_data_param", "writer_param", "yolov3_detection_output_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accum_param", "accuracy_param", "annotated_data_param", "argmax_param", "augmentation_param", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "contrastive_loss_param", "convolution_param", "correlation_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "data_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "downsample_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "exclude", "exp_param", "flatten_param", "flip_param", "flow_warp_param", "gradient_scaler_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "largemargin_inner_product_param", "lifted_struct_sim_softmax_loss_param", "log_param", "loss_param", "loss_weight", "lrn_param", "lstm_param", "margin_inner_product_param", "mean_param", "memory_data_param", "multibox_loss_param", "mvn_param", "name", "norm_param", "normalize_param", "param", "parameter_param", "permute_param", "phase", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "resample_param", "reshape_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "top", "transform_param", "type", "upsample_param", "warp_param", "window_data_param", "writer_param", "yolov3_detection_output_param"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accum_param", "accuracy_param", "annotated_data_param", "argmax_param", "augmentation_param", "backward_math", "backward_type", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "continuation_indicator_param", "contrastive_loss_param", "convolution3d_param", "convolution_param", "correlation_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "cudnn_math_override", "data_param", "deephi_resize_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "downsample_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "engine", "exclude", "exp_param", "fixed_param", "flatten_param", "flip_param", "flow_warp_param", "forward_math", "forward_type", "gradient_scaler_param", "gs_tiling_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "largemargin_inner_product_param", "lifted_struct_sim_softmax_loss_param", "log_param", "loss_param", "loss_weight", "lrn_param", "lstm_param", "margin_inner_product_param", "mat_write_param", "mean_param", "memory_data_param", "multibox_loss_param", "multinode", "mvn_param", "name", "norm_param", "normalize_param", "padding_param", "param", "parameter_param", "pass_through_param", "permute_param", "phase", "pooling3d_param", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "quantization_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "resample_param", "reshape_param", "reverse_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "strict_dim", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "tiling_param", "top", "transform_param", "transpose_param", "type", "upsample_param", "warp_param", "window_data_param", "writer_param", "yolov3_detection_output_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LayerParameter: _TypeAlias = LayerParameter
@@ -1064,6 +1167,11 @@ class SolverParameter(_message.Message):
     SNAPSHOT_FORMAT_FIELD_NUMBER: _builtins.int
     SOLVER_MODE_FIELD_NUMBER: _builtins.int
     DEVICE_ID_FIELD_NUMBER: _builtins.int
+    RANK_DEVICE_ID_FIELD_NUMBER: _builtins.int
+    GROUP_ID_FIELD_NUMBER: _builtins.int
+    RICHNESS_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
+    STORE_BLOBS_IN_OLD_FORMAT_FIELD_NUMBER: _builtins.int
     RANDOM_SEED_FIELD_NUMBER: _builtins.int
     TYPE_FIELD_NUMBER: _builtins.int
     DELTA_FIELD_NUMBER: _builtins.int
@@ -1107,6 +1215,9 @@ class SolverParameter(_message.Message):
     snapshot_format: Global___SolverParameter.SnapshotFormat.ValueType
     solver_mode: Global___SolverParameter.SolverMode.ValueType
     device_id: _builtins.int
+    richness: _builtins.int
+    engine: _builtins.str
+    store_blobs_in_old_format: _builtins.bool
     random_seed: _builtins.int
     type: _builtins.str
     delta: _builtins.float
@@ -1138,6 +1249,10 @@ class SolverParameter(_message.Message):
     def stepvalue(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def plateau_winsize(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def rank_device_id(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def group_id(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -1181,6 +1296,11 @@ class SolverParameter(_message.Message):
         snapshot_format: Global___SolverParameter.SnapshotFormat.ValueType | None = ...,
         solver_mode: Global___SolverParameter.SolverMode.ValueType | None = ...,
         device_id: _builtins.int | None = ...,
+        rank_device_id: _abc.Iterable[_builtins.int] | None = ...,
+        group_id: _abc.Iterable[_builtins.int] | None = ...,
+        richness: _builtins.int | None = ...,
+        engine: _builtins.str | None = ...,
+        store_blobs_in_old_format: _builtins.bool | None = ...,
         random_seed: _builtins.int | None = ...,
         type: _builtins.str | None = ...,
         delta: _builtins.float | None = ...,
@@ -1196,9 +1316,9 @@ class SolverParameter(_message.Message):
         ap_version: _builtins.str | None = ...,
         show_per_class_result: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ap_version", "average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "eval_type", "gamma", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "min_lr", "momentum", "momentum2", "net", "net_param", "power", "rampup_interval", "rampup_lr", "random_seed", "regularization_type", "rms_decay", "show_per_class_result", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stop_on_divergence", "test_compute_loss", "test_initialization", "test_interval", "train_net", "train_net_param", "train_state", "type", "warmup_iter", "warmup_start_lr", "weight_decay"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ap_version", "average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "engine", "eval_type", "gamma", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "min_lr", "momentum", "momentum2", "net", "net_param", "power", "rampup_interval", "rampup_lr", "random_seed", "regularization_type", "richness", "rms_decay", "show_per_class_result", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stop_on_divergence", "store_blobs_in_old_format", "test_compute_loss", "test_initialization", "test_interval", "train_net", "train_net_param", "train_state", "type", "warmup_iter", "warmup_start_lr", "weight_decay"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ap_version", "average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "eval_type", "gamma", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "min_lr", "momentum", "momentum2", "net", "net_param", "plateau_winsize", "power", "rampup_interval", "rampup_lr", "random_seed", "regularization_type", "rms_decay", "show_per_class_result", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stepvalue", "stop_on_divergence", "test_compute_loss", "test_initialization", "test_interval", "test_iter", "test_net", "test_net_param", "test_state", "train_net", "train_net_param", "train_state", "type", "warmup_iter", "warmup_start_lr", "weight_decay", "weights"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ap_version", "average_loss", "base_lr", "clip_gradients", "debug_info", "delta", "device_id", "display", "engine", "eval_type", "gamma", "group_id", "iter_size", "layer_wise_reduce", "lr_policy", "max_iter", "min_lr", "momentum", "momentum2", "net", "net_param", "plateau_winsize", "power", "rampup_interval", "rampup_lr", "random_seed", "rank_device_id", "regularization_type", "richness", "rms_decay", "show_per_class_result", "snapshot", "snapshot_after_train", "snapshot_diff", "snapshot_format", "snapshot_prefix", "solver_mode", "solver_type", "stepsize", "stepvalue", "stop_on_divergence", "store_blobs_in_old_format", "test_compute_loss", "test_initialization", "test_interval", "test_iter", "test_net", "test_net_param", "test_state", "train_net", "train_net_param", "train_state", "type", "warmup_iter", "warmup_start_lr", "weight_decay", "weights"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___SolverParameter: _TypeAlias = SolverParameter
@@ -1759,6 +1879,10 @@ class DataParameter(_message.Message):
     FORCE_ENCODED_COLOR_FIELD_NUMBER: _builtins.int
     PREFETCH_FIELD_NUMBER: _builtins.int
     SHUFFLE_FIELD_NUMBER: _builtins.int
+    THREADS_FIELD_NUMBER: _builtins.int
+    PARSER_THREADS_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
+    PRECACHE_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     batch_size: _builtins.int
     rand_skip: _builtins.int
@@ -1770,6 +1894,10 @@ class DataParameter(_message.Message):
     force_encoded_color: _builtins.bool
     prefetch: _builtins.int
     shuffle: _builtins.bool
+    threads: _builtins.int
+    parser_threads: _builtins.int
+    cache: _builtins.bool
+    precache: _builtins.bool
     def __init__(
         self,
         *,
@@ -1784,10 +1912,14 @@ class DataParameter(_message.Message):
         force_encoded_color: _builtins.bool | None = ...,
         prefetch: _builtins.int | None = ...,
         shuffle: _builtins.bool | None = ...,
+        threads: _builtins.int | None = ...,
+        parser_threads: _builtins.int | None = ...,
+        cache: _builtins.bool | None = ...,
+        precache: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["backend", "batch_size", "crop_size", "force_encoded_color", "mean_file", "mirror", "prefetch", "rand_skip", "scale", "shuffle", "source"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["backend", "batch_size", "cache", "crop_size", "force_encoded_color", "mean_file", "mirror", "parser_threads", "precache", "prefetch", "rand_skip", "scale", "shuffle", "source", "threads"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", "batch_size", "crop_size", "force_encoded_color", "mean_file", "mirror", "prefetch", "rand_skip", "scale", "shuffle", "source"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", "batch_size", "cache", "crop_size", "force_encoded_color", "mean_file", "mirror", "parser_threads", "precache", "prefetch", "rand_skip", "scale", "shuffle", "source", "threads"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___DataParameter: _TypeAlias = DataParameter
@@ -1957,6 +2089,7 @@ class ImageDataParameter(_message.Message):
     LABEL_COUNT_FIELD_NUMBER: _builtins.int
     IGNORE_LABEL_FIELD_NUMBER: _builtins.int
     LABEL_TYPE_FIELD_NUMBER: _builtins.int
+    HAS_LABEL_FIELD_NUMBER: _builtins.int
     NORMALIZE_FIELD_NUMBER: _builtins.int
     ROUND_MAPS_FIELD_NUMBER: _builtins.int
     source: _builtins.str
@@ -1974,6 +2107,7 @@ class ImageDataParameter(_message.Message):
     label_count: _builtins.int
     ignore_label: _builtins.int
     label_type: Global___ImageDataParameter.LabelType.ValueType
+    has_label: _builtins.bool
     normalize: _builtins.bool
     round_maps: _builtins.bool
     def __init__(
@@ -1994,12 +2128,13 @@ class ImageDataParameter(_message.Message):
         label_count: _builtins.int | None = ...,
         ignore_label: _builtins.int | None = ...,
         label_type: Global___ImageDataParameter.LabelType.ValueType | None = ...,
+        has_label: _builtins.bool | None = ...,
         normalize: _builtins.bool | None = ...,
         round_maps: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "ignore_label", "is_color", "label_count", "label_type", "mean_file", "mirror", "new_height", "new_width", "normalize", "rand_skip", "root_folder", "round_maps", "scale", "shuffle", "source"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "has_label", "ignore_label", "is_color", "label_count", "label_type", "mean_file", "mirror", "new_height", "new_width", "normalize", "rand_skip", "root_folder", "round_maps", "scale", "shuffle", "source"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "ignore_label", "is_color", "label_count", "label_type", "mean_file", "mirror", "new_height", "new_width", "normalize", "rand_skip", "root_folder", "round_maps", "scale", "shuffle", "source"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", "crop_size", "has_label", "ignore_label", "is_color", "label_count", "label_type", "mean_file", "mirror", "new_height", "new_width", "normalize", "rand_skip", "root_folder", "round_maps", "scale", "shuffle", "source"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ImageDataParameter: _TypeAlias = ImageDataParameter
@@ -2141,11 +2276,15 @@ class ConvolutionParameter(_message.Message):
         DEFAULT: ConvolutionParameter._Engine.ValueType  # 0
         CAFFE: ConvolutionParameter._Engine.ValueType  # 1
         CUDNN: ConvolutionParameter._Engine.ValueType  # 2
+        MKL2017: ConvolutionParameter._Engine.ValueType  # 3
+        MKLDNN: ConvolutionParameter._Engine.ValueType  # 4
 
     class Engine(_Engine, metaclass=_EngineEnumTypeWrapper): ...
     DEFAULT: ConvolutionParameter.Engine.ValueType  # 0
     CAFFE: ConvolutionParameter.Engine.ValueType  # 1
     CUDNN: ConvolutionParameter.Engine.ValueType  # 2
+    MKL2017: ConvolutionParameter.Engine.ValueType  # 3
+    MKLDNN: ConvolutionParameter.Engine.ValueType  # 4
 
     NUM_OUTPUT_FIELD_NUMBER: _builtins.int
     BIAS_TERM_FIELD_NUMBER: _builtins.int
@@ -2166,6 +2305,14 @@ class ConvolutionParameter(_message.Message):
     AXIS_FIELD_NUMBER: _builtins.int
     FORCE_ND_IM2COL_FIELD_NUMBER: _builtins.int
     HOLE_FIELD_NUMBER: _builtins.int
+    HOLE_H_FIELD_NUMBER: _builtins.int
+    HOLE_W_FIELD_NUMBER: _builtins.int
+    KERNEL_SHAPE_FIELD_NUMBER: _builtins.int
+    STRIDE_SHAPE_FIELD_NUMBER: _builtins.int
+    PAD_SHAPE_FIELD_NUMBER: _builtins.int
+    KERNEL_DEPTH_FIELD_NUMBER: _builtins.int
+    TEMPORAL_STRIDE_FIELD_NUMBER: _builtins.int
+    TEMPORAL_PAD_FIELD_NUMBER: _builtins.int
     OUTPUT_PAD_FIELD_NUMBER: _builtins.int
     num_output: _builtins.int
     bias_term: _builtins.bool
@@ -2180,6 +2327,11 @@ class ConvolutionParameter(_message.Message):
     axis: _builtins.int
     force_nd_im2col: _builtins.bool
     hole: _builtins.int
+    hole_h: _builtins.int
+    hole_w: _builtins.int
+    kernel_depth: _builtins.int
+    temporal_stride: _builtins.int
+    temporal_pad: _builtins.int
     @_builtins.property
     def pad(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -2192,6 +2344,12 @@ class ConvolutionParameter(_message.Message):
     def weight_filler(self) -> Global___FillerParameter: ...
     @_builtins.property
     def bias_filler(self) -> Global___FillerParameter: ...
+    @_builtins.property
+    def kernel_shape(self) -> Global___BlobShape: ...
+    @_builtins.property
+    def stride_shape(self) -> Global___BlobShape: ...
+    @_builtins.property
+    def pad_shape(self) -> Global___BlobShape: ...
     @_builtins.property
     def output_pad(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -2216,11 +2374,19 @@ class ConvolutionParameter(_message.Message):
         axis: _builtins.int | None = ...,
         force_nd_im2col: _builtins.bool | None = ...,
         hole: _builtins.int | None = ...,
+        hole_h: _builtins.int | None = ...,
+        hole_w: _builtins.int | None = ...,
+        kernel_shape: Global___BlobShape | None = ...,
+        stride_shape: Global___BlobShape | None = ...,
+        pad_shape: Global___BlobShape | None = ...,
+        kernel_depth: _builtins.int | None = ...,
+        temporal_stride: _builtins.int | None = ...,
+        temporal_pad: _builtins.int | None = ...,
         output_pad: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "engine", "force_nd_im2col", "group", "hole", "kernel_h", "kernel_w", "num_output", "pad_h", "pad_w", "stride_h", "stride_w", "weight_filler"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "engine", "force_nd_im2col", "group", "hole", "hole_h", "hole_w", "kernel_depth", "kernel_h", "kernel_shape", "kernel_w", "num_output", "pad_h", "pad_shape", "pad_w", "stride_h", "stride_shape", "stride_w", "temporal_pad", "temporal_stride", "weight_filler"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "dilation", "engine", "force_nd_im2col", "group", "hole", "kernel_h", "kernel_size", "kernel_w", "num_output", "output_pad", "pad", "pad_h", "pad_w", "stride", "stride_h", "stride_w", "weight_filler"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "bias_filler", "bias_term", "dilation", "engine", "force_nd_im2col", "group", "hole", "hole_h", "hole_w", "kernel_depth", "kernel_h", "kernel_shape", "kernel_size", "kernel_w", "num_output", "output_pad", "pad", "pad_h", "pad_shape", "pad_w", "stride", "stride_h", "stride_shape", "stride_w", "temporal_pad", "temporal_stride", "weight_filler"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ConvolutionParameter: _TypeAlias = ConvolutionParameter
@@ -2440,11 +2606,15 @@ class LRNParameter(_message.Message):
         DEFAULT: LRNParameter._Engine.ValueType  # 0
         CAFFE: LRNParameter._Engine.ValueType  # 1
         CUDNN: LRNParameter._Engine.ValueType  # 2
+        MKL2017: LRNParameter._Engine.ValueType  # 3
+        MKLDNN: LRNParameter._Engine.ValueType  # 4
 
     class Engine(_Engine, metaclass=_EngineEnumTypeWrapper): ...
     DEFAULT: LRNParameter.Engine.ValueType  # 0
     CAFFE: LRNParameter.Engine.ValueType  # 1
     CUDNN: LRNParameter.Engine.ValueType  # 2
+    MKL2017: LRNParameter.Engine.ValueType  # 3
+    MKLDNN: LRNParameter.Engine.ValueType  # 4
 
     LOCAL_SIZE_FIELD_NUMBER: _builtins.int
     ALPHA_FIELD_NUMBER: _builtins.int
@@ -2528,11 +2698,15 @@ class PoolingParameter(_message.Message):
         DEFAULT: PoolingParameter._Engine.ValueType  # 0
         CAFFE: PoolingParameter._Engine.ValueType  # 1
         CUDNN: PoolingParameter._Engine.ValueType  # 2
+        MKL2017: PoolingParameter._Engine.ValueType  # 3
+        MKLDNN: PoolingParameter._Engine.ValueType  # 4
 
     class Engine(_Engine, metaclass=_EngineEnumTypeWrapper): ...
     DEFAULT: PoolingParameter.Engine.ValueType  # 0
     CAFFE: PoolingParameter.Engine.ValueType  # 1
     CUDNN: PoolingParameter.Engine.ValueType  # 2
+    MKL2017: PoolingParameter.Engine.ValueType  # 3
+    MKLDNN: PoolingParameter.Engine.ValueType  # 4
 
     class _RoundMode:
         ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -2564,6 +2738,12 @@ class PoolingParameter(_message.Message):
     PAD_B_FIELD_NUMBER: _builtins.int
     PAD_L_FIELD_NUMBER: _builtins.int
     PAD_R_FIELD_NUMBER: _builtins.int
+    KERNEL_SHAPE_FIELD_NUMBER: _builtins.int
+    STRIDE_SHAPE_FIELD_NUMBER: _builtins.int
+    PAD_SHAPE_FIELD_NUMBER: _builtins.int
+    KERNEL_DEPTH_FIELD_NUMBER: _builtins.int
+    TEMPORAL_STRIDE_FIELD_NUMBER: _builtins.int
+    TEMPORAL_PAD_FIELD_NUMBER: _builtins.int
     pool: Global___PoolingParameter.PoolMethod.ValueType
     pad: _builtins.int
     pad_h: _builtins.int
@@ -2582,6 +2762,15 @@ class PoolingParameter(_message.Message):
     pad_b: _builtins.int
     pad_l: _builtins.int
     pad_r: _builtins.int
+    kernel_depth: _builtins.int
+    temporal_stride: _builtins.int
+    temporal_pad: _builtins.int
+    @_builtins.property
+    def kernel_shape(self) -> Global___BlobShape: ...
+    @_builtins.property
+    def stride_shape(self) -> Global___BlobShape: ...
+    @_builtins.property
+    def pad_shape(self) -> Global___BlobShape: ...
     def __init__(
         self,
         *,
@@ -2603,10 +2792,16 @@ class PoolingParameter(_message.Message):
         pad_b: _builtins.int | None = ...,
         pad_l: _builtins.int | None = ...,
         pad_r: _builtins.int | None = ...,
+        kernel_shape: Global___BlobShape | None = ...,
+        stride_shape: Global___BlobShape | None = ...,
+        pad_shape: Global___BlobShape | None = ...,
+        kernel_depth: _builtins.int | None = ...,
+        temporal_stride: _builtins.int | None = ...,
+        temporal_pad: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", "engine", "global_pooling", "kernel_h", "kernel_size", "kernel_w", "pad", "pad_b", "pad_h", "pad_l", "pad_r", "pad_t", "pad_w", "pool", "round_mode", "stride", "stride_h", "stride_w"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", "engine", "global_pooling", "kernel_depth", "kernel_h", "kernel_shape", "kernel_size", "kernel_w", "pad", "pad_b", "pad_h", "pad_l", "pad_r", "pad_shape", "pad_t", "pad_w", "pool", "round_mode", "stride", "stride_h", "stride_shape", "stride_w", "temporal_pad", "temporal_stride"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", "engine", "global_pooling", "kernel_h", "kernel_size", "kernel_w", "pad", "pad_b", "pad_h", "pad_l", "pad_r", "pad_t", "pad_w", "pool", "round_mode", "stride", "stride_h", "stride_w"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ceil_mode", "engine", "global_pooling", "kernel_depth", "kernel_h", "kernel_shape", "kernel_size", "kernel_w", "pad", "pad_b", "pad_h", "pad_l", "pad_r", "pad_shape", "pad_t", "pad_w", "pool", "round_mode", "stride", "stride_h", "stride_shape", "stride_w", "temporal_pad", "temporal_stride"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___PoolingParameter: _TypeAlias = PoolingParameter
@@ -2623,11 +2818,15 @@ class SoftmaxParameter(_message.Message):
         DEFAULT: SoftmaxParameter._Engine.ValueType  # 0
         CAFFE: SoftmaxParameter._Engine.ValueType  # 1
         CUDNN: SoftmaxParameter._Engine.ValueType  # 2
+        MKL2017: SoftmaxParameter._Engine.ValueType  # 3
+        MKLDNN: SoftmaxParameter._Engine.ValueType  # 4
 
     class Engine(_Engine, metaclass=_EngineEnumTypeWrapper): ...
     DEFAULT: SoftmaxParameter.Engine.ValueType  # 0
     CAFFE: SoftmaxParameter.Engine.ValueType  # 1
     CUDNN: SoftmaxParameter.Engine.ValueType  # 2
+    MKL2017: SoftmaxParameter.Engine.ValueType  # 3
+    MKLDNN: SoftmaxParameter.Engine.ValueType  # 4
 
     ENGINE_FIELD_NUMBER: _builtins.int
     AXIS_FIELD_NUMBER: _builtins.int
@@ -2675,11 +2874,15 @@ class SPPParameter(_message.Message):
         DEFAULT: SPPParameter._Engine.ValueType  # 0
         CAFFE: SPPParameter._Engine.ValueType  # 1
         CUDNN: SPPParameter._Engine.ValueType  # 2
+        MKL2017: SPPParameter._Engine.ValueType  # 3
+        MKLDNN: SPPParameter._Engine.ValueType  # 4
 
     class Engine(_Engine, metaclass=_EngineEnumTypeWrapper): ...
     DEFAULT: SPPParameter.Engine.ValueType  # 0
     CAFFE: SPPParameter.Engine.ValueType  # 1
     CUDNN: SPPParameter.Engine.ValueType  # 2
+    MKL2017: SPPParameter.Engine.ValueType  # 3
+    MKLDNN: SPPParameter.Engine.ValueType  # 4
 
     PYRAMID_HEIGHT_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
@@ -2909,11 +3112,15 @@ class ReLUParameter(_message.Message):
         DEFAULT: ReLUParameter._Engine.ValueType  # 0
         CAFFE: ReLUParameter._Engine.ValueType  # 1
         CUDNN: ReLUParameter._Engine.ValueType  # 2
+        MKL2017: ReLUParameter._Engine.ValueType  # 3
+        MKLDNN: ReLUParameter._Engine.ValueType  # 4
 
     class Engine(_Engine, metaclass=_EngineEnumTypeWrapper): ...
     DEFAULT: ReLUParameter.Engine.ValueType  # 0
     CAFFE: ReLUParameter.Engine.ValueType  # 1
     CUDNN: ReLUParameter.Engine.ValueType  # 2
+    MKL2017: ReLUParameter.Engine.ValueType  # 3
+    MKLDNN: ReLUParameter.Engine.ValueType  # 4
 
     NEGATIVE_SLOPE_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
@@ -2962,11 +3169,15 @@ class SigmoidParameter(_message.Message):
         DEFAULT: SigmoidParameter._Engine.ValueType  # 0
         CAFFE: SigmoidParameter._Engine.ValueType  # 1
         CUDNN: SigmoidParameter._Engine.ValueType  # 2
+        MKL2017: SigmoidParameter._Engine.ValueType  # 3
+        MKLDNN: SigmoidParameter._Engine.ValueType  # 4
 
     class Engine(_Engine, metaclass=_EngineEnumTypeWrapper): ...
     DEFAULT: SigmoidParameter.Engine.ValueType  # 0
     CAFFE: SigmoidParameter.Engine.ValueType  # 1
     CUDNN: SigmoidParameter.Engine.ValueType  # 2
+    MKL2017: SigmoidParameter.Engine.ValueType  # 3
+    MKLDNN: SigmoidParameter.Engine.ValueType  # 4
 
     ENGINE_FIELD_NUMBER: _builtins.int
     engine: Global___SigmoidParameter.Engine.ValueType
@@ -3012,11 +3223,15 @@ class TanHParameter(_message.Message):
         DEFAULT: TanHParameter._Engine.ValueType  # 0
         CAFFE: TanHParameter._Engine.ValueType  # 1
         CUDNN: TanHParameter._Engine.ValueType  # 2
+        MKL2017: TanHParameter._Engine.ValueType  # 3
+        MKLDNN: TanHParameter._Engine.ValueType  # 4
 
     class Engine(_Engine, metaclass=_EngineEnumTypeWrapper): ...
     DEFAULT: TanHParameter.Engine.ValueType  # 0
     CAFFE: TanHParameter.Engine.ValueType  # 1
     CUDNN: TanHParameter.Engine.ValueType  # 2
+    MKL2017: TanHParameter.Engine.ValueType  # 3
+    MKLDNN: TanHParameter.Engine.ValueType  # 4
 
     ENGINE_FIELD_NUMBER: _builtins.int
     engine: Global___TanHParameter.Engine.ValueType
@@ -3080,17 +3295,20 @@ class ConcatParameter(_message.Message):
 
     AXIS_FIELD_NUMBER: _builtins.int
     CONCAT_DIM_FIELD_NUMBER: _builtins.int
+    PER_FLA_FUSE_FIELD_NUMBER: _builtins.int
     axis: _builtins.int
     concat_dim: _builtins.int
+    per_fla_fuse: _builtins.bool
     def __init__(
         self,
         *,
         axis: _builtins.int | None = ...,
         concat_dim: _builtins.int | None = ...,
+        per_fla_fuse: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "concat_dim"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis", "concat_dim", "per_fla_fuse"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "concat_dim"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "concat_dim", "per_fla_fuse"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ConcatParameter: _TypeAlias = ConcatParameter
@@ -3123,17 +3341,21 @@ class FlipParameter(_message.Message):
 
     FLIP_WIDTH_FIELD_NUMBER: _builtins.int
     FLIP_HEIGHT_FIELD_NUMBER: _builtins.int
+    AXIS_FIELD_NUMBER: _builtins.int
     flip_width: _builtins.bool
     flip_height: _builtins.bool
+    @_builtins.property
+    def axis(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         flip_width: _builtins.bool | None = ...,
         flip_height: _builtins.bool | None = ...,
+        axis: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["flip_height", "flip_width"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["flip_height", "flip_width"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", "flip_height", "flip_width"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___FlipParameter: _TypeAlias = FlipParameter
@@ -4532,19 +4754,22 @@ class FaceNormalizeParameter(_message.Message):
     NORMALIZE_TYPE_FIELD_NUMBER: _builtins.int
     FIX_GRADIENT_FIELD_NUMBER: _builtins.int
     BP_NORM_FIELD_NUMBER: _builtins.int
+    ACROSS_SPATIAL_FIELD_NUMBER: _builtins.int
     normalize_type: _builtins.str
     fix_gradient: _builtins.bool
     bp_norm: _builtins.bool
+    across_spatial: _builtins.bool
     def __init__(
         self,
         *,
         normalize_type: _builtins.str | None = ...,
         fix_gradient: _builtins.bool | None = ...,
         bp_norm: _builtins.bool | None = ...,
+        across_spatial: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["bp_norm", "fix_gradient", "normalize_type"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["across_spatial", "bp_norm", "fix_gradient", "normalize_type"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bp_norm", "fix_gradient", "normalize_type"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["across_spatial", "bp_norm", "fix_gradient", "normalize_type"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___FaceNormalizeParameter: _TypeAlias = FaceNormalizeParameter
@@ -4755,6 +4980,75 @@ class BNParameter(_message.Message):
 Global___BNParameter: _TypeAlias = BNParameter
 
 @_typing.final
+class ContinuationIndicatorParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_STEP_FIELD_NUMBER: _builtins.int
+    BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    time_step: _builtins.int
+    batch_size: _builtins.int
+    def __init__(
+        self,
+        *,
+        time_step: _builtins.int | None = ...,
+        batch_size: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_size", "time_step"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", "time_step"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___ContinuationIndicatorParameter: _TypeAlias = ContinuationIndicatorParameter
+
+@_typing.final
+class MatWriteParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFIX_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    STRIP_FIELD_NUMBER: _builtins.int
+    PERIOD_FIELD_NUMBER: _builtins.int
+    prefix: _builtins.str
+    source: _builtins.str
+    strip: _builtins.int
+    period: _builtins.int
+    def __init__(
+        self,
+        *,
+        prefix: _builtins.str | None = ...,
+        source: _builtins.str | None = ...,
+        strip: _builtins.int | None = ...,
+        period: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["period", "prefix", "source", "strip"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["period", "prefix", "source", "strip"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___MatWriteParameter: _TypeAlias = MatWriteParameter
+
+@_typing.final
+class PaddingParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAD_BEG_FIELD_NUMBER: _builtins.int
+    PAD_END_FIELD_NUMBER: _builtins.int
+    pad_beg: _builtins.int
+    pad_end: _builtins.int
+    def __init__(
+        self,
+        *,
+        pad_beg: _builtins.int | None = ...,
+        pad_end: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pad_beg", "pad_end"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pad_beg", "pad_end"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___PaddingParameter: _TypeAlias = PaddingParameter
+
+@_typing.final
 class CropCenterParameter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -4816,18 +5110,38 @@ Global___SegAccuracyParameter: _TypeAlias = SegAccuracyParameter
 class InterpParameter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _Method:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _MethodEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[InterpParameter._Method.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        ALIGN_CORNERS: InterpParameter._Method.ValueType  # 0
+        HALF_PIXEL: InterpParameter._Method.ValueType  # 1
+        NEAREST: InterpParameter._Method.ValueType  # 2
+
+    class Method(_Method, metaclass=_MethodEnumTypeWrapper): ...
+    ALIGN_CORNERS: InterpParameter.Method.ValueType  # 0
+    HALF_PIXEL: InterpParameter.Method.ValueType  # 1
+    NEAREST: InterpParameter.Method.ValueType  # 2
+
     HEIGHT_FIELD_NUMBER: _builtins.int
     WIDTH_FIELD_NUMBER: _builtins.int
     ZOOM_FACTOR_FIELD_NUMBER: _builtins.int
     SHRINK_FACTOR_FIELD_NUMBER: _builtins.int
     PAD_BEG_FIELD_NUMBER: _builtins.int
     PAD_END_FIELD_NUMBER: _builtins.int
+    SCALE_H_FIELD_NUMBER: _builtins.int
+    SCALE_W_FIELD_NUMBER: _builtins.int
+    METHOD_FIELD_NUMBER: _builtins.int
     height: _builtins.int
     width: _builtins.int
     zoom_factor: _builtins.int
     shrink_factor: _builtins.int
     pad_beg: _builtins.int
     pad_end: _builtins.int
+    scale_h: _builtins.float
+    scale_w: _builtins.float
+    method: Global___InterpParameter.Method.ValueType
     def __init__(
         self,
         *,
@@ -4837,10 +5151,13 @@ class InterpParameter(_message.Message):
         shrink_factor: _builtins.int | None = ...,
         pad_beg: _builtins.int | None = ...,
         pad_end: _builtins.int | None = ...,
+        scale_h: _builtins.float | None = ...,
+        scale_w: _builtins.float | None = ...,
+        method: Global___InterpParameter.Method.ValueType | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["height", "pad_beg", "pad_end", "shrink_factor", "width", "zoom_factor"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["height", "method", "pad_beg", "pad_end", "scale_h", "scale_w", "shrink_factor", "width", "zoom_factor"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", "pad_beg", "pad_end", "shrink_factor", "width", "zoom_factor"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", "method", "pad_beg", "pad_end", "scale_h", "scale_w", "shrink_factor", "width", "zoom_factor"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___InterpParameter: _TypeAlias = InterpParameter
@@ -4867,6 +5184,18 @@ Global___ShuffleChannelParameter: _TypeAlias = ShuffleChannelParameter
 class UpsampleParameter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _UpsampleOp:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _UpsampleOpEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[UpsampleParameter._UpsampleOp.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        NEAREST: UpsampleParameter._UpsampleOp.ValueType  # 0
+        BILINEAR: UpsampleParameter._UpsampleOp.ValueType  # 1
+
+    class UpsampleOp(_UpsampleOp, metaclass=_UpsampleOpEnumTypeWrapper): ...
+    NEAREST: UpsampleParameter.UpsampleOp.ValueType  # 0
+    BILINEAR: UpsampleParameter.UpsampleOp.ValueType  # 1
+
     SCALE_FIELD_NUMBER: _builtins.int
     SCALE_H_FIELD_NUMBER: _builtins.int
     SCALE_W_FIELD_NUMBER: _builtins.int
@@ -4874,6 +5203,11 @@ class UpsampleParameter(_message.Message):
     PAD_OUT_W_FIELD_NUMBER: _builtins.int
     UPSAMPLE_H_FIELD_NUMBER: _builtins.int
     UPSAMPLE_W_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    HEIGHT_SCALE_FIELD_NUMBER: _builtins.int
+    WIDTH_SCALE_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
     scale: _builtins.int
     scale_h: _builtins.int
     scale_w: _builtins.int
@@ -4881,6 +5215,11 @@ class UpsampleParameter(_message.Message):
     pad_out_w: _builtins.bool
     upsample_h: _builtins.int
     upsample_w: _builtins.int
+    height: _builtins.int
+    width: _builtins.int
+    height_scale: _builtins.int
+    width_scale: _builtins.int
+    mode: Global___UpsampleParameter.UpsampleOp.ValueType
     def __init__(
         self,
         *,
@@ -4891,10 +5230,15 @@ class UpsampleParameter(_message.Message):
         pad_out_w: _builtins.bool | None = ...,
         upsample_h: _builtins.int | None = ...,
         upsample_w: _builtins.int | None = ...,
+        height: _builtins.int | None = ...,
+        width: _builtins.int | None = ...,
+        height_scale: _builtins.int | None = ...,
+        width_scale: _builtins.int | None = ...,
+        mode: Global___UpsampleParameter.UpsampleOp.ValueType | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pad_out_h", "pad_out_w", "scale", "scale_h", "scale_w", "upsample_h", "upsample_w"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["height", "height_scale", "mode", "pad_out_h", "pad_out_w", "scale", "scale_h", "scale_w", "upsample_h", "upsample_w", "width", "width_scale"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pad_out_h", "pad_out_w", "scale", "scale_h", "scale_w", "upsample_h", "upsample_w"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", "height_scale", "mode", "pad_out_h", "pad_out_w", "scale", "scale_h", "scale_w", "upsample_h", "upsample_w", "width", "width_scale"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___UpsampleParameter: _TypeAlias = UpsampleParameter
@@ -4996,25 +5340,32 @@ class ReorgParameter(_message.Message):
         DARKNET: ReorgParameter._Order.ValueType  # 0
         PIXEL_UNSHUFFLE: ReorgParameter._Order.ValueType  # 1
         PIXEL_SHUFFLE: ReorgParameter._Order.ValueType  # 2
+        SPACE_TO_DEPTH: ReorgParameter._Order.ValueType  # 3
+        DEPTH_TO_SPACE: ReorgParameter._Order.ValueType  # 4
 
     class Order(_Order, metaclass=_OrderEnumTypeWrapper): ...
     DARKNET: ReorgParameter.Order.ValueType  # 0
     PIXEL_UNSHUFFLE: ReorgParameter.Order.ValueType  # 1
     PIXEL_SHUFFLE: ReorgParameter.Order.ValueType  # 2
+    SPACE_TO_DEPTH: ReorgParameter.Order.ValueType  # 3
+    DEPTH_TO_SPACE: ReorgParameter.Order.ValueType  # 4
 
     STRIDE_FIELD_NUMBER: _builtins.int
     ORDER_FIELD_NUMBER: _builtins.int
+    REVERSE_FIELD_NUMBER: _builtins.int
     stride: _builtins.int
     order: Global___ReorgParameter.Order.ValueType
+    reverse: _builtins.bool
     def __init__(
         self,
         *,
         stride: _builtins.int | None = ...,
         order: Global___ReorgParameter.Order.ValueType | None = ...,
+        reverse: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["order", "stride"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["order", "reverse", "stride"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["order", "stride"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["order", "reverse", "stride"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ReorgParameter: _TypeAlias = ReorgParameter
@@ -5044,6 +5395,378 @@ class SubarrayParameter(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___SubarrayParameter: _TypeAlias = SubarrayParameter
+
+@_typing.final
+class MemoryOptimizationParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPTIMIZE_TRAIN_FIELD_NUMBER: _builtins.int
+    OPTIMIZE_TEST_FIELD_NUMBER: _builtins.int
+    EXCLUDE_BLOB_FIELD_NUMBER: _builtins.int
+    optimize_train: _builtins.bool
+    optimize_test: _builtins.bool
+    @_builtins.property
+    def exclude_blob(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        optimize_train: _builtins.bool | None = ...,
+        optimize_test: _builtins.bool | None = ...,
+        exclude_blob: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["optimize_test", "optimize_train"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exclude_blob", "optimize_test", "optimize_train"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___MemoryOptimizationParameter: _TypeAlias = MemoryOptimizationParameter
+
+@_typing.final
+class MultinodeParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_NODES_FIELD_NUMBER: _builtins.int
+    MODEL_PARTS_FIELD_NUMBER: _builtins.int
+    num_nodes: _builtins.int
+    model_parts: _builtins.int
+    def __init__(
+        self,
+        *,
+        num_nodes: _builtins.int | None = ...,
+        model_parts: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model_parts", "num_nodes"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_parts", "num_nodes"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___MultinodeParameter: _TypeAlias = MultinodeParameter
+
+@_typing.final
+class Convolution3DParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_OUTPUT_FIELD_NUMBER: _builtins.int
+    BIAS_TERM_FIELD_NUMBER: _builtins.int
+    PAD_FIELD_NUMBER: _builtins.int
+    KERNEL_SIZE_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    KERNEL_DEPTH_FIELD_NUMBER: _builtins.int
+    STRIDE_FIELD_NUMBER: _builtins.int
+    TEMPORAL_STRIDE_FIELD_NUMBER: _builtins.int
+    WEIGHT_FILLER_FIELD_NUMBER: _builtins.int
+    BIAS_FILLER_FIELD_NUMBER: _builtins.int
+    TEMPORAL_PAD_FIELD_NUMBER: _builtins.int
+    num_output: _builtins.int
+    bias_term: _builtins.bool
+    pad: _builtins.int
+    kernel_size: _builtins.int
+    group: _builtins.int
+    kernel_depth: _builtins.int
+    stride: _builtins.int
+    temporal_stride: _builtins.int
+    temporal_pad: _builtins.int
+    @_builtins.property
+    def weight_filler(self) -> Global___FillerParameter: ...
+    @_builtins.property
+    def bias_filler(self) -> Global___FillerParameter: ...
+    def __init__(
+        self,
+        *,
+        num_output: _builtins.int | None = ...,
+        bias_term: _builtins.bool | None = ...,
+        pad: _builtins.int | None = ...,
+        kernel_size: _builtins.int | None = ...,
+        group: _builtins.int | None = ...,
+        kernel_depth: _builtins.int | None = ...,
+        stride: _builtins.int | None = ...,
+        temporal_stride: _builtins.int | None = ...,
+        weight_filler: Global___FillerParameter | None = ...,
+        bias_filler: Global___FillerParameter | None = ...,
+        temporal_pad: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "bias_term", "group", "kernel_depth", "kernel_size", "num_output", "pad", "stride", "temporal_pad", "temporal_stride", "weight_filler"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "bias_term", "group", "kernel_depth", "kernel_size", "num_output", "pad", "stride", "temporal_pad", "temporal_stride", "weight_filler"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___Convolution3DParameter: _TypeAlias = Convolution3DParameter
+
+@_typing.final
+class Pooling3DParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    KERNEL_SIZE_FIELD_NUMBER: _builtins.int
+    STRIDE_FIELD_NUMBER: _builtins.int
+    PAD_FIELD_NUMBER: _builtins.int
+    KERNEL_DEPTH_FIELD_NUMBER: _builtins.int
+    TEMPORAL_STRIDE_FIELD_NUMBER: _builtins.int
+    pool: Global___PoolingParameter.PoolMethod.ValueType
+    kernel_size: _builtins.int
+    stride: _builtins.int
+    pad: _builtins.int
+    kernel_depth: _builtins.int
+    temporal_stride: _builtins.int
+    def __init__(
+        self,
+        *,
+        pool: Global___PoolingParameter.PoolMethod.ValueType | None = ...,
+        kernel_size: _builtins.int | None = ...,
+        stride: _builtins.int | None = ...,
+        pad: _builtins.int | None = ...,
+        kernel_depth: _builtins.int | None = ...,
+        temporal_stride: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kernel_depth", "kernel_size", "pad", "pool", "stride", "temporal_stride"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kernel_depth", "kernel_size", "pad", "pool", "stride", "temporal_stride"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___Pooling3DParameter: _TypeAlias = Pooling3DParameter
+
+@_typing.final
+class DeephiResizeParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _ResizeType:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _ResizeTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[DeephiResizeParameter._ResizeType.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        BILINEAR: DeephiResizeParameter._ResizeType.ValueType  # 0
+        NEAREST: DeephiResizeParameter._ResizeType.ValueType  # 1
+
+    class ResizeType(_ResizeType, metaclass=_ResizeTypeEnumTypeWrapper): ...
+    BILINEAR: DeephiResizeParameter.ResizeType.ValueType  # 0
+    NEAREST: DeephiResizeParameter.ResizeType.ValueType  # 1
+
+    SCALE_H_FIELD_NUMBER: _builtins.int
+    SCALE_W_FIELD_NUMBER: _builtins.int
+    NEW_HEIGHT_FIELD_NUMBER: _builtins.int
+    NEW_WIDTH_FIELD_NUMBER: _builtins.int
+    RESIZE_TYPE_FIELD_NUMBER: _builtins.int
+    scale_h: _builtins.float
+    scale_w: _builtins.float
+    new_height: _builtins.int
+    new_width: _builtins.int
+    resize_type: Global___DeephiResizeParameter.ResizeType.ValueType
+    def __init__(
+        self,
+        *,
+        scale_h: _builtins.float | None = ...,
+        scale_w: _builtins.float | None = ...,
+        new_height: _builtins.int | None = ...,
+        new_width: _builtins.int | None = ...,
+        resize_type: Global___DeephiResizeParameter.ResizeType.ValueType | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["new_height", "new_width", "resize_type", "scale_h", "scale_w"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["new_height", "new_width", "resize_type", "scale_h", "scale_w"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___DeephiResizeParameter: _TypeAlias = DeephiResizeParameter
+
+@_typing.final
+class FixedParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _FixedMethod:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _FixedMethodEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[FixedParameter._FixedMethod.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        OVER_FLOW: FixedParameter._FixedMethod.ValueType  # 0
+        DIFF_S: FixedParameter._FixedMethod.ValueType  # 1
+        DIFF_A: FixedParameter._FixedMethod.ValueType  # 2
+        DIFF_S_SIGMOID: FixedParameter._FixedMethod.ValueType  # 3
+
+    class FixedMethod(_FixedMethod, metaclass=_FixedMethodEnumTypeWrapper): ...
+    OVER_FLOW: FixedParameter.FixedMethod.ValueType  # 0
+    DIFF_S: FixedParameter.FixedMethod.ValueType  # 1
+    DIFF_A: FixedParameter.FixedMethod.ValueType  # 2
+    DIFF_S_SIGMOID: FixedParameter.FixedMethod.ValueType  # 3
+
+    ENABLE_FIELD_NUMBER: _builtins.int
+    FIXED_METHOD_FIELD_NUMBER: _builtins.int
+    BIT_WIDTH_FIELD_NUMBER: _builtins.int
+    FOLLOW_DATA_LAYER_FIELD_NUMBER: _builtins.int
+    FIX_INFO_FIELD_NUMBER: _builtins.int
+    enable: _builtins.bool
+    fixed_method: Global___FixedParameter.FixedMethod.ValueType
+    bit_width: _builtins.int
+    follow_data_layer: _builtins.bool
+    @_builtins.property
+    def fix_info(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        enable: _builtins.bool | None = ...,
+        fixed_method: Global___FixedParameter.FixedMethod.ValueType | None = ...,
+        bit_width: _builtins.int | None = ...,
+        follow_data_layer: _builtins.bool | None = ...,
+        fix_info: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bit_width", "enable", "fixed_method", "follow_data_layer"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bit_width", "enable", "fix_info", "fixed_method", "follow_data_layer"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___FixedParameter: _TypeAlias = FixedParameter
+
+@_typing.final
+class GSTilingParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STRIDE_FIELD_NUMBER: _builtins.int
+    REVERSE_FIELD_NUMBER: _builtins.int
+    stride: _builtins.int
+    reverse: _builtins.bool
+    def __init__(
+        self,
+        *,
+        stride: _builtins.int | None = ...,
+        reverse: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reverse", "stride"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reverse", "stride"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___GSTilingParameter: _TypeAlias = GSTilingParameter
+
+@_typing.final
+class PassThroughParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_OUTPUT_FIELD_NUMBER: _builtins.int
+    BLOCK_HEIGHT_FIELD_NUMBER: _builtins.int
+    BLOCK_WIDTH_FIELD_NUMBER: _builtins.int
+    num_output: _builtins.int
+    block_height: _builtins.int
+    block_width: _builtins.int
+    def __init__(
+        self,
+        *,
+        num_output: _builtins.int | None = ...,
+        block_height: _builtins.int | None = ...,
+        block_width: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["block_height", "block_width", "num_output"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_height", "block_width", "num_output"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___PassThroughParameter: _TypeAlias = PassThroughParameter
+
+@_typing.final
+class QuantizationParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BW_LAYER_IN_FIELD_NUMBER: _builtins.int
+    BW_LAYER_OUT_FIELD_NUMBER: _builtins.int
+    BW_PARAMS_FIELD_NUMBER: _builtins.int
+    FL_LAYER_IN_FIELD_NUMBER: _builtins.int
+    FL_LAYER_OUT_FIELD_NUMBER: _builtins.int
+    FL_PARAMS_FIELD_NUMBER: _builtins.int
+    SCALE_IN_FIELD_NUMBER: _builtins.int
+    SCALE_OUT_FIELD_NUMBER: _builtins.int
+    SCALE_PARAMS_FIELD_NUMBER: _builtins.int
+    IS_NEGATIVE_INPUT_FIELD_NUMBER: _builtins.int
+    is_negative_input: _builtins.bool
+    @_builtins.property
+    def bw_layer_in(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def bw_layer_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def bw_params(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def fl_layer_in(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def fl_layer_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def fl_params(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def scale_in(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def scale_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def scale_params(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        bw_layer_in: _abc.Iterable[_builtins.int] | None = ...,
+        bw_layer_out: _abc.Iterable[_builtins.int] | None = ...,
+        bw_params: _abc.Iterable[_builtins.int] | None = ...,
+        fl_layer_in: _abc.Iterable[_builtins.int] | None = ...,
+        fl_layer_out: _abc.Iterable[_builtins.int] | None = ...,
+        fl_params: _abc.Iterable[_builtins.int] | None = ...,
+        scale_in: _abc.Iterable[_builtins.float] | None = ...,
+        scale_out: _abc.Iterable[_builtins.float] | None = ...,
+        scale_params: _abc.Iterable[_builtins.float] | None = ...,
+        is_negative_input: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["is_negative_input"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bw_layer_in", "bw_layer_out", "bw_params", "fl_layer_in", "fl_layer_out", "fl_params", "is_negative_input", "scale_in", "scale_out", "scale_params"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___QuantizationParameter: _TypeAlias = QuantizationParameter
+
+@_typing.final
+class ReverseParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AXIS_FIELD_NUMBER: _builtins.int
+    axis: _builtins.int
+    def __init__(
+        self,
+        *,
+        axis: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["axis"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___ReverseParameter: _TypeAlias = ReverseParameter
+
+@_typing.final
+class TilingParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TILE_DIM_FIELD_NUMBER: _builtins.int
+    tile_dim: _builtins.int
+    def __init__(
+        self,
+        *,
+        tile_dim: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tile_dim"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tile_dim"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___TilingParameter: _TypeAlias = TilingParameter
+
+@_typing.final
+class TransposeParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIM_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def dim(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        dim: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dim"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___TransposeParameter: _TypeAlias = TransposeParameter
 
 @_typing.final
 class PythonParameter(_message.Message):
@@ -5124,6 +5847,11 @@ class V1LayerParameter(_message.Message):
         IMAGE_SEG_DATA: V1LayerParameter._LayerType.ValueType  # 5500
         INTERP: V1LayerParameter._LayerType.ValueType  # 5501
         SEG_ACCURACY: V1LayerParameter._LayerType.ValueType  # 5502
+        MAT_WRITE: V1LayerParameter._LayerType.ValueType  # 5700
+        PADDING: V1LayerParameter._LayerType.ValueType  # 5701
+        CROP: V1LayerParameter._LayerType.ValueType  # 5702
+        CONVOLUTION3D: V1LayerParameter._LayerType.ValueType  # 5703
+        POOLING3D: V1LayerParameter._LayerType.ValueType  # 5704
 
     class LayerType(_LayerType, metaclass=_LayerTypeEnumTypeWrapper): ...
     NONE: V1LayerParameter.LayerType.ValueType  # 0
@@ -5169,6 +5897,11 @@ class V1LayerParameter(_message.Message):
     IMAGE_SEG_DATA: V1LayerParameter.LayerType.ValueType  # 5500
     INTERP: V1LayerParameter.LayerType.ValueType  # 5501
     SEG_ACCURACY: V1LayerParameter.LayerType.ValueType  # 5502
+    MAT_WRITE: V1LayerParameter.LayerType.ValueType  # 5700
+    PADDING: V1LayerParameter.LayerType.ValueType  # 5701
+    CROP: V1LayerParameter.LayerType.ValueType  # 5702
+    CONVOLUTION3D: V1LayerParameter.LayerType.ValueType  # 5703
+    POOLING3D: V1LayerParameter.LayerType.ValueType  # 5704
 
     class _DimCheckMode:
         ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -5227,9 +5960,13 @@ class V1LayerParameter(_message.Message):
     INTERP_PARAM_FIELD_NUMBER: _builtins.int
     SEG_ACCURACY_PARAM_FIELD_NUMBER: _builtins.int
     SOFTMAXLOSS_PARAM_FIELD_NUMBER: _builtins.int
+    MAT_WRITE_PARAM_FIELD_NUMBER: _builtins.int
+    PADDING_PARAM_FIELD_NUMBER: _builtins.int
+    STRICT_DIM_FIELD_NUMBER: _builtins.int
     LAYER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     type: Global___V1LayerParameter.LayerType.ValueType
+    strict_dim: _builtins.bool
     @_builtins.property
     def bottom(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -5317,6 +6054,10 @@ class V1LayerParameter(_message.Message):
     @_builtins.property
     def softmaxloss_param(self) -> Global___LossParameter: ...
     @_builtins.property
+    def mat_write_param(self) -> Global___MatWriteParameter: ...
+    @_builtins.property
+    def padding_param(self) -> Global___PaddingParameter: ...
+    @_builtins.property
     def layer(self) -> Global___V0LayerParameter: ...
     def __init__(
         self,
@@ -5366,11 +6107,14 @@ class V1LayerParameter(_message.Message):
         interp_param: Global___InterpParameter | None = ...,
         seg_accuracy_param: Global___SegAccuracyParameter | None = ...,
         softmaxloss_param: Global___LossParameter | None = ...,
+        mat_write_param: Global___MatWriteParameter | None = ...,
+        padding_param: Global___PaddingParameter | None = ...,
+        strict_dim: _builtins.bool | None = ...,
         layer: Global___V0LayerParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "concat_param", "contrastive_loss_param", "convolution_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "exp_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "interp_param", "layer", "loss_param", "lrn_param", "memory_data_param", "mvn_param", "name", "pooling_param", "power_param", "relu_param", "seg_accuracy_param", "sigmoid_param", "slice_param", "softmax_param", "softmaxloss_param", "tanh_param", "threshold_param", "transform_param", "type", "window_data_param"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "concat_param", "contrastive_loss_param", "convolution_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "exp_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "interp_param", "layer", "loss_param", "lrn_param", "mat_write_param", "memory_data_param", "mvn_param", "name", "padding_param", "pooling_param", "power_param", "relu_param", "seg_accuracy_param", "sigmoid_param", "slice_param", "softmax_param", "softmaxloss_param", "strict_dim", "tanh_param", "threshold_param", "transform_param", "type", "window_data_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "blob_share_mode", "blobs", "blobs_lr", "bottom", "concat_param", "contrastive_loss_param", "convolution_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "exclude", "exp_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "interp_param", "layer", "loss_param", "loss_weight", "lrn_param", "memory_data_param", "mvn_param", "name", "param", "pooling_param", "power_param", "relu_param", "seg_accuracy_param", "sigmoid_param", "slice_param", "softmax_param", "softmaxloss_param", "tanh_param", "threshold_param", "top", "transform_param", "type", "weight_decay", "window_data_param"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy_param", "argmax_param", "blob_share_mode", "blobs", "blobs_lr", "bottom", "concat_param", "contrastive_loss_param", "convolution_param", "data_param", "dropout_param", "dummy_data_param", "eltwise_param", "exclude", "exp_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "interp_param", "layer", "loss_param", "loss_weight", "lrn_param", "mat_write_param", "memory_data_param", "mvn_param", "name", "padding_param", "param", "pooling_param", "power_param", "relu_param", "seg_accuracy_param", "sigmoid_param", "slice_param", "softmax_param", "softmaxloss_param", "strict_dim", "tanh_param", "threshold_param", "top", "transform_param", "type", "weight_decay", "window_data_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___V1LayerParameter: _TypeAlias = V1LayerParameter

@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 from caffelite.errors import DefinitionError
 from caffelite.proto import blocks
 from caffelite.proto.diagnosis import placeholder_in
+from caffelite.proto.spellings.lists import respell_lists
 from caffelite.proto.syntax import Field, read_fields, replaced
 from caffelite.proto.text import cause_of, parse_text, repeated_field, unknown_field
 
@@ -40,7 +41,7 @@ def parse_leniently(text: str, message_type: type[M], origin: str = "<text>") ->
 
 def sift(text: str, message_type: type[Message]) -> tuple[str, list[Skipped]]:
     """The text with blanks in the place of the fields that the schema refuses, and those fields."""
-    text = blocks.bracketed(text.removeprefix("\ufeff"))
+    text = respell_lists(blocks.bracketed(text.removeprefix("\ufeff")))
     skipped = list(_refused(read_fields(text), message_type.DESCRIPTOR, None))  # type: ignore[arg-type]
     spans = [(skip.field.start, skip.field.end) for skip in skipped]
     return replaced(text, [(start, end, re.sub(r".", " ", text[start:end])) for start, end in spans]), skipped

@@ -16,6 +16,7 @@ from caffelite.proto import blocks, caffe_pb2
 from caffelite.proto.diagnosis import check_text, foreign_text, placeholder_in
 from caffelite.proto.forks import fork_of, fork_of_field
 from caffelite.proto.outline import outline
+from caffelite.proto.spellings.lists import respell_lists
 from caffelite.proto.strings import decode_prototxt
 
 M = TypeVar("M", bound=Message)
@@ -45,6 +46,8 @@ def parse_text(text: str, message_type: type[M], origin: str = "<text>") -> M:
     try:
         text_format.Parse(text, message)
     except text_format.ParseError as error:
+        if (respelled := respell_lists(text)) != text:
+            return parse_text(respelled, message_type, origin)
         if plugins.import_installed(re.findall(r"""\btype\s*:\s*["'](\w+)""", text)):
             return parse_text(text, message_type, origin)
         raise DefinitionError(_explain(error, text, origin)) from None

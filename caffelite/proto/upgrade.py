@@ -15,12 +15,15 @@ _V1_TYPES = {
     "ABSVAL": "AbsVal",
     "ARGMAX": "ArgMax",
     "BNLL": "BNLL",
+    "CONVOLUTION3D": "Convolution3D",
+    "CROP": "AutoCrop",
     "HDF5_DATA": "HDF5Data",
     "HDF5_OUTPUT": "HDF5Output",
     "IM2COL": "Im2col",
     "LRN": "LRN",
     "MVN": "MVN",
     "NONE": "",
+    "POOLING3D": "Pooling3D",
     "RELU": "ReLU",
     "SOFTMAX_LOSS": "SoftmaxWithLoss",
     "TANH": "TanH",
@@ -87,7 +90,9 @@ def upgrade_solver(solver: SolverParameter) -> SolverParameter:
 
 
 def _input_layer(net: NetParameter) -> LayerParameter:
-    field, given, each = ("input_shape", net.input_shape, 1) if net.input_shape else ("input_dim", net.input_dim, 4)
+    has_clips = len(net.input_dim) == 5 * len(net.input) and any(layer.type == "Convolution3D" for layer in net.layer)
+    rank = 5 if has_clips else 4  # C3D's blobs have a length too
+    field, given, each = ("input_shape", net.input_shape, 1) if net.input_shape else ("input_dim", net.input_dim, rank)
     if len(given) != (needed := each * len(net.input)):
         complaint = f"the net has {len(given)} `{field}` entries, but its inputs {list(net.input)} take {needed}."
         if len(given) < needed:
@@ -95,7 +100,7 @@ def _input_layer(net: NetParameter) -> LayerParameter:
         warn(f"{complaint} The rest are ignored.")
     layer = LayerParameter(name="input", type="Input", top=net.input)
     layer.input_param.shape.extend(
-        net.input_shape[:needed] or [BlobShape(dim=net.input_dim[i : i + 4]) for i in range(0, needed, 4)]
+        net.input_shape[:needed] or [BlobShape(dim=net.input_dim[i : i + rank]) for i in range(0, needed, rank)]
     )
     return layer
 

@@ -62,6 +62,8 @@ class Solver(TrainingState):
         if param.HasField("solver_mode") and param.solver_mode == SolverParameter.GPU:
             if param.HasField("device_id"):
                 device.set_device(param.device_id)
+            elif listed := param.rank_device_id:
+                device.set_device(listed[device.solver_rank() % len(listed)])
             device.set_mode_gpu()
         self.check()
         ranks = current_ranks()

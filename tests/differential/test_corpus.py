@@ -40,7 +40,8 @@ def local(corpus, tmp_path):
 
 
 @pytest.mark.parametrize("row", listed("deploy", "train"))
-def test_a_net_has_the_same_blobs(row, local, compare):
+def test_a_net_has_the_same_blobs(row, local, compare, monkeypatch):
+    monkeypatch.setenv("CAFFELITE_FORK", "bvlc")
     compare(definition=local(row["path"]), phase=TEST, passes=0)
 
 

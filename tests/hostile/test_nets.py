@@ -77,6 +77,7 @@ SOUND = {
     "CenterLoss": Sound(SCORES, "center_loss_param { num_output: 3 }"),
     "Clip": Sound([X], "clip_param { min: 0 max: 1 }"),
     "Concat": Sound([X, X], "concat_param {}"),
+    "ContinuationIndicator": Sound([], "continuation_indicator_param { time_step: 3 batch_size: 2 }"),
     "ContrastiveLoss": Sound([(2, 3), *SCORES], "contrastive_loss_param {}"),
     "Crop": Sound([X, (2, 4, 3, 3)], "crop_param { offset: 1 }"),
     "CropCenter": Sound([X], "crop_center_param { crop_size: [0, 0, 1, 1] }"),
@@ -105,11 +106,13 @@ SOUND = {
     "LabelSpecificAdd": Sound(SCORES, "label_specific_add_param { bias_base: 0 }", 2),
     "LSTMUnit": Sound([(1, 2, 3), (1, 2, 12), (1, 2)], tops=2),
     "MarginInnerProduct": Sound(SCORES, "margin_inner_product_param { num_output: 3 type: TRIPLE }", 2),
+    "MatWrite": Sound([X], "mat_write_param {}", 0),
     "MemoryData": Sound([], "memory_data_param { batch_size: 2 channels: 4 height: 6 width: 6 }", 2),
     "MultiBoxLoss": Sound(
         [(2, 8), (2, 4), (1, 2, 8), (1, 1, 0, 8)], "multibox_loss_param { num_classes: 2 } loss_param {}"
     ),
     "MultinomialLogisticLoss": Sound(SCORES),
+    "Padding": Sound([X], "padding_param { pad_beg: 1 pad_end: -1 }"),
     "Parameter": Sound([], "parameter_param { shape { dim: [2, 3] } }"),
     "Permute": Sound([X], "permute_param { order: [0, 2] }"),
     "Pooling": Sound([X], "pooling_param { kernel_size: 3 }"),

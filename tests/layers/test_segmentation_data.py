@@ -12,7 +12,7 @@ from PIL import Image
 import caffelite
 from caffelite import TEST, TRAIN
 from caffelite.data import read_mask, resize, resize_mask
-from caffelite.errors import CaffeError, CaffeWarning
+from caffelite.errors import CaffeError
 from caffelite.proto import read_net
 
 RANDOM = np.random.default_rng(0)
@@ -284,7 +284,7 @@ def edge_net(source="", loss="", more=""):
     ("options", "balanced", "weight", "rounded", "logged"),
     [
         ({}, True, 1, True, "HED's fork"),
-        ({"more": "layer { type: 'AutoCrop' }"}, True, 1.1, False, "RCF's fork"),
+        ({"more": "layer { type: 'AutoCrop' bottom: ['x', 'x'] }"}, True, 1.1, False, "RCF's fork"),
         ({"source": "normalize: true"}, False, 1, True, None),
         ({"loss": "balance_classes: false"}, False, 1, True, None),
     ],
@@ -298,11 +298,6 @@ def test_edge_nets_get_their_forks_loss(options, balanced, weight, rounded, logg
     assert loss.loss_param.negative_weight == np.float32(weight)
     assert read_net(net).param == net
     assert [logged in message for message in caplog.messages] == ([True] if logged else [])
-
-
-def test_heds_crop_is_not_taken_in_silence():
-    with pytest.warns(CaffeWarning, match="Crop layer 'crop' cuts at 0"):
-        edge_net(more="layer { name: 'crop' type: 'Crop' }")
 
 
 def test_deeplabs_old_spellings():

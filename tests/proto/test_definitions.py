@@ -177,7 +177,8 @@ def test_fork_of():
     assert fork_of("Convolution") is None
 
 
-def test_the_corpus_definitions_that_bvlc_reads(corpus):
+def test_the_corpus_definitions_that_bvlc_reads(corpus, monkeypatch):
+    monkeypatch.setenv("CAFFELITE_FORK", "bvlc")
     with (corpus / "manifest.tsv").open() as manifest:
         rows = [row for row in csv.DictReader(manifest, delimiter="\t") if row["loads_in_bvlc"] != "no"]
     nets = [read_net(corpus / row["path"]).param for row in rows if row["kind"] in ("deploy", "train")]

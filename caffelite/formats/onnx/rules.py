@@ -16,6 +16,17 @@ from caffelite.layers.arithmetic.argmax import ArgMax
 from caffelite.layers.shaping.filter import Filter
 from caffelite.layers.vision.pooling import Pooling
 from caffelite.layers.vision.resampling import Interp, Upsample
+from caffelite.proto.caffe_pb2 import InterpParameter
+
+_RESIZE_MODES = {
+    InterpParameter.ALIGN_CORNERS: {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
+    InterpParameter.HALF_PIXEL: {"mode": "linear", "coordinate_transformation_mode": "half_pixel"},
+    InterpParameter.NEAREST: {
+        "mode": "nearest",
+        "coordinate_transformation_mode": "asymmetric",
+        "nearest_mode": "floor",
+    },
+}
 
 
 class Setting(NamedTuple):
@@ -47,15 +58,15 @@ def _upsample(layer: Upsample, setting: Setting, x: Tensor, *mask: Tensor) -> li
         return None
     shape = layer.value(x).shape
     scales = constant([1, 1, *[layer.repeats] * 2])
-    y = ops.Resize(x, ABSENT, scales, mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    y = ops.Resize(x, ABSENT, scales, **_RESIZE_MODES[InterpParameter.NEAREST])
     return [shaped(y, *shape)]
 
 
 @express.register(Interp)
-def _interp(layer: Interp, setting: Setting, x: Tensor) -> list[Tensor]:
-    shape, start, stop = layer.value(x).shape, -layer.param.pad_beg, layer.param.pad_end or None
+def _interp(layer: Interp, setting: Setting, x: Tensor, *like: Tensor) -> list[Tensor]:
+    shape, start, stop = layer.value(x, *like).shape, -layer.param.pad_beg, layer.param.pad_end or None
     x = x[..., start:stop, start:stop]
-    y = ops.Resize(x, ABSENT, ABSENT, shape, mode="linear", coordinate_transformation_mode="align_corners")
+    y = ops.Resize(x, ABSENT, ABSENT, shape, **_RESIZE_MODES[layer.param.method])
     return [shaped(y, *shape)]
 
 

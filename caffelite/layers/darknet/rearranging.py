@@ -9,7 +9,11 @@ from caffelite.proto.caffe_pb2 import ReorgParameter, SubarrayParameter
 
 
 class Reorg(OpLayer, type="Reorg", bottoms=1, tops=1):
-    """Trades each `stride` x `stride` pixels for as many channels or, with PIXEL_SHUFFLE, the other way round."""
+    """Trades each `stride` x `stride` pixels for as many channels. PIXEL_SHUFFLE and DEPTH_TO_SPACE trade back.
+
+    A pixel's place in its block is the fast part of the channel's number in PIXEL_SHUFFLE and PIXEL_UNSHUFFLE, and the
+    slow part in DEPTH_TO_SPACE and SPACE_TO_DEPTH.
+    """
 
     param: ReorgParameter
     only_picks = True
@@ -21,15 +25,19 @@ class Reorg(OpLayer, type="Reorg", bottoms=1, tops=1):
         if x.ndim != 4:
             raise ShapeError("the bottom must have 4 axes")
         n, c, h, w = x.shape
-        if order == ReorgParameter.PIXEL_SHUFFLE:
+        if order in (ReorgParameter.PIXEL_SHUFFLE, ReorgParameter.DEPTH_TO_SPACE):
             if c % (s * s):
                 raise ShapeError(f"the square of stride {s} must divide the {c} channels")
             c //= s * s
+            if order == ReorgParameter.DEPTH_TO_SPACE:
+                return x.reshape(n, s, s, c, h, w).transpose(0, 3, 4, 1, 5, 2).reshape(n, c, h * s, w * s)
             return x.reshape(n, c, s, s, h, w).transpose(0, 1, 4, 2, 5, 3).reshape(n, c, h * s, w * s)
         if h % s or w % s:
             raise ShapeError(f"stride {s} must divide the size {(h, w)}")
         if order == ReorgParameter.PIXEL_UNSHUFFLE:
             moved = x.reshape(n, c, h // s, s, w // s, s).transpose(0, 1, 3, 5, 2, 4)
+        elif order == ReorgParameter.SPACE_TO_DEPTH:
+            moved = x.reshape(n, c, h // s, s, w // s, s).transpose(0, 3, 5, 1, 2, 4)
         else:  # Darknet reads the bottom's memory as if its rows were `stride` times as long
             moved = x.reshape(n, c * h // (s * s), s, w, s).transpose(0, 2, 4, 1, 3)
         return moved.reshape(n, c * s * s, h // s, w // s)

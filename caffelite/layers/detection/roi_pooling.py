@@ -48,11 +48,11 @@ class RegionPooler(Layer, bottoms=2, tops=1):
         self.reshape(bottom, top)
 
     def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        if prod(bottom[1].shape[1:]) != 5:
-            raise ShapeError("each region must be five numbers: image, x1, y1, x2, y2")
         top[0].reshape(bottom[1].shape[0], *self.item_shape(image_shape(bottom[0].shape)[1]))
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        if prod(bottom[1].shape[1:]) != 5:  # not checked sooner, since a deploy net's shape may be a placeholder
+            raise ShapeError("each region must be five numbers: image, x1, y1, x2, y2")
         x = self._pixels(bottom[0].data, top[0].shape)
         y = np.empty(top[0].shape, x.dtype)
         self._call(_pool, bottom, y.shape, x, y)

@@ -1,6 +1,7 @@
 """Scaling to unit length."""
 
 from collections.abc import Iterator, Sequence
+from math import prod
 
 from caffelite.engine import Shape, Tensor, sqrt, without_gradient
 from caffelite.errors import DefinitionError, ShapeError
@@ -15,7 +16,8 @@ class Normalize(Extensible, type="Normalize", bottoms=1, tops=(1, 2)):
     """Two layers have this name.
 
     The face forks' has no blob: y = x / sqrt(sum(x²) + 1e-6) over each pixel's channels. A second top is the divisor.
-    With a `normalize_param`, or a `normalize_type` in `softmax_param`, the tops have at least four axes.
+    With a `normalize_param`, or a `normalize_type` in `softmax_param`, the tops have at least four axes. With
+    `across_spatial` in that block, the sum is over a whole item instead, and the shape stays.
 
     SSD's is y = scale * x / sqrt(sum(x²) + eps), summed over an item or, without `across_spatial`, a pixel's channels.
     It is meant if there is a `norm_param` or a `param`, or once weights bring a scale.
@@ -66,8 +68,11 @@ class Normalize(Extensible, type="Normalize", bottoms=1, tops=(1, 2)):
 
     def _as_for_faces(self, x: Tensor) -> list[Tensor]:
         param = self.layer_param.normalize_param
-        if self.layer_param.HasField("normalize_param"):
-            x = x.reshape(*x.shape, *[1] * (4 - x.ndim))
-        norm = face_norm(x, 1, param.normalize_type)
+        if param.across_spatial:
+            norm = face_norm(x.reshape(x.shape[0], prod(x.shape[1:])), 1, param.normalize_type).aligned(0, x.ndim)
+        else:
+            if self.layer_param.HasField("normalize_param"):
+                x = x.reshape(*x.shape, *[1] * (4 - x.ndim))
+            norm = face_norm(x, 1, param.normalize_type)
         y = x * (1 / norm)
         return [y, norm if param.bp_norm else without_gradient(norm)]

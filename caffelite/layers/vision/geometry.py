@@ -12,12 +12,18 @@ from caffelite.ir.sizes import larger
 
 
 def per_axis(param: Message, field: str, rank: int, default: int | None = None) -> Sequence[int]:
-    """A setting for each spatial axis: `field` once or once for each, or for two axes its `_h` and `_w` forms."""
+    """A setting for each spatial axis: `field` once or once for each, its `_shape`, or its `_h` and `_w` forms."""
     stem, fields = field.removesuffix("_size"), param.DESCRIPTOR.fields_by_name
     pair = [name for name in (f"{stem}_h", f"{stem}_w") if name in fields]
     value = getattr(param, field)
     given = list(value) if fields[field].is_repeated else [value] * param.HasField(field)
 
+    if (shape := f"{stem}_shape") in fields and param.HasField(shape):
+        if given or any(map(param.HasField, pair)):
+            raise DefinitionError(f"{shape} is in place of {field} and its other forms")
+        field, given = shape, list(getattr(param, shape).dim)
+        if not all(0 <= size < 2**32 for size in given):
+            raise DefinitionError(f"{shape} {given} is out of range")
     if any(map(param.HasField, pair)):
         if given or rank != 2:
             raise DefinitionError(f"{' and '.join(pair)} are for two spatial axes, and in place of {field}")

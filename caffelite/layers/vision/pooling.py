@@ -151,7 +151,14 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
         pads = tuple(map(max, before, after))
         if not param.global_pooling:
             sizes = per_axis(param, "kernel_size", rank)
-        elif param.kernel_size or param.kernel_h or param.kernel_w or max(strides) > 1 or any(pads):
+        elif (
+            param.kernel_size
+            or param.kernel_h
+            or param.kernel_w
+            or param.kernel_shape.dim
+            or max(strides) > 1
+            or any(pads)
+        ):
             raise DefinitionError("global_pooling takes no kernel size, stride or pad")
         else:
             sizes = space

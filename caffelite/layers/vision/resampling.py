@@ -1,5 +1,6 @@
 """Layers that change the size of an image without weights."""
 
+from fractions import Fraction
 from itertools import product
 
 from caffelite.engine import (
@@ -11,6 +12,7 @@ from caffelite.engine import (
     equal,
     full,
     gather,
+    maximum,
     pad,
     positions,
     truncate,
@@ -21,7 +23,7 @@ from caffelite.errors import DataError, DefinitionError, ShapeError
 from caffelite.ir.sizes import ceil_div, fixed, larger
 from caffelite.layers.op_layer import OpLayer
 from caffelite.layers.vision.geometry import image_shape
-from caffelite.proto.caffe_pb2 import CropCenterParameter, InterpParameter, UpsampleParameter
+from caffelite.proto.caffe_pb2 import CropCenterParameter, InterpParameter, PaddingParameter, UpsampleParameter
 
 
 class Upsample(OpLayer, type="Upsample", bottoms=(1, 2), tops=1):
@@ -108,42 +110,81 @@ def _check_no_strays(count: Array) -> None:
         )
 
 
-class Interp(OpLayer, type="Interp", bottoms=1, tops=1):
-    """Bilinear resizing in which the corner pixels keep their places."""
+class Interp(OpLayer, type="Interp", bottoms=(1, 2), tops=1):
+    """Bilinear resizing in which the corner pixels keep their places. A second bottom gives the size, if nothing does.
+
+    The `method` HALF_PIXEL is `cv2.resize`'s bilinear one, and NEAREST reads pixel floor(i * old size / new size).
+    """
 
     param: InterpParameter
 
-    def value(self, x: Tensor) -> Tensor:
+    def value(self, x: Tensor, like: Tensor | None = None) -> Tensor:
         param, (_, _, height, width) = self.param, image_shape(x.shape)
         if max(param.pad_beg, param.pad_end) > 0:
             raise DefinitionError("pad_beg and pad_end must not be positive")
         if any(size + param.pad_beg + param.pad_end < 1 for size in (height, width)):
             raise ShapeError("there is nothing to resize")
         x = x[..., -param.pad_beg : height + param.pad_end, -param.pad_beg : width + param.pad_end]
-        *_, height, width = checked_shape((*x.shape[:2], *self._size(x.shape[2:])))
-        return stretched(stretched(x, 3, width), 2, height)
+        *_, height, width = checked_shape((*x.shape[:2], *self._size(x.shape[2:], like)))
+        return stretched(stretched(x, 3, width, param.method), 2, height, param.method)
 
-    def _size(self, old: Shape) -> Shape:
+    def _size(self, old: Shape, like: Tensor | None) -> Shape:
         param = self.param
+        if param.HasField("scale_h") or param.HasField("scale_w"):
+            return _scaled(old[0], param.scale_h), _scaled(old[1], param.scale_w)
         factors = param.HasField("zoom_factor") + param.HasField("shrink_factor")
         if min(param.zoom_factor, param.shrink_factor) >= 1:
             if factors != 1 and min(param.height, param.width) >= 1:
                 return param.height, param.width
             if factors:
                 return tuple((size - 1) // param.shrink_factor * param.zoom_factor + 1 for size in old)
+            if like is not None and all(size := image_shape(like.shape)[2:]):
+                return size
         raise DefinitionError("give height and width, or zoom_factor, or shrink_factor, each at least 1")
 
 
-def stretched(x: Tensor, axis: int, size: int) -> Tensor:
-    """Linear interpolation along one axis, whose two ends keep their places."""
+def _scaled(size: int, scale: float) -> int:
+    if not 0 < scale < 2**31:
+        raise DefinitionError("give both scale_h and scale_w, positive and finite")
+    ratio = Fraction(scale).limit_denominator(10_000)  # as it was written, and not as float32 has it
+    if (scaled := size * ratio.numerator // ratio.denominator) < 1:
+        raise ShapeError(f"a scale of {scale:g} leaves nothing of the image")
+    return scaled
+
+
+def stretched(x: Tensor, axis: int, size: int, method: int = InterpParameter.ALIGN_CORNERS) -> Tensor:
+    """Resizing along one axis. By default it is linear, and the two ends keep their places."""
     old = x.shape[axis]
     if size == old:
         return x
-    source = positions((size,), 0) * (constant(old - 1) / constant(larger(size - 1, 1)))
-    before = truncate(source)
+    target = positions((size,), 0)
     swap = [axis if n == 0 else 0 if n == axis else n for n in range(x.ndim)]
+    if method == InterpParameter.NEAREST:
+        # The half keeps a whole quotient from being rounded to just below itself.
+        nearest = truncate((target * constant(old) + 0.5) / constant(size))
+        return gather(x.transpose(*swap), nearest).transpose(*swap)
+    if method == InterpParameter.HALF_PIXEL:
+        source = maximum((target + 0.5) * (constant(old) / constant(size)) - 0.5, 0)
+    else:
+        source = target * (constant(old - 1) / constant(larger(size - 1, 1)))
+    before = truncate(source)
     low, high = (gather(x.transpose(*swap), place) for place in (before, before + 1))  # which stops at the last row
     return (low + (high - low) * (source - before).aligned(0, x.ndim)).transpose(*swap)
+
+
+class Padding(OpLayer, type="Padding", bottoms=1, tops=1):
+    """Frames each image with `pad_beg` rows and columns of zeros before it and `pad_end` after. Negative ones cut."""
+
+    param: PaddingParameter
+
+    def value(self, x: Tensor) -> Tensor:
+        before, after = self.param.pad_beg, self.param.pad_end
+        *_, height, width = image_shape(x.shape)
+        if any(size + min(before, 0) + min(after, 0) < 1 for size in (height, width)):
+            raise ShapeError("nothing is left of the image")
+        shape = checked_shape((*x.shape[:2], height + before + after, width + before + after))
+        first, cut = max(-before, 0), max(-after, 0)
+        return pad(x[..., first : height - cut, first : width - cut], 2, [max(before, 0)] * 2, shape[2:], 0)
 
 
 class CropCenter(OpLayer, type="CropCenter", bottoms=1, tops=1):
