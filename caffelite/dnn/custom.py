@@ -1,13 +1,13 @@
 """Layers that users write to cv2.dnn's protocol. A model can name one, but only the program can supply it."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-from google.protobuf.message import Message
 from numpy.typing import ArrayLike
 
+from caffelite.dnn.settings import Settings
 from caffelite.engine import Array, Blob, Shape
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.layers import Layer
@@ -34,11 +34,16 @@ def unregisterLayer(type: str) -> None:
     del _registered.get(type, [])[-1:]
 
 
-def delegate(layer: LayerParameter) -> bool:
-    """Hand the layer to the class that is registered for it, if there is one."""
+def name_for(layer: LayerParameter) -> str:
+    """The name under which a class is registered for this layer. It is empty if there is none."""
     names = [layer.python_param.layer, layer.type] if layer.type == "Python" else [layer.type]
-    for name in filter(_registered.get, names):
-        settings = json.dumps([name, dict(_params(layer))])
+    return next(filter(_registered.get, names), "")
+
+
+def delegate(layer: LayerParameter, params: Settings) -> bool:
+    """Hand the layer to the class that is registered for it, if there is one."""
+    if name := name_for(layer):
+        settings = json.dumps([name, params])
         layer.type = "Python"
         layer.python_param.CopyFrom(PythonParameter(module=__name__, layer=Adapter.__name__, param_str=settings))
         return True
@@ -73,17 +78,3 @@ class Adapter(Layer):
             raise ShapeError(f"forward gave shapes {given}, but getMemoryShapes gave {promised}")
         for blob, result in zip(top, results, strict=False):
             blob.assign(np.reshape(result, blob.shape))
-
-
-def _params(message: Message) -> Iterator[tuple[str, list[Any]]]:
-    """The values of each field that is written in the layer's `..._param` blocks, at any depth."""
-    for field, value in message.ListFields():
-        if isinstance(message, LayerParameter) and not field.name.endswith("_param"):
-            continue
-        values: list[Any] = [value] if isinstance(value, Message | str | float | int) else list(value)
-        if field.message_type:
-            yield from (param for inner in values for param in _params(inner))
-        elif field.enum_type:
-            yield field.name, [field.enum_type.values_by_number[number].name for number in values]
-        else:
-            yield field.name, [int(item) if isinstance(item, bool) else item for item in values]

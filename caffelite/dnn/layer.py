@@ -47,18 +47,15 @@ class Layer:
             self.stored = given
             return
         shapes, needed = [blob.data.shape for blob in given], [blob.shape for blob in self.built.blobs]
-        if list(map(_squeezed, shapes)) != list(map(_squeezed, needed)):
+        if list(map(squeezed, shapes)) != list(map(squeezed, needed)):
             raise WeightsError(f"layer '{self.name}' needs blobs of shapes {needed}, not {shapes}")
         for blob, values in zip(self.built.blobs, given, strict=True):
             blob.assign(values.data.reshape(blob.shape))
 
-    def weights_for(self, layer: layers.Layer) -> list[StoredBlob]:
-        """The stored blobs. As OpenCV does, this overlooks axes of size 1."""
-        fitted = self.stored.copy()
-        for number, (stored, blob) in enumerate(zip(self.stored, layer.blobs, strict=False)):
-            if _squeezed(stored.data.shape) == _squeezed(blob.shape):
-                fitted[number] = StoredBlob(stored.data.reshape(blob.shape))
-        return fitted
+    @property
+    def in_use(self) -> list[StoredBlob]:
+        """The weights of the built layer, to be read only."""
+        return [StoredBlob(blob.peek()) for blob in self.built.blobs] if self.built else []
 
 
 def separate_tops(definitions: Iterable[LayerParameter]) -> None:
@@ -78,5 +75,5 @@ def unique(name: str, taken: Container[str], mark: str = "_") -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def _squeezed(shape: Sequence[int]) -> list[int]:
+def squeezed(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]

@@ -1,8 +1,8 @@
 """cv2.dnn's Net, on top of caffelite's."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from time import perf_counter_ns
 from typing import Any, overload
 
@@ -11,19 +11,20 @@ from numpy.typing import ArrayLike, NDArray
 
 import caffelite.net
 from caffelite import device
-from caffelite.dnn import custom
 from caffelite.dnn.constants import DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16
 from caffelite.dnn.images import Scalar, per_channel
-from caffelite.dnn.layer import Layer, separate_tops, unique
+from caffelite.dnn.importer import Imported, import_layers
+from caffelite.dnn.layer import Layer, separate_tops, squeezed, unique
+from caffelite.dnn.rewrites import OPENCV_TYPES, Draft, rewrite
+from caffelite.dnn.settings import Settings
 from caffelite.engine import Array, Blob, Shape
 from caffelite.errors import DataError, DefinitionError, ShapeError, WeightsError, blaming, did_you_mean
 from caffelite.layers import TEST
 from caffelite.locks import new_lock
 from caffelite.net import weights
-from caffelite.net.filtering import is_included
 from caffelite.net.site import Site
-from caffelite.proto import NetDefinition, StoredBlob, StoredLayer, decode_blob, encode_blob
-from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, NetState, Phase
+from caffelite.proto import NetDefinition, StoredBlob, StoredLayer
+from caffelite.proto.caffe_pb2 import NetParameter
 
 LayerKey = int | str
 """A layer's number or its name."""
@@ -39,12 +40,21 @@ class Net:
 
     _winograd = True
 
-    def __init__(self, definition: NetDefinition, stored: Sequence[StoredLayer], origin: str) -> None:
-        """`stored` are weights from the file `origin`. The definition is used up."""
+    def __init__(
+        self,
+        definition: NetDefinition,
+        stored: Sequence[StoredLayer],
+        origin: str,
+        unknown: Mapping[int, Settings] | None = None,
+    ) -> None:
+        """`stored` are weights from the file `origin`. The definition is used up.
+
+        `unknown` has, by the numbers of the layers, the settings for which the schema has no field.
+        """
         self._origin = origin
         self._source = definition
         self._lock = new_lock()
-        self._definitions: dict[Layer, tuple[LayerParameter, int]] = {}
+        self._definitions: dict[Layer, Imported] = {}
         self._inputs: dict[str, Blob | None] = {}
         self._layers = {"_input": Layer("_input", "", [])}
         self._net: caffelite.net.Net | None = None
@@ -56,25 +66,26 @@ class Net:
         self.declared_shapes: list[Shape] = []
         """Those that the definition gives its inputs."""
 
-        state = NetState(phase=Phase.ValueType(TEST), stage=definition.param.state.stage)
-        kept = [(param, index) for index, param in enumerate(definition.param.layer) if is_included(param, state)]
-        names = [param.top[0] if param.type == "Convolution" and param.top else param.name for param, _ in kept]
-        separate_tops(param for param, _ in kept)
-        weighted = [source for source in stored if source.blobs]
-        for name, (param, index) in zip(names, kept, strict=True):
+        self._unused = [source for source in stored if source.blobs]
+        imported = import_layers(definition.param, self._unused, unknown or {})
+        params = [entry.param for entry in imported]
+        for param in params:
+            if not param.top and param.type in OPENCV_TYPES - {"Input", "Silence"}:
+                param.top.append(f"{param.name}#top")
+        separate_tops(params)
+        for entry, param in zip(imported, params, strict=True):
             if param.type == "Input":
                 self._inputs.update(dict.fromkeys(param.top))
                 self.declared_shapes += [tuple(shape.dim) for shape in param.input_param.shape]
                 continue
-            layer = Layer(unique(name, self._layers), param.type, param.top or param.bottom, _take(param, weighted))
-            self._layers[layer.name], self._definitions[layer] = layer, (param, index)
-        self._unused = weighted
-        read = {name for param, _ in kept for name in param.bottom}
-        if not self._inputs:  # Caffe forgets an `input` that has no shape, but OpenCV needs none
-            made = {name for param, _ in kept for name in param.top}
-            self._inputs = {name: None for param, _ in kept for name in param.bottom if name not in made}
+            layer = Layer(unique(entry.name, self._layers), entry.type, param.top or param.bottom, entry.stored)
+            self._layers[layer.name], self._definitions[layer] = layer, replace(entry, stored=())
+        read = {name for param in params for name in param.bottom}
+        if not self._inputs:
+            made = {name for param in params for name in param.top}
+            self._inputs = {name: None for param in params for name in param.bottom if name not in made}
         self._layers["_input"].outputs = list(self._inputs)
-        self._unconnected = tuple(layer.name for layer, (p, _) in self._definitions.items() if read.isdisjoint(p.top))
+        self._unconnected = tuple(k.name for k, entry in self._definitions.items() if read.isdisjoint(entry.param.top))
 
     def __getstate__(self) -> dict[str, object]:
         """A copy has the weights, and is built anew for its own inputs."""
@@ -150,7 +161,7 @@ class Net:
         shapes = [tuple(shape) for shape in (given if np.ndim(given[0]) else [given])]
         if len(shapes) != len(self._inputs):
             raise ShapeError(f"the inputs {list(self._inputs)} need a shape each, not {shapes}")
-        _, sites = self._assemble(dict(zip(self._inputs, shapes, strict=True)))
+        _, sites = self._assemble(dict(zip(self._inputs, shapes, strict=True)), self._rewritten())
         ends = [(shapes, shapes), *([[blob.shape for blob in side] for side in (s.bottom, s.top)] for s in sites)]
         ins, outs = (tuple(tuple(np.array(shape, np.int32) for shape in end[n]) for end in ends) for n in (0, 1))
         return np.arange(len(ends), dtype=np.int32), ins, outs
@@ -213,10 +224,14 @@ class Net:
         given = {name: blob for name, blob in self._inputs.items() if blob}
         if missing := [name for name in self._inputs if name not in given]:
             raise DefinitionError(f"Call setInput before forward: nothing was given for {missing}.")
-        net, sites = self._assemble({name: blob.shape for name, blob in given.items()})
+        drafts, shapes = self._rewritten(), {name: blob.shape for name, blob in given.items()}
+        try:
+            net, sites = self._assemble(shapes, drafts)
+            stored = list(map(_fitted, drafts, sites))
+        except ShapeError as error:
+            raise ShapeError(f"{error}. {self._about_inputs(shapes)}") from None
         net.wiring.choose_algorithms(winograd=self._winograd)
         built = {layer: site.layer for layer, site in zip(self._definitions, sites, strict=True)}
-        stored = [StoredLayer(new.name, layer.weights_for(new)) for layer, new in built.items()]
         weights.load(net.wiring, [(self._origin, stored + self._unused)], strict=True)
 
         numbers = {site: number for number, site in enumerate(net.wiring.sites)}
@@ -229,39 +244,44 @@ class Net:
         self._net, self._unused = net, []
         return net
 
-    def _assemble(self, shapes: Mapping[str, Shape]) -> tuple[caffelite.net.Net, list[Site]]:
+    def _about_inputs(self, shapes: Mapping[str, Shape]) -> str:
+        """For the message of a shape that does not fit, since a wrong input is the likeliest cause."""
+        given = ", ".join(f"{shape} for '{name}'" for name, shape in shapes.items())
+        if self.declared_shapes in ([], list(shapes.values())):
+            return f"The net was given {given}."
+        return f"The net was given {given}, where its definition has {', '.join(map(str, self.declared_shapes))}."
+
+    def _rewritten(self) -> list[Draft]:
+        drafts = []
+        for layer, entry in self._definitions.items():
+            with blaming(f"{self._source.where(entry.index)}: layer '{entry.param.name}'"):
+                drafts.append(rewrite(entry.param, entry.settings, layer.stored or layer.in_use))
+        return drafts
+
+    def _assemble(self, shapes: Mapping[str, Shape], drafts: Sequence[Draft]) -> tuple[caffelite.net.Net, list[Site]]:
         """A net without weights for inputs of these shapes, and where each of our layers is in it."""
         whole = NetParameter(name=self._source.param.name, state=self._source.param.state)
         for name, shape in shapes.items():
             whole.layer.add(name=name, type="Input", top=[name]).input_param.shape.add(dim=shape)
         lines: list[int | None] = [None] * len(shapes)
-        for layer, (param, index) in self._definitions.items():
-            with blaming(f"{self._source.where(index)}: layer '{param.name}'"):
-                whole.layer.append(_as_opencv_runs_it(param, layer.stored))
-            lines += self._source.lines[index : index + 1]
+        for entry, draft in zip(self._definitions.values(), drafts, strict=True):
+            whole.layer.append(draft.param)
+            lines += self._source.lines[entry.index : entry.index + 1]
         net = caffelite.net.Net(NetDefinition(whole, self._source.origin, lines), TEST, precision=self._precision)
         tops = {name for param in whole.layer for name in param.top}
         written = [site for site in net.wiring.sites if site.layer.type != "Split" or site.tops[0].name in tops]
         return net, written[len(shapes) :]
 
 
-def _take(param: LayerParameter, weighted: list[StoredLayer]) -> list[StoredBlob]:
-    """Remove and return a layer's weights: those of its first namesake, or else those in its definition."""
-    inline = list(map(decode_blob, param.blobs))
-    param.ClearField("blobs")
-    namesakes = [number for number, source in enumerate(weighted) if source.name == param.name]
-    return weighted.pop(namesakes[0]).blobs if namesakes else inline
-
-
-def _as_opencv_runs_it(written: LayerParameter, stored: Sequence[StoredBlob]) -> LayerParameter:
-    param = copy.deepcopy(written)
-    if custom.delegate(param):
-        param.blobs.extend(encode_blob(blob.data) for blob in stored)
-    elif param.type == "PriorBox":
-        priors = param.prior_box_param
-        priors.clip, priors.fractional_sizes = priors.clip or not priors.HasField("clip"), True
-    elif param.type == "DetectionOutput":
-        output = param.detection_output_param
-        output.layout, output.confidence_threshold = output.OPENCV, output.confidence_threshold
-        output.ClearField("save_output_param")
-    return param
+def _fitted(draft: Draft, site: Site) -> StoredLayer:
+    """A layer's weights in the shapes that it needs. As OpenCV does, this overlooks axes of size 1."""
+    fitted = draft.stored.copy()
+    for number, (stored, blob) in enumerate(zip(draft.stored, site.layer.blobs, strict=False)):
+        if squeezed(stored.data.shape) == squeezed(blob.shape):
+            fitted[number] = StoredBlob(stored.data.reshape(blob.shape))
+        elif len(fitted) == len(site.layer.blobs) != 5:  # BatchNorm's five may come in another order
+            raise ShapeError(
+                f"{site.place}: its blob {number} has shape {stored.data.shape}, but bottoms of shapes "
+                f"{[bottom.shape for bottom in site.bottom]} need {blob.shape}"
+            )
+    return StoredLayer(site.layer.name, fitted)

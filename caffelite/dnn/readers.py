@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from caffelite.dnn.importer import read_definition
 from caffelite.dnn.net import Net
 from caffelite.errors import FormatError
 from caffelite.files import StrPath
 from caffelite.formats.darknet import translate_darknet
-from caffelite.proto import NetDefinition, parse_text, read_net, read_weights
-from caffelite.proto.caffe_pb2 import NetParameter
-from caffelite.proto.text import decode_text
+from caffelite.proto import NetDefinition, read_weights
+from caffelite.proto.text import decode_text, read_text
 
 Source = StrPath | bytes | bytearray | memoryview | NDArray[np.uint8]
 """A file's path, or its content."""
@@ -30,11 +30,9 @@ def readNetFromCaffe(
     definition, weights = _given(prototxt, bufferProto), _given(caffeModel, bufferModel)
     if not definition:
         raise FormatError("The prototxt's name, or its buffer, is empty.")
-    if isinstance(definition, bytes):
-        net = read_net(parse_text(decode_text(definition, _BUFFER), NetParameter, _BUFFER))
-    else:
-        net = read_net(definition)
-    return Net(net, read_weights(weights) if weights else (), _name(weights))
+    text = decode_text(definition, _BUFFER) if isinstance(definition, bytes) else read_text(definition)
+    net, unknown = read_definition(text, _name(definition))
+    return Net(net, read_weights(weights) if weights else (), _name(weights), unknown)
 
 
 def readNetFromDarknet(

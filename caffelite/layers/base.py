@@ -170,8 +170,9 @@ def _declared_block(layer: type[Layer], annotation: object) -> FieldDescriptor |
 
 
 def layer_type_list() -> list[str]:
+    """The types that a definition can name. One with a dot in its name is private to the package that registers it."""
     discovery.import_all()
-    return sorted(_registry)
+    return sorted(name for name in _registry if "." not in name)
 
 
 def layer_class(name: str) -> type[Layer] | None:

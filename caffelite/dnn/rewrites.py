@@ -1,0 +1,252 @@
+"""What OpenCV makes of a layer's settings and weights, written as the definition and the weights of one of ours."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from google.protobuf.message import Message
+
+from caffelite.dnn import activations, custom, lenient
+from caffelite.dnn.lenient import become
+from caffelite.dnn.settings import Settings, fill
+from caffelite.errors import DefinitionError
+from caffelite.proto import StoredBlob, encode_blob
+from caffelite.proto.caffe_pb2 import LayerParameter
+
+_ALIASES = {"ChannelsPReLU": "PReLU", "Identity": "Power", "Softplus": "BNLL"}
+
+
+@dataclass
+class Draft:
+    """A layer that is being rewritten."""
+
+    param: LayerParameter
+    settings: Settings
+    stored: list[StoredBlob]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [blob.data.shape for blob in self.stored]
+
+    def number(self, name: str, default: float) -> float:
+        value = self.settings.get(name, [default])[0]
+        try:
+            return float({"true": 1, "false": 0}.get(value, value))
+        except ValueError:
+            raise DefinitionError(f"{name} must be a number, not {value!r}") from None
+
+
+def rewrite(written: LayerParameter, settings: Settings, stored: Sequence[StoredBlob]) -> Draft:
+    """Its arguments stay as they are."""
+    layer = Draft(copy.deepcopy(written), settings, list(stored))
+    param = layer.param
+    _forget_training(layer)
+    if custom.delegate(param, settings):
+        param.blobs.extend(encode_blob(blob.data) for blob in stored)
+    elif param.type in _TYPES:
+        block, rule = _TYPES[param.type]
+        param.type = _ALIASES.get(param.type, param.type)
+        if written.type != "Normalize":  # its blocks tell which fork's it is
+            _clear(param, *(f.name for f, _ in param.ListFields() if f.name.endswith("_param") and f.name != block))
+        if block:
+            fill(getattr(param, block), settings)
+        if rule:
+            rule(layer)
+    return layer
+
+
+def _clear(message: Message, *names: str) -> None:
+    for name in names:
+        message.ClearField(name)
+
+
+def _forget_training(layer: Draft) -> None:
+    _clear(layer.param, "include", "exclude", "phase", "loss_weight", "propagate_down")
+    for spec in layer.param.param if layer.stored else ():
+        spec.ClearField("name")  # it has weights of its own
+
+
+def _settle_windows(block: Message) -> None:
+    """Where Caffe would refuse them: a pair `_h` and `_w` overrides the plain field, and half a pair is ignored."""
+    for plain, stem in ("kernel_size", "kernel"), ("stride", "stride"), ("pad", "pad"):
+        written = {field.name for field, _ in block.ListFields()}
+        pair = {f"{stem}_h", f"{stem}_w"}
+        if pair <= written:
+            block.ClearField(plain)
+        elif plain in written or plain == "stride":
+            _clear(block, *pair)
+
+
+def _convolution(layer: Draft) -> None:
+    param = layer.param.convolution_param
+    _settle_windows(param)
+    if not layer.stored or len(shape := layer.shapes[0]) < 3:
+        return
+    del layer.stored[2:], layer.param.param[:]
+    _clear(param, "weight_filler", "bias_filler")
+    param.bias_term = len(layer.stored) == 2
+    if layer.param.type == "ConvolutionDepthwise":
+        param.num_output = shape[0]
+    if layer.param.type != "Deconvolution":
+        become(layer.param, lenient.Convolution, channels_per_group=shape[1])
+    elif shape[1] and param.num_output % shape[1] == 0:
+        param.group = param.num_output // shape[1]
+
+
+def _inner_product(layer: Draft) -> None:
+    param = layer.param.inner_product_param
+    if not layer.stored:
+        return
+    del layer.stored[1 + param.bias_term :], layer.param.param[:]
+    _clear(param, "weight_filler", "bias_filler")
+    weights = layer.stored[0].data
+    if param.num_output and weights.size % param.num_output == 0 and not param.transpose:
+        layer.stored[0] = StoredBlob(weights.reshape(param.num_output, -1))
+
+
+def _pooling(layer: Draft) -> None:
+    param = layer.param.pooling_param
+    _settle_windows(param)
+    sides = (param.kernel_h, param.stride_h), (param.kernel_w, param.stride_w)
+    if param.pool == param.MAX and any(0 < (k or param.kernel_size) < (s or param.stride) for k, s in sides):
+        become(layer.param, lenient.MaxPooling)
+
+
+def _scale(layer: Draft) -> None:
+    param = layer.param
+    if param.type == "Shift":
+        param.type, param.scale_param.bias_term, param.scale_param.axis = "Scale", True, 1
+    if len(param.bottom) == 2 and layer.stored and not param.scale_param.bias_term:
+        del param.bottom[1]
+    if 1 <= len(param.bottom) - 1 + len(layer.stored) <= 2:
+        del param.param[:]
+        become(param, lenient.Scale, shapes=layer.shapes)
+
+
+def _prelu(layer: Draft) -> None:
+    if len(layer.stored) == 1:
+        del layer.param.param[:]
+        become(layer.param, lenient.PReLU, shapes=layer.shapes)
+
+
+def _batch_norm(layer: Draft) -> None:
+    """The third blob, by which the statistics are divided, may be missing."""
+    if len(layer.stored) in (2, 4):
+        layer.stored.insert(2, StoredBlob(np.ones(1, np.float32)))
+    if len(layer.stored) == 3:
+        del layer.param.param[:]
+        _clear(layer.param.batch_norm_param, "scale_filler", "bias_filler")
+
+
+def _normalize(layer: Draft) -> None:
+    """The weights say whether there is a scale, and whether the channels share it."""
+    param = layer.param
+    if param.type == "NormalizeBBox":
+        param.type = "Normalize"
+        param.norm_param.SetInParent()
+    if param.HasField("norm_param"):
+        layer.stored = layer.stored or [StoredBlob(np.ones((), np.float32))]
+        param.norm_param.channel_shared = layer.stored[0].data.size == 1
+
+
+def _lrn(layer: Draft) -> None:
+    layer.param.lrn_param.k = layer.number("bias", layer.param.lrn_param.k)
+
+
+def _softmax(layer: Draft) -> None:
+    param = layer.param
+    if param.type == "SoftMax":  # ONNX's, whose axis is by default the last
+        param.type, param.softmax_param.axis = "Softmax", int(layer.number("axis", -1))
+    if layer.number("log_softmax", False):
+        become(param, lenient.LogSoftmax)
+
+
+def _relu6(layer: Draft) -> None:
+    if layer.settings.keys() & {"min_value", "max_value"}:
+        layer.param.type = "Clip"
+        layer.param.clip_param.min = layer.number("min_value", 0)
+        layer.param.clip_param.max = layer.number("max_value", 6)
+
+
+def _formula(layer: Draft) -> None:
+    function = layer.param.type
+    names = list(inspect.signature(activations.FORMULAS[function]).parameters)[1:]
+    arguments = {name: layer.number(name, 0) for name in names if name in layer.settings}
+    become(layer.param, activations.Formula, function=function, arguments=arguments)
+
+
+def _concat(layer: Draft) -> None:
+    if layer.param.concat_param.HasField("axis"):
+        layer.param.concat_param.ClearField("concat_dim")
+
+
+def _slice(layer: Draft) -> None:
+    """The last parts need no tops."""
+    param, points = layer.param, len(layer.param.slice_param.slice_point)
+    if param.slice_param.HasField("axis"):
+        param.slice_param.ClearField("slice_dim")
+    param.top.extend([f"{top}#part{n}" for top in param.top[:1] for n in range(len(param.top), points + 1)])
+
+
+def _prior_box(layer: Draft) -> None:
+    priors = layer.param.prior_box_param
+    priors.clip, priors.fractional_sizes = priors.clip or not priors.HasField("clip"), True
+
+
+def _detection_output(layer: Draft) -> None:
+    output = layer.param.detection_output_param
+    output.layout, output.confidence_threshold = output.OPENCV, output.confidence_threshold
+    output.ClearField("save_output_param")
+    fill(output.nms_param, layer.settings)
+
+
+def _proposal(layer: Draft) -> None:
+    layer.param.proposal_param.min_size = 0
+    become(layer.param, lenient.Proposal)
+
+
+_TYPES: dict[str, tuple[str, Callable[[Draft], None] | None]] = {
+    **dict.fromkeys(["AbsVal", "Axpy", "BNLL", "Identity", "Input", "Mish", "Sigmoid"], ("", None)),
+    **dict.fromkeys(["Silence", "Softplus", "Split", "TanH"], ("", None)),
+    **dict.fromkeys(activations.FORMULAS, ("", _formula)),
+    **dict.fromkeys(
+        activations.IN_NUMPY, ("", lambda layer: become(layer.param, activations.InNumpy, function=layer.param.type))
+    ),
+    **dict.fromkeys(["Convolution", "ConvolutionDepthwise", "Deconvolution"], ("convolution_param", _convolution)),
+    **dict.fromkeys(["Normalize", "NormalizeBBox"], ("norm_param", _normalize)),
+    **dict.fromkeys(["PReLU", "ChannelsPReLU"], ("prelu_param", _prelu)),
+    **dict.fromkeys(["Scale", "Shift"], ("scale_param", _scale)),
+    **dict.fromkeys(["Softmax", "SoftMax"], ("softmax_param", _softmax)),
+    "BatchNorm": ("batch_norm_param", _batch_norm),
+    "Concat": ("concat_param", _concat),
+    "Crop": ("crop_param", None),
+    "DetectionOutput": ("detection_output_param", _detection_output),
+    "Dropout": ("dropout_param", None),
+    "ELU": ("elu_param", None),
+    "Eltwise": ("eltwise_param", lambda layer: become(layer.param, lenient.Eltwise)),
+    "Exp": ("exp_param", None),
+    "Flatten": ("flatten_param", None),
+    "InnerProduct": ("inner_product_param", _inner_product),
+    "Interp": ("interp_param", None),
+    "LRN": ("lrn_param", _lrn),
+    "Log": ("log_param", None),
+    "MVN": ("mvn_param", lambda layer: become(layer.param, lenient.MVN)),
+    "PSROIPooling": ("psroi_pooling_param", None),
+    "Permute": ("permute_param", None),
+    "Pooling": ("pooling_param", _pooling),
+    "Power": ("power_param", None),
+    "PriorBox": ("prior_box_param", _prior_box),
+    "Proposal": ("proposal_param", _proposal),
+    "ROIPooling": ("roi_pooling_param", None),
+    "ReLU": ("relu_param", None),
+    "ReLU6": ("relu6_param", _relu6),
+    "Reshape": ("reshape_param", lambda layer: become(layer.param, lenient.Reshape)),
+    "ShuffleChannel": ("shuffle_channel_param", None),
+    "Slice": ("slice_param", _slice),
+    "Swish": ("swish_param", None),
+}
+"""For each of OpenCV's types: the block that holds its settings, and what else is to be done."""
+
+OPENCV_TYPES = frozenset(_TYPES)
