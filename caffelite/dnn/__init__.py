@@ -10,6 +10,10 @@ from caffelite.dnn.images import blobFromImage as blobFromImage
 from caffelite.dnn.images import blobFromImages as blobFromImages
 from caffelite.dnn.images import imagesFromBlob as imagesFromBlob
 from caffelite.dnn.layer import Layer as Layer
+from caffelite.dnn.models import ClassificationModel as ClassificationModel
+from caffelite.dnn.models import KeypointsModel as KeypointsModel
+from caffelite.dnn.models import Model as Model
+from caffelite.dnn.models import SegmentationModel as SegmentationModel
 from caffelite.dnn.net import Net as Net
 from caffelite.dnn.opencv import install as install
 from caffelite.dnn.readers import readNet as readNet

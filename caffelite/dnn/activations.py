@@ -27,13 +27,29 @@ def _hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return minimum(maximum(alpha * x + beta, 0), 1)
 
 
+def _celu(x: Tensor, alpha: float = 1) -> Tensor:
+    return where(x > 0, x, alpha * (exp(x / alpha) - 1))
+
+
+def _selu(x: Tensor, alpha: float = 1.6732632, gamma: float = 1.050701) -> Tensor:
+    return gamma * where(x > 0, x, alpha * (exp(x) - 1))
+
+
+def _shrink(x: Tensor, bias: float = 0, lambd: float = 0.5) -> Tensor:
+    return where(x > lambd, x - bias, where(x < -lambd, x + bias, 0))
+
+
+def _thresholded_relu(x: Tensor, alpha: float = 1) -> Tensor:
+    return where(x > alpha, x, 0)
+
+
 def _erf(x: Array) -> Any:
     return np.vectorize(math.erf, otypes=[np.float32])(x)
 
 
 FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Ceil": lambda x: -_floor(-x),
-    "Celu": lambda x, alpha=1: where(x > 0, x, alpha * (exp(x / alpha) - 1)),
+    "Celu": _celu,
     "Floor": _floor,
     "GeluApproximation": lambda x: 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
     "HardSigmoid": _hard_sigmoid,
@@ -41,12 +57,12 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Not": lambda x: _floor(1 - x),
     "Reciprocal": lambda x: 1 / x,
     "Round": _round,
-    "Selu": lambda x, alpha=1.6732632, gamma=1.050701: gamma * where(x > 0, x, alpha * (exp(x) - 1)),
-    "Shrink": lambda x, bias=0, lambd=0.5: where(x > lambd, x - bias, where(x < -lambd, x + bias, 0)),
+    "Selu": _selu,
+    "Shrink": _shrink,
     "Sign": sign,
     "Softsign": lambda x: x / (1 + maximum(x, -x)),
     "Sqrt": sqrt,
-    "ThresholdedRelu": lambda x, alpha=1: where(x > alpha, x, 0),
+    "ThresholdedRelu": _thresholded_relu,
 }
 """By type. The arguments after x are the layer's settings."""
 

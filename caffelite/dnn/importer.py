@@ -21,7 +21,7 @@ from caffelite.proto.outline import outline
 from caffelite.proto.syntax import read_fields
 from caffelite.proto.upgrade import upgrade_in_place
 
-_SHOWN_AS = {"ConvolutionDepthwise": "Convolution", "Shift": "Scale", "Resample": "Resize"}
+_SHOWN_AS = {"ConvolutionDepthwise": "Convolution", "Resample": "Resize"}
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,6 @@ class Imported:
     @property
     def type(self) -> str:
         """What OpenCV calls its type."""
-        if self.param.type == "Dropout" and not self.param.dropout_param.scale_train:
-            return "Power"
         return _SHOWN_AS.get(self.param.type, self.param.type)
 
 
@@ -100,7 +98,7 @@ def _take_inputs(net: NetParameter) -> LayerParameter:
 
 def _running(net: NetParameter) -> list[int]:
     """The numbers of the TEST phase's layers. Stages and levels count only if the net could not run without them."""
-    state = NetState(phase="TEST", stage=net.state.stage)
+    state = NetState(stage=net.state.stage)
     tested = [number for number, layer in enumerate(net.layer) if _is_tested(layer)]
     layers = [net.layer[number] for number in tested]
     made = Counter(top for layer in layers for top in layer.top if top not in layer.bottom)
@@ -142,7 +140,8 @@ def _parts(layer: Imported) -> Iterator[Imported]:
         yield Imported(layer.name, part("Eltwise", [scaled, bottoms[2]], tops), layer.index)
     elif param.type == "BatchNorm" and _standardizes_by_itself(layer):
         standardized, eps = f"{layer.name}/mvn", param.batch_norm_param.eps
-        yield Imported(standardized, part("MVN", bottoms, [standardized]), layer.index, {"eps": [eps]})
+        settings: Settings = {"eps": [eps], "across_batch": [True]}  # as in Caffe: OpenCV refuses a batch
+        yield Imported(standardized, part("MVN", bottoms, [standardized]), layer.index, settings)
         ones = np.ones(layer.stored[0].data.size, np.float32)
         neutral = [StoredBlob(0 * ones), StoredBlob(ones)]
         yield Imported(layer.name, part("BatchNorm", [standardized], tops), layer.index, {"eps": [eps]}, neutral)

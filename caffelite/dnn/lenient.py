@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from caffelite.engine import Blob, Shape, Tensor, affine, canonical_axis, exp, full, log, sqrt, where
+from caffelite.engine import Blob, Shape, Tensor, affine, canonical_axis, exp, log, sqrt, where
 from caffelite.errors import ShapeError
+from caffelite.ir.ops.views import broadcast
 from caffelite.layers import Layer, OpLayer
 from caffelite.layers.arithmetic import eltwise
 from caffelite.layers.detection import proposal
@@ -86,7 +87,7 @@ class Eltwise(eltwise.Eltwise, type="dnn.Eltwise"):
         gates = [x.ndim > 2 and all(size == 1 for size in x.shape[2:]) for x in xs]
         shape = next((x.shape for x, is_gate in zip(xs, gates, strict=True) if not is_gate), xs[0].shape)
         gate = (*shape[:2], *[1] * (len(shape) - 2))
-        return super().value(*(x + full(shape, 0) if x.shape == gate != shape else x for x in xs))
+        return super().value(*(broadcast(x, shape) if x.shape == gate != shape else x for x in xs))
 
 
 class Reshape(reshape.Reshape, type="dnn.Reshape", bottoms=(1, 2)):
@@ -122,7 +123,9 @@ class MVN(mvn.MVN, type="dnn.MVN"):
         if not self.param.normalize_variance:
             return super().value(x).reshape(*x.shape)
         image = x.aligned(0, max(4, x.ndim))
-        axes = range(1 if self.param.across_channels else 2, image.ndim)
+        axes = list(range(1 if self.param.across_channels else 2, image.ndim))
+        if facts_of(self)["across_batch"]:
+            axes.insert(0, 0)
         return standardized(image, axes, lambda variance: sqrt(variance + self.param.eps))[0].reshape(*x.shape)
 
 

@@ -8,8 +8,11 @@ from typing import Any
 
 from caffelite.dnn import custom, readers
 from caffelite.dnn.detection import DetectionModel
+from caffelite.dnn.models import ClassificationModel, KeypointsModel, Model, SegmentationModel
 from caffelite.dnn.net import Net
 from caffelite.errors import CaffeError
+
+_MODELS = Model, ClassificationModel, DetectionModel, KeypointsModel, SegmentationModel
 
 
 def install(replace: bool = False) -> None:
@@ -27,7 +30,10 @@ def install(replace: bool = False) -> None:
     for reader in readers.READERS.values():
         setattr(cv2.dnn, reader.__name__, reader)
     cv2.dnn.readNet = _sharing_formats(cv2.dnn.readNet)
-    cv2.dnn.DetectionModel = cv2.dnn_DetectionModel = _sharing_models(cv2.dnn.DetectionModel)
+    for ours in _MODELS:
+        shared = _sharing_models(getattr(cv2.dnn, ours.__name__), ours)
+        setattr(cv2.dnn, ours.__name__, shared)
+        setattr(cv2, f"dnn_{ours.__name__}", shared)
     cv2.dnn_registerLayer = _both(cv2.dnn_registerLayer, custom.registerLayer)
     cv2.dnn_unregisterLayer = _both(cv2.dnn_unregisterLayer, custom.unregisterLayer)
 
@@ -41,11 +47,14 @@ def _sharing_formats(theirs: Callable[..., Any]) -> Callable[..., Any]:
     return readNet
 
 
-def _sharing_models(theirs: Callable[..., Any]) -> Callable[..., Any]:
-    def make(model: Any, *config: Any, **named: Any) -> Any:
-        is_file = isinstance(model, str | os.PathLike)
-        ours = readers.identify(model, *config, **named)[0] in readers.READERS if is_file else isinstance(model, Net)
-        return (DetectionModel if ours else theirs)(model, *config, **named)
+def _sharing_models(theirs: Callable[..., Any], ours: type[Model]) -> Callable[..., Any]:
+    def make(*arguments: Any, **named: Any) -> Any:
+        given = [*arguments, *named.values()]
+        if all(isinstance(value, str | os.PathLike) for value in given):
+            is_ours = readers.identify(*arguments, **named)[0] in readers.READERS
+        else:
+            is_ours = isinstance(given[0], Net)
+        return (ours if is_ours else theirs)(*arguments, **named)
 
     return make
 

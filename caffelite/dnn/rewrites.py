@@ -16,6 +16,8 @@ from caffelite.proto import StoredBlob, encode_blob
 from caffelite.proto.caffe_pb2 import LayerParameter
 
 _ALIASES = {"ChannelsPReLU": "PReLU", "Identity": "Power", "Softplus": "BNLL"}
+_WEIGHTED = "batch_norm_param", "convolution_param", "inner_product_param", "norm_param", "prelu_param", "scale_param"
+"""The blocks of layers whose `param` entries can tell which fork's they are, or that they need no stored weights."""
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Draft:
     def number(self, name: str, default: float) -> float:
         value = self.settings.get(name, [default])[0]
         try:
-            return float({"true": 1, "false": 0}.get(value, value))
+            return float(value == "true" if value in ("true", "false") else value)
         except ValueError:
             raise DefinitionError(f"{name} must be a number, not {value!r}") from None
 
@@ -50,6 +52,8 @@ def rewrite(written: LayerParameter, settings: Settings, stored: Sequence[Stored
         param.type = _ALIASES.get(param.type, param.type)
         if written.type != "Normalize":  # its blocks tell which fork's it is
             _clear(param, *(f.name for f, _ in param.ListFields() if f.name.endswith("_param") and f.name != block))
+        if block not in _WEIGHTED or (stored and param.type not in ("BatchNorm", "Normalize")):
+            del param.param[:]
         if block:
             fill(getattr(param, block), settings)
         if rule:
@@ -84,7 +88,7 @@ def _convolution(layer: Draft) -> None:
     _settle_windows(param)
     if not layer.stored or len(shape := layer.shapes[0]) < 3:
         return
-    del layer.stored[2:], layer.param.param[:]
+    del layer.stored[2:]
     _clear(param, "weight_filler", "bias_filler")
     param.bias_term = len(layer.stored) == 2
     if layer.param.type == "ConvolutionDepthwise":
@@ -99,7 +103,7 @@ def _inner_product(layer: Draft) -> None:
     param = layer.param.inner_product_param
     if not layer.stored:
         return
-    del layer.stored[1 + param.bias_term :], layer.param.param[:]
+    del layer.stored[1 + param.bias_term :]
     _clear(param, "weight_filler", "bias_filler")
     weights = layer.stored[0].data
     if param.num_output and weights.size % param.num_output == 0 and not param.transpose:
@@ -117,7 +121,7 @@ def _pooling(layer: Draft) -> None:
 def _scale(layer: Draft) -> None:
     param = layer.param
     if param.type == "Shift":
-        param.type, param.scale_param.bias_term, param.scale_param.axis = "Scale", True, 1
+        param.type, param.scale_param.bias_term, param.scale_param.axis = "Scale", True, 0
     if len(param.bottom) == 2 and layer.stored and not param.scale_param.bias_term:
         del param.bottom[1]
     if 1 <= len(param.bottom) - 1 + len(layer.stored) <= 2:
@@ -127,7 +131,6 @@ def _scale(layer: Draft) -> None:
 
 def _prelu(layer: Draft) -> None:
     if len(layer.stored) == 1:
-        del layer.param.param[:]
         become(layer.param, lenient.PReLU, shapes=layer.shapes)
 
 
@@ -147,8 +150,13 @@ def _normalize(layer: Draft) -> None:
         param.type = "Normalize"
         param.norm_param.SetInParent()
     if param.HasField("norm_param"):
+        del param.param[:]
         layer.stored = layer.stored or [StoredBlob(np.ones((), np.float32))]
         param.norm_param.channel_shared = layer.stored[0].data.size == 1
+
+
+def _mvn(layer: Draft) -> None:
+    become(layer.param, lenient.MVN, across_batch=bool(layer.number("across_batch", False)))
 
 
 def _lrn(layer: Draft) -> None:
@@ -232,7 +240,7 @@ _TYPES: dict[str, tuple[str, Callable[[Draft], None] | None]] = {
     "Interp": ("interp_param", None),
     "LRN": ("lrn_param", _lrn),
     "Log": ("log_param", None),
-    "MVN": ("mvn_param", lambda layer: become(layer.param, lenient.MVN)),
+    "MVN": ("mvn_param", _mvn),
     "PSROIPooling": ("psroi_pooling_param", None),
     "Permute": ("permute_param", None),
     "Pooling": ("pooling_param", _pooling),

@@ -111,6 +111,37 @@ def test_weights_that_match_no_layer_are_named(saved):
         run(net)
 
 
+class TestModels:
+    IMAGE = np.random.default_rng(0).integers(256, size=(90, 120, 3), dtype=np.uint8)
+
+    @pytest.mark.parametrize(
+        ("kind", "use"),
+        [
+            ("", lambda model, image: model.predict(image)),
+            ("", lambda model, image: model.setInputScale((0.1, 0.2, 0.3)).setInputSwapRB(True).predict(image)),
+            ("", lambda model, image: model.setInputSize(12, 10).setOutputNames(["a"]).predict(image)),
+            ("Classification", lambda model, image: model.classify(image)),
+            ("Classification", lambda model, image: model.setEnableSoftmaxPostProcessing(True).classify(image)),
+            ("Segmentation", lambda model, image: model.segment(image)),
+            ("Keypoints", lambda model, image: model.estimate(image, -99)),
+            ("Keypoints", lambda model, image: model.estimate(image, 99)),
+        ],
+    )
+    def test_the_answer_is_opencvs(self, kind, use, saved, cv2):
+        files = saved(convolution("first", "x", "a", 4) + convolution("second", "a", "b", 5))
+        models = [getattr(module, f"{kind}Model")(*files) for module in (dnn, cv2.dnn)]
+        for model in models:
+            model.setInputScale(1 / 128)
+            model.setInputMean((120, 125, 130))
+        ours, theirs = (np.array(use(model, self.IMAGE)) for model in models)
+        assert ours.dtype == theirs.dtype
+        assert_close(ours, theirs, WHOLE_NET)
+
+    def test_a_classifier_needs_one_output(self):
+        with pytest.raises(DefinitionError, match="call setOutputNames"):
+            dnn.ClassificationModel(read(BRANCHES)).classify(self.IMAGE)
+
+
 class TestDetectionModel:
     IMAGE = np.random.default_rng(0).integers(256, size=(90, 120, 3), dtype=np.uint8)
 
@@ -206,7 +237,7 @@ def test_a_program_can_supply_and_change_weights():
     assert_close(run(net), 4 * X, EXACT)
     net.getParam("scale")[...] = 8
     assert_close(run(net), 8 * X, EXACT)
-    with pytest.raises(WeightsError, match=r"needs blobs of shapes \[\(3,\)\], not \[\(4,\)\]"):
+    with pytest.raises(WeightsError, match=r"needs blobs of shapes \[\(1, 3\)\], not \[\(4,\)\]"):
         net.setParam("scale", 0, np.ones(4))
 
 
@@ -229,7 +260,7 @@ def test_training_layers_are_left_out():
         (lambda net: run(net, "d"), "It is a blob of layer 'sum'"),
         (lambda net: run(net, "slise"), "Did you mean 'slice'"),
         (lambda net: net.getLayer(9), "the last is 8"),
-        (lambda net: run(net, x=X[:, :2]), "stored as 4x3x3x3, but the net needs 4x2x3x3"),
+        (lambda net: run(net, x=X[:, :2]), r"take 3 channel\(s\), not 2.*given \(2, 2, 9, 11\).*has \(1, 3, 8, 8\)"),
         (lambda net: (run(net), run(net, x=X[:, :2])), r"net.prototxt:2: layer 'conv'"),
     ],
 )
@@ -275,6 +306,7 @@ class TestCustomLayers:
         [
             ("Crop", "crop_param { axis: 2 offset: [1, 2] }", {"axis": 2, "offset": (1, 2)}),
             ("Pooling", "pooling_param { pool: AVE global_pooling: true }", {"pool": "AVE", "global_pooling": 1}),
+            ("Novel", "novel_param { zoom: 2 inner { mode: FAST } }", {"zoom": "2", "mode": "FAST"}),
             ("Novel", "param { lr_mult: 1 } reshape_param { shape { dim: 4 } }", {"dim": 4}),
         ],
     )
@@ -306,7 +338,8 @@ class TestInstall:
     @pytest.fixture
     def opencv5(self, monkeypatch):
         """The part of OpenCV 5 that matters here."""
-        theirs = dict.fromkeys(["readNet", "DetectionModel"], lambda *arguments, **named: "OpenCV's")
+        models = [f"{kind}Model" for kind in ("", "Classification", "Detection", "Keypoints", "Segmentation")]
+        theirs = dict.fromkeys(["readNet", *models], lambda *arguments, **named: "OpenCV's")
         module = SimpleNamespace(dnn=SimpleNamespace(**theirs), registered={})
         module.dnn_registerLayer, module.dnn_unregisterLayer = module.registered.__setitem__, module.registered.pop
         monkeypatch.setitem(sys.modules, "cv2", module)
@@ -320,6 +353,7 @@ class TestInstall:
         assert opencv5.dnn_DetectionModel("a.onnx") == opencv5.dnn_DetectionModel(object()) == "OpenCV's"
         for arguments in saved(SSD), [read(SSD)]:
             assert isinstance(opencv5.dnn_DetectionModel(*arguments), dnn.DetectionModel)
+        assert isinstance(opencv5.dnn.ClassificationModel(network=read(SSD)), dnn.ClassificationModel)
 
     def test_layers_are_registered_with_both(self, opencv5):
         dnn.install()
