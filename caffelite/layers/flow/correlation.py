@@ -1,6 +1,6 @@
 """The cost volume between two feature maps."""
 
-from caffelite.engine import Tensor, Window, ceil_div, pad, rearrange, slide
+from caffelite.engine import Shape, Tensor, Window, ceil_div, concatenate, pad, rearrange, slide, with_gradient
 from caffelite.engine.blob import checked_shape
 from caffelite.errors import DefinitionError, ShapeError
 from caffelite.layers.op_layer import OpLayer
@@ -25,20 +25,45 @@ class Correlation(OpLayer, type="Correlation", bottoms=2, tops=1):
             raise DefinitionError("stride_1 and stride_2 must not be 0")
         if second.shape != first.shape or not channels:
             raise ShapeError("the bottoms must have the same shape, with at least one channel")
-        start = param.max_displacement - param.pad
-        covered = tuple(length - 2 * start for length in size)  # by the first bottom's patches
+        margin = param.pad - param.max_displacement
+        covered = tuple(length + 2 * margin for length in size)  # by the first bottom's patches
         if any(length < param.kernel_size for length in covered):
             raise ShapeError("the padded image is too small for max_displacement and kernel_size")
-        outputs = tuple(ceil_div(length - param.kernel_size + 1, param.stride_1) for length in covered)
         radius = param.max_displacement // param.stride_2
-        reach = radius * param.stride_2
-        checked_shape((batch, (2 * radius + 1) ** 2, *covered))
-        checked_shape((batch, channels, *(length + 2 * reach for length in covered)))
+        moves = Window(2 * radius + 1, dilation=param.stride_2, pad=radius * param.stride_2 + margin)
+        checked_shape((batch, moves.size**2, *covered))
+        checked_shape((batch, channels, *map(moves.reach, covered)))
 
-        first = pad(first, 2, [-start] * 2, covered)
-        second = pad(second, 2, [reach - start] * 2, [length + 2 * reach for length in covered])
-        displaced = slide(second, [Window(2 * radius + 1, dilation=param.stride_2)] * 2, covered)
-        patch = [Window(param.kernel_size, stride=param.stride_1)] * 2
-        products = slide(first[..., None, None], patch, outputs) * slide(displaced, patch, outputs)
-        means = products.sum(1).sum(-1).sum(-1) / (channels * param.kernel_size**2)
+        products = _dot_products(pad(first, 2, [margin] * 2, covered), second, moves)
+        outputs = tuple(ceil_div(length - param.kernel_size + 1, param.stride_1) for length in covered)
+        patches = slide(products, [Window(param.kernel_size, stride=param.stride_1)] * 2, outputs, axis=1)
+        means = patches.sum(-1).sum(-1) / (channels * param.kernel_size**2)
         return rearrange(means, "n h w dy dx -> n (dy dx) h w")
+
+
+def _dot_products(first: Tensor, second: Tensor, moves: Window) -> Tensor:
+    """Of each pixel of `first` with each in its window of `second`, as (N, H, W, dy, dx)."""
+    windows = _windows(second, moves, first.shape[2:])
+
+    def gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
+        """The chain rule would store a term for each channel of each product."""
+        size = second.shape[2:]
+        back = moves._replace(pad=(moves.size - 1) * moves.dilation - moves.pad)
+        arrived = _moved(_moved(dy, 1, moves, size[0]), 2, moves, size[1])
+        terms = dy[:, None] * windows, arrived[:, None] * _windows(first, back, size)
+        return [term.sum([4, 5]).reshape(*term.shape[:4]) for term in terms]
+
+    return with_gradient((first[..., None, None] * windows).sum(1), [first, second], gradient)
+
+
+def _windows(x: Tensor, window: Window, outputs: Shape) -> Tensor:
+    """(N, C, *outputs, dy, dx). The window's pad may be negative."""
+    padded = pad(x, 2, [window.pad] * 2, [window._replace(pad=0).reach(count) for count in outputs])
+    return slide(padded, [window._replace(pad=0)] * 2, outputs)
+
+
+def _moved(dy: Tensor, axis: int, moves: Window, size: int) -> Tensor:
+    """dy (N, H, W, dy, dx), with each displacement along an axis applied to its own slice, and their order reversed."""
+    taps = axis + 2
+    slices = [pad(dy.along(taps, n, n + 1), axis, [n * moves.dilation - moves.pad], [size]) for n in range(moves.size)]
+    return concatenate(slices[::-1], taps)
