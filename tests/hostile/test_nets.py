@@ -12,6 +12,7 @@ from PIL import Image
 
 from caffelite import TEST, TRAIN, Net
 from caffelite.data import array_to_datum
+from caffelite.data.flows import write_flow
 from caffelite.db import open_db
 from caffelite.errors import CaffeError
 from caffelite.layers import base, layer_type_list
@@ -62,6 +63,7 @@ SOUND = {
     "Correlation": Sound([X, X], "correlation_param { pad: 2 kernel_size: 1 max_displacement: 2 }"),
     "DataAugmentation": Sound([X], "augmentation_param { mean_per_pixel: false mean: 1 crop_height: 3 crop_width: 4 }"),
     "Downsample": Sound([X], "downsample_param { top_height: 3 top_width: 2 }"),
+    "FloData": Sound([], 'image_data_param { source: "flows.txt" }'),
     "FLOWriter": Sound([FLOW], 'writer_param { folder: "flows" }', 0),
     "FlowWarp": Sound([X, FLOW], "flow_warp_param {}"),
     "GradientSilent": Sound([X, (1,)]),
@@ -167,6 +169,8 @@ def write_sources(folder):
         file["y0"] = np.ones((3, 2))
     Image.new("RGB", (5, 5)).save(folder / "a.png")
     (folder / "hdf5.txt").write_text("rows.h5")
+    write_flow(folder / "a.flo", np.ones((2, 3, 4)))
+    (folder / "flows.txt").write_text("a.flo")
     (folder / "images.txt").write_text("a.png 1")
     (folder / "pairs.txt").write_text("a.png a.png")
     (folder / "windows.txt").write_text("# 0\na.png\n3 5 5\n2\n1 0.9 0 0 3 3\n0 0.1 1 1 4 4\n")

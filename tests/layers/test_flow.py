@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import caffelite
-from caffelite.errors import DefinitionError, ShapeError
+from caffelite.data.flows import write_flow
+from caffelite.errors import CaffeError, DefinitionError, ShapeError
 from caffelite.layers.fillers import fill
 from caffelite.proto import parse_text, write_binary
 from caffelite.proto.caffe_pb2 import BlobProto, FillerParameter, NetParameter
@@ -231,7 +232,9 @@ class TestMean(Differentiable):
 class TestDataAugmentation(Suite):
     type, field, tolerance = "DataAugmentation", "augmentation_param", DOT_PRODUCT
     cases = {
-        "stored means": Case(IMAGE, "recompute_mean: 9 mean_per_pixel: false", more="phase: TEST"),
+        "stored means": Case(
+            IMAGE, "recompute_mean: 9 mean_per_pixel: false augment_during_test: true", more="phase: TEST"
+        ),
         "a stored image": Case(IMAGE, "recompute_mean: 9 crop_height: 3 crop_width: 7", more="phase: TEST"),
         "given means": Case(IMAGE, "mean: [1, 2, 3] mean_per_pixel: false crop_height: 4 crop_width: 3"),
     }
@@ -280,6 +283,36 @@ def test_flows_are_written_by_pass_and_item(tmp_path):
 def test_a_writer_explains_a_mistake(settings, bottom, complaint):
     with pytest.raises((DefinitionError, ShapeError), match=complaint):
         Alone(f'type: "FLOWriter" writer_param {{ {settings} }}', bottom, 0)
+
+
+def listed_flows(folder, flows):
+    for number, flow in enumerate(flows):
+        write_flow(folder / f"flow {number}.flo", flow)
+    (folder / "list").write_text("".join(f"flow {number}.flo\n" for number in range(len(flows))))
+    root = folder.as_posix()
+    return f'type: "FloData" image_data_param {{ source: "{root}/list" root_folder: "{root}/" batch_size: 3 }}'
+
+
+def test_flows_are_read_round_and_round(tmp_path):
+    run = Alone(listed_flows(tmp_path, FLOW), [])
+    for order in [0, 1, 0], [1, 0, 1]:
+        assert_close(run.forward()[0], FLOW[order].astype(np.float32), EXACT)
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (b"", "not a Middlebury"),
+        (b"PIEH\2\0\0\0\1\0\0\0" + bytes(15), "flow 1.flo.*has 15 bytes"),
+        (b"PIEH" + b"\xff" * 8 + bytes(8), "has 8 bytes"),
+        (b"PIEH\1\0\0\0\1\0\0\0" + bytes(8), "line 2.*same batch"),
+    ],
+)
+def test_a_bad_flow_is_explained(content, complaint, tmp_path):
+    definition = listed_flows(tmp_path, FLOW)
+    (tmp_path / "flow 1.flo").write_bytes(content)
+    with pytest.raises(CaffeError, match=complaint):
+        Alone(definition, []).forward()
 
 
 def test_the_diagonal_filler():

@@ -49,7 +49,7 @@ WITHOUT_A_GRADIENT = {
 WITHOUT_ARITHMETIC = {
     "DenseImageData", "ImageLabelmapData", "ImageSegData",
     "Data", "DummyData", "HDF5Data", "HDF5Output", "ImageData", "Input", "MemoryData", "Python", "Silence",
-    "AnnotatedData", "FLOWriter", "WindowData",
+    "AnnotatedData", "FloData", "FLOWriter", "WindowData",
 }  # fmt: skip
 
 

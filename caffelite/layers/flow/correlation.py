@@ -48,7 +48,7 @@ def _dot_products(first: Tensor, second: Tensor, moves: Window) -> Tensor:
     def gradient(y: Tensor, dy: Tensor) -> list[Tensor]:
         """The chain rule would store a term for each channel of each product."""
         size = second.shape[2:]
-        back = moves._replace(pad=(moves.size - 1) * moves.dilation - moves.pad)
+        back = moves._replace(pad=moves.extent - 1 - moves.pad)
         arrived = _moved(_moved(dy, 1, moves, size[0]), 2, moves, size[1])
         terms = dy[:, None] * windows, arrived[:, None] * _windows(first, back, size)
         return [term.sum([4, 5]).reshape(*term.shape[:4]) for term in terms]
@@ -58,7 +58,7 @@ def _dot_products(first: Tensor, second: Tensor, moves: Window) -> Tensor:
 
 def _windows(x: Tensor, window: Window, outputs: Shape) -> Tensor:
     """(N, C, *outputs, dy, dx). The window's pad may be negative."""
-    padded = pad(x, 2, [window.pad] * 2, [window._replace(pad=0).reach(count) for count in outputs])
+    padded = pad(x, 2, [window.pad] * 2, [window.reach(count) for count in outputs])
     return slide(padded, [window._replace(pad=0)] * 2, outputs)
 
 

@@ -53,7 +53,7 @@ class DataAugmentation(Extensible, type="DataAugmentation", bottoms=1, tops=1):
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:
         _, channels, *size = image_shape(shapes[0])
-        if self.param.augment_during_test or (self.phase == TRAIN and self.param.recompute_mean):
+        if self.phase == TRAIN and self.param.recompute_mean:
             raise DefinitionError(
                 "DataAugmentation is supported for testing only: it neither augments nor learns means"
             )

@@ -1,12 +1,12 @@
 """Saving flows in Middlebury's format."""
 
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 
+from caffelite.data.flows import write_flow
 from caffelite.engine import Blob
 from caffelite.errors import DefinitionError, FormatError, ShapeError
-from caffelite.files import explaining_write, write_bytes
+from caffelite.files import explaining_write
 from caffelite.layers.base import Layer
 from caffelite.proto.caffe_pb2 import WriterParameter
 
@@ -34,14 +34,13 @@ class FLOWriter(Layer, type="FLOWriter", bottoms=1, tops=0):
             raise DefinitionError(f"one file cannot hold a batch of {shape[0]} flows: give a folder instead")
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        param, (batch, _, height, width) = self.param, bottom[0].shape
+        param, batch = self.param, bottom[0].shape[0]
         for number, flow in enumerate(bottom[0].peek()):
             item = f"({number:03})" if batch > 1 else ""
             path = Path(param.file or Path(param.folder, f"{param.prefix}{self._passes:07}{item}{param.suffix}.flo"))
             with explaining_write(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
-            pixels = flow.transpose(1, 2, 0).astype("<f4")
-            write_bytes(path, struct.pack("<4sii", b"PIEH", width, height) + pixels.tobytes())
+            write_flow(path, flow)
         self._passes += 1
 
     def save_state(self) -> list[int]:
