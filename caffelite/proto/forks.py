@@ -27,7 +27,6 @@ _FORKS = (
         "BboxAccuracy BoxGroupOutput BoxOutput DecodeBBox DetectionLoss ProposalTarget",
         "Layer.bbox_reg_param ROIPooling.pad_ratio",
     ),
-    _Fork("yuhuayc/da-faster-rcnn", "GradientScaler GradientSilent"),
     _Fork("MobileNet-YOLO (eric612/MobileNet-YOLO)", "Yolov3", "Yolov3DetectionOutput.gaussian_box"),
     _Fork("yeahkun/caffe-yolo", "BoxData DetectionLoss EvalDetection", "Data.side"),
     _Fork(
@@ -45,17 +44,14 @@ _FORKS = (
     # Faces and embeddings
     _Fork(
         "happynear/caffe-windows",
-        "ChannelScale GeneralContrastiveLoss GlobalLSEMargin InnerDistance",
-        "Parameter.blob_filler Softmax.normalize_type",
+        "GeneralContrastiveLoss GlobalLSEMargin InnerDistance",
+        "Layer.channel_scale_param Parameter.blob_filler Softmax.normalize_type",
     ),
     _Fork("xialuxi/arcface-caffe", "AdaCosAddmScale CosinAddm FocalLoss NormL2"),
-    _Fork("L-Softmax (wy1iu/LargeMargin_Softmax_Loss)", "LargeMarginInnerProduct"),
     _Fork("ShuangLI59/person_search", "LabeledMatching UnlabeledMatching"),
-    _Fork("rksltnl/Deep-Metric-Learning-CVPR16", "LiftedStructSimilaritySoftmaxLoss"),
     _Fork("xiaolonw/caffe-video_triplet", "Norm RankHardLoss", "ImageData.pair_size"),
     # Text
-    _Fork("junhyukoh/caffe-lstm", "Lstm"),
-    _Fork("CTPN (tianzhi0549/CTPN)", "Lstm Reverse Transpose"),
+    _Fork("CTPN (tianzhi0549/CTPN)", "Reverse Transpose"),
     _Fork("xmfbit/warpctc-caffe", "ContinuationIndicator"),
     # Segmentation, edges and pose
     _Fork(
@@ -69,13 +65,10 @@ _FORKS = (
     # Flow and video
     _Fork(
         "FlowNet (lmb-freiburg/flownet2)",
-        "ChannelNorm Correlation CustomData DataAugmentation Downsample FLOWriter FlowAugmentation FlowWarp "
-        "GenerateAugmentationParameters L1Loss Mean Resample",
-        "Filler.diag_val Layer.augmentation_param Layer.writer_param",
+        "Correlation1D CustomData FlowAugmentation GenerateAugmentationParameters",
+        "Augmentation.chromatic_eigvec Augmentation.max_multiplier Augmentation.rotate Augmentation.squeeze "
+        "Augmentation.translate Augmentation.zoom Correlation.do_abs Correlation.single_direction",
     ),
-    _Fork("liruoteng/FlowNet", "FloData"),
-    _Fork("PWC-Net (NVlabs/PWC-Net)", "Warp"),
-    _Fork("LiteFlowNet (twhui/LiteFlowNet)", "Warp"),
     _Fork(
         "C3D",
         "Convolution3D Pooling3D VideoData CONVOLUTION3D POOLING3D VIDEO_DATA",
@@ -122,7 +115,7 @@ _FORKS = (
     _Fork("Vitis AI (Xilinx/Vitis-AI)", "DeephiResize DriveData FixedNeuron GSTiling Recall", "Layer.fixed_param"),
     _Fork("HiSilicon's NNIE", "PassThrough"),
     # Others
-    _Fork("thuml/Xlearn", "GradientScaler"),
+    _Fork("thuml/Xlearn", "", "GradientScaler.threshold_iter"),
     _Fork("yihui-he/channel-pruning", "", "ImageData.bicubic ImageData.new_dim Layer.filter_param"),
     _Fork(
         "daerduoCarey/SpatialTransformerLayer",
@@ -130,7 +123,7 @@ _FORKS = (
         "Filler.file Layer.st_param",
     ),
 )
-_FILLERS = {"diagonal": "FlowNet (lmb-freiburg/flownet2)", "file": "daerduoCarey/SpatialTransformerLayer"}
+_FILLERS = {"file": "daerduoCarey/SpatialTransformerLayer"}
 
 
 def fork_of(layer_type: str) -> str | None:

@@ -10,8 +10,8 @@ from caffelite.layers.op_layer import OpLayer
 from caffelite.proto.caffe_pb2 import EltwiseParameter
 
 
-class Eltwise(OpLayer, type="Eltwise", bottoms=(2, None), tops=1):
-    """The sum (weighted by `coeff`), product or maximum of the bottoms."""
+class Eltwise(OpLayer, type="Eltwise", bottoms=(1, None), tops=1):
+    """The sum (weighted by `coeff`), product or maximum of the bottoms. FlowNet scales a single one so."""
 
     param: EltwiseParameter
     narrows = "as an epilogue"
@@ -22,6 +22,8 @@ class Eltwise(OpLayer, type="Eltwise", bottoms=(2, None), tops=1):
 
     def value(self, *xs: Tensor) -> Tensor:
         operation, coefficients = self.param.operation, list(self.param.coeff)
+        if len(xs) == 1 and not (coefficients and operation == EltwiseParameter.SUM):
+            raise DefinitionError("Eltwise takes at least 2 bottom blob(s), not 1, unless it is a SUM with a coeff")
         if any(x.shape != xs[0].shape for x in xs):
             raise ShapeError("all bottoms must have the same shape")
         if coefficients and (len(coefficients) != len(xs) or operation == EltwiseParameter.PROD):
