@@ -215,6 +215,17 @@ def _proposal(layer: Draft) -> None:
     become(layer.param, lenient.Proposal)
 
 
+def _resample(layer: Draft) -> None:
+    param = layer.param.resample_param
+    param.half_pixel = param.antialias = False
+
+
+def _accum(layer: Draft) -> None:
+    """`size_divisible_by` rounds down, and so only cancels `top_height` and `top_width`."""
+    if (param := layer.param.accum_param).size_divisible_by:
+        _clear(param, "size_divisible_by", "top_height", "top_width")
+
+
 _TYPES: dict[str, tuple[str, Callable[[Draft], None] | None]] = {
     **dict.fromkeys(["AbsVal", "Axpy", "BNLL", "Identity", "Input", "Mish", "Sigmoid"], ("", None)),
     **dict.fromkeys(["Silence", "Softplus", "Split", "TanH"], ("", None)),
@@ -227,8 +238,10 @@ _TYPES: dict[str, tuple[str, Callable[[Draft], None] | None]] = {
     **dict.fromkeys(["PReLU", "ChannelsPReLU"], ("prelu_param", _prelu)),
     **dict.fromkeys(["Scale", "Shift"], ("scale_param", _scale)),
     **dict.fromkeys(["Softmax", "SoftMax"], ("softmax_param", _softmax)),
+    "Accum": ("accum_param", _accum),
     "BatchNorm": ("batch_norm_param", _batch_norm),
     "Concat": ("concat_param", _concat),
+    "Correlation": ("correlation_param", None),
     "Crop": ("crop_param", None),
     "DetectionOutput": ("detection_output_param", _detection_output),
     "Dropout": ("dropout_param", None),
@@ -236,6 +249,7 @@ _TYPES: dict[str, tuple[str, Callable[[Draft], None] | None]] = {
     "Eltwise": ("eltwise_param", lambda layer: become(layer.param, lenient.Eltwise)),
     "Exp": ("exp_param", None),
     "Flatten": ("flatten_param", None),
+    "FlowWarp": ("", None),
     "InnerProduct": ("inner_product_param", _inner_product),
     "Interp": ("interp_param", None),
     "LRN": ("lrn_param", _lrn),
@@ -250,6 +264,7 @@ _TYPES: dict[str, tuple[str, Callable[[Draft], None] | None]] = {
     "ROIPooling": ("roi_pooling_param", None),
     "ReLU": ("relu_param", None),
     "ReLU6": ("relu6_param", _relu6),
+    "Resample": ("resample_param", _resample),
     "Reshape": ("reshape_param", lambda layer: become(layer.param, lenient.Reshape)),
     "ShuffleChannel": ("shuffle_channel_param", None),
     "Slice": ("slice_param", _slice),

@@ -63,6 +63,7 @@ _FORKS = (
     _Fork("RCF (yun-liu/RCF)", "AutoCrop"),
     _Fork("tpfister/caffe-heatmap", "DataHeatmap EuclideanLossHeatmap"),
     # Flow and video
+    _Fork("LiteFlowNet (twhui/LiteFlowNet)", "NegReLU", "Layer.expmax_param"),
     _Fork(
         "FlowNet (lmb-freiburg/flownet2)",
         "Correlation1D CustomData FlowAugmentation GenerateAugmentationParameters",

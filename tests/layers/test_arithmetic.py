@@ -40,6 +40,7 @@ class TestEltwise(InPlace):
     cases = {
         "sum": Case([IMAGE] * 2),
         "weighted sum": Case([(3, 37)] * 3, "coeff: 1 coeff: -0.5 coeff: 2"),
+        "one bottom": Case(IMAGE, "coeff: 20"),
         "coefficient 0": Case([IMAGE] * 2, "coeff: 0 coeff: 1"),
         "product": Case([IMAGE] * 3, "operation: PROD"),
         "product with zeros": Case([np.eye(4), (4, 4)], "operation: PROD stable_prod_grad: false"),

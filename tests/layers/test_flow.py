@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import caffelite
+from caffelite import dnn
 from caffelite.data.flows import write_flow
 from caffelite.errors import CaffeError, DefinitionError, ShapeError
 from caffelite.layers.fillers import fill
 from caffelite.proto import parse_text, write_binary
 from caffelite.proto.caffe_pb2 import BlobProto, FillerParameter, NetParameter
+from caffelite.proto.spellings import rewrite_spellings
 from caffelite.testing import DOT_PRODUCT, EXACT, assert_close
 from tests.layers.harness import Alone, Case, Differentiable, Suite
 
@@ -203,6 +205,29 @@ class TestChannelNorm(Differentiable):
         assert not run.backward(1)[0].any()
 
 
+class TestNegSquare(Differentiable):
+    type = "NegSquare"
+    cases = {"typical": Case(IMAGE)}
+    mistakes = {"takes 1 bottom": Case([IMAGE, IMAGE])}
+
+    def reference(self, layer, x):
+        return -(x**2)
+
+
+class TestExpMax(Suite):
+    type = "ExpMax"
+    cases = {"typical": Case(IMAGE), "large": Case(np.full(IMAGE, 1e4))}
+    mistakes = {"is not \\(batch": Case((2, 3))}
+
+    def reference(self, layer, x):
+        return np.exp(x - x.max(1, keepdims=True))
+
+    def test_the_gradient_is_that_of_exp(self):
+        run = self.build(self.typical)
+        (y,) = run.forward()
+        assert_close(run.backward(2)[0], 2 * y, EXACT)
+
+
 class TestMean(Differentiable):
     type, field, tolerance = "Mean", "mean_param", DOT_PRODUCT
     cases = {
@@ -320,32 +345,36 @@ def test_the_diagonal_filler():
     assert_close(values, np.broadcast_to(np.array([[2, 0, 0], [0, 0.25, 0]])[..., None, None], values.shape), EXACT)
 
 
-AS_OPENCV = "half_pixel: false antialias: false"
+@pytest.mark.parametrize(
+    ("other", "coordinates"),
+    [("Grid", "ABSOLUTE"), ("Correlation", "RELATIVE"), ("ReLU", "")],
+)
+def test_the_net_tells_whose_warp_it_has(other, coordinates):
+    net = parse_text(f'layer {{ type: "Warp" }} layer {{ type: "{other}" }}', NetParameter)
+    rewrite_spellings(net)
+    assert str(net.layer[0].warp_param).strip().removeprefix("coordinates: ") == coordinates
 
 
 @pytest.mark.parametrize(
-    ("type", "block", "ours", "bottoms"),
+    ("type", "block", "bottoms"),
     [
-        ("Resample", "resample_param { type: LINEAR height: 3 width: 16 %s }", AS_OPENCV, [IMAGE]),
-        ("Resample", "resample_param { type: NEAREST height: 3 width: 16 %s }", AS_OPENCV, [IMAGE]),
-        ("Accum", "accum_param { %s }", "", [(1, 3, 5, 7), (1, 1, 6, 3)]),
-        ("FlowWarp", "flow_warp_param { %s }", "", [IMAGE, FLOW]),
-        (
-            "Correlation",
-            "correlation_param { pad: 4 kernel_size: 3 max_displacement: 4 stride_2: 2 %s }",
-            "",
-            [IMAGE] * 2,
-        ),
+        ("Resample", "resample_param { type: LINEAR height: 3 width: 16 }", [IMAGE]),
+        ("Resample", "resample_param { type: NEAREST height: 3 width: 16 }", [IMAGE]),
+        ("Resample", "resample_param { type: NEAREST factor: 3 }", [IMAGE]),
+        ("Resample", "resample_param { type: LINEAR }", [IMAGE, (2, 3, 8, 4)]),
+        ("Accum", "accum_param { size_divisible_by: 4 }", [(1, 3, 5, 7), (1, 1, 6, 3)]),
+        ("Accum", "accum_param { have_reference: true }", [(1, 3, 5, 7), (1, 1, 6, 9)]),
+        ("FlowWarp", "flow_warp_param { fill_value: NOT_A_NUMBER }", [IMAGE, FLOW.shape]),
+        ("Correlation", "correlation_param { pad: 4 kernel_size: 3 max_displacement: 4 stride_2: 2 }", [IMAGE] * 2),
     ],
 )
-def test_opencv_agrees(type, block, ours, bottoms):
+def test_dnn_agrees_with_opencv(type, block, bottoms):
     cv2 = pytest.importorskip("cv2")
     if not cv2.__version__.startswith("4."):
         pytest.skip("only OpenCV 4 reads Caffe's files")
-    run = Alone(f'type: "{type}" {block % ours}', bottoms)
     names = [f"x{n}" for n in range(len(bottoms))]
-    text = f'input: {names} layer {{ name: "y" type: "{type}" bottom: {names} top: "y" {block % ""} }}'
-    net = cv2.dnn.readNetFromCaffe(np.frombuffer(text.encode(), np.uint8))
-    for name, blob in zip(names, run.bottom, strict=True):
-        net.setInput(blob.data.copy(), name)
-    assert_close(run.forward()[0], net.forward(), DOT_PRODUCT)
+    text = f'input: {names} layer {{ name: "y" type: "{type}" bottom: {names} top: "y" {block} }}'
+    ours, theirs = (module.readNetFromCaffe(np.frombuffer(text.encode(), np.uint8)) for module in (dnn, cv2.dnn))
+    for net, (name, shape) in product((ours, theirs), zip(names, bottoms, strict=True)):
+        net.setInput(np.random.default_rng(list(name.encode())).normal(size=shape).astype(np.float32), name)
+    assert_close(ours.forward(), theirs.forward(), DOT_PRODUCT)

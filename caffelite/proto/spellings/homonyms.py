@@ -31,6 +31,8 @@ def resolve_homonyms(net: NetParameter) -> None:
         _align_crops(net, fork or edge_fork.lower())
     if "PriorBox" in types:
         _double_text_priors(net)
+    if "Warp" in types and "Warp" not in users_types:
+        _choose_warps(net, types)
     if "Pooling" in types and fork != "bvlc":
         _pad_darknet_pools(net, fork)
 
@@ -85,6 +87,13 @@ def _align_crops(net: NetParameter, fork: str) -> None:
             f"FCNs it would align its bottoms, by cutting at row {row} and column {column}. Nothing in the net tells "
             "which is meant: set the environment variable CAFFELITE_FORK to hed or to bvlc."
         )
+
+
+def _choose_warps(net: NetParameter, types: set[str]) -> None:
+    """LiteFlowNet's Warp takes points, which a Grid layer gives it. PWC-Net's takes a flow, and feeds a Correlation."""
+    for param in (layer.warp_param for layer in net.layer if layer.type == "Warp"):
+        if types & {"Grid", "Correlation"} and not param.HasField("coordinates"):
+            param.coordinates = param.ABSOLUTE if "Grid" in types else param.RELATIVE
 
 
 def _double_text_priors(net: NetParameter) -> None:
