@@ -342,6 +342,7 @@ def test_objects_in_an_element_of_their_own_are_found(run):
     assert boxes() == EXPECTED
 
 
+@pytest.mark.usefixtures("run")
 def test_fractions_are_not_taken_for_pixels():
     make({"a.png": None, "a.xml": voc(("cat", 0.1, 0.2, 0.6, 1))})
     with pytest.raises(CaffeError, match=r"a.xml, line \d+: the boxes look like fractions"):
