@@ -20,8 +20,7 @@ class DetectionModel(Model):
     def __init__(self, model: Net | Source = "", config: Source = "", *, network: Net | None = None) -> None:
         super().__init__(model, config, network=network)
         net = self._net
-        # A YOLO v2 head is read from before its own suppression.
-        ends = [net.getLayer(n - (net.getLayer(n).type == "RegionNMS")) for n in net.getUnconnectedOutLayers()]
+        ends = [net.before_suppression(net.getLayer(n)) for n in net.getUnconnectedOutLayers()]
         if (types := {layer.type for layer in ends}) not in ({"DetectionOutput"}, {"Region"}):
             raise DefinitionError(f"DetectionModel needs a net that ends in DetectionOutput or Region, not in {types}")
         self._outputs, self._is_yolo = [layer.name for layer in ends], "Region" in types

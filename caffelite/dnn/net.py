@@ -141,7 +141,7 @@ class Net:
     def getLayer(self, layerId: LayerKey) -> Layer:
         if not isinstance(layerId, str):
             if not 0 <= layerId < len(self._layers):
-                raise DefinitionError(f"The net has no layer {layerId}: the last is {len(self._definitions)}.")
+                raise DefinitionError(f"The net has no layer {layerId}: the last is {len(self._layers) - 1}.")
             return list(self._layers.values())[layerId]
         if layerId not in self._layers:
             writers = [layer.name for layer in self._definitions if layerId in layer.outputs]
@@ -200,6 +200,10 @@ class Net:
             self._net.wiring.choose_algorithms(winograd=useWinograd)
             self._net.runner.forget_runs()
         self._winograd = useWinograd
+
+    def before_suppression(self, head: Layer) -> Layer:
+        """The layer that gives a YOLO head's rows before any non-maximum suppression. OpenCV has no such method."""
+        return self.getLayer(self.getLayerId(head.name) - 1) if head.type == "RegionNMS" else head
 
     def _leave_to_the_engine(self, *choice: Any, **named: Any) -> None:
         """Accepted, and without effect."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from caffelite.dnn.darknet import DarknetNet
 from caffelite.dnn.importer import read_definition
 from caffelite.dnn.net import Net
 from caffelite.errors import FormatError
@@ -40,7 +41,7 @@ def readNetFromDarknet(
 ) -> Net:
     cfg, weights = _given(cfgFile, bufferCfg), _given(darknetModel, bufferModel)
     net = NetDefinition(translate_darknet(cfg, weights or None, "opencv"), _name(cfg))
-    return Net(net, (), _name(weights))
+    return DarknetNet(net, _name(weights))
 
 
 def readNet(model: Source = "", config: Source = "", framework: Source = "", **buffers: Source) -> Net:

@@ -69,7 +69,8 @@ def outputs(module, text, weights, x):
     net = module.readNetFromDarknet(np.frombuffer(text, np.uint8), np.frombuffer(weights, np.uint8))
     net.setInput(x)
     names = net.getUnconnectedOutLayersNames()
-    return net.getLayerNames(), dict(zip(names, net.forward(names), strict=True))
+    layers = [(name, net.getLayer(name).type) for name in net.getLayerNames()]
+    return layers, dict(zip(names, net.forward(names), strict=True))
 
 
 @pytest.mark.filterwarnings("ignore::caffelite.errors.CaffeWarning")
@@ -81,16 +82,31 @@ def test_a_sloppy_cfg_gives_what_opencv_gives(seed, cv2):
     for _ in range(50):
         text = sloppy_cfg(random)
         try:
-            names, expected = outputs(cv2.dnn, text, weights, x)
+            layers, expected = outputs(cv2.dnn, text, weights, x)
         except cv2.error:
             continue
-        our_names, ours = outputs(dnn, text, weights, x)
-        assert [name for name in our_names if "/" not in name] == list(names)
+        our_layers, ours = outputs(dnn, text, weights, x)
+        assert our_layers == layers
         assert {name: y.shape for name, y in ours.items()} == {name: y.shape for name, y in expected.items()}
         for name, y in ours.items():
             assert_close(y, expected[name], WHOLE_NET)
         return
     pytest.fail("OpenCV ran none of the cfgs")
+
+
+def test_a_head_that_suppresses_is_one_layer(cv2):
+    head = "[region] classes=1 num=1 anchors=3,3 softmax=1"
+    text = np.frombuffer("\n".join(f"[net] [convolutional] filters=6 size=1 {head}".split()).encode(), np.uint8)
+    weights = struct.pack("<3iq", 0, 2, 5, 0) + np.random.default_rng(0).random(24, np.float32).tobytes()
+    image = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
+    ours, theirs = (module.readNetFromDarknet(text, np.frombuffer(weights, np.uint8)) for module in (dnn, cv2.dnn))
+    np.testing.assert_equal(ours.getLayersShapes([1, 3, 6, 8]), theirs.getLayersShapes([1, 3, 6, 8]))
+    assert ours.getLayersCount("Region") == 1
+    models = dnn.DetectionModel(ours), cv2.dnn.DetectionModel(theirs)
+    for model in models:
+        model.setInputParams(1 / 255, (8, 6))
+    assert_close(*(model.detect(image, 0.1)[1] for model in models), WHOLE_NET)
+    assert len(ours.getPerfProfile()[1]) == len(theirs.getPerfProfile()[1])
 
 
 def test_a_key_that_only_darknet_heeds_is_a_warning():
