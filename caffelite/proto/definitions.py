@@ -13,10 +13,10 @@ from caffelite.files import StrPath
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, SolverParameter
 from caffelite.proto.copying import copy_by_name
 from caffelite.proto.outline import outline
-from caffelite.proto.spellings import rewrite_layer
+from caffelite.proto.spellings import rewrite_layer, rewrite_spellings
 from caffelite.proto.strings import decode_prototxt, decode_strings
 from caffelite.proto.text import parse_text, read_text
-from caffelite.proto.upgrade import upgrade_in_place, upgrade_solver
+from caffelite.proto.upgrade import upgrade_in_place, upgrade_solver, upgrade_syntax
 
 M = TypeVar("M", bound=Message)
 
@@ -43,9 +43,12 @@ class NetDefinition:
 def read_net(source: Source) -> NetDefinition:
     net, origin, text = _read(source, NetParameter)
     with blaming(origin):
-        written_as = upgrade_in_place(net)
+        written_as = upgrade_syntax(net)
     spans = outline(text)
-    return NetDefinition(net, origin, [spans[i].start[0] if spans and i is not None else None for i in written_as])
+    lines = [spans[i].start[0] if spans and i is not None else None for i in written_as]
+    definition = NetDefinition(net, origin, lines)
+    rewrite_spellings(net, definition.where)
+    return definition
 
 
 def read_solver(source: Source) -> SolverParameter:

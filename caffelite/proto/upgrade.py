@@ -57,6 +57,13 @@ def upgrade_net(net: NetParameter) -> NetParameter:
 
 
 def upgrade_in_place(net: NetParameter) -> list[int | None]:
+    """`upgrade_syntax`, and then forks' spellings are rewritten too."""
+    sources = upgrade_syntax(net)
+    rewrite_spellings(net)
+    return sources
+
+
+def upgrade_syntax(net: NetParameter) -> list[int | None]:
     """Upgrade `net`, and give for each of its layers the index of the one that it was written as, if any."""
     if net.layer and net.layers:
         raise DefinitionError("the net has both `layer` and the old `layers` blocks. Write all of them one way.")
@@ -74,7 +81,6 @@ def upgrade_in_place(net: NetParameter) -> list[int | None]:
         if layer.type == "BatchNorm" and len(layer.param) == 3:  # statistics, which a solver must leave alone
             for spec in layer.param:
                 spec.lr_mult = spec.decay_mult = 0
-    rewrite_spellings(net)
     return sources
 
 

@@ -4,6 +4,9 @@
 Rewriting a second time changes nothing.
 """
 
+from collections.abc import Callable
+
+from caffelite.errors import blaming
 from caffelite.proto.caffe_pb2 import NetParameter
 from caffelite.proto.spellings.homonyms import named_fork, resolve_homonyms
 from caffelite.proto.spellings.table import rewrite_layer, users_types, warn_of_fixed_point
@@ -11,8 +14,10 @@ from caffelite.proto.spellings.table import rewrite_layer, users_types, warn_of_
 __all__ = ["named_fork", "rewrite_layer", "rewrite_spellings", "users_types"]
 
 
-def rewrite_spellings(net: NetParameter) -> None:
+def rewrite_spellings(net: NetParameter, where: Callable[[int], str] = lambda number: "") -> None:
+    """`where` gives a layer's file and line from its number, for errors."""
     warn_of_fixed_point(net)
-    for layer in net.layer:
-        rewrite_layer(layer)
-    resolve_homonyms(net)
+    for number, layer in enumerate(net.layer):
+        with blaming(where(number)):
+            rewrite_layer(layer)
+    resolve_homonyms(net, where)

@@ -29,13 +29,13 @@ class Grid(NamedTuple):
     axes: tuple[Axis, ...] = (Axis(), Axis())
 
 
-def crops_with_grids(net: NetParameter) -> Iterator[tuple[LayerParameter, list[Grid]]]:
-    """Each Crop or AutoCrop that states no offset, with its bottoms' grids. Later grids follow any offset it gets."""
+def crops_with_grids(net: NetParameter) -> Iterator[tuple[int, list[Grid]]]:
+    """The number of each crop that states no offset, with its bottoms' grids. Later grids follow any that it gets."""
     grids: dict[str, Grid] = {}
-    for layer in net.layer:
+    for number, layer in enumerate(net.layer):
         bottoms = [grids.setdefault(name, Grid(object())) for name in layer.bottom]
         if is_bare_crop(layer):
-            yield layer, bottoms
+            yield number, bottoms
         grid = _grid_after(layer, bottoms[0]) if bottoms else None
         grids.update((name, grid or Grid(object())) for name in layer.top)
 

@@ -1,6 +1,7 @@
 """Layers that a fork changed without changing their names. The rest of the net tells which is meant, or the user."""
 
 import os
+from collections.abc import Callable
 
 from caffelite.errors import DefinitionError, blaming, warn
 from caffelite.log import logger
@@ -22,13 +23,13 @@ def named_fork() -> str:
     return name
 
 
-def resolve_homonyms(net: NetParameter) -> None:
+def resolve_homonyms(net: NetParameter, where: Callable[[int], str]) -> None:
     fork, types = named_fork(), {layer.type for layer in net.layer}
     edge_fork = _edge_fork(net) if "ImageLabelmapData" in types else ""
     if edge_fork:
         _balance_losses(net, edge_fork)
-    if types & {"Crop", "AutoCrop"} and any(map(is_bare_crop, net.layer)):
-        _align_crops(net, fork or edge_fork.lower())
+    if any(map(is_bare_crop, net.layer)):
+        _align_crops(net, fork or edge_fork.lower(), where)
     if "PriorBox" in types:
         _double_text_priors(net)
     if "Warp" in types and "Warp" not in users_types:
@@ -63,14 +64,15 @@ def _balance_losses(net: NetParameter, fork: str) -> None:
         )
 
 
-def _align_crops(net: NetParameter, fork: str) -> None:
+def _align_crops(net: NetParameter, fork: str, where: Callable[[int], str]) -> None:
     """AutoCrop aligns its bottoms, and so does a Crop without settings in HED. BVLC's cuts at 0."""
     doubts = []
-    for layer, grids in crops_with_grids(net):
+    for number, grids in crops_with_grids(net):
+        layer = net.layer[number]
         if layer.type in users_types:
             continue
         if layer.type == "AutoCrop" or fork == "hed":
-            with blaming(f"layer '{layer.name}'"):
+            with blaming(where(number)), blaming(f"layer '{layer.name}'"):
                 layer.crop_param.offset[:] = aligning_offsets(grids)
             layer.type = "Crop"
         elif fork != "bvlc":
