@@ -32,35 +32,22 @@ _FORKS = (
     _Fork(
         "gklz1982/caffe-yolov2",
         "BoxData EvalDetection RegionLoss",
-        "Data.side DetectionOutput.biases DetectionOutput.coords Reorg.reverse",
+        "Data.side DetectionOutput.biases DetectionOutput.coords",
     ),
     _Fork("choasup/caffe-yolo9000", "EvalDetection RegionLoss"),
-    _Fork(
-        "Wulingtian/yolov5_caffe",
-        "",
-        "Upsample.height Upsample.height_scale Upsample.mode Upsample.width Upsample.width_scale",
-    ),
-    _Fork("VPGNet (SeokjuLee/VPGNet)", "DriveData L1Loss Tiling"),
+    _Fork("VPGNet (SeokjuLee/VPGNet)", "DriveData L1Loss"),
     # Faces and embeddings
     _Fork(
         "happynear/caffe-windows",
         "GeneralContrastiveLoss GlobalLSEMargin InnerDistance",
-        "Layer.channel_scale_param Parameter.blob_filler Softmax.normalize_type",
+        "Layer.channel_scale_param Parameter.blob_filler",
     ),
-    _Fork("xialuxi/arcface-caffe", "AdaCosAddmScale CosinAddm FocalLoss NormL2"),
+    _Fork("xialuxi/arcface-caffe", "AdaCosAddmScale CosinAddm FocalLoss"),
     _Fork("ShuangLI59/person_search", "LabeledMatching UnlabeledMatching"),
     _Fork("xiaolonw/caffe-video_triplet", "Norm RankHardLoss", "ImageData.pair_size"),
     # Text
-    _Fork("CTPN (tianzhi0549/CTPN)", "Reverse Transpose"),
-    _Fork("xmfbit/warpctc-caffe", "ContinuationIndicator"),
     # Segmentation, edges and pose
-    _Fork(
-        "DeepLab",
-        "MatWrite MAT_WRITE PADDING",
-        "ImageData.has_label V1Layer.strict_dim Convolution.hole_h Convolution.hole_w",
-    ),
-    _Fork("CRF-RNN (torrvision/crfasrnn)", "MultiStageMeanfield MULTI_STAGE_MEANFIELD CROP"),
-    _Fork("RCF (yun-liu/RCF)", "AutoCrop"),
+    _Fork("CRF-RNN (torrvision/crfasrnn)", "MultiStageMeanfield MULTI_STAGE_MEANFIELD"),
     _Fork("tpfister/caffe-heatmap", "DataHeatmap EuclideanLossHeatmap"),
     # Flow and video
     _Fork("LiteFlowNet (twhui/LiteFlowNet)", "NegReLU", "Layer.expmax_param"),
@@ -70,51 +57,32 @@ _FORKS = (
         "Augmentation.chromatic_eigvec Augmentation.max_multiplier Augmentation.rotate Augmentation.squeeze "
         "Augmentation.translate Augmentation.zoom Correlation.do_abs Correlation.single_direction",
     ),
-    _Fork(
-        "C3D",
-        "Convolution3D Pooling3D VideoData CONVOLUTION3D POOLING3D VIDEO_DATA",
-        "Convolution.kernel_depth Convolution.temporal_stride Convolution.temporal_pad "
-        "Pooling.kernel_depth Pooling.temporal_stride",
-    ),
-    _Fork(
-        "chuckcho/video-caffe",
-        "NdConvolution NdPooling VideoData",
-        "Convolution.kernel_shape Convolution.pad_shape Convolution.stride_shape "
-        "Pooling.kernel_shape Pooling.pad_shape Pooling.stride_shape",
-    ),
+    _Fork("C3D", "VideoData VIDEO_DATA"),
+    _Fork("chuckcho/video-caffe", "VideoData"),
     _Fork(
         "TSN (yjxiong/caffe)",
         "Gather SegData VideoData",
-        "Net.mem_param Net.richness Solver.device_id Solver.group_id Solver.richness Transformation.fix_crop "
-        "Transformation.is_flow Transformation.max_distort Transformation.more_fix_crop Transformation.multi_scale "
-        "Transformation.scale_ratios Transformation.stride",
+        "Transformation.fix_crop Transformation.is_flow Transformation.max_distort Transformation.more_fix_crop "
+        "Transformation.multi_scale Transformation.scale_ratios Transformation.stride",
     ),
-    _Fork("ECO (mzolfaghari/ECO-efficient-video-understanding)", "", "Pooling.kernel_size Pooling.pad Pooling.stride"),
     # Vendors
     _Fork(
         "NVCaffe (NVIDIA/caffe)",
         "DetectNetTransformation L1Loss",
-        "Data.cache Data.parser_threads Data.precache Data.threads Layer.backward_math Layer.backward_type "
-        "Layer.cudnn_math_override Layer.detectnet_augmentation_param Layer.detectnet_groundtruth_param "
-        "Layer.forward_math Layer.forward_type Net.default_conv_algos_override Net.global_grad_scale "
-        "Net.global_grad_scale_adaptive Pooling.torch_pooling Solver.min_lr Solver.rampup_interval Solver.rampup_lr "
-        "Solver.store_blobs_in_old_format",
+        "Layer.detectnet_augmentation_param Layer.detectnet_groundtruth_param Pooling.torch_pooling",
     ),
     _Fork(
         "tidsp/caffe-jacinto",
         "ImageLabelData",
-        "Net.quantize Solver.display_sparsity Solver.larc Solver.larc_eta Solver.larc_policy Solver.sparse_mode "
+        "Solver.display_sparsity Solver.larc Solver.larc_eta Solver.larc_policy Solver.sparse_mode "
         "Transformation.img_rand_resize_lower Transformation.img_rand_resize_upper",
     ),
     _Fork(
         "intel/caffe",
         "",
-        "BatchNorm.filler Concat.per_fla_fuse Layer.engine Layer.multinode Layer.quantization_param Net.engine "
-        "Net.multinode Solver.engine Solver.warmup_iter Solver.warmup_start_lr "
-        "Transformation.random_aspect_ratio_param Transformation.random_resize_param",
+        "BatchNorm.filler Transformation.random_aspect_ratio_param Transformation.random_resize_param",
     ),
-    _Fork("Vitis AI (Xilinx/Vitis-AI)", "DeephiResize DriveData FixedNeuron GSTiling Recall", "Layer.fixed_param"),
-    _Fork("HiSilicon's NNIE", "PassThrough"),
+    _Fork("Vitis AI (Xilinx/Vitis-AI)", "DriveData Recall"),
     # Others
     _Fork("thuml/Xlearn", "", "GradientScaler.threshold_iter"),
     _Fork("yihui-he/channel-pruning", "", "ImageData.bicubic ImageData.new_dim Layer.filter_param"),

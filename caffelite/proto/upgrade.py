@@ -50,9 +50,9 @@ _V0_FIELDS = {
 
 
 def upgrade_net(net: NetParameter) -> NetParameter:
-    """A copy of `net` in today's syntax."""
+    """A copy of `net` in today's syntax. Forks' spellings stay, since a binary file numbers their fields otherwise."""
     net = copy.deepcopy(net)
-    upgrade_in_place(net)
+    upgrade_syntax(net)
     return net
 
 

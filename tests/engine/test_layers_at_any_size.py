@@ -44,6 +44,7 @@ CASES = [
     ("Embed", f"num_output: 3 input_dim: 2 {FILLER}", [LABELS], 1),
     ("EuclideanLoss", "", [X, X], 1),
     ("Flip", "flip_height: true", [X], 1),
+    ("ContinuationIndicator", "time_step: 3 batch_size: 2", [X], 1),
     ("Flip", "axis: [0, 2]", [X], 1),
     ("HingeLoss", "", [ROWS, "n"], 1),
     ("Im2col", "kernel_size: 3 stride: 2", [X], 1),

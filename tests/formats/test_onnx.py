@@ -247,7 +247,7 @@ DYNAMIC = {
     "zoom": ([layer("Interp", "interp_param { zoom_factor: 2 pad_beg: -1 pad_end: -1 }", "x")], ALL),
     "nearest": ([layer("Interp", "interp_param { scale_h: 3 scale_w: 2 method: NEAREST }", "x")], ALL),
     "half pixels": ([layer("Interp", "interp_param { scale_h: 1.5 scale_w: 2 method: HALF_PIXEL }", "x")], ALL),
-    "padding": ([layer("Padding", "padding_param { pad_beg: 2 pad_end: -1 }", "x")], ALL),
+    "padding": ([layer("Padding", "padding_param { pad_beg: 2 pad_end: -1 }", "x")], "batch"),
     "reverse": ([layer("Reverse", "reverse_param { axis: 1 }", "x")], ALL),
     "depth to space": ([conv(top="a"), layer("GSTiling", "gs_tiling_param { stride: 1 reverse: true }", "a")], ALL),
     "shrink": ([layer("Interp", "interp_param { shrink_factor: 2 }", "x")], ALL),

@@ -173,7 +173,7 @@ def test_a_foreign_message_is_read_by_field_name():
 
 def test_fork_of():
     assert fork_of("Yolov3") == "MobileNet-YOLO (eric612/MobileNet-YOLO)"
-    assert re.match("RCF", fork_of("AutoCrop"))
+    assert re.match("MNC", fork_of("MaskPooling"))
     assert fork_of("Convolution") is None
 
 

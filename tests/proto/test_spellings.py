@@ -34,8 +34,8 @@ def layer(kind, settings="", bottoms="x", top="y"):
 
 
 def run(kind, settings="", x=X):
-    definition = read_net(source("x", x.shape) + layer(kind, settings)).param
-    assert read_net(definition).param == definition
+    definition = read_net(source("x", x.shape) + layer(kind, settings))
+    assert read_net(definition.param).param == definition.param
     return Net(definition, TEST).forward(x=x)["y"]
 
 
@@ -150,7 +150,8 @@ def test_c3ds_old_syntax_has_five_input_dims():
     assert_array_equal(net.forward(x=CLIP)["c"], np.ones((2, 4, 3, 2, 2)))
 
 
-def test_deeplabs_leftovers(tmp_path):
+def test_deeplabs_leftovers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     loadmat = pytest.importorskip("scipy.io").loadmat
     (tmp_path / "ids.txt").write_text("first.png 1\n")
     text = f"""input: "x" input_dim: {list(X.shape)}
@@ -294,7 +295,8 @@ class TestCrop:
             offsets(fcn("AutoCrop", stride=3))
 
     def test_the_old_type_always_aligns(self):
-        text = """layers { type: CONVOLUTION bottom: "x" top: "c" convolution_param { kernel_size: 3 pad_h: 4 pad_w: 2 } }
+        text = """
+            layers { type: CONVOLUTION bottom: "x" top: "c" convolution_param { kernel_size: 3 pad_h: 4 pad_w: 2 } }
             layers { type: CROP bottom: ["c", "x"] top: "y" }"""
         assert offsets(text) == [3, 1]
 
@@ -314,6 +316,13 @@ def test_textboxes_is_known_by_its_predictions(channels, rows):
         + layer("PriorBox", "prior_box_param { min_size: 30 aspect_ratio: 2 }", top="priors")
     )
     assert read_net(text).param.layer[-1].prior_box_param.offset_h == rows
+
+
+@pytest.mark.parametrize(("fork", "coordinates"), [("pwc-net", "RELATIVE"), ("liteflownet", "ABSOLUTE")])
+def test_the_user_names_the_fork_of_a_warp(fork, coordinates, monkeypatch):
+    written_out = read_net(layer("Warp", f"warp_param {{ coordinates: {coordinates} }}")).param
+    monkeypatch.setenv("CAFFELITE_FORK", fork)
+    assert read_net(layer("Warp")).param == written_out
 
 
 def test_tiny_yolos_pooling(monkeypatch):

@@ -37,7 +37,8 @@ class Warp(OpLayer, type="Warp", bottoms=2, tops=1):
         if not self.param.HasField("coordinates"):
             raise DefinitionError(
                 "two forks have a Warp layer, and nothing tells which this is. Write warp_param { coordinates: "
-                "RELATIVE } for PWC-Net's, which takes a flow, or ABSOLUTE for LiteFlowNet's, which takes points."
+                "RELATIVE } for PWC-Net's, which takes a flow, or ABSOLUTE for LiteFlowNet's, which takes points. "
+                "Or set the environment variable CAFFELITE_FORK to pwc-net or to liteflownet."
             )
         if self.param.coordinates == WarpParameter.RELATIVE:
             x, y = _targets(image, field)

@@ -9,7 +9,7 @@ from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, PoolingParam
 from caffelite.proto.spellings.crops import aligning_offsets, crops_with_grids, is_bare_crop
 from caffelite.proto.spellings.table import users_types
 
-FORKS = "bvlc", "darknet2caffe", "hed"
+FORKS = "bvlc", "darknet2caffe", "hed", "liteflownet", "pwc-net"
 """What CAFFELITE_FORK may name."""
 
 _RCF_NEGATIVE_WEIGHT = 1.1
@@ -33,7 +33,7 @@ def resolve_homonyms(net: NetParameter, where: Callable[[int], str]) -> None:
     if "PriorBox" in types:
         _double_text_priors(net)
     if "Warp" in types and "Warp" not in users_types:
-        _choose_warps(net, types)
+        _choose_warps(net, fork, types)
     if "Pooling" in types and fork != "bvlc":
         _pad_darknet_pools(net, fork)
 
@@ -91,11 +91,13 @@ def _align_crops(net: NetParameter, fork: str, where: Callable[[int], str]) -> N
         )
 
 
-def _choose_warps(net: NetParameter, types: set[str]) -> None:
+def _choose_warps(net: NetParameter, fork: str, types: set[str]) -> None:
     """LiteFlowNet's Warp takes points, which a Grid layer gives it. PWC-Net's takes a flow, and feeds a Correlation."""
+    if fork not in ("liteflownet", "pwc-net"):
+        fork = "liteflownet" if "Grid" in types else "pwc-net" if "Correlation" in types else ""
     for param in (layer.warp_param for layer in net.layer if layer.type == "Warp"):
-        if types & {"Grid", "Correlation"} and not param.HasField("coordinates"):
-            param.coordinates = param.ABSOLUTE if "Grid" in types else param.RELATIVE
+        if fork and not param.HasField("coordinates"):
+            param.coordinates = param.ABSOLUTE if fork == "liteflownet" else param.RELATIVE
 
 
 def _double_text_priors(net: NetParameter) -> None:
