@@ -220,6 +220,12 @@ def _resample(layer: Draft) -> None:
     param.half_pixel = param.antialias = False
 
 
+def _data_augmentation(layer: Draft) -> None:
+    """It subtracts the means of the image's own channels, whatever means are stored."""
+    layer.stored.clear()
+    layer.param.type, layer.param.mvn_param.normalize_variance = "MVN", False
+
+
 def _accum(layer: Draft) -> None:
     """`size_divisible_by` rounds down, and so only cancels `top_height` and `top_width`."""
     if (param := layer.param.accum_param).size_divisible_by:
@@ -243,6 +249,7 @@ _TYPES: dict[str, tuple[str, Callable[[Draft], None] | None]] = {
     "Concat": ("concat_param", _concat),
     "Correlation": ("correlation_param", None),
     "Crop": ("crop_param", None),
+    "DataAugmentation": ("", _data_augmentation),
     "DetectionOutput": ("detection_output_param", _detection_output),
     "Dropout": ("dropout_param", None),
     "ELU": ("elu_param", None),

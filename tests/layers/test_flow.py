@@ -10,7 +10,7 @@ from caffelite import dnn
 from caffelite.data.flows import write_flow
 from caffelite.errors import CaffeError, DefinitionError, ShapeError
 from caffelite.layers.fillers import fill
-from caffelite.proto import parse_text, write_binary
+from caffelite.proto import encode_blob, parse_text, write_binary
 from caffelite.proto.caffe_pb2 import BlobProto, FillerParameter, NetParameter
 from caffelite.proto.spellings import rewrite_spellings
 from caffelite.testing import DOT_PRODUCT, EXACT, assert_close
@@ -364,6 +364,7 @@ def test_the_net_tells_whose_warp_it_has(other, coordinates):
         ("Resample", "resample_param { type: LINEAR }", [IMAGE, (2, 3, 8, 4)]),
         ("Accum", "accum_param { size_divisible_by: 4 }", [(1, 3, 5, 7), (1, 1, 6, 3)]),
         ("Accum", "accum_param { have_reference: true }", [(1, 3, 5, 7), (1, 1, 6, 9)]),
+        ("DataAugmentation", "augmentation_param { recompute_mean: 9 mean_per_pixel: false }", [(1, 3, 5, 7)]),
         ("FlowWarp", "flow_warp_param { fill_value: NOT_A_NUMBER }", [IMAGE, FLOW.shape]),
         ("Correlation", "correlation_param { pad: 4 kernel_size: 3 max_displacement: 4 stride_2: 2 }", [IMAGE] * 2),
     ],
@@ -374,7 +375,10 @@ def test_dnn_agrees_with_opencv(type, block, bottoms):
         pytest.skip("only OpenCV 4 reads Caffe's files")
     names = [f"x{n}" for n in range(len(bottoms))]
     text = f'input: {names} layer {{ name: "y" type: "{type}" bottom: {names} top: "y" {block} }}'
-    ours, theirs = (module.readNetFromCaffe(np.frombuffer(text.encode(), np.uint8)) for module in (dnn, cv2.dnn))
+    shapes = [(1, 1, 1, 1), (1, 3, 2, 2), (1, 3, 1, 1)] if type == "DataAugmentation" else []
+    weights = NetParameter(layer=[{"name": "y", "blobs": [encode_blob(np.full(s, 99, np.float32)) for s in shapes]}])
+    files = [np.frombuffer(content, np.uint8) for content in (text.encode(), weights.SerializeToString())]
+    ours, theirs = (module.readNetFromCaffe(*files) for module in (dnn, cv2.dnn))
     for net, (name, shape) in product((ours, theirs), zip(names, bottoms, strict=True)):
         net.setInput(np.random.default_rng(list(name.encode())).normal(size=shape).astype(np.float32), name)
     assert_close(ours.forward(), theirs.forward(), DOT_PRODUCT)
