@@ -15,8 +15,9 @@ from caffelite.errors import CaffeError, FileError
 from caffelite.extras import require
 from caffelite.files import StrPath, write_bytes
 from caffelite.net.filtering import is_included
-from caffelite.proto import read_net
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, NetState, Phase, PoolingParameter
+from caffelite.proto.definitions import read_net_leniently
+from caffelite.proto.lenient import warn_of
 from caffelite.text import printable
 
 _COLORS = {  # by the end of a type's name
@@ -88,7 +89,10 @@ def get_pydot_graph(
     display_lrm: bool = False,
 ) -> Any:
     """The `pydot.Dot` of a net: of all its layers, or of those in a phase."""
-    pydot, net = require("pydot", "plot"), read_net(caffe_net).param
+    pydot = require("pydot", "plot")
+    definition, skipped = read_net_leniently(caffe_net)
+    warn_of(skipped, definition.origin)
+    net = definition.param
     if phase is not None:
         net.state.MergeFrom(NetState(phase=Phase.ValueType(phase)))
     boxes, arrows, unread = _connect([layer for layer in net.layer if phase is None or is_included(layer, net.state)])

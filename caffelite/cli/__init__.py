@@ -40,6 +40,7 @@ COMMANDS = (
     "import",
     "export",
     "compare",
+    "doctor",
     "summary",
     "draw",
     "plot",

@@ -1,7 +1,7 @@
 """Caffe's Split layers, which give each use of a blob a copy of its own."""
 
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from caffelite.errors import DefinitionError, did_you_mean
 from caffelite.proto.caffe_pb2 import LayerParameter
@@ -17,14 +17,13 @@ def insert_splits(
     Each comes with its index in `layers`; a Split has its producer's. `where` turns such an index into a place for an
     error to name.
     """
+    for index, complaint in unknown_bottoms(layers):
+        raise DefinitionError(f"{where(index)}: {complaint}" if where else complaint)
     copies = [copy.deepcopy(layer) for layer in layers]
     readers: list[list[list[Reader]]] = []  # by layer and top
     latest: dict[str, list[Reader]] = {}
     for index, layer in enumerate(copies):
         for position, name in enumerate(layer.bottom):
-            if name not in latest:
-                place = f"{where(index)}: " if where else ""
-                raise DefinitionError(place + _unknown_bottom(layer, position, latest, copies[index + 1 :]))
             latest[name].append((layer, position))
         readers.append([[] for _ in layer.top])
         latest.update(zip(layer.top, readers[index], strict=True))
@@ -34,6 +33,17 @@ def insert_splits(
         result.append((layer, index))
         result += [(split, index) for top, uses in enumerate(readers[index]) if (split := _split(layer, top, uses))]
     return result
+
+
+def unknown_bottoms(layers: Sequence[LayerParameter]) -> Iterator[tuple[int, str]]:
+    """The index of the first layer to read each blob that no earlier layer produces, and a complaint."""
+    known: dict[str, None] = {}
+    for index, layer in enumerate(layers):
+        for position, name in enumerate(layer.bottom):
+            if name not in known:
+                yield index, _unknown_bottom(layer, position, known, layers[index + 1 :])
+                known[name] = None
+        known.update(dict.fromkeys(layer.top))
 
 
 def _split(producer: LayerParameter, top: int, readers: list[Reader]) -> LayerParameter | None:

@@ -12,6 +12,7 @@ from caffelite.errors import DefinitionError, blaming
 from caffelite.files import StrPath
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, SolverParameter
 from caffelite.proto.copying import copy_by_name
+from caffelite.proto.lenient import Skipped, parse_leniently
 from caffelite.proto.outline import outline
 from caffelite.proto.spellings import rewrite_layer, rewrite_spellings
 from caffelite.proto.strings import decode_prototxt, decode_strings
@@ -41,9 +42,27 @@ class NetDefinition:
 
 
 def read_net(source: Source) -> NetDefinition:
-    net, origin, text = _read(source, NetParameter)
+    return define(*_read(source, NetParameter))
+
+
+def read_net_leniently(source: Source) -> tuple[NetDefinition, list[Skipped]]:
+    """The net without the fields and values that the schema lacks, and those."""
+    if isinstance(source, Message):
+        return read_net(source), []
+    origin, text = _text(source)
+    net, skipped = parse_leniently(text, NetParameter, origin)
+    if skipped and not net.layer and not net.layers:  # a file of another kind, which the strict reader names
+        parse_text(text, NetParameter, origin)
+    return define(net, origin, text, skipped), skipped
+
+
+def define(net: NetParameter, origin: str, text: str, skipped: Sequence[Skipped] = ()) -> NetDefinition:
+    """Upgrade in place a net that was parsed from this text. An old layer whose type was skipped gets it back."""
     with blaming(origin):
         written_as = upgrade_syntax(net)
+    lost = {s.layer.text_of("name"): s.field.value for s in skipped if s.layer and s.is_layer_type}
+    for layer in net.layer if lost else ():
+        layer.type = layer.type or lost.get(layer.name) or ""
     spans = outline(text)
     lines = [spans[i].start[0] if spans and i is not None else None for i in written_as]
     definition = NetDefinition(net, origin, lines)
@@ -80,10 +99,14 @@ def _read(source: Source, message_type: type[M]) -> tuple[M, str, str]:
         if message_type is not LayerParameter:  # a layer is mostly part of a net that has been read
             decode_strings(message)
         return message, f"<{message_type.__name__}>", ""
+    origin, text = _text(source)
+    return parse_text(text, message_type, origin), origin, text
+
+
+def _text(source: StrPath | bytes) -> tuple[str, str]:
+    """A name for a prototxt that is given by its path or as text, and the text."""
     if isinstance(source, bytes):
         source = os.fsdecode(source)
     if isinstance(source, str) and _PROTOTXT.search(source) and not os.path.exists(source):  # noqa: PTH110
-        origin, text = "<text>", decode_prototxt(source)  # (Path.exists would raise on a name this long)
-    else:
-        origin, text = os.fspath(source), read_text(source)
-    return parse_text(text, message_type, origin), origin, text
+        return "<text>", decode_prototxt(source)  # (Path.exists would raise on a name this long)
+    return os.fspath(source), read_text(source)

@@ -73,8 +73,8 @@ _KINDS: dict[type[Message], tuple[str, str]] = {
 def check_text(content: bytes, origin: str) -> None:
     """Raise if this is not a text file, or is one that stands in for the real file."""
     _check_signature(content, origin, "a prototxt")
-    if not _is_text(re.sub(rb"#.*", b"", content[:_HEAD])):  # comments may hold any bytes
-        name, advice = _KINDS[kind] if (kind := _kind(content)) else ("a binary file", "")
+    if not is_text(re.sub(rb"#.*", b"", content[:_HEAD])):  # comments may hold any bytes
+        name, advice = _KINDS[kind] if (kind := kind_of(content)) else ("a binary file", "")
         raise FormatError(f"{origin} is {name}, not a prototxt. {advice}".strip())
 
 
@@ -87,13 +87,13 @@ def decoding(content: bytes | memoryview, message_type: type[Message], origin: s
     """
     wanted = _KINDS[message_type][0] if message_type in _KINDS else f"a binary {message_type.__name__}"
     _check_signature(content, origin, wanted)
-    kind = None if _is_text(content) else _kind(content)
+    kind = None if is_text(content) else kind_of(content)
     if kind and kind is not message_type and message_type in _KINDS:
         raise mistaken(origin, kind, message_type)
     try:
         yield
     except DecodeError as error:
-        if _is_text(content):  # not checked sooner, because packed floats can pass for text
+        if is_text(content):  # not checked sooner, because packed floats can pass for text
             name, advice = foreign_text(str(content[:_HEAD], "latin-1")) or Kind("a text file, such as a prototxt")
             raise FormatError(f"{origin} is {name}, not {wanted}. {advice}".strip()) from error
         size = size or len(content)
@@ -138,7 +138,7 @@ def _check_signature(content: bytes | memoryview, origin: str, wanted: str) -> N
             raise FormatError(f"{origin} {verdict}")
 
 
-def _is_text(content: bytes | memoryview) -> bool:
+def is_text(content: bytes | memoryview) -> bool:
     return not re.search(rb"[\x00-\x08\x0e-\x19]", content[:_HEAD])
 
 
@@ -151,7 +151,7 @@ def _first_fields(content: bytes | memoryview) -> set[tuple[int, int]]:
     return seen
 
 
-def _kind(content: bytes | memoryview) -> type[Message] | None:
+def kind_of(content: bytes | memoryview) -> type[Message] | None:
     """Tell Caffe's binary files apart by their first few fields."""
     seen = _first_fields(content)
 

@@ -57,7 +57,7 @@ _FORKS = (
         "Augmentation.chromatic_eigvec Augmentation.max_multiplier Augmentation.rotate Augmentation.squeeze "
         "Augmentation.translate Augmentation.zoom Correlation.do_abs Correlation.single_direction",
     ),
-    _Fork("C3D", "VideoData VIDEO_DATA"),
+    _Fork("C3D", "VideoData VIDEO_DATA", "ImageData.new_length ImageData.show_data ImageData.use_image"),
     _Fork("chuckcho/video-caffe", "VideoData"),
     _Fork(
         "TSN (yjxiong/caffe)",

@@ -1,7 +1,7 @@
 """Reading a prototxt past what the schema does not know, with a list of all that was left out."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeVar
 
@@ -9,7 +9,7 @@ from google.protobuf import message_factory, text_format
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
-from caffelite.errors import DefinitionError
+from caffelite.errors import DefinitionError, warn
 from caffelite.proto import blocks
 from caffelite.proto.diagnosis import placeholder_in
 from caffelite.proto.spellings.lists import respell_lists
@@ -17,6 +17,8 @@ from caffelite.proto.syntax import Field, read_fields, replaced
 from caffelite.proto.text import cause_of, parse_text, repeated_field, unknown_field
 
 M = TypeVar("M", bound=Message)
+
+_MOST_NAMED = 8
 
 
 class Skipped(NamedTuple):
@@ -28,6 +30,11 @@ class Skipped(NamedTuple):
     """The name of the message that it is in."""
     layer: Field | None
     complaint: str
+
+    @property
+    def is_layer_type(self) -> bool:
+        """Whether it is the type of an old `layers` block, which the schema lists as an enum."""
+        return (self.owner, self.field.name) == ("V1LayerParameter", "type")
 
 
 def parse_leniently(text: str, message_type: type[M], origin: str = "<text>") -> tuple[M, list[Skipped]]:
@@ -45,6 +52,13 @@ def sift(text: str, message_type: type[Message]) -> tuple[str, list[Skipped]]:
     skipped = list(_refused(read_fields(text), message_type.DESCRIPTOR, None))  # type: ignore[arg-type]
     spans = [(skip.field.start, skip.field.end) for skip in skipped]
     return replaced(text, [(start, end, re.sub(r".", " ", text[start:end])) for start, end in spans]), skipped
+
+
+def warn_of(skipped: Sequence[Skipped], origin: str) -> None:
+    """Warn once of all that was left out, if anything was."""
+    if names := list(dict.fromkeys(skip.field.name for skip in skipped if not skip.is_layer_type)):
+        listed = ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
+        warn(f"{origin}: left out unknown fields or values: {listed}. `caffelite doctor` explains each.")
 
 
 def _refused(block: Field, message: Descriptor, layer: Field | None) -> Iterator[Skipped]:

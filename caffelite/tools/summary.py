@@ -1,19 +1,21 @@
 """What each layer of a net makes and costs."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from caffelite.ir.tensor import topological
 from caffelite.layers import OpLayer
 from caffelite.net import Net
 from caffelite.net.site import Site
+from caffelite.tools.survey import Surveyed
 
 
 class LayerSummary(NamedTuple):
     name: str
     type: str
-    shapes: list[tuple[int, ...]]
-    """Of its tops."""
+    shapes: list[tuple[int, ...]] | None
+    """Of its tops. It is None, and the counts are 0, for a layer that could not be set up."""
     parameters: int
     """Shared ones count for their first layer."""
     multiply_adds: int
@@ -44,6 +46,22 @@ def summarize(net: Net) -> list[LayerSummary]:
         for site in net.wiring.sites
         if site.layer.type != "Split"
     ]
+
+
+def summarize_survey(steps: Iterable[Surveyed]) -> list[LayerSummary]:
+    """A row for each layer of a net that cannot be built whole."""
+    rows, shared = [], set[str]()
+    for _, param, site, _ in steps:
+        if site is None:
+            rows.append(LayerSummary(param.name, param.type, None, 0, 0, 0))
+            continue
+        names = {number: spec.name for number, spec in enumerate(param.param) if spec.name}
+        owned = sum(blob.count for number, blob in enumerate(site.layer.blobs) if names.get(number) not in shared)
+        shared.update(names.values())
+        memory = sum(4 * top.blob.count for top in site.tops if top.name not in param.bottom)
+        shapes = [tuple(top.shape) for top in site.top]
+        rows.append(LayerSummary(param.name, param.type, shapes, owned, _multiply_adds(site), memory))
+    return rows
 
 
 def _multiply_adds(site: Site) -> int:
