@@ -17,10 +17,12 @@ _DATA = (
 )
 _MEAN = "The mean", "Get it, make it with `caffelite compute_image_mean`, or write mean_value instead."
 _NET = "The net", "Get it, or run the project's script that writes the net."
+_SOLVER = "The solver", "Get it, or run the project's script that writes it."
 _ROLES = {
     **dict.fromkeys(["source", "root_folder"], _DATA),
     **dict.fromkeys(["mean_file", "meanfile"], _MEAN),
-    **dict.fromkeys(["net", "train_net", "test_net"], _NET),
+    **dict.fromkeys(["net", "train_net", "test_net", "model"], _NET),
+    "solver": _SOLVER,
     "weights": ("The weights file", "Download it as the project says."),
     "label_map_file": ("The label map", "Get it, or write it with `caffelite create_label_map`."),
     "name_size_file": ("The list of sizes", "Get it, or write it with `caffelite get_image_size`."),
@@ -39,7 +41,7 @@ def check(root: Field, file: Path, project: Project) -> Iterator[Finding]:
 
 
 def check_file(role: str, name: str, user: Path, line: int, project: Project) -> Iterator[Finding]:
-    """Look for a file that `user` names in a field such as `source` or `net`."""
+    """Look for a file that `user` names in a field or a flag such as `source` or `net`."""
     (title, advice), found = _ROLES[role], project.find(name, user)
     place = Place(project.name_of(user), line)
     if found is None:
@@ -48,7 +50,7 @@ def check_file(role: str, name: str, user: Path, line: int, project: Project) ->
             what += f" The project has {project.name_of(namesakes[0])}."
             advice = f"If that is the one, correct the path. If not: {advice}"
         yield Finding(Topic.MISSING, what, advice, place)
-    elif _ROLES[role] is _NET or binaries.is_named_as_one(found):
+    elif _ROLES[role] in (_NET, _SOLVER) or binaries.is_named_as_one(found):
         project.add(found)
     elif found.is_file() and (stand_in := binaries.stand_in(found, project)):
         yield stand_in

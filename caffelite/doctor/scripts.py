@@ -38,7 +38,7 @@ _NAMES = re.compile(
 )
 _SERVES_BOTH = re.compile(r"\bsix\b|\bversion_info\b|\bImportError\b|\bNameError\b|\bfrom (past|builtins)\b")
 _CONVERT = (
-    "Convert it with `futurize --stage1 -w` or `2to3 -w`, then check each / between integers: it no longer floors."
+    "Convert it with `2to3 -w` (Python has it up to 3.12), then check each / between integers: it no longer floors."
 )
 _RENAME = "`2to3 -w` renames these."
 _OLD_HABITS = {
@@ -82,8 +82,7 @@ def check_shell(file: Path, project: Project) -> Iterator[Finding]:
         yield Finding(Topic.NOTES, "A shell script calls the tools of a built Caffe.", tools, Place(name, line))
     for line, match in _matches(_TOOL_FLAG, source):
         if match[2].endswith((".prototxt", ".caffemodel")) and "_iter_" not in match[2]:
-            role = "weights" if match[1] == "weights" else match[1].replace("model", "net")
-            yield from references.check_file(role, match[2], file, line, project)
+            yield from references.check_file(match[1], match[2], file, line, project)
 
 
 def check_cython(file: Path, project: Project) -> Iterator[Finding]:

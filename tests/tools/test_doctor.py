@@ -146,6 +146,11 @@ def test_notebooks_of_both_formats():
     )
 
 
+def test_shell_scripts():
+    script = "# caffe -model old.prototxt\n./build/tools/caffe train --solver=s.prototxt -weights $DIR/w.caffemodel\n"
+    assert_lists(found({"a.sh": script}), "NOTES a.sh:2 A shell script calls", "MISSING a.sh:2 The solver s.prototxt")
+
+
 def test_binary_files():
     assert_lists(
         found({"a.caffemodel": WEIGHTS[:-9], "b.binaryproto": WEIGHTS, "c.caffemodel": "", "d.npy": LFS}),
