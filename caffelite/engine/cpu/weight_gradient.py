@@ -104,7 +104,7 @@ def _direct(machine: Machine, op: WeightGradient, x: Tensor, dy: Tensor) -> Tens
     images, _, *space = dy.shape
     patches, rows = windows_of(x, op.windows, tuple(space), op.groups)
     columns, pixels = outputs // op.groups, list(range(4, 4 + len(space)))
-    apart = images > 1 and prod(space) >= max(_FEWEST_PIXELS, prod(taps) * channels // 2)
+    apart = images > 1 and prod(space) >= max(_FEWEST_PIXELS, prod(taps) * channels // 4)
     chunks, together = (images, 1) if apart else (1, images)
     a = patches.reshape(chunks, together, *patches.shape[1:])
     a = a.transpose(0, 2, *(3 if axis == 1 else axis + x.ndim for axis in rows), 1, *pixels)
