@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from caffelite.layers import Layer as Layer
     from caffelite.layers import layer_type_list as layer_type_list
     from caffelite.log import init_log as init_log
+    from caffelite.log import set_logging_disabled as set_logging_disabled
     from caffelite.net import Net as Net
+    from caffelite.net.modes import set_phase_test as set_phase_test
     from caffelite.net_spec import NetSpec as NetSpec
     from caffelite.net_spec import params as params
     from caffelite.net_spec import to_proto as to_proto
@@ -57,8 +59,9 @@ _EXPORTS = {
     "engine": ["Blob"],
     "errors": ["CaffeError"],
     "layers": ["TEST", "TRAIN", "Layer", "layer_type_list"],
-    "log": ["init_log"],
+    "log": ["init_log", "set_logging_disabled"],
     "net": ["Net"],
+    "net.modes": ["set_phase_test"],
     "net_spec": ["NetSpec", "params", "to_proto"],
     "rng": ["set_random_seed"],
     "solvers": [

@@ -1,7 +1,8 @@
 """pycaffe's Classifier: a net with the scaling and cropping of images around it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +16,11 @@ from caffelite.net import Net
 from caffelite.net.batches import joined
 from caffelite.net.precision import Scales
 from caffelite.proto.caffe_pb2 import NetParameter
+
+
+def _of_transformer(name: str) -> Callable[..., Any]:
+    """A method that calls its namesake in the model's `transformer`."""
+    return lambda model, *arguments: getattr(model.transformer, name)(*arguments)
 
 
 class ImageModel(Net):
@@ -46,6 +52,11 @@ class ImageModel(Net):
             self.transformer.set_raw_scale(name, raw_scale)
         if channel_swap is not None:
             self.transformer.set_channel_swap(name, channel_swap)
+
+    # Until 2015, a net was its own transformer.
+    set_mean, set_channel_swap = _of_transformer("set_mean"), _of_transformer("set_channel_swap")
+    set_raw_scale, set_input_scale = _of_transformer("set_raw_scale"), _of_transformer("set_input_scale")
+    preprocess, deprocess = _of_transformer("preprocess"), _of_transformer("deprocess")
 
     def forward_image(self, image: io.Image) -> None:
         """Run a batch of this one image, and leave the results in the blobs."""
@@ -88,7 +99,11 @@ class Classifier(ImageModel):
         *,
         precision: str = "f32",
         scales: Scales | StrPath | None = None,
+        gpu: bool = False,
     ) -> None:
+        """`gpu` calls `set_mode_gpu`."""
+        if gpu:
+            self.set_mode_gpu()
         super().__init__(
             model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap, precision=precision, scales=scales
         )

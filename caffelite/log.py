@@ -166,6 +166,11 @@ def to_files(level: int, message: str) -> None:
         _handler.save(logger.makeRecord(logger.name, level, *logger.findCaller(stacklevel=2)[:2], message, (), None))
 
 
+def set_logging_disabled() -> None:
+    """Show only errors. The name is from FlowNet's Caffe."""
+    logger.setLevel(logging.ERROR)
+
+
 class _CallableModule(ModuleType):
     """pycaffe's function `caffe.log` has this module's name, so calling the module logs a line."""
 

@@ -24,13 +24,13 @@ from caffelite.net.batches import Batches
 from caffelite.net.deconv import DECONVNET, backward_step
 from caffelite.net.hooks import Hook, Hooks
 from caffelite.net.inputs import InputBlob
+from caffelite.net.modes import Modes
 from caffelite.net.pickling import Pickled
 from caffelite.net.precision import INTEGERS, TRAINABLE, Scales, apply_precision
 from caffelite.net.runner import Runner
 from caffelite.net.scales_file import default_scales, read_scales
 from caffelite.net.segments import Segments
 from caffelite.net.site import BackwardStep, Site
-from caffelite.net.structure import Structure
 from caffelite.net.wiring import Wiring
 from caffelite.proto import NetDefinition, hdf5, read_net, read_weights, write_binary
 from caffelite.proto.caffe_pb2 import NetParameter, NetState, Phase
@@ -41,7 +41,7 @@ Weights = StrPath | bytes
 _PATH = re.compile(rb"[^\x00-\x1f]{1,4096}")
 
 
-class Net(Structure):
+class Net(Modes):
     """A net of layers, built from a prototxt's path, its text or a NetParameter.
 
         Net(definition, caffelite.TEST, weights="model.caffemodel")

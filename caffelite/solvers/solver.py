@@ -110,7 +110,7 @@ class Solver(TrainingState):
                 self._unchecked = False
                 soundness.warn_if_unsound(self.net.wiring)
         with ranks.ending_together():
-            for _ in range(iterations):
+            for _ in range(int(iterations)):
                 with self._lock:
                     if not self._step():
                         break
