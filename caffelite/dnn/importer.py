@@ -45,12 +45,13 @@ def read_definition(text: str, origin: str) -> tuple[NetDefinition, dict[int, Se
     """The net without the fields that the schema lacks, and those fields by the numbers of their layers."""
     net, skipped = parse_leniently(text, NetParameter, origin)
     unknown = _by_layer(net, skipped, text, origin) if skipped else {}
-    inputs = _take_inputs(net)
+    _settle_inputs(net)
     sources: list[int | None] = list(range(len(net.layer)))
     if net.layers or not all(layer.type in OPENCV_TYPES or custom.name_for(layer) for layer in net.layer):
         with blaming(origin):  # only then, since a name that a fork shares with OpenCV has OpenCV's meaning
             sources = upgrade_in_place(net)
-    if inputs.top:
+    elif net.input:
+        inputs = LayerParameter(name="input", type="Input", top=net.input, input_param={"shape": net.input_shape})
         net.layer.insert(0, inputs)
         sources.insert(0, None)
     spans = outline(text)
@@ -87,13 +88,12 @@ def _by_layer(net: NetParameter, skipped: Sequence[Skipped], text: str, origin: 
     return unknown
 
 
-def _take_inputs(net: NetParameter) -> LayerParameter:
-    """The net's `input` fields as an Input layer. They need no shapes."""
-    layer = LayerParameter(name="input", type="Input", top=net.input)
-    shapes = net.input_shape or [BlobShape(dim=net.input_dim[n : n + 4]) for n in range(0, len(net.input_dim), 4)]
-    layer.input_param.shape.extend(shapes[: len(net.input)])
-    del net.input[:], net.input_shape[:], net.input_dim[:]
-    return layer
+def _settle_inputs(net: NetParameter) -> None:
+    """Give each `input` one `input_shape`. OpenCV needs none, so it may be empty."""
+    shapes = list(net.input_shape) or [BlobShape(dim=net.input_dim[n : n + 4]) for n in range(0, len(net.input_dim), 4)]
+    shapes += [BlobShape()] * len(net.input)
+    del net.input_shape[:], net.input_dim[:]
+    net.input_shape.extend(shapes[: len(net.input)])
 
 
 def _running(net: NetParameter) -> list[int]:

@@ -1,6 +1,6 @@
-"""Layers whose rules in OpenCV depend on their bottoms' shapes, so that no change to a definition can express them.
+"""Layers whose rules in OpenCV no change to a definition can express, mostly since they depend on shapes.
 
-Each is Caffe's layer wherever the shapes fit Caffe's rules, but for MVN and Proposal.
+The dot in their types' names keeps them out of the list of types that a definition can name.
 """
 
 import json
@@ -21,7 +21,11 @@ from caffelite.layers.normalization.batch_norm import standardized
 from caffelite.layers.op_layer import Learned
 from caffelite.layers.shaping import reshape
 from caffelite.layers.vision import convolution, pooling
-from caffelite.proto.caffe_pb2 import LayerParameter, ScaleParameter, SoftmaxParameter
+from caffelite.proto.caffe_pb2 import (
+    LayerParameter,
+    ScaleParameter,
+    SoftmaxParameter,
+)
 
 
 def become(param: LayerParameter, kind: type[Layer], **facts: Any) -> None:
@@ -142,12 +146,15 @@ class Proposal(proposal.Proposal, type="dnn.Proposal"):
     """There are always `post_nms_topn` rows: the regions, and then zeros. The scores are a column."""
 
     def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        super().reshape(bottom, top)
+        if bottom[2].count < 2:
+            raise ShapeError("the third bottom must start with the image's height and width")
+        super().reshape([*bottom[:2], Blob(3)], top)
         for blob, columns in zip(top, (5, 1), strict=False):
             blob.reshape(self.param.post_nms_topn, columns)
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        found = [Blob() for _ in top]
-        super().forward(bottom, found)
+        image_size, found = Blob(3), [Blob() for _ in top]
+        image_size.assign(np.append(bottom[2].peek().ravel()[:2], 1))
+        super().forward([*bottom[:2], image_size], found)
         for blob, rows in zip(top, found, strict=True):
             blob.assign(np.pad(rows.peek().ravel(), (0, blob.count - rows.count)).reshape(blob.shape))

@@ -20,6 +20,7 @@ from caffelite.dnn.settings import Settings
 from caffelite.engine import Array, Blob, Shape
 from caffelite.errors import DataError, DefinitionError, ShapeError, WeightsError, blaming, did_you_mean
 from caffelite.layers import TEST
+from caffelite.layers.extensible import Extensible
 from caffelite.locks import new_lock
 from caffelite.net import weights
 from caffelite.net.site import Site
@@ -76,7 +77,7 @@ class Net:
         for entry, param in zip(imported, params, strict=True):
             if param.type == "Input":
                 self._inputs.update(dict.fromkeys(param.top))
-                self.declared_shapes += [tuple(shape.dim) for shape in param.input_param.shape]
+                self.declared_shapes += [tuple(shape.dim) for shape in param.input_param.shape if shape.dim]
                 continue
             layer = Layer(unique(entry.name, self._layers), entry.type, param.top or param.bottom, entry.stored)
             self._layers[layer.name], self._definitions[layer] = layer, replace(entry, stored=())
@@ -279,13 +280,15 @@ class Net:
 
 def _fitted(draft: Draft, site: Site) -> StoredLayer:
     """A layer's weights in the shapes that it needs. As OpenCV does, this overlooks axes of size 1."""
-    fitted = draft.stored.copy()
-    for number, (stored, blob) in enumerate(zip(draft.stored, site.layer.blobs, strict=False)):
+    layer, fitted = site.layer, draft.stored.copy()
+    for number, (stored, blob) in enumerate(zip(fitted, layer.blobs, strict=False)):
         if squeezed(stored.data.shape) == squeezed(blob.shape):
             fitted[number] = StoredBlob(stored.data.reshape(blob.shape))
-        elif len(fitted) == len(site.layer.blobs) != 5:  # BatchNorm's five may come in another order
+    arranged = layer.arranged(fitted) if isinstance(layer, Extensible) else fitted
+    for number, (stored, blob) in enumerate(zip(arranged, layer.blobs, strict=False)):
+        if stored.data.size != blob.count:
             raise ShapeError(
                 f"{site.place}: its blob {number} has shape {stored.data.shape}, but bottoms of shapes "
                 f"{[bottom.shape for bottom in site.bottom]} need {blob.shape}"
             )
-    return StoredLayer(site.layer.name, fitted)
+    return StoredLayer(layer.name, fitted)

@@ -13,7 +13,7 @@ from caffelite.dnn.lenient import become
 from caffelite.dnn.settings import Settings, fill
 from caffelite.errors import DefinitionError
 from caffelite.proto import StoredBlob, encode_blob
-from caffelite.proto.caffe_pb2 import LayerParameter
+from caffelite.proto.caffe_pb2 import LayerParameter, ResampleParameter
 
 _ALIASES = {"ChannelsPReLU": "PReLU", "Identity": "Power", "Softplus": "BNLL"}
 _WEIGHTED = "batch_norm_param", "convolution_param", "inner_product_param", "norm_param", "prelu_param", "scale_param"
@@ -51,7 +51,8 @@ def rewrite(written: LayerParameter, settings: Settings, stored: Sequence[Stored
         block, rule = _TYPES[param.type]
         param.type = _ALIASES.get(param.type, param.type)
         if written.type != "Normalize":  # its blocks tell which fork's it is
-            _clear(param, *(f.name for f, _ in param.ListFields() if f.name.endswith("_param") and f.name != block))
+            blocks = [f.name for f, _ in param.ListFields() if f.name.endswith("_param") and not f.is_extension]
+            _clear(param, *(name for name in blocks if name != block))
         if block not in _WEIGHTED or (stored and param.type not in ("BatchNorm", "Normalize")):
             del param.param[:]
         if block:
@@ -185,9 +186,26 @@ def _formula(layer: Draft) -> None:
     become(layer.param, activations.Formula, function=function, arguments=arguments)
 
 
+def _resize(layer: Draft) -> None:
+    methods = {"nearest": ResampleParameter.NEAREST, "bilinear": ResampleParameter.LINEAR}
+    if (method := layer.settings.get("interpolation", [""])[0]) not in methods:
+        raise DefinitionError(f"interpolation must be {' or '.join(methods)}, not {method!r}")
+    if layer.number("align_corners", False):
+        raise DefinitionError("align_corners is not supported. An Interp layer aligns the corners.")
+    layer.param.type, param = "Resample", layer.param.resample_param
+    param.type, param.antialias, param.half_pixel = methods[method], False, bool(layer.number("half_pixel_centers", 0))
+    if "zoom_factor" in layer.settings:
+        param.factor = layer.number("zoom_factor", 1)
+
+
 def _concat(layer: Draft) -> None:
     if layer.param.concat_param.HasField("axis"):
         layer.param.concat_param.ClearField("concat_dim")
+
+
+def _silence(layer: Draft) -> None:
+    if layer.param.top:
+        layer.param.type = "Split"
 
 
 def _slice(layer: Draft) -> None:
@@ -216,6 +234,7 @@ def _proposal(layer: Draft) -> None:
 
 
 def _resample(layer: Draft) -> None:
+    """The first pixels of the two images coincide, and nothing is smoothed."""
     param = layer.param.resample_param
     param.half_pixel = param.antialias = False
 
@@ -234,7 +253,7 @@ def _accum(layer: Draft) -> None:
 
 _TYPES: dict[str, tuple[str, Callable[[Draft], None] | None]] = {
     **dict.fromkeys(["AbsVal", "Axpy", "BNLL", "Identity", "Input", "Mish", "Sigmoid"], ("", None)),
-    **dict.fromkeys(["Silence", "Softplus", "Split", "TanH"], ("", None)),
+    **dict.fromkeys(["Softplus", "Split", "TanH"], ("", None)),
     **dict.fromkeys(activations.FORMULAS, ("", _formula)),
     **dict.fromkeys(
         activations.IN_NUMPY, ("", lambda layer: become(layer.param, activations.InNumpy, function=layer.param.type))
@@ -273,7 +292,9 @@ _TYPES: dict[str, tuple[str, Callable[[Draft], None] | None]] = {
     "ReLU6": ("relu6_param", _relu6),
     "Resample": ("resample_param", _resample),
     "Reshape": ("reshape_param", lambda layer: become(layer.param, lenient.Reshape)),
+    "Resize": ("resample_param", _resize),
     "ShuffleChannel": ("shuffle_channel_param", None),
+    "Silence": ("", _silence),
     "Slice": ("slice_param", _slice),
     "Swish": ("swish_param", None),
 }
