@@ -51,7 +51,8 @@ def read_definition(text: str, origin: str) -> tuple[NetDefinition, dict[int, Se
         with blaming(origin):  # only then, since a name that a fork shares with OpenCV has OpenCV's meaning
             sources = upgrade_in_place(net)
     elif net.input:
-        inputs = LayerParameter(name="input", type="Input", top=net.input, input_param={"shape": net.input_shape})
+        inputs = LayerParameter(name="input", type="Input", top=net.input)
+        inputs.input_param.shape.extend(net.input_shape)
         net.layer.insert(0, inputs)
         sources.insert(0, None)
     spans = outline(text)

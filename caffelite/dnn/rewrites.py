@@ -270,7 +270,7 @@ _TYPES: dict[str, tuple[str, Callable[[Draft], None] | None]] = {
     "Crop": ("crop_param", None),
     "DataAugmentation": ("", _data_augmentation),
     "DetectionOutput": ("detection_output_param", _detection_output),
-    "Dropout": ("dropout_param", None),
+    "Dropout": ("dropout_param", lambda layer: layer.param.dropout_param.ClearField("sample_weights_test")),
     "ELU": ("elu_param", None),
     "Eltwise": ("eltwise_param", lambda layer: become(layer.param, lenient.Eltwise)),
     "Exp": ("exp_param", None),
