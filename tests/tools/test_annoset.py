@@ -315,8 +315,8 @@ def test_bad_names_in_yaml(tmp_path, text, cause):
 
 
 def test_labels_may_be_a_yaml_file_of_any_name(run):
-    make(PAIR | {"a.txt": YOLO, "b.txt": "", "pets.yml": "nc: 2\nnames: [cat, dog]"})
-    run("convert_annoset -labels set/pets.yml set db")
+    make(PAIR | {"a.txt": YOLO, "b.txt": "", "pets.YML": "nc: 2\nnames: [cat, dog]"})
+    run("convert_annoset -labels set/pets.YML set db")
     assert boxes() == EXPECTED
 
 

@@ -69,7 +69,7 @@ def read_yolo(path: str, described: YoloSet) -> Annotation:
 
 def read_yolo_set(path: Path) -> YoloSet:
     """From a file with a name on each line, or a YAML file with `names` as a list or by number. It may have none."""
-    if path.suffix not in (".yaml", ".yml"):
+    if path.suffix.lower() not in (".yaml", ".yml"):
         if is_label_map(lines := read_labels(path)):
             raise FormatError(f"{path} is a label map, and not a list of names. Pass it as -label_map_file")
         return YoloSet(dict(enumerate(lines)), has_keypoints=False)
