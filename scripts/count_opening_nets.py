@@ -4,13 +4,15 @@
 
 FOLDER has a manifest.tsv with the columns path, repo and kind (deploy or train). Words choose the paths that hold them.
 
-A net opens if it parses, and is built without weights: a deploy net in TEST, and a train net in each phase that it has
-a source of data for. Nothing is run. A project's data and Python modules are not at hand, so:
+A net opens if it parses, and is built without weights: a deploy net in TEST, and a train net in TRAIN if it has data for
+that, and in TEST if it has data for that alone. Nothing is run.
+
+A project's data and Python modules are not at hand, so:
 
 - A layer of images is replaced by an Input of the size that it states, or else of 224 x 224, with its usual labels.
 - DetectionEvaluate goes without its list of the images' sizes.
 - The tops of other data layers and of Python layers have no known shape. A layer that reads such a blob is not set up:
-  its type and settings must be known, and it must have the right number of bottoms and tops.
+  its type and settings must be known, and it must have the right number of tops, and of bottoms that exist.
 """
 
 import argparse
@@ -21,7 +23,7 @@ from pathlib import Path
 
 from caffelite import TEST, TRAIN, CaffeError, Net
 from caffelite.engine import Blob
-from caffelite.errors import blaming
+from caffelite.errors import DefinitionError, blaming
 from caffelite.layers import create_layer
 from caffelite.net.filtering import is_included
 from caffelite.proto import NetDefinition, read_net
@@ -68,9 +70,13 @@ def build(definition: NetDefinition, state: NetState) -> bool:
     """Raise if the net does not open in this state. Returns whether every layer was set up."""
     known, lines = NetParameter(), []
     shapeless: set[str] = set()
+    written: set[str] = set()
     for number, layer in enumerate(definition.param.layer):
         if not is_included(layer, state):
             continue
+        if unknown := set(layer.bottom) - written:
+            raise DefinitionError(f"{definition.where(number)}: no layer before '{layer.name}' writes '{min(unknown)}'")
+        written.update(layer.top)
         if layer.detection_evaluate_param.name_size_file:
             layer.detection_evaluate_param.ClearField("name_size_file")
         if layer.type == "Python":
@@ -93,12 +99,12 @@ def build(definition: NetDefinition, state: NetState) -> bool:
 def open_net(path: Path, kind: str) -> bool:
     """Raise if the net does not open. Returns whether every layer was set up."""
     definition = read_net(path)
+    training, testing = (NetState(phase=phase, stage=definition.param.state.stage) for phase in (TRAIN, TEST))
     sources = [layer for layer in definition.param.layer if not layer.bottom]
-    states = [NetState(phase=phase, stage=definition.param.state.stage) for phase in (TRAIN, TEST)]
-    fed = [state for state in states if any(is_included(layer, state) for layer in sources)]
-    if kind == "deploy":
-        return build(definition, states[TEST])
-    return all([build(definition, state) for state in fed or states])  # noqa: C419  (each phase must open)
+    trains = kind == "train" and any(is_included(layer, training) for layer in sources)
+    tests = not trains or any(is_included(layer, testing) and not is_included(layer, training) for layer in sources)
+    wholes = [build(definition, state) for state in [training] * trains + [testing] * tests]
+    return all(wholes)
 
 
 def main() -> None:

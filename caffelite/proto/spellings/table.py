@@ -13,6 +13,8 @@ users_types: set[str] = set()
 
 _FIXED_POINT_BLOCKS = "quantization_param", "fixed_param"
 _FIXED_POINT_TYPES = "FixedNeuron", "ConvolutionFixed", "InnerProductFixed"
+_FORKS_NUMBERS = 5000
+"""Where the numbers of the fields that BVLC Caffe lacks begin."""
 _WINDOW = {"kernel_size": "kernel_shape", "stride": "stride_shape", "pad": "pad_shape"}
 _C3D_WINDOW = {"kernel_size": "kernel_depth", "stride": "temporal_stride", "pad": "temporal_pad"}
 
@@ -25,9 +27,9 @@ def rewrite_layer(layer: LayerParameter) -> None:
             layer.type, rewrite = TYPES[layer.type]
             if rewrite:
                 rewrite(layer)
-        for block, rewrite in BLOCKS.items():
-            if layer.HasField(block):  # type: ignore[arg-type]
-                rewrite(layer)
+        for field, _ in layer.ListFields():
+            if field.name in BLOCKS:
+                BLOCKS[field.name](layer)
 
 
 def warn_of_fixed_point(net: NetParameter) -> None:
@@ -101,6 +103,8 @@ def _c3d_window(window: Any) -> None:
 
 def _convolution_fields(layer: LayerParameter) -> None:
     param: Any = layer.convolution_param
+    if not any(field.number >= _FORKS_NUMBERS for field, _ in param.ListFields()):
+        return  # as nearly all do, and a net has hundreds
     _c3d_window(param)
     for field, shape in _WINDOW.items():
         if param.HasField(shape):
