@@ -1,8 +1,10 @@
 """All that keeps a project from running, found by reading it. Nothing of it is run or imported."""
 
+import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from caffelite.doctor import binaries, definitions, scripts
@@ -10,6 +12,7 @@ from caffelite.doctor.findings import Finding, Place, Topic, from_error
 from caffelite.doctor.project import Project
 from caffelite.errors import CaffeError, CaffeWarning
 from caffelite.files import StrPath
+from caffelite.log import logger
 
 __all__ = ["Finding", "Topic", "examine"]
 
@@ -33,14 +36,31 @@ def examine(path: StrPath) -> tuple[list[Finding], Project]:
     findings = [Finding(Topic.NOTES, what, advice, Place(project.name_of(folder))) for folder in project.unreadable]
     examined: set[str] = set()
     for file in project.files:  # it grows by the files that these name
-        with warnings.catch_warnings(record=True, action="always") as warned:
+        with _listening() as remarks:
             try:
                 findings.extend(_examine(file, project, examined))
             except CaffeError as error:
                 findings.append(from_error(error, file, project.name_of(file)))
-        doubts = [doubt.message for doubt in warned if isinstance(doubt.message, CaffeWarning)]
-        findings += [from_error(doubt, file, project.name_of(file), Topic.NOTES) for doubt in doubts]
+        findings += [from_error(remark, file, project.name_of(file), Topic.NOTES) for remark in remarks]
     return list(dict.fromkeys(findings)), project
+
+
+@contextmanager
+def _listening() -> Iterator[list[str]]:
+    """Give a list that gets what caffelite logs or warns of within the block, which is then not shown."""
+    remarks: list[str] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        remarks.append(record.getMessage())
+        return False
+
+    logger.addFilter(keep)
+    try:
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            yield remarks
+    finally:
+        logger.removeFilter(keep)
+    remarks += [str(warning.message) for warning in warned if warning.category is CaffeWarning]
 
 
 def _examine(file: Path, project: Project, examined: set[str]) -> Iterable[Finding]:
@@ -58,8 +78,8 @@ def _examine(file: Path, project: Project, examined: set[str]) -> Iterable[Findi
 def _check_for(file: Path, project: Project) -> Check | None:
     if file.name.startswith("._"):  # what macOS leaves beside each file of an archive
         return None
-    if file.suffix in _CHECKS:
-        return _CHECKS[file.suffix]
+    if file.suffix.lower() in _CHECKS:
+        return _CHECKS[file.suffix.lower()]
     if binaries.is_named_as_one(file):
         return binaries.check
     if definitions.is_named_as_one(file):

@@ -22,7 +22,7 @@ _MOST_FIELDS = 100_000
 
 
 def is_named_as_one(file: Path) -> bool:
-    return file.suffix in _KINDS
+    return file.suffix.lower() in _KINDS
 
 
 def is_binary(file: Path) -> bool:
@@ -50,6 +50,6 @@ def check(file: Path, project: Project) -> list[Finding]:
         content = np.memmap(stream, mode="r").data if stream.peek() else memoryview(b"")
     project.counts["binary file"] += 1
     if content[: len(hdf5.SIGNATURE)] != hdf5.SIGNATURE:
-        with decoding(content, _KINDS.get(file.suffix) or kind_of(content) or NetParameter, str(file)):
+        with decoding(content, _KINDS.get(file.suffix.lower()) or kind_of(content) or NetParameter, str(file)):
             deque(islice(wire.fields(content), _MOST_FIELDS), maxlen=0)
     return []

@@ -1,6 +1,7 @@
 """Nets, solvers, label maps and Darknet cfgs."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from caffelite.doctor.project import Project
 from caffelite.errors import CaffeError, DefinitionError, blaming, did_you_mean
 from caffelite.formats.darknet import translate_darknet
 from caffelite.layers import fillers
-from caffelite.layers.base import layer_type_list
+from caffelite.net.filtering import is_included
 from caffelite.net.splits import unknown_bottoms
 from caffelite.proto import NetDefinition, fork_of, read_net
 from caffelite.proto.caffe_pb2 import (
@@ -24,6 +25,7 @@ from caffelite.proto.caffe_pb2 import (
     LayerParameter,
     NetParameter,
     NetState,
+    Phase,
     SolverParameter,
 )
 from caffelite.proto.definitions import define
@@ -40,7 +42,11 @@ _FOR_TRAINING = re.compile(r"data|loss|accuracy|eval|target", re.IGNORECASE)
 
 
 def is_named_as_one(file: Path) -> bool:
-    return ".prototxt" in file.name and not file.name.startswith(".") and file.suffix not in (".png", ".pdf", ".svg")
+    return (
+        ".prototxt" in file.name.lower()
+        and not file.name.startswith(".")
+        and file.suffix not in (".png", ".pdf", ".svg")
+    )
 
 
 def check_cfg(file: Path, project: Project) -> Iterator[Finding]:
@@ -55,9 +61,9 @@ def check_cfg(file: Path, project: Project) -> Iterator[Finding]:
 
 def check_prototxt(file: Path, project: Project) -> Iterator[Finding]:
     text, name = decode_text(project.read(file), str(file)), project.name_of(file)
-    if foreign_text(text) and not read_fields(text).fields:
-        parse_text(text, NetParameter, str(file))  # it says what the file is
     root = read_fields(text)
+    if foreign_text(text):
+        parse_text(text, NetParameter, str(file))  # its error says what the file is
     if (kind := _kind(root)) is None:
         what = "This is not a net, a solver or a label map, and was not examined."
         yield Finding(Topic.NOTES, what, "If a fork's own tool reads it, that tool needs the fork.", Place(name))
@@ -68,8 +74,8 @@ def check_prototxt(file: Path, project: Project) -> Iterator[Finding]:
     unknown: list[tuple[str, int]] = []
     try:
         for definition in _nets(parse_text(sifted, kind, str(file)), str(file), sifted, skipped):
-            unknown += _unknown_types(definition)
-            yield from _mistakes(definition, skipped, name)
+            unknown += _unknown_types(definition, project)
+            yield from _mistakes(definition, skipped, name, project)
     except CaffeError as error:
         yield from_error(error, file, name, Topic.TEMPLATES if "placeholder" in str(error) else Topic.MISTAKES)
         written = [(block.text_of("type"), block.line) for block in walk(root) if block.name in ("layer", "layers")]
@@ -104,8 +110,8 @@ def _nets(message: Message, origin: str, text: str, skipped: Sequence[Skipped]) 
                 load_definition(message)
 
 
-def _unknown_types(definition: NetDefinition) -> list[tuple[str, int]]:
-    known = set(layer_type_list())
+def _unknown_types(definition: NetDefinition, project: Project) -> list[tuple[str, int]]:
+    known = project.known_types
     return [(p.type, _line(definition, n)) for n, p in enumerate(definition.param.layer) if p.type not in known]
 
 
@@ -118,7 +124,7 @@ def _unknown_type(name: str, place: Place, project: Project) -> Iterator[Finding
     fork, source = fork_of(name), project.source_of(name)
     if not name:
         yield Finding(Topic.MISTAKES, "A layer has no type.", ADVICE[Topic.MISTAKES], place)
-    elif not fork and not source and (guess := did_you_mean(name, layer_type_list())):
+    elif not fork and not source and (guess := did_you_mean(name, sorted(project.known_types))):
         yield Finding(Topic.TYPES, f"{name}.{guess}", "Correct the name.", place)
     else:
         what = f"{name}, from {fork or 'a fork that caffelite does not know'}."
@@ -151,19 +157,29 @@ def _unknown_field(skip: Skipped, place: Place) -> Finding:
     return Finding(Topic.FIELDS, what, advice, place)
 
 
-def _mistakes(definition: NetDefinition, skipped: Sequence[Skipped], name: str) -> Iterator[Finding]:
+def _mistakes(definition: NetDefinition, skipped: Sequence[Skipped], name: str, project: Project) -> Iterator[Finding]:
     """What stops the layers that can be set up without data, in each phase that has a source."""
+
+    def avoid(layer: LayerParameter) -> bool:
+        return layer.type not in project.known_types or _may_touch_files(layer)
+
     layers = definition.param.layer
     rules = [rule for layer in layers for rule in (*layer.include, *layer.exclude)]
     is_staged = any(field.name != "phase" for rule in rules for field, _ in rule.ListFields())
-    for phase in (TRAIN, TEST) if rules else (TEST,):
-        state = NetState(phase=phase, stage=definition.param.state.stage)
-        steps = list(survey(definition, state, skipped, avoid=_may_touch_files))
+    stages = definition.param.state.stage
+    train, test = NetState(phase=TRAIN, stage=stages), NetState(phase=TEST, stage=stages)
+    trains_differently = any(is_included(layer, train) and not is_included(layer, test) for layer in layers)
+    phases: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
+    for state in (train, test) if trains_differently else (test,):
+        steps = list(survey(definition, state, skipped, avoid))
         mistakes = [(step.number, step.error) for step in steps if step.error and "filler name" not in step.error]
         if not is_staged and any(not step.param.bottom for step in steps):
             mistakes += [(steps[n].number, error) for n, error in unknown_bottoms([step.param for step in steps])]
-        for number, error in mistakes:
-            yield Finding(Topic.MISTAKES, error, ADVICE[Topic.MISTAKES], Place(name, _line(definition, number)))
+        for mistake in mistakes:
+            phases[mistake].append(Phase.Name(state.phase))
+    for (number, error), where in phases.items():
+        what = f"In {where[0]}: {error}" if trains_differently and len(where) == 1 else error
+        yield Finding(Topic.MISTAKES, what, ADVICE[Topic.MISTAKES], Place(name, _line(definition, number)))
 
 
 def _may_touch_files(layer: LayerParameter) -> bool:

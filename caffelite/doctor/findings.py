@@ -42,7 +42,7 @@ class Finding(NamedTuple):
     place: Place
 
 
-def from_error(error: Exception, path: Path, name: str, topic: Topic = Topic.UNUSABLE) -> Finding:
+def from_error(error: Exception | str, path: Path, name: str, topic: Topic = Topic.UNUSABLE) -> Finding:
     """An error or a warning about the file at `path`, without its place, so that repeats look alike."""
     start = re.match(rf"{re.escape(str(path))}(?::(\d+))?(: (?:layer '.*?': )?)?", str(error))
     rest = str(error)[start.end() :] if start else str(error)
@@ -53,7 +53,7 @@ def from_error(error: Exception, path: Path, name: str, topic: Topic = Topic.UNU
 ADVICE = {
     Topic.UNUSABLE: "Get the right file again, or delete this one if nothing reads it.",
     Topic.MISTAKES: "Edit the definition. If its authors could run it, their fork may mean something else by it.",
-    Topic.NOTES: "Loading it gives that warning. Check that this is what you mean.",
+    Topic.NOTES: "Loading it says so. Check that this is what you mean.",
     Topic.TEMPLATES: "Fill in a copy, or run the project's script that does.",
 }
 

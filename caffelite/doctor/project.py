@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from caffelite.errors import FileError
 from caffelite.files import reading
+from caffelite.layers import layer_type_list
 
 _NOT_ITS_OWN = {"node_modules", "site-packages", "__pycache__"}
 _PICTURES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".xml"}
@@ -27,6 +28,7 @@ class Project:
         """The folders that could not be listed."""
         self.counts = Counter[str]()
         """How many files of each kind have been read."""
+        self.known_types = set(layer_type_list())
         self.own_types: dict[str, str] = {}
         """The script that registers each of the project's own layer types."""
         self._by_name: defaultdict[str, list[Path]] = defaultdict(list)

@@ -35,7 +35,7 @@ _FORKS = (
         "Data.side DetectionOutput.biases DetectionOutput.coords",
     ),
     _Fork("choasup/caffe-yolo9000", "EvalDetection RegionLoss"),
-    _Fork("VPGNet (SeokjuLee/VPGNet)", "DriveData L1Loss"),
+    _Fork("VPGNet (SeokjuLee/VPGNet)", "DriveData"),
     # Faces and embeddings
     _Fork(
         "happynear/caffe-windows",
@@ -68,7 +68,7 @@ _FORKS = (
     # Vendors
     _Fork(
         "NVCaffe (NVIDIA/caffe)",
-        "DetectNetTransformation L1Loss",
+        "DetectNetTransformation",
         "Layer.detectnet_augmentation_param Layer.detectnet_groundtruth_param Pooling.torch_pooling",
     ),
     _Fork(

@@ -39,7 +39,7 @@ def survey(
         if not is_included(param, state):
             continue
         step = Surveyed(number, param)
-        if layer_class(param.type) and param.name not in incomplete and not avoid(param):
+        if not avoid(param) and param.name not in incomplete and layer_class(param.type):
             try:
                 step = step._replace(site=_set_up(param, state, shaped))
             except CaffeError as error:

@@ -76,6 +76,13 @@ def test_all_of_a_nets_troubles_are_listed_at_once():
     )
 
 
+def test_only_the_phases_that_a_net_is_written_for_are_checked():
+    deploy = CONV.replace('top: "c"', 'top: "c" include { phase: TEST }') + AFTER.replace('"o"', '"c"')
+    train = AFTER.replace('top: "r"', 'top: "r" include { phase: TRAIN }')
+    lines = found({"deploy.prototxt": INPUT + deploy, "train.prototxt": INPUT + train})
+    assert_lists(lines, "MISTAKES train.prototxt:2 In TRAIN: Unknown bottom blob 'o'")
+
+
 def test_a_lone_solver_leads_to_its_nets():
     solver = 'train_net: "m/net.txt"\ntest_net: "m/test.txt"\nweights: "w.caffemodel"\nlarc: true'
     files = {"m/s.prototxt": solver, "m/net.txt": 'layers { name: "a" type: VIDEO_DATA }', "w.caffemodel": LFS}
