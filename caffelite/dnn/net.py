@@ -285,6 +285,10 @@ def _fitted(draft: Draft, site: Site) -> StoredLayer:
         if squeezed(stored.data.shape) == squeezed(blob.shape):
             fitted[number] = StoredBlob(stored.data.reshape(blob.shape))
     arranged = layer.arranged(fitted) if isinstance(layer, Extensible) else fitted
+    shapes = [blob.data.shape for blob in arranged]
+    needed = len(layer.shapes_for(shapes) if isinstance(layer, Extensible) else layer.blobs)
+    if shapes and needed not in (0, len(shapes)):
+        raise WeightsError(f"{site.place}: it needs {needed} blob(s) of weights, but was given {len(shapes)}")
     for number, (stored, blob) in enumerate(zip(arranged, layer.blobs, strict=False)):
         if stored.data.size != blob.count:
             raise ShapeError(

@@ -167,7 +167,9 @@ def _lrn(layer: Draft) -> None:
 def _softmax(layer: Draft) -> None:
     param = layer.param
     if param.type == "SoftMax":  # ONNX's, whose axis is by default the last
-        param.type, param.softmax_param.axis = "Softmax", int(layer.number("axis", -1))
+        param.type = "Softmax"
+        if not param.softmax_param.HasField("axis"):
+            param.softmax_param.axis = -1
     if layer.number("log_softmax", False):
         become(param, lenient.LogSoftmax)
 

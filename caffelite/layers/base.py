@@ -155,7 +155,8 @@ class Layer:
             least, most = (count, count) if isinstance(count, int) else count
             if len(blobs) < least or (most is not None and len(blobs) > most):
                 wanted = f"at least {least}" if most is None else f"{least} to {most}" if most > least else least
-                raise DefinitionError(f"{self.type} takes {wanted} {side} blob(s), not {len(blobs)}")
+                kind = self.type.rpartition(".")[2]
+                raise DefinitionError(f"{kind} takes {wanted} {side} blob(s), not {len(blobs)}")
 
 
 def _declared_block(layer: type[Layer], annotation: object) -> FieldDescriptor | None:

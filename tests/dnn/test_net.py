@@ -169,6 +169,13 @@ class TestDetectionModel:
         for actual, expected, tolerance in zip(ours, theirs, (EXACT, WHOLE_NET, EXACT), strict=True):
             assert_close(actual, expected, tolerance)
 
+    def test_a_faster_rcnn_is_told_the_size_of_its_input(self, saved, cv2):
+        _, weights = saved(SSD)
+        text = INPUT + 'input: "im_info" input_shape { dim: [1, 3] }' + layer("size", "Power", "im_info", "size") + SSD
+        Path(definition := weights.replace("caffemodel", "prototxt")).write_text(text)
+        ours, theirs = (module.Model(weights, definition).setOutputNames(["size"]) for module in (dnn, cv2.dnn))
+        assert_close(*(model.setInputSize(11, 9).predict(self.IMAGE) for model in (ours, theirs)), EXACT)
+
     def test_a_net_that_detects_nothing_is_refused(self):
         with pytest.raises(DefinitionError, match="ends in DetectionOutput or Region"):
             dnn.DetectionModel(read(BRANCHES))

@@ -5,7 +5,7 @@ import pytest
 
 from caffelite import dnn, layer_type_list
 from caffelite.dnn.activations import FORMULAS, IN_NUMPY
-from caffelite.errors import DefinitionError, ShapeError
+from caffelite.errors import ShapeError
 from caffelite.proto import encode_blob
 from caffelite.proto.caffe_pb2 import NetParameter
 from caffelite.testing import EXACT, WHOLE_NET, assert_close
@@ -90,11 +90,12 @@ def test_weights_are_not_blamed_for_an_input_of_the_wrong_size():
         (INPUT + layer("a", "Pooling", "x", "y", "pooling_param { pool: AVG }"), "<buffer>:2: layer 'a': AVG is not"),
         (INPUT + layer("a", "Celu", "x", "y", "my_param { alpha: much }"), "layer 'a': alpha must be a number"),
         (INPUT + layer("a", "Resize", "x", "y"), "interpolation must be nearest or bilinear"),
+        (INPUT + layer("a", "PReLU", "x", "y", "blobs { data: 1 } " * 2), "needs 1 blob.* but was given 2"),
         ("base_lr: 0.1", "looks like a solver"),
     ],
 )
 def test_bad_values_are_not_skipped(text, message):
-    with pytest.raises(DefinitionError, match=message):
+    with pytest.raises(dnn.error, match=message):
         run(dnn.readNetFromCaffe(text.encode()))
 
 
