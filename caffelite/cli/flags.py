@@ -86,7 +86,8 @@ class Parser(ArgumentParser):
                 self.ignored.append(name)
         options = [f"-{name}={value}" for name, value in flags if name in self._flags]
         others = [item for item in items if isinstance(item, str)]
-        return self.parse_args([*options, "--", *others] if others else options)
+        end_of_flags = ["--"] if any(word.startswith("-") for word in others) else []
+        return self.parse_args([*options, *end_of_flags, *others])
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")

@@ -12,7 +12,6 @@ examples:
 """
 
 import os
-import re
 import shutil
 import sys
 from argparse import Namespace
@@ -22,8 +21,6 @@ from caffelite import compat
 from caffelite.cli.flags import Parser
 from caffelite.cli.processes import become
 from caffelite.errors import CaffeError
-
-_SHELL_SHEBANG = re.compile(rb"#!(.*[/ ](?:ba|da|k|z)?sh\b.*)")
 
 
 def configure(parser: Parser) -> None:
@@ -46,9 +43,8 @@ def _interpreter(program: str) -> list[str]:
         return [] if shutil.which(program) else [sys.executable]
     with path.open("rb") as file:
         first_line = file.readline(256)
-    if shebang := _SHELL_SHEBANG.match(first_line):
-        return os.fsdecode(shebang[1]).split()
-    if path.suffix == ".sh":
-        return ["bash"]
-    is_binary = b"\0" in first_line and os.access(path, os.X_OK)
-    return [] if is_binary else [sys.executable]
+    if b"\0" in first_line:  # a compiled program, or else a zip or a .pyc
+        return [] if os.access(path, os.X_OK) else [sys.executable]
+    if first_line.startswith(b"#!") and b"python" not in first_line:
+        return os.fsdecode(first_line[2:]).split() or ["bash"]
+    return ["bash"] if path.suffix == ".sh" else [sys.executable]

@@ -40,7 +40,10 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
-        action = self._pending.pop(name)  # first, because cv2 imports its compiled part under the same name
+        action = self._pending.pop(name, None)  # first, because cv2 imports its compiled part under the same name
+        if action is None:  # the module was imported between the finding and the use of this loader
+            self._loader.exec_module(module)
+            return
         try:
             self._loader.exec_module(module)
         except BaseException:

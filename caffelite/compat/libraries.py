@@ -57,11 +57,11 @@ def restore_opencv(cv2: Any) -> None:
 
 
 def restore_yaml(yaml: Any) -> None:
-    """`yaml.load(text)` without a loader, with which Python layers read their `param_str`. It runs no code."""
+    """`yaml.load(text)` without a loader, with which Python layers read their `param_str`. PyYAML 5 chose this one."""
     needing_loader = yaml.load
 
     @wraps(needing_loader)
-    def load(stream: Any, Loader: Any = yaml.SafeLoader) -> Any:
+    def load(stream: Any, Loader: Any = yaml.FullLoader) -> Any:
         return needing_loader(stream, Loader)
 
     yaml.load = load

@@ -1,6 +1,8 @@
 """gflags' syntax and glog's flags."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -55,6 +57,20 @@ def test_the_variable_writes_the_same_lines_and_links_the_newest_file(run, monke
     log = run("train -solver solver")[1]
     assert Path("logs/caffe.INFO").read_text().split("\n", 3)[3] == log
     assert run("parse_log logs/caffe.INFO .")[0] == 0
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links and permissions")
+def test_the_lines_prefix_a_second_link_and_the_files_mode(run):
+    run("train -solver solver -log_dir logs -nolog_prefix -log_link . -logfile_mode 384")
+    assert Path("caffe.INFO").read_text().endswith("\nOptimization Done.\n")
+    assert Path("caffe.INFO").stat().st_mode & 0o777 == 384
+
+
+def test_a_script_can_send_its_log_to_files_only(run):
+    script = "import caffe; caffe.init_log(0, False); caffe.log('a line')"
+    variables = os.environ | {"GLOG_log_dir": "logs"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=variables, stderr=subprocess.STDOUT) == b""
+    assert saved("INFO").endswith("] a line\n")
 
 
 def test_warnings_and_the_last_error_are_in_the_files(run):

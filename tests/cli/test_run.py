@@ -97,14 +97,13 @@ print(np.loadtxt(["a b,c\n", "d\n"], str, delimiter="\n"), np.in1d([[1, 2]], [2]
 def test_opencv_and_yaml_are_mended_once_imported():
     write("cv2.py", "from unittest.mock import Mock\ndef __getattr__(name): return Mock()\ndnn = Mock()\n"
           "del dnn.readNetFromCaffe")  # fmt: skip
-    write("yaml.py", "SafeLoader = 'safe'\ndef load(stream, Loader): return Loader")
     script = """
 import importlib.util
 assert importlib.util.find_spec("cv2")
 import cv2, yaml
 from caffelite import dnn
-print(cv2.dnn.readNetFromCaffe is dnn.readNetFromCaffe, yaml.load(""), yaml.load("", Loader="own"))"""
-    assert output(script, *RUN) == "True safe own"
+print(cv2.dnn.readNetFromCaffe is dnn.readNetFromCaffe, yaml.load("1"), repr(yaml.load("1", yaml.BaseLoader)))"""
+    assert output(script, *RUN) == "True 1 '1'"
 
 
 def test_the_users_own_sitecustomize_still_runs():
@@ -120,6 +119,16 @@ def test_a_shell_script_passes_it_on():
     write("demo.py", UNBUILT_FIRST + "import caffe; print(caffe.__version__, sys.argv[1:])")
     write("demo.sh", f'#!/usr/bin/env sh\nyes | head -1\n"{sys.executable}" demo.py "$@"\nexit 4')
     assert python(*RUN, "demo.sh", "a b") == (4, "y\n1.0.0 ['a b']\n", "")
+
+
+@posix
+@pytest.mark.parametrize(
+    ("name", "text", "message"), [("a.sh", "#!/no/shell", "Could not start /no/shell"), ("a.ipynb", "{}", "jupyter")]
+)
+def test_what_cannot_be_run_is_named(name, text, message):
+    write(name, text)
+    status, _, errors = python(*RUN, name)
+    assert (status, message in errors) == (1, True)
 
 
 @posix
