@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from caffelite import __version__, log, plugins
+from caffelite import __version__, device, log, plugins
 from caffelite.cli.flags import CAFFE_COMMANDS, LOG_SWITCHES, Parser, comma_list
 from caffelite.errors import CaffeError, CaffeWarning, did_you_mean, warn
 
@@ -122,7 +122,10 @@ def parser_of(name: str) -> Parser:
 def _run(name: str, arguments: list[str]) -> None:
     parser = parser_of(name)
     flags = parser.parse(arguments)
-    with log.as_program("caffe" if name in CAFFE_COMMANDS else name, vars(flags)):
+    program = "caffe" if name in CAFFE_COMMANDS else name
+    if rank := device.solver_rank():  # so that the link `caffe.INFO` leads to the first rank's log, which is whole
+        program += f"-rank{rank}"
+    with log.as_program(program, vars(flags)):
         for flag in parser.ignored:
             warn(f"-{flag} has no effect on `{parser.prog}`.")
         for source in flags.layers if name in _READING_NETS else ():
