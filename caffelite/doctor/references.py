@@ -8,6 +8,7 @@ from pathlib import Path
 from caffelite.doctor import binaries
 from caffelite.doctor.findings import Finding, Place, Topic
 from caffelite.doctor.project import Project
+from caffelite.encoding import to_native
 from caffelite.proto.syntax import Field, unquoted, walk
 
 _DATA = (
@@ -35,7 +36,7 @@ def check(root: Field, file: Path, project: Project) -> Iterator[Finding]:
             yield from _check_module(block, file, project)
         for field in block.fields:
             if field.name in _ROLES and field.value and field.value[0] in "\"'":
-                value = unquoted(field.value)
+                value = to_native(unquoted(field.value))
                 for name in filter(None, map(str.strip, value.split(",") if field.name == "weights" else [value])):
                     yield from check_file(field.name, name, file, field.line, project)
 

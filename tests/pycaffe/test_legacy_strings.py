@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import caffelite as caffe
+from caffelite.cli import main
 from caffelite.data import array_to_datum
 from caffelite.db import open_db
 from caffelite.encoding import to_bytes, to_text
@@ -110,6 +111,11 @@ def test_net_spec_writes_the_bytes_as_caffe_does(source):
     text = str(spec.to_proto())
     assert OCTAL.decode() in text
     assert caffe.Net(text).forward()["x"].ravel().tolist() == [5, 6]
+
+
+def test_doctor_finds_the_files(capsys):
+    Path("net.prototxt").write_bytes(NET.replace(b"@", GBK))
+    assert main(["doctor", "net.prototxt"]) == 0, capsys.readouterr().out
 
 
 def test_a_missing_path_in_bytes_is_called_missing():
