@@ -137,6 +137,14 @@ def init_log(level: int | None = None, stderr: bool = True) -> None:
     logger.setLevel(_level(severity))
 
 
+def reread_level() -> None:
+    """Obey a `GLOG_minloglevel` that has changed since it was last read."""
+    severity = _default("minloglevel")
+    if "minloglevel" not in _handler.given and severity != _handler.flags["minloglevel"]:
+        _handler.flags["minloglevel"] = severity
+        logger.setLevel(max(_level(severity), logging.INFO))
+
+
 @contextmanager
 def as_program(name: str, flags: Mapping[str, Any]) -> Iterator[None]:
     """Log as a tool of this name does with these flags. An error that ends the block is the files' last line."""

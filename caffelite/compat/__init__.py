@@ -37,7 +37,7 @@ def hook_imports() -> None:
     if any(isinstance(finder, _CaffeFinder) for finder in sys.meta_path):
         return
     _forget_other_caffe()
-    actions = {"caffe": _adopt_checkout, "cv2": restore_opencv, "numpy": restore_numpy, "yaml": restore_yaml}
+    actions = {"caffe": _finish_caffe, "cv2": restore_opencv, "numpy": restore_numpy, "yaml": restore_yaml}
     sys.meta_path[:0] = AfterImport(actions), _CaffeFinder()
 
 
@@ -58,6 +58,13 @@ def _forget_other_caffe() -> None:
     if getattr(sys.modules.get("caffe"), "CaffeError", None) is None:
         for name in [name for name in sys.modules if name.partition(".")[0] == "caffe"]:
             del sys.modules[name]
+
+
+def _finish_caffe(caffe: ModuleType) -> None:
+    _adopt_checkout(caffe)
+    # Scripts set GLOG_minloglevel just before `import caffe`, by when the mending of cv2 may have read it.
+    if log := sys.modules.get("caffelite.log"):
+        log.reread_level()
 
 
 def _adopt_checkout(caffe: ModuleType) -> None:

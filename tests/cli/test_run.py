@@ -102,7 +102,11 @@ import importlib.util
 assert importlib.util.find_spec("cv2")
 import cv2, yaml
 from caffelite import dnn
-print(cv2.dnn.readNetFromCaffe is dnn.readNetFromCaffe, yaml.load("1"), repr(yaml.load("1", yaml.BaseLoader)))"""
+print(cv2.dnn.readNetFromCaffe is dnn.readNetFromCaffe, yaml.load("1"), repr(yaml.load("1", yaml.BaseLoader)))
+import os
+os.environ["GLOG_minloglevel"] = "2"
+import caffe
+assert caffe.log.logger.level == 40"""
     assert output(script, *RUN) == "True 1 '1'"
 
 
