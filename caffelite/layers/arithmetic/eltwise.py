@@ -11,7 +11,7 @@ from caffelite.proto.caffe_pb2 import EltwiseParameter
 
 
 class Eltwise(OpLayer, type="Eltwise", bottoms=(1, None), tops=1):
-    """The sum (weighted by `coeff`), product or maximum of the bottoms. FlowNet scales a single one so."""
+    """The sum (weighted by `coeff`), product or maximum of the bottoms. With a `coeff`, one bottom is enough."""
 
     param: EltwiseParameter
     narrows = "as an epilogue"

@@ -37,7 +37,10 @@ class Lstm(LSTM, type="Lstm", bottoms=(1, 2), tops=1):
         steps, streams, features = self._sequence_shape(x.shape)
         if flags:
             if flags[0].count != steps * streams:
-                raise ShapeError(f"the second bottom must have a flag for each of {steps} steps of {streams} stream(s)")
+                raise ShapeError(
+                    f"the second bottom must have a flag for each of {steps} steps of {streams} stream(s). "
+                    "If time and the streams share the first axis, give batch_size."
+                )
             cont, first = where(flags[0].reshape(steps, streams), 1, 0), []
         else:
             cont = (positions((steps, streams), 0) > 0).broadcast((steps, streams))
