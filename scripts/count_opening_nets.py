@@ -4,8 +4,8 @@
 
 FOLDER has a manifest.tsv with the columns path, repo and kind (deploy or train). Words choose the paths that hold them.
 
-A net opens if it parses, and is built without weights: a deploy net in TEST, and a train net in TRAIN if it has data for
-that, and in TEST if it has data for that alone. Nothing is run.
+A net opens if it parses, and is built without weights: a deploy net in TEST, and a train net in TRAIN if it has data
+for that, and in TEST if it has data for that alone. Nothing is run.
 
 A project's data and Python modules are not at hand, so:
 

@@ -5450,7 +5450,7 @@ class Convolution3DParameter(_message.Message):
     BIAS_TERM_FIELD_NUMBER: _builtins.int
     PAD_FIELD_NUMBER: _builtins.int
     KERNEL_SIZE_FIELD_NUMBER: _builtins.int
-    GROUP_FIELD_NUMBER: _builtins.int
+    FILTER_GROUP_FIELD_NUMBER: _builtins.int
     KERNEL_DEPTH_FIELD_NUMBER: _builtins.int
     STRIDE_FIELD_NUMBER: _builtins.int
     TEMPORAL_STRIDE_FIELD_NUMBER: _builtins.int
@@ -5461,7 +5461,7 @@ class Convolution3DParameter(_message.Message):
     bias_term: _builtins.bool
     pad: _builtins.int
     kernel_size: _builtins.int
-    group: _builtins.int
+    filter_group: _builtins.int
     kernel_depth: _builtins.int
     stride: _builtins.int
     temporal_stride: _builtins.int
@@ -5477,7 +5477,7 @@ class Convolution3DParameter(_message.Message):
         bias_term: _builtins.bool | None = ...,
         pad: _builtins.int | None = ...,
         kernel_size: _builtins.int | None = ...,
-        group: _builtins.int | None = ...,
+        filter_group: _builtins.int | None = ...,
         kernel_depth: _builtins.int | None = ...,
         stride: _builtins.int | None = ...,
         temporal_stride: _builtins.int | None = ...,
@@ -5485,9 +5485,9 @@ class Convolution3DParameter(_message.Message):
         bias_filler: Global___FillerParameter | None = ...,
         temporal_pad: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "bias_term", "group", "kernel_depth", "kernel_size", "num_output", "pad", "stride", "temporal_pad", "temporal_stride", "weight_filler"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "bias_term", "filter_group", "kernel_depth", "kernel_size", "num_output", "pad", "stride", "temporal_pad", "temporal_stride", "weight_filler"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "bias_term", "group", "kernel_depth", "kernel_size", "num_output", "pad", "stride", "temporal_pad", "temporal_stride", "weight_filler"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bias_filler", "bias_term", "filter_group", "kernel_depth", "kernel_size", "num_output", "pad", "stride", "temporal_pad", "temporal_stride", "weight_filler"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Convolution3DParameter: _TypeAlias = Convolution3DParameter

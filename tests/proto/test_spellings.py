@@ -106,6 +106,26 @@ def test_results(kind, settings, expected):
     assert_allclose(run(kind, settings), np.float32(expected), atol=2e-6, strict=True)
 
 
+LINEAR = [row[:2] for row in RESULTS if row[2] is not UNIT and row[0] != "ContinuationIndicator"]
+
+
+@pytest.mark.parametrize(("kind", "settings"), LINEAR)
+def test_a_linear_layers_gradient_is_its_transpose(kind, settings):
+    net = Net("force_backward: true\n" + source("x", X.shape) + layer(kind, settings), TEST)
+    y = net.forward(x=X)["y"]
+    dy = y + np.random.default_rng(2).standard_normal(y.shape, np.float32)
+    assert_allclose(np.vdot(net.backward(y=dy)["x"], X), np.vdot(dy, y), rtol=1e-5)
+
+
+def test_regions_of_a_placeholders_shape_are_refused_only_by_a_pass():
+    pooling = layer("ROIPooling", "roi_pooling_param { pooled_h: 2 pooled_w: 2 }", "x rois")
+    net = Net(source("x", X.shape) + source("rois", (1, 4)) + pooling, TEST)
+    with pytest.raises(CaffeError, match="five numbers"):
+        net.forward()
+    net.blobs["rois"].reshape(3, 5)
+    assert net.forward()["y"].shape == (3, 8, 2, 2)
+
+
 @pytest.mark.parametrize(("kind", "settings"), [("Interp", ""), ("Upsample", "upsample_param { mode: BILINEAR }")])
 def test_a_second_bottom_gives_the_size(kind, settings):
     net = Net(source("x", X.shape) + source("like", (1, 1, 7, 9)) + layer(kind, settings, "x like"), TEST)
@@ -133,7 +153,7 @@ def test_pooling_of_clips(kind, settings):
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        ("Convolution3D", f"convolution3d_param {{ num_output: 4 {C3D} temporal_pad: 1 }}"),
+        ("Convolution3D", f"convolution3d_param {{ num_output: 4 {C3D} temporal_pad: 1 filter_group: 2 }}"),
         ("NdConvolution", f"convolution_param {{ num_output: 4 {ND} pad_shape {{ dim: [1, 0, 0] }} }}"),
     ],
 )

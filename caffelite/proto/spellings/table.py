@@ -66,6 +66,7 @@ def _give(message: Any, field: str, value: Any, other_name: str) -> None:
 
 
 def _convolution_3d(layer: LayerParameter) -> None:
+    layer.convolution3d_param.ClearField("filter_group")
     _move_fields(_take(layer, "convolution3d_param"), layer.convolution_param)
     _require_depth(layer.convolution_param)
     layer.strict_dim = False  # C3D stores a bias with five axes
