@@ -10,7 +10,7 @@ from pathlib import Path
 from caffelite.doctor import binaries, definitions, scripts
 from caffelite.doctor.findings import Finding, Place, Topic, from_error
 from caffelite.doctor.project import Project
-from caffelite.errors import CaffeError, CaffeWarning
+from caffelite.errors import CaffeError, CaffeWarning, FileError
 from caffelite.files import StrPath
 from caffelite.log import logger
 
@@ -18,6 +18,7 @@ __all__ = ["Finding", "Topic", "examine"]
 
 Check = Callable[[Path, Project], Iterable[Finding]]
 
+_UNREAD = "It was not examined, so it may hide problems."
 _CHECKS: dict[str, Check] = {
     ".py": scripts.check_python,
     ".ipynb": scripts.check_notebook,
@@ -32,13 +33,16 @@ def examine(path: StrPath) -> tuple[list[Finding], Project]:
     project = Project(Path(path))
     # Scripts come first, since they may define the layer types that the nets use.
     project.files.sort(key=lambda file: file.suffix != ".py")
-    what, advice = "A folder could not be read.", "Check its permissions."
-    findings = [Finding(Topic.NOTES, what, advice, Place(project.name_of(folder))) for folder in project.unreadable]
+    what = "A folder could not be opened."
+    findings = [Finding(Topic.NOTES, what, _UNREAD, Place(project.name_of(folder))) for folder in project.unreadable]
     examined: set[str] = set()
     for file in project.files:  # it grows by the files that these name
         with _listening() as remarks:
             try:
                 findings.extend(_examine(file, project, examined))
+            except FileError as error:
+                unread = from_error(error, file, project.name_of(file))
+                findings.append(unread._replace(topic=Topic.NOTES, advice=_UNREAD))
             except CaffeError as error:
                 findings.append(from_error(error, file, project.name_of(file)))
         findings += [from_error(remark, file, project.name_of(file), Topic.NOTES) for remark in remarks]

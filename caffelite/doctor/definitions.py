@@ -42,11 +42,9 @@ _FOR_TRAINING = re.compile(r"data|loss|accuracy|eval|target", re.IGNORECASE)
 
 
 def is_named_as_one(file: Path) -> bool:
-    return (
-        ".prototxt" in file.name.lower()
-        and not file.name.startswith(".")
-        and file.suffix not in (".png", ".pdf", ".svg")
-    )
+    """Templates and old copies add a suffix. So do pictures of nets and editors' hidden files, which do not count."""
+    name = file.name.lower()
+    return ".prototxt" in name and not name.startswith(".") and not name.endswith((".png", ".jpg", ".pdf", ".svg"))
 
 
 def check_cfg(file: Path, project: Project) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from caffelite.layers import layer_type_list
 _NOT_ITS_OWN = {"node_modules", "site-packages", "__pycache__"}
 _PICTURES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".xml"}
 _REPLACED = ("python/caffe", "src/caffe", "scripts/cpp_lint.py")  # in a checkout of Caffe, by caffelite
-_MOST_TEXT = 32 << 20  # bytes
+_MOST_TEXT = 4 << 20  # bytes, which take seconds to parse
 _LEVELS_ABOVE = 4  # of a lone file, in which to look for what it names
 
 
@@ -51,11 +51,11 @@ class Project:
         """What the report calls a file."""
         return os.path.relpath(file, self._root) if self._root and file.is_relative_to(self._root) else str(file)
 
-    def read(self, file: Path) -> bytes:
+    def read(self, file: Path, most: int = _MOST_TEXT) -> bytes:
         with reading(file, is_xml=True) as stream:
-            content = stream.read(_MOST_TEXT + 1)
-        if len(content) > _MOST_TEXT:
-            raise FileError(f"{file} is larger than {_MOST_TEXT >> 20} MiB, and was not read.")
+            content = stream.read(most + 1)
+        if len(content) > most:
+            raise FileError(f"{file} is larger than {most >> 20} MiB.")
         return content
 
     def find(self, name: str, user: Path) -> Path | None:

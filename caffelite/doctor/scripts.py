@@ -15,6 +15,7 @@ _STRING_OR_COMMENT = re.compile(
     r'''#.*|"""(?:[^"\\]++|\\[\s\S]|"(?!""))*+(?:""")?|"(?:[^"\\\n]++|\\[\s\S])*+"?'''
     r"""|'''(?:[^'\\]++|\\[\s\S]|'(?!''))*+(?:''')?|'(?:[^'\\\n]++|\\[\s\S])*+'?"""
 )
+_LARGEST_NOTEBOOK = 64 << 20  # bytes, which are mostly pictures
 _STATEMENT = r"(?:^|[:;])[ \t]*+"
 _PRINT = "print without parentheses."
 _SYNTAX = {
@@ -62,7 +63,7 @@ def check_python(file: Path, project: Project) -> Iterator[Finding]:
 
 def check_notebook(file: Path, project: Project) -> Iterator[Finding]:
     try:
-        notebook = json.loads(project.read(file))
+        notebook = json.loads(project.read(file, _LARGEST_NOTEBOOK))
         cells = [cell for sheet in notebook.get("worksheets", [notebook]) for cell in sheet["cells"]]
         sources = ["".join(c.get("source", c.get("input", ""))) if c["cell_type"] == "code" else "" for c in cells]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

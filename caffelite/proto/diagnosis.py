@@ -49,7 +49,7 @@ _FOREIGN_TEXTS = {
     r"7767517\s": Kind("an ncnn param file", _OTHER_FRAMEWORK),
     r"""\s*(\[\s*)?\{\s*"[^"\n]*"\s*:""": Kind("JSON"),
     rf"{_COMMENTS}(import \w|from [\w.]+ import )": Kind("a Python script", "If it writes a net, run it first."),
-    r"([^\s:{#][^\n:{]*\n){3}": Kind("a plain list, such as one of images or of labels"),
+    r"([^\s:{#][^\n:{]*\n){3}|[\w ,./'-]+\n\Z": Kind("a plain list, such as one of images or of labels"),
 }
 _PLACEHOLDER = re.compile(r"\$\{?\w+[}$]?|\{\{.*?\}\}|\{%.*?%\}|\{\w+\}|<\w+>|@\w+@|%\(\w+\)\w|%\w+%?")
 

@@ -92,7 +92,7 @@ class TestConvolution(Differentiable):
     def test_another_number_of_channels_is_explained(self):
         run = self.build(self.typical)
         run.bottom[0].reshape(2, 5, 7, 9)
-        with pytest.raises(ShapeError, match=r"\(4, 3, 3, 3\) do not fit 5 channels"):
+        with pytest.raises(ShapeError, match=r"5 channels .* does not fit weights of shape \(4, 3, 3, 3\)"):
             run.forward()
 
 

@@ -178,7 +178,7 @@ def test_loops_pipes_and_huge_files():
     os.mkfifo("p/pipe.prototxt")
     assert_lists(
         found({}),
-        "UNUSABLE huge.prototxt It is larger",
+        "NOTES huge.prototxt It is larger",
         "UNUSABLE huge.caffemodel It is truncated or corrupt",
         "MISSING self.prototxt A link",
     )

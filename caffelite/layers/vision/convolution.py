@@ -66,7 +66,10 @@ class Convolution(OpLayer, type="Convolution", bottoms=(1, None), tops=(1, None)
             or channels % self.param.group
             or weights.shape != (*self.weight_channels(channels), *taps)
         ):
-            raise ShapeError(f"weights of shape {weights.shape} do not fit {channels} channels of size {tuple(space)}")
+            raise ShapeError(
+                f"a bottom with {channels} channels of size {tuple(space)} does not fit weights of shape "
+                f"{weights.shape}. Check the input's shape, in which channels come before height and width"
+            )
         y = self.convolve(kept_quantized(x.reshape(prod(x.shape[:axis]), channels, *space)), weights)
         if not all(space):  # the windows meet nothing but padding
             y = full(y.shape, 0)
