@@ -13,14 +13,13 @@ from caffelite.cli.flags import Parser, add_state_flags
 from caffelite.errors import warn
 from caffelite.layers.base import layer_class, unknown_type
 from caffelite.net import Net
-from caffelite.net.filtering import is_included
 from caffelite.proto import NetDefinition
 from caffelite.proto.caffe_pb2 import NetState, Phase
 from caffelite.proto.definitions import read_net_leniently
 from caffelite.proto.lenient import Skipped, warn_of
 from caffelite.text import printable
 from caffelite.tools.summary import LayerSummary, summarize, summarize_survey
-from caffelite.tools.survey import survey
+from caffelite.tools.survey import included, survey
 
 
 def configure(parser: Parser) -> None:
@@ -68,7 +67,7 @@ def _rows(definition: NetDefinition, skipped: Sequence[Skipped], flags: Namespac
     """Of the whole net if all of it is known, and else of as much as can be set up."""
     stages = [*definition.param.state.stage, *flags.stage]
     state = NetState(phase=flags.phase, level=flags.level or 0, stage=stages)
-    types = dict.fromkeys(layer.type for layer in definition.param.layer if is_included(layer, state))
+    types = dict.fromkeys(layer.type for layer in included(definition, state).values())
     unknown = [name for name in types if not layer_class(name)]
     if not unknown and not skipped:
         return summarize(Net(definition, state.phase, flags.level, flags.stage))

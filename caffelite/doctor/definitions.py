@@ -14,7 +14,6 @@ from caffelite.doctor.project import Project
 from caffelite.errors import CaffeError, DefinitionError, blaming, did_you_mean
 from caffelite.formats.darknet import translate_darknet
 from caffelite.layers import fillers
-from caffelite.net.filtering import is_included
 from caffelite.net.splits import unknown_bottoms
 from caffelite.proto import NetDefinition, fork_of, read_net
 from caffelite.proto.caffe_pb2 import (
@@ -34,7 +33,7 @@ from caffelite.proto.lenient import Skipped, sift
 from caffelite.proto.syntax import Field, read_fields, walk
 from caffelite.proto.text import decode_text, parse_text
 from caffelite.solvers.definition import load_definition
-from caffelite.tools.survey import survey
+from caffelite.tools.survey import included, survey
 
 _KINDS: dict[type[Message], str] = {NetParameter: "net", SolverParameter: "solver", LabelMap: "label map"}
 _REVIVE = "Write it as a class with its own block (docs/writing-a-layer.md), and load that with -layers."
@@ -166,7 +165,7 @@ def _mistakes(definition: NetDefinition, skipped: Sequence[Skipped], name: str, 
     is_staged = any(field.name != "phase" for rule in rules for field, _ in rule.ListFields())
     stages = definition.param.state.stage
     train, test = NetState(phase=TRAIN, stage=stages), NetState(phase=TEST, stage=stages)
-    trains_differently = any(is_included(layer, train) and not is_included(layer, test) for layer in layers)
+    trains_differently = included(definition, train).keys() - included(definition, test).keys()
     phases: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
     for state in (train, test) if trains_differently else (test,):
         steps = list(survey(definition, state, skipped, avoid))

@@ -1,10 +1,11 @@
 """Setting up as much of a net as can be, for a net with layers or settings that caffelite does not know."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from caffelite.engine import Blob
-from caffelite.errors import CaffeError
+from caffelite.errors import CaffeError, blaming
 from caffelite.layers import create_layer
 from caffelite.layers.base import layer_class
 from caffelite.net.filtering import is_included
@@ -35,9 +36,7 @@ def survey(
     """
     incomplete = {skip.layer.text_of("name") for skip in skipped if skip.layer}
     shaped: dict[str, Version] = {}
-    for number, param in enumerate(definition.param.layer):
-        if not is_included(param, state):
-            continue
+    for number, param in included(definition, state).items():
         step = Surveyed(number, param)
         if not avoid(param) and param.name not in incomplete and layer_class(param.type):
             try:
@@ -50,9 +49,19 @@ def survey(
         yield step
 
 
+def included(definition: NetDefinition, state: NetState) -> dict[int, LayerParameter]:
+    """The layers of this state, by their places in the definition."""
+    layers = {}
+    for number, layer in enumerate(definition.param.layer):
+        with blaming(f"{definition.where(number)}: layer '{layer.name}'"):
+            if is_included(layer, state):
+                layers[number] = layer
+    return layers
+
+
 def _set_up(param: LayerParameter, state: NetState, shaped: dict[str, Version]) -> Site | None:
     if not param.HasField("phase"):
-        param = LayerParameter.FromString(param.SerializePartialToString())
+        param = copy.deepcopy(param)
         param.phase = state.phase
     layer = create_layer(param)
     tops = [Version(name, Blob()) for name in param.top or [""] * layer.is_loss]
