@@ -412,3 +412,20 @@ def test_the_command_says_what_is_dynamic_and_what_was_checked(tmp_path, capsys)
     assert printed.count("ONNX Runtime agrees") == 2
     assert main([*command, str(weights)]) == 1
     agree(caffelite.Net(model, weights=weights), out, x=np.ones((5, 4, 9, 8)))
+
+
+UNPOOLING = layer("Pooling", 'top: "mask" pooling_param { kernel_size: 2 stride: 2 }', "x", "pooled")
+UPSAMPLES = {
+    "repeating": [layer("Upsample", "upsample_param { scale: 2 }", "x")],
+    "unpooling": [UNPOOLING, layer("Upsample", "upsample_param { scale: 2 }", "pooled mask")],
+}
+
+
+@pytest.mark.parametrize("case", UPSAMPLES)
+def test_opencv_runs_an_upsample(case, tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    net, x = build(*UPSAMPLES[case], shape=(1, 2, 6, 8)), np.random.default_rng(1).random((1, 2, 6, 8), np.float32)
+    export_onnx(net, tmp_path / "net.onnx", dynamic=False)
+    loaded = cv2.dnn.readNetFromONNX(str(tmp_path / "net.onnx"))
+    loaded.setInput(x)
+    assert np.array_equal(loaded.forward(), net.forward(x=x)["y"])

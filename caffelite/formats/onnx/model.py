@@ -106,6 +106,18 @@ def _write(proto: onnx.GraphProto, results: Mapping[str, Tensor], names: _Names,
     for x in fixed:
         array = x.op.array if isinstance(x.op, Integers) else _evaluate(x, graph)
         proto.initializer.append(numpy_helper.from_array(array, names.of(x)))
+    _separate_fills(proto)
+
+
+def _separate_fills(proto: onnx.GraphProto) -> None:
+    """Give Pad a copy of a fill value that another operator reads too. OpenCV would take it for a second image."""
+    shared = {name for node in proto.node if node.op_type != "Pad" for name in node.input}
+    constants = {each.name: each for each in proto.initializer if each.name in shared}
+    for node in proto.node:
+        if node.op_type == "Pad" and len(node.input) > 2 and node.input[2] in constants:
+            fill = numpy_helper.to_array(constants[node.input[2]])
+            node.input[2] = f"{node.name}:fill"
+            proto.initializer.append(numpy_helper.from_array(fill, node.input[2]))
 
 
 def _evaluate(x: Tensor, traced: Graph) -> Array:
