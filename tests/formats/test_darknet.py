@@ -238,6 +238,7 @@ MISTAKES = {
     f"[yolo] {ANCHORS}": r":5: .* need 24 channels, not 4",
     f"[yolo] {ANCHORS} mask=3": ":9: .* beyond the 3 anchors",
     f"[yolo] {ANCHORS} scale_x_y=1,05": ":9: .* a point for decimals",
+    conv(24) + f"[region] {ANCHORS} softmax=1 [route] layers=-1 groups=5": "must divide the 288 channels",
     "": "at least one layer",
 }
 

@@ -91,6 +91,8 @@ class LaxSection(Section):
 
 
 class OpenCV(Darknet):
+    """Where OpenCV cannot run a net at all, as with a shortcut between sizes, Darknet's meaning stands."""
+
     def __init__(self, sections: Sequence[Section]) -> None:
         """[net] may stand anywhere, or nowhere. Its size need not suit the net, since the input sets the real one."""
         lines = [entry for section in sections if section.is_net for entry in section.lines]
@@ -108,6 +110,7 @@ class OpenCV(Darknet):
                 super().__init__([net, *layers])
             except ShapeError:
                 raise error from None
+            warn(f"{net.origin}: the size in [net] does not suit the layers, and is taken to be {_ROUND_SIZE}")
 
     def activate(self, section: Section, x: str, default: str = "linear") -> str:
         """Any section may have an activation."""

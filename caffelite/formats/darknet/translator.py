@@ -92,7 +92,9 @@ class Translator:
                 raise FormatError(f"its sizes are too large: {error}") from None
             self.net.layer.append(param)
             layer, self._tops[name] = create_layer(param), Blob()
-            layer.setup([self._tops[bottom] for bottom in bottoms], [self._tops[name]])
+            blobs = [self._tops[bottom] for bottom in bottoms], [self._tops[name]]
+            layer.setup(*blobs)
+            layer.reshape(*blobs)
         self._parameters[name] = [blob.shape for blob in layer.blobs]
         return name
 
