@@ -4,7 +4,7 @@ It reads nets, solvers, weights, scripts and notebooks, and neither runs nor imp
 The exit status is 0 if there are only notes, and 1 if there are problems.
 
 example:
-  caffelite doctor py-faster-rcnn
+  caffelite doctor .
 """
 
 import os

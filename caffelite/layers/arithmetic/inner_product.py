@@ -31,8 +31,9 @@ class InnerProduct(OpLayer, type="InnerProduct", bottoms=1, tops=1):
         axis = canonical_axis(self.param.axis, x.shape)
         if weights.shape != self._weight_shape(x.shape):
             raise ShapeError(
-                f"a bottom with {prod(x.shape[axis:])} values an item does not fit weights of shape {weights.shape}. "
-                "An InnerProduct keeps the size that it was set up for, so check the input's shape"
+                f"a bottom with {prod(x.shape[axis:])} values an item does not fit weights of shape {weights.shape}, "
+                f"and would need {self._weight_shape(x.shape)}. The layer keeps the size that it was set up for, "
+                "so check the input's shape"
             )
         if self.param.normalize:
             weights = unit_weights(self, weights, axis=0 if self.param.transpose else 1, eps=FACE_EPS)
