@@ -4,12 +4,11 @@ A time is the best of several passes. An error is the gradient's largest differe
 """
 
 import argparse
-import time
 from collections.abc import Callable
-from timeit import repeat
 
 import numpy as np
 import torch
+from harness.passes import milliseconds
 from harness.tables import heading, row
 
 import caffelite
@@ -52,11 +51,6 @@ def in_pytorch(logits: np.ndarray, labels: np.ndarray) -> Callable[[], np.ndarra
         return torch.autograd.grad(loss, x)[0].numpy()
 
     return run
-
-
-def milliseconds(run: Callable[[], np.ndarray], passes: int) -> float:
-    time.sleep(0.3)  # until the threads of the engine before have stopped spinning
-    return 1000 * min(repeat(run, number=1, repeat=passes))
 
 
 def main() -> None:

@@ -4,12 +4,12 @@ A time is the best of several passes, each with its `setInput` calls.
 """
 
 import argparse
-import time
-from timeit import repeat
+from collections.abc import Callable
 from types import ModuleType
 
 import cv2
 import numpy as np
+from harness.passes import milliseconds
 from harness.tables import heading, row
 
 from caffelite import dnn
@@ -26,7 +26,7 @@ LAYERS = {
 }
 
 
-def milliseconds(module: ModuleType, definition: str, inputs: dict[str, np.ndarray], passes: int) -> float:
+def forward_pass(module: ModuleType, definition: str, inputs: dict[str, np.ndarray]) -> Callable[[], None]:
     net = module.readNetFromCaffe(np.frombuffer(definition.encode(), np.uint8))
 
     def run() -> None:
@@ -34,8 +34,7 @@ def milliseconds(module: ModuleType, definition: str, inputs: dict[str, np.ndarr
             net.setInput(array, name)
         net.forward()
 
-    time.sleep(0.3)  # until the threads of the engine before have stopped spinning
-    return 1000 * min(repeat(run, number=1, repeat=passes))
+    return run
 
 
 def main() -> None:
@@ -47,7 +46,7 @@ def main() -> None:
         inputs = {f"x{n}": random.normal(size=shape).astype(np.float32) for n, shape in enumerate(shapes)}
         names = list(inputs)
         definition = f'input: {names} layer {{ name: "y" type: "{type}" bottom: {names} top: "y" {settings} }}'
-        times = [milliseconds(module, definition, inputs, options.passes) for module in (dnn, cv2.dnn)]
+        times = [milliseconds(forward_pass(module, definition, inputs), options.passes) for module in (dnn, cv2.dnn)]
         row(name, " x ".join(map(str, shapes[0][1:])), *(f"{ms:.2f}" for ms in times))
 
 
