@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from caffelite.engine import Blob, Shape
 from caffelite.errors import FormatError, WeightsError, blaming, did_you_mean
 from caffelite.formats.darknet.cfg import Section
-from caffelite.layers import create_layer
+from caffelite.layers import OpLayer, create_layer
 from caffelite.proto import encode_blob
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter
 
@@ -94,7 +94,8 @@ class Translator:
             layer, self._tops[name] = create_layer(param), Blob()
             blobs = [self._tops[bottom] for bottom in bottoms], [self._tops[name]]
             layer.setup(*blobs)
-            layer.reshape(*blobs)
+            if not isinstance(layer, OpLayer):  # whose setup has done it
+                layer.reshape(*blobs)
         self._parameters[name] = [blob.shape for blob in layer.blobs]
         return name
 
