@@ -134,7 +134,7 @@ def _unknown_fillers(root: Field, name: str) -> Iterator[Finding]:
     for block in walk(root):
         if block.name.endswith("filler") and (filler_type := block.text_of("type")):
             try:
-                fillers.check((1, 1), FillerParameter(type=filler_type))
+                fillers.check((1, 1, 1, 1), FillerParameter(type=filler_type))
             except DefinitionError as error:
                 advice = "Write another. A filler matters only where no weights are loaded."
                 yield Finding(Topic.FIELDS, str(error), advice, Place(name, block.line))

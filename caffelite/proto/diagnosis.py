@@ -51,7 +51,7 @@ _FOREIGN_TEXTS = {
     rf"{_COMMENTS}(import \w|from [\w.]+ import )": Kind("a Python script", "If it writes a net, run it first."),
     r"([^\s:{#][^\n:{]*\n){3}|[\w ,./'-]+\n\Z": Kind("a plain list, such as one of images or of labels"),
 }
-_PLACEHOLDER = re.compile(r"\$\{?\w+[}$]?|\{\{.*?\}\}|\{%.*?%\}|\{\w+\}|<\w+>|@\w+@|%\(\w+\)\w|%\w+%?")
+_PLACEHOLDER = r"\$\{?\w+[}$]?|\{\{.*?\}\}|\{%.*?%\}|\{\w+\}|<\w+>|@\w+@|%\(\w+\)\w|%\w+%?"
 
 _SIGNATURES = {
     rb"\s*\Z": "is empty.",
@@ -113,7 +113,7 @@ def foreign_text(text: str) -> Kind | None:
 
 def placeholder_in(line: str) -> str:
     """Say that a line of a prototxt has a template's placeholder. It is empty if it has none outside quotes."""
-    found = _PLACEHOLDER.search(re.sub(r""""[^"]*"|'[^']*'|#.*""", "", line))
+    found = re.search(_PLACEHOLDER, re.sub(r""""[^"]*"|'[^']*'|#.*""", "", line))
     return f"{found[0]} is a placeholder: this is a template, for a script to fill in." if found else ""
 
 

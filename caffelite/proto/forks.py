@@ -92,7 +92,7 @@ _FORKS = (
         "Filler.file Layer.st_param",
     ),
 )
-_FILLERS = {"file": "daerduoCarey/SpatialTransformerLayer"}
+_FILLERS = {"gaussian_unitball": "happynear/caffe-windows", "file": "daerduoCarey/SpatialTransformerLayer"}
 
 
 def fork_of(layer_type: str) -> str | None:

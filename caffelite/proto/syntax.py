@@ -10,8 +10,8 @@ _PLACEHOLDER = r"\$\{\w+\}|\{\{ *\w+ *\}\}|\{\w+\}|<\w+>"
 _SCALAR = rf"""(?:{_STRING})(?:{_GAP}(?:{_STRING}))*+|{_PLACEHOLDER}|[^\s{{}}<>\[\]:,;"'#]++(?!\s*[:{{])"""
 _LIST = rf"""\[(?:{_STRING}|#.*|[^\]{{<"'])*+\]"""
 
-_CLOSING = re.compile(rf"{_GAP}[}}>](?:{_GAP}\])?(?:{_GAP}(?P<next>,{_GAP}[{{<])|{_GAP}[,;])?")
-_FIELD = re.compile(
+_CLOSING = rf"{_GAP}[}}>](?:{_GAP}\])?(?:{_GAP}(?P<next>,{_GAP}[{{<])|{_GAP}[,;])?"
+_FIELD = (
     rf"{_GAP}(?P<name>\w++|\[[\w.]+\]){_GAP}"
     rf"(?::{_GAP}(?P<value>{_SCALAR}|{_LIST})(?:{_GAP}[,;])?|:?{_GAP}(?:\[{_GAP})?[{{<])"
 )
@@ -41,16 +41,17 @@ def unquoted(value: str) -> str:
 
 def read_fields(text: str) -> Field:
     """The whole text as one block. It ends early, as do the blocks that are then open, where the syntax is broken."""
+    opening, closing = re.compile(_FIELD), re.compile(_CLOSING)  # here, since a plain net never needs them
     blocks = [root := Field("", 1, 0, 0, None)]
     position, line, counted = 0, 1, 0
     while len(blocks) < _DEEPEST:
-        if match := _FIELD.match(text, position):
+        if match := opening.match(text, position):
             start, position = match.start("name"), match.end()
             line, counted = line + text.count("\n", counted, start), start
             blocks[-1].fields.append(part := Field(match["name"], line, start, position, match["value"]))
             if part.value is None:
                 blocks.append(part)
-        elif len(blocks) > 1 and (match := _CLOSING.match(text, position)):
+        elif len(blocks) > 1 and (match := closing.match(text, position)):
             closed = blocks.pop()
             closed.end = position = match.end()
             if match["next"]:  # name [{...}, {...}]

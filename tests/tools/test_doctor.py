@@ -43,7 +43,7 @@ def assert_lists(lines, *starts):
 
 def test_a_sound_project_has_no_problem(capsys):
     files = {
-        "m/net.prototxt": INPUT + CONV,
+        "m/net.prototxt": INPUT + CONV.replace("3 }", '3 weight_filler { type: "bilinear" } }'),
         "m/w.caffemodel": WEIGHTS,
         "a.py": "print('print x')  # print y",
         "t.pt": b"\0",
