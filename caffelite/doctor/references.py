@@ -13,8 +13,8 @@ from caffelite.proto.syntax import Field, unquoted, walk
 
 _DATA = (
     "The data",
-    "Only training and testing need it. Get or make it as the project says; `caffelite convert_imageset` and "
-    "`convert_annoset` make databases.",
+    "Get or make it as the project says; `caffelite convert_imageset` and `convert_annoset` make databases. "
+    "To feed the net arrays instead, replace its data layer with an Input.",
 )
 _MEAN = "The mean", "Get it, make it with `caffelite compute_image_mean`, or write mean_value instead."
 _NET = "The net", "Get it, or run the project's script that writes the net."
