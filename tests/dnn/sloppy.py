@@ -151,7 +151,6 @@ class SloppyNet:
             ("Eltwise", "eltwise_param { operation: PROD }", [image, gate]),
             ("Eltwise", "eltwise_param { coeff: [2, -1] }", [gate, image]),
             ("Eltwise", "eltwise_param { operation: MAX }", [image, gate]),
-            ("Axpy", "", [gate, image, image]),
         )
         self.add(kind, fields, bottoms=bottoms)
 

@@ -27,7 +27,7 @@ def assert_as_in_opencv(cv2, kind, fields, inputs, blobs=(), tops="y"):
     ours, theirs = (module.readNetFromCaffe(*files) for module in (dnn, cv2.dnn))
     for net in ours, theirs:
         for name, values in zip(names, inputs, strict=True):
-            net.setInput(np.float32(values), name)
+            net.setInput(np.ascontiguousarray(values, np.float32), name)
     assert (ours.getLayerNames(), ours.getLayerTypes()) == (theirs.getLayerNames(), theirs.getLayerTypes())
     results = (net.forwardAndRetrieve(net.getLayerNames()[-1:])[0][: len(tops.split())] for net in (ours, theirs))
     for actual, expected in zip(*results, strict=True):
@@ -57,6 +57,7 @@ def test_a_function_of_one_value(kind, cv2):
         ("ReLU6", "my_param { min_value: 0.5 max_value: 1 }", [IMAGE]),
         ("LRN", "lrn_param { alpha: 0.5 } my_param { bias: 2 }", [IMAGE]),
         ("Shrink", "my_param { bias: 0.25 lambd: 1 }", [IMAGE]),
+        ("Axpy", "", [IMAGE[..., :1, :1], IMAGE, IMAGE]),
         ("Reshape", "", [IMAGE, np.ones((16, 24))]),
         ("Slice", "slice_param { slice_point: [1, 3] }", [IMAGE], [], "y z"),
         ("Silence", "", [IMAGE]),
