@@ -33,4 +33,6 @@ INT8 = DType("int8", 1, (-128, 127))
 INT16 = DType("int16", 2, (-32768, 32767))
 BIASED8 = DType("biased8", 1, (-128, 127), bias=128)
 """A signed byte that is unsigned in memory, as the instructions for 8-bit products want one of their sides."""
-NARROW_DTYPES = BF16, F16, UINT8, INT8, INT16, BIASED8
+SKEWED8 = DType("skewed8", 1, (-32, 223), bias=32)
+"""A byte with a zero point of 32, for values that are mostly positive, as those of a leaky ReLU or a swish are."""
+NARROW_DTYPES = BF16, F16, UINT8, INT8, INT16, BIASED8, SKEWED8

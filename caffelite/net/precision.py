@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from caffelite.engine import Tensor
 from caffelite.errors import DefinitionError, WeightsError, blaming, did_you_mean
-from caffelite.ir.dtypes import BF16, BIASED8, F16, F64, INT16, UINT8, DType
+from caffelite.ir.dtypes import BF16, BIASED8, F16, F64, INT16, SKEWED8, UINT8, DType
 from caffelite.ir.ops.narrowing import Dequantize, kept_quantized, narrowed, quantized, widened
 from caffelite.layers import OpLayer
 from caffelite.layers.op_layer import Rounding
@@ -37,14 +37,28 @@ class Scales:
     """The `checksums` of the net that was calibrated. Without any, the scales go with all weights."""
     origin: str = field(default="", compare=False)
     """The file that they came from."""
+    asymmetric: bool = False
+    """Whether a blob that is mostly positive gets a zero point in int8, and so finer steps."""
+    error_diffusion: bool = False
+    """Whether each weight's rounding error is carried over to the next tap of its kernel."""
 
     def format(self, name: str, signed: DType) -> tuple[DType, float]:
-        """The integer type of a blob, and the size of its step."""
-        low, high = self.ranges[name]
+        """The integer type of a blob, and the size of its step. In 8 bits, the type's `bias` is the zero point."""
+        return self.format_for(*self.ranges[name], signed)
+
+    def format_for(self, low: float, high: float, signed: DType) -> tuple[DType, float]:
+        """The integer type and the step that hold this range."""
         dtype = UINT8 if signed == BIASED8 and low >= 0 and not self.powers_of_two else signed
         assert dtype.limits
         step = max(-low, high, 1e-30) / dtype.limits[1]
-        return dtype, 2.0 ** math.ceil(math.log2(step)) if self.powers_of_two else step
+        if self.powers_of_two:
+            return dtype, 2.0 ** math.ceil(math.log2(step))
+        if self.asymmetric and dtype == BIASED8:
+            assert SKEWED8.limits
+            finer = max(low / SKEWED8.limits[0], high / SKEWED8.limits[1], 1e-30)
+            if finer < step:
+                return SKEWED8, finer
+        return dtype, step
 
     def check_weights(self, wiring: Wiring) -> None:
         for name, checksum in checksums(wiring).items() if self.weights else ():
@@ -89,7 +103,8 @@ class Integers(Precision):
     def stored(self, x: Tensor, name: str) -> Tensor:
         if isinstance(x.op, Dequantize):
             return x
-        return quantized(x, *self._scales.format(name, self._signed), self._scales.powers_of_two)
+        scales = self._scales
+        return quantized(x, *scales.format(name, self._signed), scales.powers_of_two, scales.error_diffusion)
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,11 @@ from caffelite.net.precision import INTEGERS, Scales
 from caffelite.text import read_lines
 
 VERSION = 1
+_SWITCHES = "powers_of_two", "asymmetric", "error_diffusion"
+"""Each is false in a file that leaves it out."""
 _KEYS = {
     "version": (int, "a whole number"),
-    "powers_of_two": (bool, "true or false"),
+    **dict.fromkeys(_SWITCHES, (bool, "true or false")),
     "in_float": (list, "a list of layers' names"),
     "ranges": (dict, "a table"),
     "weights": (dict, "a table"),
@@ -37,7 +39,7 @@ def write_scales(path: StrPath, scales: Scales) -> None:
     lines = [
         "# Scales for caffelite's int8 and int16 precisions, from `caffelite quantize`.",
         f"version = {VERSION}",
-        f"powers_of_two = {str(scales.powers_of_two).lower()}",
+        *(f"{switch} = {str(getattr(scales, switch)).lower()}" for switch in _SWITCHES),
         f"in_float = [{', '.join(map(_quoted, scales.in_float))}]",
         "\n# The least and the greatest value that each blob can hold. Others saturate.\n[ranges]",
         *(f"{_quoted(name)} = [{low:.9g}, {high:.9g}]" for name, (low, high) in scales.ranges.items()),
@@ -61,7 +63,8 @@ def read_scales(path: StrPath) -> Scales:
         _check_keys(table)
         ranges = {name: _range(name, value) for name, value in table.get("ranges", {}).items()}
     in_float = tuple(map(str, table.get("in_float", ())))
-    return Scales(ranges, table.get("powers_of_two", False), in_float, table.get("weights", {}), os.fspath(path))
+    switches = {switch: table.get(switch, False) for switch in _SWITCHES}
+    return Scales(ranges, in_float=in_float, weights=table.get("weights", {}), origin=os.fspath(path), **switches)
 
 
 def _check_keys(table: dict[str, Any]) -> None:

@@ -5,8 +5,8 @@ import pytest
 
 from caffelite.engine import Convolution, Window
 from caffelite.engine.cpu.primitives import Copy
-from caffelite.ir.dtypes import BF16, BIASED8, F16, INT16, NARROW_DTYPES, UINT8
-from caffelite.ir.ops.narrowing import narrowed, quantized
+from caffelite.ir.dtypes import BF16, BIASED8, F16, INT8, INT16, NARROW_DTYPES, SKEWED8, UINT8
+from caffelite.ir.ops.narrowing import diffused, narrowed, quantized, widened
 from tests.engine.running import assert_near, evaluate
 from tests.engine.test_windows import naive_convolution
 
@@ -44,7 +44,7 @@ CONVOLUTIONS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [BF16, F16, UINT8, BIASED8, INT16], ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize("dtype", [BF16, F16, UINT8, BIASED8, SKEWED8, INT16], ids=lambda dtype: dtype.name)
 @pytest.mark.parametrize(("groups", "channels", "columns", "window"), CONVOLUTIONS.values(), ids=CONVOLUTIONS)
 def test_a_convolution_computes_on_rounded_inputs_and_weights(groups, channels, columns, window, dtype, cpu_target):
     random = np.random.default_rng(0)
@@ -71,3 +71,11 @@ def test_a_large_inner_product_takes_any_share_of_inputs_that_are_not_zero(dtype
     w[:, 0] = 127  # so that each step is 1, and neither type rounds anything
     rounded = (lambda x: quantized(x, dtype, 1, powers_of_two=False)) if dtype.limits else lambda x: narrowed(x, dtype)
     assert_near(evaluate(lambda x, w: Convolution((), (), 1)(rounded(x), w), x, w), x.astype(float) @ w.T)
+
+
+@pytest.mark.parametrize("taps", [(), (1, 1), (2,), (3, 3), (7, 7), (2, 3, 3)], ids=str)
+def test_diffusion_keeps_every_running_sum_of_a_kernel_within_half_a_step(taps):
+    w = np.random.default_rng(0).uniform(-126, 126, (5, 3, *taps)).astype(np.float32)
+    integers = evaluate(lambda w: widened(diffused(w, INT8)), w)
+    np.testing.assert_array_equal(integers, np.rint(integers))
+    assert np.abs((integers - w).reshape(5, 3, -1).cumsum(2)).max() < 0.5001

@@ -24,7 +24,7 @@ from caffelite.engine.cpu.packing import (
 )
 from caffelite.engine.cpu.planning import Candidate, Planning
 from caffelite.engine.cpu.primitives import FewRowProduct, Filters, SkippingProduct, Stencil, Winograd
-from caffelite.ir.dtypes import BF16, BIASED8, F32, F64, FLOAT, UINT8
+from caffelite.ir.dtypes import BF16, F32, F64, FLOAT, UINT8
 from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.assembly import concatenate, pad
 from caffelite.ir.ops.convolution import Convolution
@@ -213,7 +213,7 @@ def _operands(op: Convolution, patches: Tensor, weights: Tensor, depth: Sequence
 
 def _dot_group(machine: Machine, op: Convolution, x: Tensor, weights: Tensor) -> int:
     """How many channels a dot-product instruction takes at once, or 1 if none will be used."""
-    if {BIASED8: UINT8}.get(x.dtype, x.dtype) not in machine.target.dots:
+    if (UINT8 if x.dtype.bias else x.dtype) not in machine.target.dots:
         return 1
     group, (_, channels, *taps) = 4 // x.dtype.itemsize, weights.shape
     saved = (channels - ceil_div(channels, group)) * prod(taps)

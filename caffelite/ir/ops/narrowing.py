@@ -1,9 +1,10 @@
 """Numbers in fewer bits. A convolution computes in the type that its input comes in."""
 
 from collections.abc import Callable
+from math import prod
 
 from caffelite.ir.dtypes import FLOAT, INT8, INT16, UINT8, DType
-from caffelite.ir.ops.assembly import Assemble
+from caffelite.ir.ops.assembly import Assemble, pad
 from caffelite.ir.ops.leaves import Literal, constant, full
 from caffelite.ir.ops.pointwise import Pointwise, affine, apply, maximum
 from caffelite.ir.ops.pooling import Pool
@@ -31,16 +32,19 @@ class Dequantize(Pointwise):
 
     powers_of_two: bool
     """Whether the weights that it meets have such steps too."""
+    error_diffusion: bool = False
+    """Whether those weights are rounded by `diffused`, rather than each to the nearest step."""
 
 
 def narrowed(x: Tensor, dtype: DType) -> Tensor:
     return x if dtype == FLOAT else Narrow(f"to {dtype.name}", dtype)(x)
 
 
-def quantized(x: Tensor, dtype: DType, step: float, powers_of_two: bool) -> Tensor:
+def quantized(x: Tensor, dtype: DType, step: float, powers_of_two: bool, error_diffusion: bool = False) -> Tensor:
     if dtype == UINT8 and x.op == Pointwise("maximum") and x.inputs[1] is full((), 0):
         x = x.inputs[0]  # saturation rectifies it anyway
-    return Dequantize("multiply", powers_of_two)(narrowed(x * constant(1 / step), dtype), constant(step))
+    integers = narrowed(x * constant(1 / step), dtype)
+    return Dequantize("multiply", powers_of_two, error_diffusion)(integers, constant(step))
 
 
 def widened(x: Tensor) -> Tensor:
@@ -59,8 +63,29 @@ def in_type_of_input(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, wei
     steps = maximum(abs(weights).max(range(1, weights.ndim)), 1e-30) / (2 ** (8 * dtype.itemsize - 1) - 1)
     if x.op.powers_of_two:
         steps = apply("binade", steps * (2 - 2**-22))  # the next one up
-    y = product(integers, narrowed(weights / steps, dtype))
+    y = product(integers, (diffused if x.op.error_diffusion else narrowed)(weights / steps, dtype))
     return affine(y, (steps * step).reshape(steps.count).aligned(1, y.ndim))
+
+
+def diffused(weights: Tensor, dtype: DType) -> Tensor:
+    """Weights (outputs, channels, *taps) as integers, with each tap's rounding error carried over to the next tap.
+
+    So the sum of every kernel is right to half a step. Neighbouring pixels are alike, and most of the error cancels.
+    """
+    taps = int(prod(weights.shape[2:]))
+    if taps == 1:
+        return narrowed(weights, dtype)
+
+    def delayed(x: Tensor, by: int) -> Tensor:
+        return pad(x[..., :-by], 2, [by], [taps])
+
+    kernels = weights.reshape(*weights.shape[:2], taps)
+    nearest = widened(narrowed(kernels, dtype))
+    owed = kernels - nearest
+    for level in range((taps - 1).bit_length()):  # a running sum, in an order that gives the same bits on any device
+        owed = owed + delayed(owed, 2**level)
+    paid = widened(narrowed(owed, INT16))
+    return narrowed((nearest + paid - delayed(paid, 1)).reshape(*weights.shape), dtype)
 
 
 def kept_quantized(y: Tensor) -> Tensor:
