@@ -9,12 +9,12 @@ examples:
 """
 
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from pathlib import Path
 
 from caffelite.cli.flags import Parser, add_state_flags, comma_list, positive
-from caffelite.cli.predict import add_image_flags, image_model
+from caffelite.cli.preprocessing import add_image_flags, choose_preprocessing
 from caffelite.errors import DefinitionError
 from caffelite.layers import TEST
 from caffelite.net import Net
@@ -23,8 +23,9 @@ from caffelite.net.precision import INTEGERS
 from caffelite.net.scales_file import beside, write_scales
 from caffelite.proto import read_net
 from caffelite.text import printable
-from caffelite.tools.predict import read_images
-from caffelite.tools.quantize import Cost, image_batches, measure_cost, reading_from
+from caffelite.tools.inference import prepare
+from caffelite.tools.inputs import list_inputs
+from caffelite.tools.quantize import Cost, measure_cost, reading_from
 
 
 def configure(parser: Parser) -> None:
@@ -52,20 +53,21 @@ def run(flags: Namespace) -> None:
     exact = Net(definition, TEST, flags.level, flags.stage, flags.weights, strict=True)
     if exact.inputs and not flags.images:
         raise DefinitionError("the net has no data of its own: name a folder of typical images")
+    batches = _batches(flags, exact)
     options = {name: getattr(flags, name) for name in ("powers_of_two", "in_float", "level")}
-    scales = calibrate(source, flags.weights, _batches(flags, flags.batches), stages=flags.stage, **options)
+    scales = calibrate(source, flags.weights, batches(flags.batches), stages=flags.stage, **options)
     quantized = Net(definition, TEST, flags.level, flags.stage, flags.weights, precision=flags.precision, scales=scales)
-    _print(measure_cost(exact, quantized, _batches(flags, flags.iterations)), flags.precision)
+    _print(measure_cost(exact, quantized, batches(flags.iterations)), flags.precision)
     write_scales(path, scales)
     print(printable(f"Wrote {path}"))
 
 
-def _batches(flags: Namespace, count: int) -> Iterable[Batch]:
+def _batches(flags: Namespace, net: Net) -> Callable[[int], Iterable[Batch]]:
+    """A function that gives so many of the net's own batches, or else each image in a batch of its own."""
     if not flags.images:
-        return repeat({}, count)
-    model = image_model(flags)
-    images = read_images(flags.images, model.blobs[model.inputs[0]].shape[1] != 1, flags.ext)
-    return image_batches(model, (image for _, image in images))
+        return lambda count: repeat({}, count)
+    images, preprocessing = list_inputs(flags.images, flags.ext), choose_preprocessing(flags, net)
+    return lambda _: ({net.inputs[0]: prepared.inputs} for prepared in prepare(images, preprocessing))
 
 
 def _print(cost: Cost, precision: str) -> None:

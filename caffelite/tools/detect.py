@@ -44,9 +44,14 @@ def other_outputs(net: Net) -> list[str]:
 
 def detect(net: ImageModel, image: io.Image, threshold: float = 0.5) -> list[Detection]:
     """What the net scores above the threshold, best first."""
+    net.forward_image(image)
+    return found_boxes(net, image.shape[:2], (0, 0, image.shape[1], image.shape[0]), threshold)
+
+
+def found_boxes(net: Net, image_size: Sequence[int], region: Sequence[float], threshold: float) -> list[Detection]:
+    """The detections of the last pass, whose input was this region (left, top, right, bottom) of one image."""
     if any(layer.type == "DetectionOutput" and not layer.param.normalized_bbox for layer in net.layers):
         raise DefinitionError("The net's boxes are in pixels, as an R-CNN's are: only SSD's and YOLO's can be drawn")
-    net.forward_image(image)
     rows = [net.blobs[top].data.reshape(-1, 7)[:, 1:] for top in _heads(net, *_LISTS)]
     if regions := [net.blobs[top].data for top in _heads(net, "Region")]:
         table = np.concatenate([region.reshape(region.shape[-2:]) for region in regions])
@@ -55,7 +60,9 @@ def detect(net: ImageModel, image: io.Image, threshold: float = 0.5) -> list[Det
         labels, kept = suppress(boxes, scores.T, _YOLO_OVERLAP, above=threshold)
         rows.append(np.column_stack([labels, scores[kept, labels], boxes[kept]]))
     found = np.concatenate(rows)
-    found[:, 2:] = found[:, 2:].clip(0, 1) * (image.shape[1::-1] * 2)
+    (height, width), (left, top, right, bottom) = image_size, region
+    edges = found[:, 2:].clip(0, 1) * ((right - left, bottom - top) * 2) + (left, top) * 2
+    found[:, 2:] = edges.clip(0, (width, height) * 2)
     found = found[(found[:, 0] >= 0) & (found[:, 1] > threshold) & (found[:, 2:4] <= found[:, 4:]).all(axis=1)]
     return sorted((Detection(int(n), score, tuple(box)) for n, score, *box in found.tolist()), key=lambda d: -d.score)
 

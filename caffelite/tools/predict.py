@@ -1,9 +1,9 @@
-"""Classifying image files: the inputs, means and class names around a Classifier."""
+"""The files around a prediction: means, and the best classes, arrays and tables that come of it."""
 
-import os
+import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from caffelite.errors import DataError, FileError, FormatError
 from caffelite.files import StrPath, describe, replacing, together
 from caffelite.proto import read_binary
 from caffelite.proto.caffe_pb2 import BlobProto
+from caffelite.text import inert
 
 IMAGE_TYPES = ("jpg", "jpeg", "png", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm")
 
@@ -23,30 +24,14 @@ def is_array(path: StrPath) -> bool:
     return Path(path).suffix.lower() == ".npy"
 
 
-def read_images(paths: Iterable[StrPath], color: bool = True, ext: str | None = None) -> Iterator[tuple[str, io.Image]]:
-    """Names and images, one at a time, from image files, from folders of them in order, and from .npy stacks."""
-    endings = tuple(f".{kind.lower().lstrip('.')}" for kind in ([ext] if ext else IMAGE_TYPES))
-    for path in map(Path, paths):
-        if path.is_dir():
-            files = sorted(file for file in path.glob("[!.]*") if file.name.lower().endswith(endings))
-            if not files:
-                raise FileError(f"The folder {describe(path)} has no file that ends in {', '.join(endings)}")
-            yield from read_images(files, color, ext)
-        elif is_array(path):
-            stack = load_array(path)
-            if stack.ndim != 4:
-                raise DataError(f"{path} has shape {stack.shape}, not (images, height, width, channels)")
-            yield from ((f"{path}[{number}]", image) for number, image in enumerate(stack))
-        else:
-            yield os.fspath(path), io.load_image(path, color)
-
-
 def read_mean(path: StrPath) -> NDArray[Any]:
     """The mean in a .npy file or a binaryproto."""
     return load_array(path) if is_array(path) else io.blobproto_to_array(read_binary(path, BlobProto))
 
 
-def top_classes(scores: NDArray[Any], count: int = 5, labels: list[str] | None = None) -> list[tuple[int, str, float]]:
+def top_classes(
+    scores: NDArray[Any], count: int = 5, labels: Sequence[str] | None = None
+) -> list[tuple[int, str, float]]:
     """The number, name and score of the best classes in one image's output."""
     if sum(size > 1 for size in scores.shape) > 1:
         raise DataError(f"The output has shape {scores.shape}, which is not a score per class: save it as .npy")
@@ -70,6 +55,14 @@ def save_outputs(path: StrPath, outputs: Mapping[str, NDArray[Any]]) -> dict[str
         for name, file in files.items():
             save_array(file, outputs[name])
     return files
+
+
+def save_table(path: StrPath, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a CSV file, in which no spreadsheet takes text for a formula."""
+    with replacing(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(inert, header))
+        writer.writerows([inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
 
 
 def save_array(path: StrPath, array: NDArray[Any]) -> None:

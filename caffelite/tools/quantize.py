@@ -2,15 +2,13 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from caffelite import io
-from caffelite.classifier import ImageModel
 from caffelite.encoding import to_text
 from caffelite.errors import DataError, DefinitionError
 from caffelite.files import StrPath
@@ -66,13 +64,6 @@ def reading_from(definition: NetDefinition, database: StrPath) -> NetDefinition:
         layer.data_param.source = to_text(str(database))
         layer.data_param.ClearField("backend")
     return replace(definition, param=param)
-
-
-def image_batches(model: ImageModel, images: Iterable[io.Image]) -> Iterator[Batch]:
-    """Each image as the model prepares it, in a batch of its own."""
-    name = model.inputs[0]
-    for image in images:
-        yield {name: model.transformer.preprocess(name, image)[None]}
 
 
 def _forward_both(exact: Net, quantized: Net) -> None:

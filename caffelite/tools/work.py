@@ -17,13 +17,13 @@ Result = TypeVar("Result")
 _CHUNK = 16  # items in a task: enough to hide its cost, and few enough that whole photos fit in memory
 
 
-def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], per_task: int = _CHUNK) -> Iterator[Result]:
     """`map` on all cores, in order. It runs only a little ahead of its consumer, so memory stays flat."""
     remaining, threads, wanted = iter(items), thread_count(), True
     running: deque[Future[list[Result]]] = deque()
     with Pool(threads, "caffelite-convert") as pool:
         try:
-            while chunk := list(islice(remaining, _CHUNK)):
+            while chunk := list(islice(remaining, per_task)):
                 running.append(pool.submit(list, (function(item) for item in chunk if wanted)))
                 if len(running) > 2 * threads:
                     yield from running.popleft().result()

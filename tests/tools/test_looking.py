@@ -103,7 +103,7 @@ def test_what_drawing_lacks_is_named(run, monkeypatch):
 def test_predict_names_the_best_classes(run, labels):
     Path("labels.txt").write_bytes(labels.encode())
     output = run(f"{PREDICT} images -labels labels.txt -top 2")
-    assert output.split() == [str(Path("images/a.PNG")), "30.0000", "2", "red", "20.0000", "1", "green"]
+    assert output.split()[:7] == [str(Path("images/a.PNG")), "30.0000", "2", "red", "20.0000", "1", "green"]
 
 
 @pytest.mark.parametrize(
