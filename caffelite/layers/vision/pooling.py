@@ -123,7 +123,7 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
 
     def value(self, x: Tensor) -> list[Tensor]:
         size = self.image_size(x)
-        windows, pads_after = self._windows(size)
+        windows, pads_after = self.windows(size)
         space = self._pooled_space(windows, pads_after, size)
         y = self.pooled(x, windows, space, pads_after)
         if self.top_count == 1:
@@ -144,7 +144,7 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
             raise DefinitionError(f"{', '.join(_SIDES)} are for two spatial axes, and in place of the other pads")
         return (param.pad_t, param.pad_l), (param.pad_b, param.pad_r)
 
-    def _windows(self, space: Shape) -> tuple[tuple[Window, ...], Shape]:
+    def windows(self, space: Shape) -> tuple[tuple[Window, ...], Shape]:
         """The windows, and the pads after the image."""
         param, rank = self.param, len(space)
         strides, (before, after) = per_axis(param, "stride", rank, 1), self._pads(rank)

@@ -1,0 +1,133 @@
+"""Taking a net through the rules."""
+
+from collections.abc import Sequence
+
+from caffelite.errors import DefinitionError, blaming
+from caffelite.formats.plain import activations, arithmetic, bvlc, resizing, shaping, windows  # noqa: F401 (the rules)
+from caffelite.formats.plain.builder import Builder, NoRewrite
+from caffelite.formats.plain.check import check_equal
+from caffelite.formats.plain.naming import restore_names
+from caffelite.formats.plain.rules import RULES, weights_of
+from caffelite.layers import Layer
+from caffelite.net import Net
+from caffelite.net.site import Site, Version
+from caffelite.proto.caffe_pb2 import FillerParameter, LayerParameter, NetParameter
+
+_IDLE_SETTINGS = {"engine", "per_fla_fuse", "deconv_ignore", "scale_train", "sample_weights_test", "normalize"}
+"""Settings that BVLC lacks and that change no value, or none in a layer that its rule lets stay."""
+
+
+class NotPlainError(DefinitionError):
+    """Some layers have no rewrite."""
+
+    def __init__(self, message: str, cut: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.cut = list(cut)
+        """The last blobs that can be computed without those layers."""
+
+
+def to_plain(definition: NetParameter, *, check: bool = True) -> NetParameter:
+    """The same net for testing, in the layers and fields of BVLC Caffe 1.0. Both nets have their weights inside them.
+
+    The inputs, the outputs and the other blobs keep their names. The rewrites hold for the inputs' present sizes.
+    With `check`, both nets run on noise, and must agree. Layers that have no rewrite raise one NotPlainError.
+    """
+    original = Net(definition)
+    written = {layer.name for layer in definition.layer}
+    net = Builder(definition.name, written, original.blobs)
+    values: dict[Version, str] = {}
+    refused: dict[Site, str] = {}
+    overwritten = set[str]()
+    for site in original.wiring.sites:
+        bottoms = [values[bottom] for bottom in site.bottoms]
+        if site.layer.name not in written:  # a Split, which BVLC will insert too
+            tops = bottoms * len(site.tops)
+        else:
+            try:
+                with blaming(f"rewriting layer '{site.layer.name}'"):
+                    tops = _rewrite(net, site, bottoms)
+            except NoRewrite as reason:
+                refused[site] = str(reason)
+                tops = [net.blob(top.name, top.blob.shape) for top in site.tops]
+            if site.overwrites:
+                overwritten.add(tops[0])
+        values.update(zip(site.tops, tops, strict=True))
+    if refused:
+        raise _refusal(original, refused, written)
+
+    versions = [top for site in original.wiring.sites if site.layer.name in written for top in site.tops]
+    names = {version.name: values[version] for version in versions}
+    names |= {top.name: values[top] for site in original.wiring.sites if site.is_source for top in site.tops}
+    outputs = {values[version] for version in {v.name: v for v in values}.values() if version.name in original.outputs}
+    restore_names(net.net, names, outputs, overwritten)
+    if check:
+        check_equal(original, Net(net.net))
+    return net.net
+
+
+def _rewrite(net: Builder, site: Site, bottoms: list[str]) -> list[str]:
+    """Append the layers that stand for this one, and return their tops."""
+    layer, first = site.layer, len(net.net.layer)
+    net.origin, net.wanted = layer.name, [blob.shape for blob in site.top]
+    results = RULES[layer.type](net, layer, *bottoms) if layer.type in RULES else None
+    if results is None:
+        _check_settings(layer)
+        results = net.append(layer.layer_param, bottoms, net.wanted, weights_of(layer))
+    tops = [results] if isinstance(results, str) else results
+    tops = [net.add("Power", top) if top in bottoms else top for top in tops]  # each name needs a blob of its own
+    added = net.net.layer[first:]
+    if all(new.name != layer.name for new in added):
+        added[-1].name = layer.name
+    for new in added:
+        _strip(new)
+    return tops
+
+
+def _check_settings(layer: Layer) -> None:
+    """Refuse a layer that BVLC would not run as it is."""
+    if layer.type not in bvlc.TYPES:
+        raise NoRewrite
+    if layer.type == "Input":
+        return
+    settings = [
+        field.name
+        for holder, field in bvlc.foreign_fields(layer.layer_param)
+        if not isinstance(holder, LayerParameter | FillerParameter)
+        and field.name not in _IDLE_SETTINGS
+        and getattr(holder, field.name) != field.default_value
+    ]
+    if settings:
+        raise NoRewrite(", ".join(settings))
+
+
+def _strip(layer: LayerParameter) -> None:
+    """Remove what BVLC would refuse to read, and what testing has no use for."""
+    for name in "phase", "include", "exclude":
+        layer.ClearField(name)  # type: ignore[arg-type]
+    for holder, field in list(bvlc.foreign_fields(layer)):
+        if field.is_extension:
+            holder.ClearExtension(field)
+        else:
+            holder.ClearField(field.name)
+    for block in [block for field, block in layer.ListFields() if field.name.endswith("_param")]:
+        for field, value in block.ListFields():
+            if isinstance(value, FillerParameter) and value.type not in bvlc.FILLERS:
+                block.ClearField(field.name)
+
+
+def _refusal(net: Net, refused: dict[Site, str], written: set[str]) -> NotPlainError:
+    lost, cut = set[Version](), dict[str, None]()
+    names: dict[Version, str] = {}
+    for site in net.wiring.sites:
+        is_split = site.layer.name not in written
+        names |= {top: names[site.bottoms[0]] if is_split else top.name for top in site.tops}
+        if site in refused or lost.intersection(site.bottoms):
+            lost.update(site.tops)
+            cut |= {names[bottom]: None for bottom in site.bottoms if bottom not in lost}
+    spoilt = {version.name for version in lost}
+    blobs = [name for name in [*cut, *net.outputs] if name not in spoilt and name not in net.wiring.fed]
+    lines = [f"  '{site.layer.name}' ({site.layer.type}){reason and ': ' + reason}" for site, reason in refused.items()]
+    message = "\n".join(["BVLC Caffe 1.0 has no exact form of these layers:", *lines])
+    if blobs:
+        message += f"\nEnd the net before them with -outputs {','.join(blobs)}, and compute the rest yourself."
+    return NotPlainError(message, blobs)
