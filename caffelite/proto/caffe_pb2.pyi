@@ -541,6 +541,11 @@ class LayerParameter(_message.Message):
     SPP_PARAM_FIELD_NUMBER: _builtins.int
     SLICE_PARAM_FIELD_NUMBER: _builtins.int
     SWISH_PARAM_FIELD_NUMBER: _builtins.int
+    GELU_PARAM_FIELD_NUMBER: _builtins.int
+    HARD_SIGMOID_PARAM_FIELD_NUMBER: _builtins.int
+    LAYER_NORM_PARAM_FIELD_NUMBER: _builtins.int
+    GROUP_NORM_PARAM_FIELD_NUMBER: _builtins.int
+    PAD_PARAM_FIELD_NUMBER: _builtins.int
     TANH_PARAM_FIELD_NUMBER: _builtins.int
     THRESHOLD_PARAM_FIELD_NUMBER: _builtins.int
     TILE_PARAM_FIELD_NUMBER: _builtins.int
@@ -723,6 +728,16 @@ class LayerParameter(_message.Message):
     def slice_param(self) -> Global___SliceParameter: ...
     @_builtins.property
     def swish_param(self) -> Global___SwishParameter: ...
+    @_builtins.property
+    def gelu_param(self) -> Global___GELUParameter: ...
+    @_builtins.property
+    def hard_sigmoid_param(self) -> Global___HardSigmoidParameter: ...
+    @_builtins.property
+    def layer_norm_param(self) -> Global___LayerNormParameter: ...
+    @_builtins.property
+    def group_norm_param(self) -> Global___GroupNormParameter: ...
+    @_builtins.property
+    def pad_param(self) -> Global___PadParameter: ...
     @_builtins.property
     def tanh_param(self) -> Global___TanHParameter: ...
     @_builtins.property
@@ -915,6 +930,11 @@ class LayerParameter(_message.Message):
         spp_param: Global___SPPParameter | None = ...,
         slice_param: Global___SliceParameter | None = ...,
         swish_param: Global___SwishParameter | None = ...,
+        gelu_param: Global___GELUParameter | None = ...,
+        hard_sigmoid_param: Global___HardSigmoidParameter | None = ...,
+        layer_norm_param: Global___LayerNormParameter | None = ...,
+        group_norm_param: Global___GroupNormParameter | None = ...,
+        pad_param: Global___PadParameter | None = ...,
         tanh_param: Global___TanHParameter | None = ...,
         threshold_param: Global___ThresholdParameter | None = ...,
         tile_param: Global___TileParameter | None = ...,
@@ -978,9 +998,9 @@ class LayerParameter(_message.Message):
         reorg_param: Global___ReorgParameter | None = ...,
         subarray_param: Global___SubarrayParameter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accum_param", "accuracy_param", "annotated_data_param", "argmax_param", "augmentation_param", "backward_math", "backward_type", "batch_norm_param", "bias_param", "bn_param", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "continuation_indicator_param", "contrastive_loss_param", "convolution3d_param", "convolution_param", "correlation_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "cudnn_math_override", "data_param", "deephi_resize_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "downsample_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "engine", "exp_param", "fixed_param", "flatten_param", "flip_param", "flow_warp_param", "forward_math", "forward_type", "gradient_scaler_param", "gs_tiling_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "largemargin_inner_product_param", "lifted_struct_sim_softmax_loss_param", "log_param", "loss_param", "lrn_param", "lstm_param", "margin_inner_product_param", "mat_write_param", "mean_param", "memory_data_param", "multibox_loss_param", "multinode", "mvn_param", "name", "norm_param", "normalize_param", "padding_param", "parameter_param", "pass_through_param", "permute_param", "phase", "pooling3d_param", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "quantization_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "resample_param", "reshape_param", "reverse_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "strict_dim", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "tiling_param", "transform_param", "transpose_param", "type", "upsample_param", "warp_param", "window_data_param", "writer_param", "yolov3_detection_output_param"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accum_param", "accuracy_param", "annotated_data_param", "argmax_param", "augmentation_param", "backward_math", "backward_type", "batch_norm_param", "bias_param", "bn_param", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "continuation_indicator_param", "contrastive_loss_param", "convolution3d_param", "convolution_param", "correlation_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "cudnn_math_override", "data_param", "deephi_resize_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "downsample_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "engine", "exp_param", "fixed_param", "flatten_param", "flip_param", "flow_warp_param", "forward_math", "forward_type", "gelu_param", "gradient_scaler_param", "group_norm_param", "gs_tiling_param", "hard_sigmoid_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "largemargin_inner_product_param", "layer_norm_param", "lifted_struct_sim_softmax_loss_param", "log_param", "loss_param", "lrn_param", "lstm_param", "margin_inner_product_param", "mat_write_param", "mean_param", "memory_data_param", "multibox_loss_param", "multinode", "mvn_param", "name", "norm_param", "normalize_param", "pad_param", "padding_param", "parameter_param", "pass_through_param", "permute_param", "phase", "pooling3d_param", "pooling_param", "power_param", "prelu_param", "prior_box_param", "proposal_param", "psroi_pooling_param", "python_param", "quantization_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "resample_param", "reshape_param", "reverse_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "strict_dim", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "tiling_param", "transform_param", "transpose_param", "type", "upsample_param", "warp_param", "window_data_param", "writer_param", "yolov3_detection_output_param"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accum_param", "accuracy_param", "annotated_data_param", "argmax_param", "augmentation_param", "backward_math", "backward_type", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "continuation_indicator_param", "contrastive_loss_param", "convolution3d_param", "convolution_param", "correlation_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "cudnn_math_override", "data_param", "deephi_resize_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "downsample_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "engine", "exclude", "exp_param", "fixed_param", "flatten_param", "flip_param", "flow_warp_param", "forward_math", "forward_type", "gradient_scaler_param", "gs_tiling_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "largemargin_inner_product_param", "lifted_struct_sim_softmax_loss_param", "log_param", "loss_param", "loss_weight", "lrn_param", "lstm_param", "margin_inner_product_param", "mat_write_param", "mean_param", "memory_data_param", "multibox_loss_param", "multinode", "mvn_param", "name", "norm_param", "normalize_param", "padding_param", "param", "parameter_param", "pass_through_param", "permute_param", "phase", "pooling3d_param", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "quantization_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "resample_param", "reshape_param", "reverse_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "strict_dim", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "tiling_param", "top", "transform_param", "transpose_param", "type", "upsample_param", "warp_param", "window_data_param", "writer_param", "yolov3_detection_output_param"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accum_param", "accuracy_param", "annotated_data_param", "argmax_param", "augmentation_param", "backward_math", "backward_type", "batch_norm_param", "bias_param", "blobs", "bn_param", "bottom", "box_annotator_ohem_param", "center_loss_param", "clip_param", "concat_param", "continuation_indicator_param", "contrastive_loss_param", "convolution3d_param", "convolution_param", "correlation_param", "crop_center_param", "crop_param", "ctc_decoder_param", "ctc_loss_param", "cudnn_math_override", "data_param", "deephi_resize_param", "dense_image_data_param", "detection_evaluate_param", "detection_output_param", "downsample_param", "dropout_param", "dummy_data_param", "eltwise_param", "elu_param", "embed_param", "engine", "exclude", "exp_param", "fixed_param", "flatten_param", "flip_param", "flow_warp_param", "forward_math", "forward_type", "gelu_param", "gradient_scaler_param", "group_norm_param", "gs_tiling_param", "hard_sigmoid_param", "hdf5_data_param", "hdf5_output_param", "hinge_loss_param", "image_data_param", "include", "infogain_loss_param", "inner_product_param", "input_param", "interp_param", "l1_loss_param", "label_specific_add_param", "labelsequence_accuracy_param", "largemargin_inner_product_param", "layer_norm_param", "lifted_struct_sim_softmax_loss_param", "log_param", "loss_param", "loss_weight", "lrn_param", "lstm_param", "margin_inner_product_param", "mat_write_param", "mean_param", "memory_data_param", "multibox_loss_param", "multinode", "mvn_param", "name", "norm_param", "normalize_param", "pad_param", "padding_param", "param", "parameter_param", "pass_through_param", "permute_param", "phase", "pooling3d_param", "pooling_param", "power_param", "prelu_param", "prior_box_param", "propagate_down", "proposal_param", "psroi_pooling_param", "python_param", "quantization_param", "recurrent_param", "reduction_param", "region_param", "relu6_param", "relu_param", "reorg_param", "resample_param", "reshape_param", "reverse_param", "roi_pooling_param", "scale_param", "seg_accuracy_param", "shuffle_channel_param", "sigmoid_param", "slice_param", "smooth_l1_loss_param", "softmax_param", "spp_param", "strict_dim", "subarray_param", "swish_param", "tanh_param", "threshold_param", "tile_param", "tiling_param", "top", "transform_param", "transpose_param", "type", "upsample_param", "warp_param", "window_data_param", "writer_param", "yolov3_detection_output_param"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LayerParameter: _TypeAlias = LayerParameter
@@ -3210,6 +3230,141 @@ class SwishParameter(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___SwishParameter: _TypeAlias = SwishParameter
+
+@_typing.final
+class GELUParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    APPROXIMATE_FIELD_NUMBER: _builtins.int
+    approximate: _builtins.bool
+    def __init__(
+        self,
+        *,
+        approximate: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approximate"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approximate"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___GELUParameter: _TypeAlias = GELUParameter
+
+@_typing.final
+class HardSigmoidParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALPHA_FIELD_NUMBER: _builtins.int
+    BETA_FIELD_NUMBER: _builtins.int
+    alpha: _builtins.float
+    beta: _builtins.float
+    def __init__(
+        self,
+        *,
+        alpha: _builtins.float | None = ...,
+        beta: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alpha", "beta"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alpha", "beta"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___HardSigmoidParameter: _TypeAlias = HardSigmoidParameter
+
+@_typing.final
+class LayerNormParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AXIS_FIELD_NUMBER: _builtins.int
+    NUM_AXES_FIELD_NUMBER: _builtins.int
+    EPS_FIELD_NUMBER: _builtins.int
+    AFFINE_FIELD_NUMBER: _builtins.int
+    axis: _builtins.int
+    num_axes: _builtins.int
+    eps: _builtins.float
+    affine: _builtins.bool
+    def __init__(
+        self,
+        *,
+        axis: _builtins.int | None = ...,
+        num_axes: _builtins.int | None = ...,
+        eps: _builtins.float | None = ...,
+        affine: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["affine", "axis", "eps", "num_axes"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["affine", "axis", "eps", "num_axes"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___LayerNormParameter: _TypeAlias = LayerNormParameter
+
+@_typing.final
+class GroupNormParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    EPS_FIELD_NUMBER: _builtins.int
+    AFFINE_FIELD_NUMBER: _builtins.int
+    group: _builtins.int
+    eps: _builtins.float
+    affine: _builtins.bool
+    def __init__(
+        self,
+        *,
+        group: _builtins.int | None = ...,
+        eps: _builtins.float | None = ...,
+        affine: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["affine", "eps", "group"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["affine", "eps", "group"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___GroupNormParameter: _TypeAlias = GroupNormParameter
+
+@_typing.final
+class PadParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Mode:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+
+    class _ModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[PadParameter._Mode.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        CONSTANT: PadParameter._Mode.ValueType  # 0
+        REFLECT: PadParameter._Mode.ValueType  # 1
+        EDGE: PadParameter._Mode.ValueType  # 2
+        WRAP: PadParameter._Mode.ValueType  # 3
+
+    class Mode(_Mode, metaclass=_ModeEnumTypeWrapper): ...
+    CONSTANT: PadParameter.Mode.ValueType  # 0
+    REFLECT: PadParameter.Mode.ValueType  # 1
+    EDGE: PadParameter.Mode.ValueType  # 2
+    WRAP: PadParameter.Mode.ValueType  # 3
+
+    BEFORE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    mode: Global___PadParameter.Mode.ValueType
+    value: _builtins.float
+    @_builtins.property
+    def before(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        before: _abc.Iterable[_builtins.int] | None = ...,
+        after: _abc.Iterable[_builtins.int] | None = ...,
+        mode: Global___PadParameter.Mode.ValueType | None = ...,
+        value: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["mode", "value"]
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", "before", "mode", "value"]
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___PadParameter: _TypeAlias = PadParameter
 
 @_typing.final
 class TanHParameter(_message.Message):

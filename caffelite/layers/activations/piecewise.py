@@ -3,7 +3,7 @@
 from caffelite.engine import Tensor, maximum, minimum, where
 from caffelite.errors import DefinitionError
 from caffelite.layers.op_layer import Elementwise
-from caffelite.proto.caffe_pb2 import ClipParameter, ThresholdParameter
+from caffelite.proto.caffe_pb2 import ClipParameter, HardSigmoidParameter, ThresholdParameter
 
 
 class AbsVal(Elementwise, type="AbsVal"):
@@ -25,6 +25,22 @@ class Clip(Elementwise, type="Clip"):
 
     def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
         return where((x >= self.param.min) * (x <= self.param.max), dy, 0)
+
+
+class HardSigmoid(Elementwise, type="HardSigmoid"):
+    """y = alpha * x + beta, held between 0 and 1."""
+
+    param: HardSigmoidParameter
+
+    def formula(self, x: Tensor) -> Tensor:
+        return minimum(maximum(x * self.param.alpha + self.param.beta, 0), 1)
+
+
+class HardSwish(Elementwise, type="HardSwish"):
+    """y = x ReLU6(x + 3) / 6."""
+
+    def formula(self, x: Tensor) -> Tensor:
+        return x * minimum(maximum(x * (1 / 6) + 0.5, 0), 1)
 
 
 class Threshold(Elementwise, type="Threshold"):

@@ -1,0 +1,253 @@
+"""A model as nodes and values, in which every shape is known and whatever does not depend on an input is a constant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from caffelite.engine import Shape
+from caffelite.errors import FormatError
+from caffelite.formats.onnx_import.reading import STANDARD_DOMAINS, first_line, opset_of, true_inputs
+
+_LONGEST_SETTING = 256
+"""Shape inference sees constants up to this size. Larger ones are weights, which decide no shape."""
+
+
+class UnsupportedError(FormatError):
+    """A node, or a model, has no equal in Caffe's layers."""
+
+
+@dataclass(eq=False)
+class Value:
+    name: str
+    shape: Shape
+    element_type: int = onnx.TensorProto.FLOAT
+    array: NDArray[Any] | None = None
+    """What it holds, if it is a constant."""
+    node: Node | None = None
+    """What computes it, unless it is a constant or an input."""
+
+    @classmethod
+    def of(cls, array: Any, name: str = "") -> Value:
+        array = np.asarray(array)
+        return cls(name, array.shape, helper.np_dtype_to_tensor_dtype(array.dtype), array)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.array is not None
+
+    @property
+    def scalar(self) -> float | None:
+        """The number, if it is a constant of one element."""
+        return float(self.array.item()) if self.array is not None and self.array.size == 1 else None
+
+    def constant(self) -> NDArray[Any]:
+        if self.array is None:
+            raise UnsupportedError(f"its input '{self.name}' must be a constant")
+        return self.array
+
+
+@dataclass(eq=False)
+class Node:
+    op: str
+    inputs: list[Value]
+    """One that is left out is ABSENT."""
+    outputs: list[Value]
+    attributes: dict[str, Any]
+    source: onnx.NodeProto
+    """The node of the file that it stands for."""
+
+    @property
+    def x(self) -> Value:
+        return self.inputs[0]
+
+    @property
+    def y(self) -> Value:
+        return self.outputs[0]
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return self.attributes.get(attribute, default)
+
+    def axis(self, default: int = 0) -> int:
+        return int(self.get("axis", default)) % max(self.x.rank, 1)
+
+    def optional(self, number: int, default: Any = None) -> Any:
+        """The array of an input that must be a constant if it is there."""
+        is_there = number < len(self.inputs) and self.inputs[number] is not ABSENT
+        return self.inputs[number].constant() if is_there else default
+
+    def integers(self, number: int, attribute: str = "") -> list[int]:
+        """A list that is an input, or in older opsets an attribute. It is empty if it is left out."""
+        return [int(n) for n in np.ravel(self.optional(number, self.get(attribute, ())))]
+
+    def become(self, op: str, *inputs: Value, **attributes: Any) -> None:
+        self.op, self.inputs, self.attributes = op, list(inputs), attributes
+
+
+ABSENT = Value.of(np.zeros(0, np.float32))
+
+
+@dataclass
+class Graph:
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: dict[str, Value]
+    opset: int
+    unresolved: list[tuple[onnx.NodeProto, str]] = field(default_factory=list)
+    """The nodes whose results have no known shape, and why. Those that merely follow such a node have no reason."""
+
+    def prune(self) -> None:
+        """Drop the nodes on which no output depends."""
+        if self.unresolved:  # what these read is not recorded
+            return
+        needed, kept = set(self.outputs.values()), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.inputs)
+                kept.append(node)
+        self.nodes = kept[::-1]
+
+    def readers(self) -> dict[Value, list[Node]]:
+        readers: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in node.inputs:
+                readers.setdefault(value, []).append(node)
+        return readers
+
+
+def folded(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Graph:
+    """The model's graph for inputs of these shapes."""
+    inputs = [Value(port.name, shapes[port.name], port.type.tensor_type.elem_type) for port in true_inputs(model)]
+    graph = Graph(inputs, [], {}, opset_of(model))
+    values = {"": ABSENT, **{value.name: value for value in inputs}}
+    _add_graph(graph, model.graph, values)
+    graph.outputs = {port.name: values[port.name] for port in model.graph.output if port.name in values}
+    if len(graph.outputs) == len({port.name for port in model.graph.output}):
+        graph.unresolved.clear()  # no output depends on them
+    graph.prune()
+    return graph
+
+
+def _add_graph(graph: Graph, source: onnx.GraphProto, values: dict[str, Value]) -> None:
+    for tensor in source.initializer:
+        values[tensor.name] = Value.of(_array(tensor), tensor.name)
+    for node in source.node:
+        if any(name not in values for name in node.input):
+            graph.unresolved.append((node, ""))
+            continue
+        try:
+            results = _add_node(graph, node, values)
+        except UnsupportedError as error:
+            graph.unresolved.append((node, str(error)))
+        else:
+            values.update((name, value) for name, value in zip(node.output, results, strict=False) if name)
+
+
+def _add_node(graph: Graph, source: onnx.NodeProto, values: dict[str, Value]) -> Sequence[Value]:
+    op, inputs = source.op_type, [values[name] for name in source.input]
+    if source.domain not in STANDARD_DOMAINS:
+        raise UnsupportedError(f"it is not a standard operator, but one of '{source.domain}'")
+    attributes = {attribute.name: _setting(attribute) for attribute in source.attribute}
+    if op == "If" and inputs[0].is_constant:
+        branch = attributes["then_branch" if inputs[0].scalar else "else_branch"]
+        _add_graph(graph, branch, values)
+        if any(port.name not in values for port in branch.output):
+            raise UnsupportedError("its branch is not supported")
+        return [values[port.name] for port in branch.output]
+    if op in ("If", "Loop", "Scan") or op.startswith(("Random", "Bernoulli", "Multinomial")):
+        raise UnsupportedError("a net has no control flow, and draws no random numbers")
+    if op == "Identity" and not inputs[0].is_constant:
+        return inputs
+    if op == "CastLike":
+        source = helper.make_node("Cast", source.input[:1], source.output, source.name, to=inputs[1].element_type)
+        return _add_node(graph, source, values)
+    if (arrays := _shortcut(op, inputs, attributes)) is not None:
+        return [Value.of(arrays, source.output[0])]
+    if all(value.is_constant for value in inputs):
+        return _evaluated(source, inputs, graph.opset)
+    node = Node(op, inputs, _inferred(source, inputs, graph.opset), attributes, source)
+    for value in node.outputs:
+        value.node = node
+    graph.nodes.append(node)
+    return node.outputs
+
+
+def _shortcut(op: str, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Any:
+    """The result of a node that needs no evaluator, or None."""
+    if op == "Shape":
+        return np.array(inputs[0].shape[attributes.get("start") : attributes.get("end")], np.int64)
+    if op == "Size":
+        return np.int64(prod(inputs[0].shape))
+    return attributes.get("value") if op == "Constant" else None
+
+
+def _array(tensor: onnx.TensorProto) -> NDArray[Any]:
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        raise FormatError(f"its tensor '{tensor.name}' is damaged: {error}") from error
+
+
+def _setting(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto):
+        return _array(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def evaluate(source: onnx.NodeProto, arrays: Mapping[str, NDArray[Any]], opset: int) -> list[NDArray[Any]]:
+    """The node's results, by ONNX's reference implementation."""
+    inputs, outputs = (
+        [helper.make_empty_tensor_value_info(n) for n in names if n] for names in (arrays, source.output)
+    )
+    try:
+        with np.errstate(all="ignore"):
+            evaluator = ReferenceEvaluator(helper.make_graph([source], "node", inputs, outputs), opsets={"": opset})
+            return [np.asarray(result) for result in evaluator.run(None, dict(arrays))]
+    except Exception as error:  # it raises whatever NumPy does
+        raise UnsupportedError(f"it cannot be evaluated: {first_line(error)}") from error
+
+
+def _evaluated(source: onnx.NodeProto, inputs: Sequence[Value], opset: int) -> list[Value]:
+    arrays = {name: value.constant() for name, value in zip(source.input, inputs, strict=True) if name}
+    # A constant that is only rearranged keeps its name, which tells what it is.
+    is_moved = source.op_type in ("Reshape", "Transpose", "Unsqueeze", "Squeeze", "Cast")
+    names: Iterable[str] = [inputs[0].name] if is_moved else source.output
+    return [Value.of(array, name) for array, name in zip(evaluate(source, arrays, opset), names, strict=False)]
+
+
+def _inferred(source: onnx.NodeProto, inputs: Sequence[Value], opset: int) -> list[Value]:
+    named = {name: value for name, value in zip(source.input, inputs, strict=True) if name}
+    types = {name: helper.make_tensor_type_proto(value.element_type, value.shape) for name, value in named.items()}
+    settings = {
+        name: numpy_helper.from_array(value.array, name)
+        for name, value in named.items()
+        if value.array is not None and value.array.size <= _LONGEST_SETTING
+    }
+    try:
+        schema = onnx.defs.get_schema(source.op_type, opset)
+        results = onnx.shape_inference.infer_node_outputs(
+            schema, source, types, settings, opset_imports=[helper.make_opsetid("", opset)]
+        )
+    except Exception as error:
+        shapes = ", ".join(str(value.shape) for value in named.values())
+        raise UnsupportedError(f"it does not fit its inputs, of shapes {shapes}: {first_line(error)}") from error
+    outputs = []
+    for name in filter(None, source.output):
+        tensor = results.get(name, onnx.TypeProto()).tensor_type
+        if not tensor.HasField("shape") or not all(dim.HasField("dim_value") for dim in tensor.shape.dim):
+            raise UnsupportedError("the shape of its result depends on the data")
+        outputs.append(Value(name, tuple(dim.dim_value for dim in tensor.shape.dim), tensor.elem_type))
+    return outputs

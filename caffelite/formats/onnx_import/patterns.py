@@ -1,0 +1,116 @@
+"""Groups of nodes that are one layer. The last node of a group becomes the whole, and the rest are then unread."""
+
+from collections.abc import Callable, Iterator
+from math import isclose, pi, prod, sqrt
+from typing import Any
+
+from caffelite.formats.onnx_import.graph import Graph, Node, Value
+
+Pattern = str | float | tuple[Any, ...]
+"""An op with the patterns of its first inputs, a constant number, or a name. One in capitals stands for a constant."""
+Bound = dict[str, Value]
+
+_COMMUTING = "Add", "Mul", "Max", "Min"
+
+
+def matches(pattern: Pattern, value: Value, bound: Bound) -> Iterator[Bound]:
+    """Each way in which the value fits. An op written as `Op:name` gives its result that name."""
+    if isinstance(pattern, str):
+        if bound.get(pattern, value) is value and (value.is_constant or not pattern.isupper()):
+            yield bound | {pattern: value}
+    elif not isinstance(pattern, tuple):
+        if value.scalar is not None and isclose(value.scalar, pattern, rel_tol=1e-6):
+            yield bound
+    elif value.node and value is value.node.y and len(value.node.inputs) >= len(pattern) - 1:
+        (op, _, name), inputs = pattern[0].partition(":"), value.node.inputs
+        if value.node.op != op or (op in _COMMUTING and len(inputs) != 2) or bound.get(name, value) is not value:
+            return
+        for order in [inputs, inputs[::-1]] if op in _COMMUTING else [inputs]:
+            ways = [bound | {name: value} if name else bound]
+            for part, operand in zip(pattern[1:], order, strict=False):
+                ways = [longer for way in ways for longer in matches(part, operand, way)]
+            yield from ways
+
+
+def _halved_product(gate: Pattern) -> list[Pattern]:
+    """x * gate / 2, in each order."""
+    return [("Mul", ("Mul", "x", gate), 0.5), ("Mul", ("Mul", "x", 0.5), gate), ("Mul", "x", ("Mul", gate, 0.5))]
+
+
+def _sixth(pattern: Pattern) -> list[Pattern]:
+    return [("Div", pattern, 6), ("Mul", pattern, 1 / 6)]
+
+
+_RELU6 = "Clip", ("Add", "x", 3), 0, 6
+_ERFS = [("Erf", ("Div", "x", sqrt(2))), ("Erf", ("Mul", "x", sqrt(0.5)))]
+_CUBES = [("Pow", "x", 3), ("Mul", "x", ("Mul", "x", "x"))]
+_TANHS = [("Tanh", ("Mul", ("Add", "x", ("Mul", cube, 0.044715)), sqrt(2 / pi))) for cube in _CUBES]
+
+_ACTIVATIONS: list[tuple[str, dict[str, Any], list[Pattern]]] = [
+    ("Swish", {}, [("Mul", "x", ("Sigmoid", "x"))]),
+    ("Mish", {}, [("Mul", "x", ("Tanh", ("Softplus", "x")))]),
+    ("HardSwish", {}, _sixth(("Mul", "x", _RELU6))),
+    ("HardSigmoid", {"alpha": 1 / 6}, _sixth(_RELU6)),
+    ("Gelu", {}, [form for erf in _ERFS for form in _halved_product(("Add", erf, 1))]),
+    ("Gelu", {"approximate": "tanh"}, [form for tanh in _TANHS for form in _halved_product(("Add", tanh, 1))]),
+]
+
+Fusion = Callable[..., bool]
+"""Takes the last node and the named values. It changes the node and returns True, unless a condition fails."""
+_FUSIONS: list[tuple[Pattern, Fusion]] = []
+
+
+def fusion(*patterns: Pattern) -> Callable[[Fusion], Fusion]:
+    def register(function: Fusion) -> Fusion:
+        _FUSIONS.extend((pattern, function) for pattern in patterns)
+        return function
+
+    return register
+
+
+def fuse(graph: Graph) -> None:
+    for node in graph.nodes:
+        _fuse_activation(node)
+        for pattern, function in _FUSIONS:
+            for bound in matches(pattern, node.y, {}):
+                if function(node, **{name.lower(): value for name, value in bound.items()}):
+                    break
+    graph.prune()
+
+
+def _fuse_activation(node: Node) -> None:
+    for op, attributes, patterns in _ACTIVATIONS:
+        for bound in (bound for pattern in patterns for bound in matches(pattern, node.y, {})):
+            if bound["x"].shape == node.y.shape:
+                node.become(op, bound["x"], **attributes)
+                return
+
+
+def maker(value: Value) -> Node:
+    assert value.node is not None
+    return value.node
+
+
+@fusion(("Mul", "x", ("HardSigmoid:gate", "x")))
+def _hard_swish(node: Node, x: Value, gate: Value) -> bool:
+    if not isclose(maker(gate).get("alpha", 0.2), 1 / 6, rel_tol=1e-6) or maker(gate).get("beta", 0.5) != 0.5:
+        return False
+    node.become("HardSwish", x)
+    return True
+
+
+@fusion(("Add", ("MatMul", "x", "WEIGHTS"), "BIAS"))
+def _linear(node: Node, x: Value, weights: Value, bias: Value) -> bool:
+    if weights.rank != 2 or bias.shape != weights.shape[1:]:
+        return False
+    node.become("Gemm", x, weights, bias)
+    return True
+
+
+@fusion(("Reshape", ("Transpose:moved", ("Reshape:split", "x"))))
+def _channel_shuffle(node: Node, x: Value, split: Value, moved: Value) -> bool:
+    is_grouped = split.rank > 2 and x.shape[:2] == (split.shape[0], prod(split.shape[1:3]))
+    if not is_grouped or node.y.shape != x.shape or maker(moved).get("perm") != [0, 2, 1, *range(3, split.rank)]:
+        return False
+    node.become("ChannelShuffle", x, group=split.shape[1])
+    return True

@@ -1,0 +1,98 @@
+"""Reading an ONNX file into one checked model without functions, and choosing the shapes of its inputs."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+from onnx.external_data_helper import load_external_data_for_model
+
+from caffelite.engine import Shape
+from caffelite.engine.blob import checked_shape
+from caffelite.errors import FormatError, ShapeError, did_you_mean
+from caffelite.files import StrPath, as_path, read_bytes
+
+Shapes = Mapping[str, Sequence[int]] | Sequence[int] | None
+"""The shape of each input by its name, or that of the only input."""
+
+STANDARD_DOMAINS = "", "ai.onnx"
+_OLDEST_OPSET = 13
+"""Older models are converted to this one, in which Softmax, Resize and others have their present meaning."""
+
+
+def read_model(path: StrPath) -> onnx.ModelProto:
+    content = read_bytes(path)
+    try:
+        model = onnx.load_model_from_string(content)
+        _load_external_data(model, as_path(path).parent)
+        onnx.checker.check_model(model)
+    except FormatError:
+        raise
+    except Exception as error:  # those of protobuf and of onnx's C++ have no base of their own
+        raise FormatError(f"it is damaged, or is not an ONNX model: {first_line(error)}") from error
+    return model
+
+
+def _load_external_data(model: onnx.ModelProto, folder: Path) -> None:
+    """The onnx package refuses links, and paths that lead out of the folder."""
+    try:
+        load_external_data_for_model(model, str(folder))
+    except (onnx.checker.ValidationError, ValueError, OSError) as error:
+        raise FormatError(f"its external data must be whole, and in the model's folder: {first_line(error)}") from error
+
+
+def modernised(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model without local functions, in an opset that the translation knows."""
+    try:
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model, convert_version=True)
+        if opset_of(model) < _OLDEST_OPSET:
+            model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+    except Exception as error:
+        advice = f"Export it with opset {_OLDEST_OPSET} or later"
+        raise FormatError(f"onnx cannot bring it up to date: {first_line(error)}. {advice}") from error
+    return model
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return next((int(s.version) for s in model.opset_import if s.domain in STANDARD_DOMAINS), _OLDEST_OPSET)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def true_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """Old exporters list the weights among the inputs too."""
+    stored = {tensor.name for tensor in model.graph.initializer}
+    return [port for port in model.graph.input if port.name not in stored]
+
+
+def input_shapes(model: onnx.ModelProto, given: Shapes) -> dict[str, Shape]:
+    """A dynamic batch is 1 unless it is given. Any other dynamic axis must be given."""
+    ports = {port.name: port for port in true_inputs(model)}
+    if not ports or not model.graph.output:
+        raise FormatError("the model needs at least one input and one output")
+    if given is not None and not isinstance(given, Mapping):
+        if len(ports) > 1:
+            raise ShapeError(f"the model has the inputs {', '.join(ports)}: say which one the shape is for")
+        given = dict.fromkeys(ports, given)
+    given = given or {}
+    for name in given.keys() - ports.keys():
+        raise ShapeError(f"there is no input '{name}', only {', '.join(ports)}.{did_you_mean(name, ports)}")
+    return {name: checked_shape(_input_shape(port, given.get(name))) for name, port in ports.items()}
+
+
+def _input_shape(port: onnx.ValueInfoProto, given: Sequence[int] | None) -> Shape:
+    dims = port.type.tensor_type.shape.dim
+    declared = ",".join(str(dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?") for dim in dims)
+    if given is None:
+        if any(dim.dim_value < 1 for dim in dims[1:]):
+            raise ShapeError(
+                f"input '{port.name}' has dynamic axes. Give their lengths, as in -shape {port.name}={declared}"
+            )
+        return tuple(max(dim.dim_value, 1) for dim in dims)
+    fits = (size > 0 and (dim.dim_value < 1 or dim.dim_value == size) for dim, size in zip(dims, given, strict=True))
+    if len(given) != len(dims) or not all(fits):
+        raise ShapeError(f"input '{port.name}' is {declared} in the model, which {','.join(map(str, given))} is not")
+    return tuple(given)

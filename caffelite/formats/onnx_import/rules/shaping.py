@@ -1,0 +1,160 @@
+"""Operators that only move elements."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
+
+import numpy as np
+
+from caffelite.engine import Shape
+from caffelite.formats.onnx_import.builder import Bottom, Builder, rule, unless
+from caffelite.formats.onnx_import.graph import Node
+
+
+def cut(net: Builder, x: Bottom, axis: int, size: int, start: int, stop: int) -> Bottom:
+    """The part from `start` to `stop` of an axis of this size."""
+    if not (points := [point for point in (start, stop) if 0 < point < size]):
+        return x
+    return _split(net, x, axis, points)[1 if start else 0]
+
+
+def _split(net: Builder, x: Bottom, axis: int, points: Sequence[int]) -> list[str]:
+    return net.add_many("Slice", len(points) + 1, x, slice_param={"axis": unless(axis, 1), "slice_point": points})
+
+
+def pad(
+    net: Builder, x: Bottom, before: Sequence[int], after: Sequence[int], mode: str = "constant", value: float = 0
+) -> Bottom:
+    """There is a margin for each axis of x."""
+    padded = [axis for axis, ends in enumerate(zip(before, after, strict=True)) if any(ends)]
+    if not padded:
+        return x
+    is_frame = all(list(ends) == [0, 0, ends[-1], ends[-1]] for ends in (before, after))
+    if is_frame and mode == "constant" and not value:
+        return net.add("Padding", x, padding_param={"pad_beg": before[-1], "pad_end": after[-1]})
+    settings = {"before": before[padded[0] :], "after": after[padded[0] :], "value": unless(value, 0)}
+    return net.add("Pad", x, pad_param=settings | {"mode": unless(mode.upper(), "CONSTANT")})
+
+
+def margins(node: Node) -> tuple[list[int], list[int]]:
+    """What a Pad adds before and after each axis."""
+    ends = np.zeros((2, node.x.rank), int)
+    ends[:, node.integers(3) or slice(None)] = np.reshape(node.integers(1), (2, -1))
+    return ends[0].tolist(), ends[1].tolist()
+
+
+def ranges(node: Node) -> dict[int, range]:
+    """What a Slice takes of each axis of which it does not take all."""
+    starts, stops = node.integers(1), node.integers(2)
+    axes, steps = node.integers(3) or range(len(starts)), node.integers(4) or [1] * len(starts)
+    shape = node.x.shape
+    taken = {
+        axis % len(shape): range(shape[axis])[start:stop:step]
+        for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True)
+    }
+    return {axis: part for axis, part in taken.items() if part != range(shape[axis])}
+
+
+@rule("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+def reshape(net: Builder, node: Node) -> Bottom:
+    return net.reshape(node.x, node.x.shape, node.y.shape)
+
+
+@rule("Transpose")
+def transpose(net: Builder, node: Node) -> Bottom:
+    return net.permute(node.x, node.get("perm", range(node.x.rank)[::-1]))
+
+
+@rule("ChannelShuffle")
+def channel_shuffle(net: Builder, node: Node) -> Bottom:
+    return net.add("ShuffleChannel", node.x, shuffle_channel_param={"group": node.get("group")})
+
+
+@rule("Expand")
+def expand(net: Builder, node: Node) -> Bottom:
+    return net.expand(node.x, node.x.shape, node.y.shape)
+
+
+@rule("Tile")
+def tile(net: Builder, node: Node) -> Bottom:
+    return net.tile(node.x, node.integers(1))
+
+
+@rule("Concat")
+def concat(net: Builder, node: Node) -> Bottom:
+    parts = [x for x in node.inputs if prod(x.shape)]
+    return parts[0] if len(parts) == 1 else net.add("Concat", *parts, concat_param={"axis": unless(node.axis(), 1)})
+
+
+@rule("Split")
+def split(net: Builder, node: Node) -> Sequence[Bottom]:
+    points = list(accumulate(y.shape[node.axis()] for y in node.outputs[:-1]))
+    return _split(net, node.x, node.axis(), points) if points else [node.x]
+
+
+def _take(net: Builder, x: Bottom, shape: Shape, axis: int, places: Sequence[int]) -> Bottom:
+    """Only these places of the axis, by the simplest layers that do it."""
+    size, first, count = shape[axis], places[0], len(places)
+    step = places[1] - first if count > 1 else 1
+    if not step or list(places) != list(range(first, first + count * step, step)):
+        return net.gather(x, len(shape), axis, places)
+    if step < 0:
+        return net.add("Flip", _take(net, x, shape, axis, places[::-1]), flip_param={"axis": [axis]})
+    if step == 1:
+        return cut(net, x, axis, size, first, first + count)
+    if (start := min(first, size - count * step)) < 0:
+        return net.gather(x, len(shape), axis, places)
+    # Each step becomes a row, of which one column is wanted.
+    head, tail = shape[:axis], shape[axis + 1 :]
+    x = cut(net, x, axis, size, start, start + count * step)
+    x = net.reshape(x, (*head, count * step, *tail), (*head, count, step, *tail))
+    x = cut(net, x, axis + 1, step, first - start, first - start + 1)
+    return net.reshape(x, (*head, count, 1, *tail), (*head, count, *tail))
+
+
+@rule("Slice")
+def sliced(net: Builder, node: Node) -> Bottom:
+    x: Bottom = node.x
+    shape = list(node.x.shape)
+    for axis, part in ranges(node).items():
+        x = _take(net, x, tuple(shape), axis, part)
+        shape[axis] = len(part)
+    return x
+
+
+@rule("Gather")
+def gather(net: Builder, node: Node) -> Bottom:
+    (x, indices), axis = node.inputs, node.axis()
+    if x.is_constant and x.rank == 2 and axis == 0:
+        settings = {"input_dim": x.shape[0], "num_output": x.shape[1], "bias_term": False}
+        return net.add("Embed", indices, blobs=[x.constant()], embed_param=settings)
+    places = (indices.constant().ravel() % x.shape[axis]).tolist()
+    taken = (*x.shape[:axis], len(places), *x.shape[axis + 1 :])
+    return net.reshape(_take(net, x, x.shape, axis, places), taken, node.y.shape)
+
+
+@rule("Pad")
+def padded(net: Builder, node: Node) -> Bottom:
+    before, after = margins(node)
+    x: Bottom = node.x
+    for axis, size in enumerate(node.x.shape):  # a negative margin cuts
+        x = cut(net, x, axis, size, max(-before[axis], 0), size + min(after[axis], 0))
+    before, after = ([max(margin, 0) for margin in ends] for ends in (before, after))
+    value = np.ravel(node.optional(2, 0))
+    return pad(net, x, before, after, node.get("mode", "constant"), float(value[0]) if value.size else 0)
+
+
+@rule("DepthToSpace", "SpaceToDepth")
+def rearranged_blocks(net: Builder, node: Node) -> Bottom:
+    block, is_depth_first = node.get("blocksize"), node.get("mode", "DCR") == "DCR"
+    if node.op == "SpaceToDepth":
+        batch, channels, height, width = node.x.shape[:2] + node.y.shape[2:]
+        split = batch, channels, height, block, width, block
+        order = (0, 3, 5, 1, 2, 4) if is_depth_first else (0, 1, 3, 5, 2, 4)
+    else:
+        batch, channels, height, width = node.y.shape[:2] + node.x.shape[2:]
+        depth = (block, block, channels) if is_depth_first else (channels, block, block)
+        split = batch, *depth, height, width
+        order = (0, 3, 4, 1, 5, 2) if is_depth_first else (0, 1, 4, 2, 5, 3)
+    moved = net.permute(net.reshape(node.x, node.x.shape, split), order)
+    return net.reshape(moved, tuple(split[axis] for axis in order), node.y.shape)
