@@ -3,7 +3,9 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from caffelite.files import check_file
 
 GROUP = "caffelite.layers"
 """The group of entry points. Each is named after a layer type, and points to the module that registers it."""
+
+_withheld = ContextVar("withheld", default=False)
 
 
 @cache
@@ -22,8 +26,20 @@ def installed() -> dict[str, str]:
     return {point.name: point.module for point in entry_points(group=GROUP)}
 
 
+@contextmanager
+def withheld() -> Iterator[None]:
+    """Within the block, no installed package is imported, and so its types stay unknown."""
+    token = _withheld.set(True)
+    try:
+        yield
+    finally:
+        _withheld.reset(token)
+
+
 def import_installed(layer_types: Iterable[str]) -> bool:
     """Import the modules that packages offer for these types, and tell whether any was new."""
+    if _withheld.get():
+        return False
     modules = {installed()[name] for name in layer_types if name in installed()} - sys.modules.keys()
     for module in sorted(modules):
         import_layers(module)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from caffelite import plugins
 from caffelite.doctor import binaries, definitions, scripts
 from caffelite.doctor.findings import Finding, Place, Topic, from_error
 from caffelite.doctor.project import Project
@@ -37,7 +38,7 @@ def examine(path: StrPath) -> tuple[list[Finding], Project]:
     findings = [Finding(Topic.NOTES, what, _UNREAD, Place(project.name_of(folder))) for folder in project.unreadable]
     examined: set[str] = set()
     for file in project.files:  # it grows by the files that these name
-        with _listening() as remarks:
+        with plugins.withheld(), _listening() as remarks:
             try:
                 findings.extend(_examine(file, project, examined))
             except FileError as error:

@@ -37,6 +37,7 @@ from caffelite.tools.survey import included, survey
 
 _KINDS: dict[type[Message], str] = {NetParameter: "net", SolverParameter: "solver", LabelMap: "label map"}
 _REVIVE = "Write it as a class with its own block (docs/writing-a-layer.md), and load that with -layers."
+_NAME_THE_DIALECT = "It reads as RoboDNN's, whose cfgs look like Darknet's. If it is, pass -dialect robodnn."
 _FOR_TRAINING = re.compile(r"data|loss|accuracy|eval|target", re.IGNORECASE)
 
 
@@ -47,13 +48,24 @@ def is_named_as_one(file: Path) -> bool:
 
 
 def check_cfg(file: Path, project: Project) -> Iterator[Finding]:
-    kind = foreign_text(project.read(file).decode("latin-1"))
-    if kind and "Darknet" in kind.name:
-        project.counts["Darknet cfg"] += 1
-        try:
-            translate_darknet(file, None)
-        except CaffeError as error:
-            yield from_error(error, file, project.name_of(file), Topic.MISTAKES)
+    content = project.read(file)
+    kind = foreign_text(content.decode("latin-1"))
+    if not kind or "Darknet" not in kind.name:
+        return
+    project.counts["Darknet cfg"] += 1
+    try:
+        translate_darknet(file, None)
+    except CaffeError as error:
+        finding = from_error(error, file, project.name_of(file), Topic.MISTAKES)
+        yield finding._replace(topic=Topic.NOTES, advice=_NAME_THE_DIALECT) if _suits_robodnn(content) else finding
+
+
+def _suits_robodnn(cfg: bytes) -> bool:
+    try:
+        translate_darknet(cfg, None, "robodnn")
+    except CaffeError:
+        return False
+    return True
 
 
 def check_prototxt(file: Path, project: Project) -> Iterator[Finding]:
@@ -76,7 +88,8 @@ def check_prototxt(file: Path, project: Project) -> Iterator[Finding]:
     except CaffeError as error:
         yield from_error(error, file, name, Topic.TEMPLATES if "placeholder" in str(error) else Topic.MISTAKES)
         written = [(block.text_of("type"), block.line) for block in walk(root) if block.name in ("layer", "layers")]
-        unknown = unknown or [(layer_type, line) for layer_type, line in written if fork_of(layer_type)]
+        supplied = {*plugins.installed(), *project.own_types}
+        unknown = unknown or [(named, line) for named, line in written if fork_of(named) or named in supplied]
     for layer_type, line in unknown:
         yield from _unknown_type(layer_type, Place(name, line), project)
     yield from _unknown_fillers(root, name)

@@ -45,7 +45,6 @@ _FORKS = (
     _Fork("xialuxi/arcface-caffe", "AdaCosAddmScale CosinAddm FocalLoss"),
     _Fork("ShuangLI59/person_search", "LabeledMatching UnlabeledMatching"),
     _Fork("xiaolonw/caffe-video_triplet", "Norm RankHardLoss", "ImageData.pair_size"),
-    # Text
     # Segmentation, edges and pose
     _Fork("CRF-RNN (torrvision/crfasrnn)", "MultiStageMeanfield MULTI_STAGE_MEANFIELD"),
     _Fork("tpfister/caffe-heatmap", "DataHeatmap EuclideanLossHeatmap"),

@@ -180,11 +180,25 @@ def test_the_flag_serves_training_and_resuming(tmp_path):
     assert "No module named 'yours'" in command(tmp_path, *train, "-layers", "yours").stderr
 
 
-def test_an_entry_point_is_loaded_when_a_net_has_its_type(tmp_path):
-    (tmp_path / "mine.py").write_text(MODULE)
-    (info := tmp_path / "mine-1.dist-info").mkdir()
+def install(folder, module):
+    (folder / "mine.py").write_text(module)
+    (info := folder / "mine-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: mine\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[caffelite.layers]\nGain = mine\nOther = absent\n")
+
+
+def test_an_entry_point_is_loaded_when_a_net_has_its_type(tmp_path):
+    install(tmp_path, MODULE)
     (tmp_path / "net.prototxt").write_text(text("factor: 2"))
     done = command(tmp_path, "summary", "net.prototxt")
     assert "Gain" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("tail", ["", "layer { name: "], ids=["sound", "broken"])
+def test_the_doctor_imports_no_entry_point(tail, tmp_path):
+    install(tmp_path, "open('imported', 'w')")
+    (tmp_path / "net.prototxt").write_text(text("factor: 2") + tail)
+    done = command(tmp_path, "doctor", "net.prototxt")
+    assert done.returncode == bool(tail), done.stdout
+    assert "gain_param" not in done.stdout
+    assert not (tmp_path / "imported").exists()

@@ -5,9 +5,11 @@ import pytest
 from google.protobuf import descriptor_pool, message_factory, text_format
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
+from caffelite import layer_type_list
 from caffelite.errors import DefinitionError, FileError, FormatError
-from caffelite.proto import caffe_pb2, fork_of, read_layer, read_net, read_solver, write_text
+from caffelite.proto import caffe_pb2, fork_of, read_layer, read_net, read_solver, spellings, write_text
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, SolverParameter
+from caffelite.proto.forks import fork_of_field
 
 TEXT = """name: "n"
 # layer { name: "commented out" }
@@ -169,6 +171,14 @@ def test_a_foreign_message_is_read_by_field_name():
     assert read_net(text_format.Parse(text, foreign())).param == read_net(text).param
     with pytest.raises(DefinitionError, match=r"torch_pooling.*NVCaffe"):
         read_net(text_format.Parse("layer { pooling_param { torch_pooling: 1 } }", foreign()))
+
+
+def test_the_table_of_forks_lists_nothing_that_is_supported():
+    types = {*layer_type_list(), *spellings.table.TYPES, *caffe_pb2.V1LayerParameter.LayerType.keys()}
+    assert [name for name in types if fork_of(name)] == []
+    messages = caffe_pb2.DESCRIPTOR.message_types_by_name.values()
+    fields = [(field, message.name) for message in messages for field in message.fields_by_name]
+    assert [name for name, owner in fields if fork_of_field(name, owner)] == ["norm_param"]  # SSD's, and a Norm's
 
 
 def test_fork_of():

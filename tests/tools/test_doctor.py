@@ -216,3 +216,9 @@ def test_draw_shows_unknown_layers():
     with pytest.warns(CaffeWarning, match="left out unknown fields or values: mask_pooling_param"):
         assert b"MaskPooling" in draw_net(INPUT + CONV + ODD, ext="raw")
     assert b"VIDEO_DATA" in draw_net('layers { name: "a" type: VIDEO_DATA top: "a" }', ext="raw")
+
+
+def test_a_cfg_that_only_robodnn_reads_is_no_mistake():
+    net = "[net]\nwidth=4\nheight=4\nchannels=1\n"
+    lines = found({"robo.cfg": net + "[batchnorm]\n", "bad.cfg": net + "[nothing]\n"})
+    assert_lists(lines, "NOTES robo.cfg:5", "MISTAKES bad.cfg:5")
