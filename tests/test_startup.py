@@ -51,3 +51,8 @@ def test_the_collector_is_back_on_after_an_error():
     with pytest.raises(CaffeError, match="Did you mean 'InnerProduct'"):
         Net(NET.replace("InnerProduct", "InerProduct"))
     assert gc.isenabled()
+
+
+def test_dnn_loads_no_database_and_no_other_format():
+    modules = set(output_of("import sys, caffelite.dnn; print(*sys.modules)"))
+    assert not modules & {"caffelite.data", "caffelite.db", "caffelite.formats"}

@@ -6,7 +6,8 @@ import numpy as np
 
 from caffelite.data.decoders import exif, jpeg, masks, netpbm, others, png, tiff
 from caffelite.data.decoders.masks import Mask
-from caffelite.data.decoders.planes import MOST_PIXELS, Planes, UnknownFormatError
+from caffelite.data.decoders.planes import Planes, UnknownFormatError
+from caffelite.engine.blob import MOST_PIXELS
 from caffelite.errors import DataError, ShapeError, blaming
 from caffelite.files import StrPath, describe, read_bytes
 from caffelite.kernels.resize import bilinear

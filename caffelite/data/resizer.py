@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from caffelite.data.datum import Pixels
-from caffelite.data.decoders.planes import MOST_PIXELS, Planes
+from caffelite.data.decoders.planes import Planes
 from caffelite.data.filters import check_noise, filtered
 from caffelite.data.fitting import Fit, fit
 from caffelite.data.settings import colour_of
 from caffelite.data.workers import over_images
+from caffelite.engine.blob import MOST_PIXELS
 from caffelite.errors import CaffeError, DataError, ShapeError, blaming
 from caffelite.kernels import taps
 from caffelite.kernels.resample import Window, resample

@@ -1,7 +1,6 @@
 """What `transform_param` asks for: crop, subtract the mean, scale, mirror. `resizer` does what comes before."""
 
 from collections.abc import Callable, Sequence
-from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +9,8 @@ from caffelite.data.datum import Pixels
 from caffelite.data.raw import Located, locate
 from caffelite.data.workers import on_all_cores
 from caffelite.engine import Array, Shape
-from caffelite.engine.memory import Memory
+from caffelite.engine.memory import new_batch
 from caffelite.errors import DefinitionError, ShapeError, blaming
-from caffelite.ir.dtypes import F32
 from caffelite.kernels import crop as kernel
 from caffelite.proto import decode_blob, read_binary
 from caffelite.proto.caffe_pb2 import TRAIN, BlobProto, TransformationParameter
@@ -139,11 +137,6 @@ def crop_of(param: TransformationParameter) -> tuple[int, int] | None:
         raise DefinitionError("transform_param has both crop_size and crop_h")
     crop = param.crop_h or param.crop_size, param.crop_w or param.crop_size
     return crop if any(crop) else None
-
-
-def new_batch(shape: Shape) -> Array:
-    """An array whose memory goes back to the engine's pool with its last view, so that batches touch no new pages."""
-    return np.asarray(Memory.empty(prod(shape) * F32.itemsize)).view(np.float32).reshape(shape)
 
 
 def read_mean(path: str) -> Array:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from caffelite.data.decoders.planes import MOST_PIXELS
-from caffelite.data.transformer import new_batch
 from caffelite.dnn.constants import CV_8U, CV_32F
 from caffelite.engine import Array
+from caffelite.engine.blob import MOST_PIXELS
+from caffelite.engine.memory import new_batch
 from caffelite.errors import DataError, ShapeError
 from caffelite.kernels import resize
 

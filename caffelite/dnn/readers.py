@@ -13,7 +13,6 @@ from caffelite.dnn.importer import read_definition
 from caffelite.dnn.net import Net
 from caffelite.errors import FormatError
 from caffelite.files import StrPath
-from caffelite.formats.darknet import translate_darknet
 from caffelite.proto import NetDefinition, read_weights
 from caffelite.proto.text import decode_text, read_text
 
@@ -39,6 +38,8 @@ def readNetFromCaffe(
 def readNetFromDarknet(
     cfgFile: Source = "", darknetModel: Source | None = None, *, bufferCfg: Source = "", bufferModel: Source = ""
 ) -> Net:
+    from caffelite.formats.darknet import translate_darknet
+
     cfg, weights = _given(cfgFile, bufferCfg), _given(darknetModel, bufferModel)
     net = NetDefinition(translate_darknet(cfg, weights or None, "opencv"), _name(cfg))
     return DarknetNet(net, _name(weights))

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from caffelite.proto.caffe_pb2 import BlobProto
 
 MOST_AXES = 32
+MOST_PIXELS = 80_000_000  # of an image that is decoded or resized, since a small file can claim any size
 MOST_ELEMENTS = 2**31 - 1
 
 

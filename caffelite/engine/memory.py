@@ -194,3 +194,8 @@ class Loaded(Value):
         """Free the memory, unless somebody has asked for it. `unpack` makes it again."""
         if self._kept is None:
             self._fetch = unpack
+
+
+def new_batch(shape: Sequence[int]) -> Array:
+    """An array whose memory goes back to the engine's pool with its last view, so that batches touch no new pages."""
+    return np.asarray(Memory.empty(prod(shape) * F32.itemsize)).view(np.float32).reshape(shape)

@@ -72,8 +72,11 @@ _KINDS: dict[type[Message], tuple[str, str]] = {
 
 def check_text(content: bytes, origin: str) -> None:
     """Raise if this is not a text file, or is one that stands in for the real file."""
-    _check_signature(content, origin, "a prototxt")
-    if not is_text(re.sub(rb"#.*", b"", content[:_HEAD])):  # comments may hold any bytes
+    is_binary = not is_text(re.sub(rb"#.*", b"", content[:_HEAD]))  # comments may hold any bytes
+    if is_binary:
+        _check_foreign(content, origin, "a prototxt")
+    _check_signature(content, origin)
+    if is_binary:
         name, advice = _KINDS[kind] if (kind := kind_of(content)) else ("a binary file", "")
         raise FormatError(f"{origin} is {name}, not a prototxt. {advice}".strip())
 
@@ -86,7 +89,9 @@ def decoding(content: bytes | memoryview, message_type: type[Message], origin: s
     If the `size` of the message is given, its first fields will do as the content.
     """
     wanted = _KINDS[message_type][0] if message_type in _KINDS else f"a binary {message_type.__name__}"
-    _check_signature(content, origin, wanted)
+    if (NetParameter.LAYER_FIELD_NUMBER, wire.SIZED) not in _first_fields(content):  # which only a caffemodel has
+        _check_foreign(content, origin, wanted)
+    _check_signature(content, origin)
     kind = None if is_text(content) else kind_of(content)
     if kind and kind is not message_type and message_type in _KINDS:
         raise mistaken(origin, kind, message_type)
@@ -129,10 +134,14 @@ def _foreign_binary(content: bytes | memoryview) -> Kind | None:
     return _ONNX if {(_ONNX_IR_VERSION, wire.VARINT), (_ONNX_GRAPH, wire.SIZED)} <= fields and not is_blob else None
 
 
-def _check_signature(content: bytes | memoryview, origin: str, wanted: str) -> None:
-    check_download(content, origin)
+def _check_foreign(content: bytes | memoryview, origin: str, wanted: str) -> None:
+    """Compiling the patterns takes milliseconds, so callers skip this for a file that is plainly Caffe's."""
     if kind := _foreign_binary(content):
         raise FormatError(f"{origin} is {kind.name}, not {wanted}. {kind.advice}".strip())
+
+
+def _check_signature(content: bytes | memoryview, origin: str) -> None:
+    check_download(content, origin)
     for signature, verdict in _SIGNATURES.items():
         if re.match(signature, content):
             raise FormatError(f"{origin} {verdict}")

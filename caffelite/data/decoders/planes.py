@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from caffelite.engine.blob import MOST_PIXELS
 from caffelite.errors import DataError
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 Planes = NDArray[np.uint8]  # (channels, height, width): gray, BGR or BGRA
 DeepPlanes = NDArray[np.uint16]
 
-MOST_PIXELS = 80_000_000  # a small file can claim any size
 # Pillow knows more, and would hand PostScript, which is a program, to Ghostscript.
 _FORMATS = (
     *("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "SUN", "TIFF", "WEBP"),  # OpenCV's

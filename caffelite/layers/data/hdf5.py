@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from caffelite import rng
 from caffelite.data.lists import numbered_lines
-from caffelite.data.transformer import new_batch
 from caffelite.device import Share
 from caffelite.engine import Array, Blob, Shape
+from caffelite.engine.memory import new_batch
 from caffelite.errors import (
     CaffeError,
     DataError,

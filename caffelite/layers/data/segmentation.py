@@ -8,15 +8,16 @@ import numpy as np
 
 from caffelite import rng
 from caffelite.data import DataTransformer, read_image_list
-from caffelite.data.decoders.planes import MOST_PIXELS
 from caffelite.data.images import read_mask
 from caffelite.data.lists import ListedPair, lists_pairs, read_pair_list
 from caffelite.data.order import numbered_batches
 from caffelite.data.pairs import Example, Geometry, MaskReader, read_label_image, read_pair
-from caffelite.data.transformer import crop_of, new_batch
+from caffelite.data.transformer import crop_of
 from caffelite.data.workers import on_all_cores
 from caffelite.device import Share
 from caffelite.engine import Array, Shape
+from caffelite.engine.blob import MOST_PIXELS
+from caffelite.engine.memory import new_batch
 from caffelite.errors import DefinitionError, blaming
 from caffelite.layers.base import TRAIN
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer

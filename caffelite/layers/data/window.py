@@ -9,12 +9,12 @@ import numpy as np
 from caffelite import rng
 from caffelite.data import DataTransformer, resize
 from caffelite.data.images import decode_file
-from caffelite.data.transformer import new_batch
 from caffelite.data.windows import Window, read_windows, spans
 from caffelite.data.workers import on_all_cores
 from caffelite.device import Share
 from caffelite.engine import Array, Shape
 from caffelite.engine.blob import checked_shape
+from caffelite.engine.memory import new_batch
 from caffelite.errors import DataError, DefinitionError, ShapeError, blaming, warn
 from caffelite.files import read_bytes
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer

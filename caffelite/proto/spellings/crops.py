@@ -34,13 +34,13 @@ def crops_with_grids(net: NetParameter) -> Iterator[tuple[int, list[Grid]]]:
     grids: dict[str, Grid] = {}
     for number, layer in enumerate(net.layer):
         bottoms = [grids.setdefault(name, Grid(object())) for name in layer.bottom]
-        if is_bare_crop(layer):
+        if _is_bare_crop(layer):
             yield number, bottoms
         grid = _grid_after(layer, bottoms[0]) if bottoms else None
         grids.update((name, grid or Grid(object())) for name in layer.top)
 
 
-def is_bare_crop(layer: LayerParameter) -> bool:
+def _is_bare_crop(layer: LayerParameter) -> bool:
     return layer.type == "AutoCrop" or (layer.type == "Crop" and not layer.HasField("crop_param"))
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from caffelite.errors import DefinitionError, blaming, warn
 from caffelite.log import logger
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter, PoolingParameter, PriorBoxParameter
-from caffelite.proto.spellings.crops import aligning_offsets, crops_with_grids, is_bare_crop
 from caffelite.proto.spellings.table import users_types
 
 FORKS = "bvlc", "darknet2caffe", "hed", "liteflownet", "pwc-net"
@@ -28,7 +27,7 @@ def resolve_homonyms(net: NetParameter, where: Callable[[int], str]) -> None:
     edge_fork = _edge_fork(net) if "ImageLabelmapData" in types else ""
     if edge_fork:
         _balance_losses(net, edge_fork)
-    if any(map(is_bare_crop, net.layer)):
+    if types & {"AutoCrop", "Crop"}:
         _align_crops(net, fork or edge_fork.lower(), where)
     if "PriorBox" in types:
         _double_text_priors(net)
@@ -66,6 +65,8 @@ def _balance_losses(net: NetParameter, fork: str) -> None:
 
 def _align_crops(net: NetParameter, fork: str, where: Callable[[int], str]) -> None:
     """AutoCrop aligns its bottoms, and so does a Crop without settings in HED. BVLC's cuts at 0."""
+    from caffelite.proto.spellings.crops import aligning_offsets, crops_with_grids  # its fractions are slow to import
+
     doubts = []
     for number, grids in crops_with_grids(net):
         layer = net.layer[number]

@@ -104,7 +104,8 @@ def _c3d_window(window: Any) -> None:
 
 def _convolution_fields(layer: LayerParameter) -> None:
     param: Any = layer.convolution_param
-    if not any(field.number >= _FORKS_NUMBERS for field, _ in param.ListFields()):
+    given = param.ListFields()  # by number
+    if not given or given[-1][0].number < _FORKS_NUMBERS:
         return  # as nearly all do, and a net has hundreds
     _c3d_window(param)
     for field, shape in _WINDOW.items():
