@@ -4910,10 +4910,12 @@ class FaceNormalizeParameter(_message.Message):
     FIX_GRADIENT_FIELD_NUMBER: _builtins.int
     BP_NORM_FIELD_NUMBER: _builtins.int
     ACROSS_SPATIAL_FIELD_NUMBER: _builtins.int
+    ASSUMED_FOR_FIELD_NUMBER: _builtins.int
     normalize_type: _builtins.str
     fix_gradient: _builtins.bool
     bp_norm: _builtins.bool
     across_spatial: _builtins.bool
+    assumed_for: _builtins.str
     def __init__(
         self,
         *,
@@ -4921,10 +4923,11 @@ class FaceNormalizeParameter(_message.Message):
         fix_gradient: _builtins.bool | None = ...,
         bp_norm: _builtins.bool | None = ...,
         across_spatial: _builtins.bool | None = ...,
+        assumed_for: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["across_spatial", "bp_norm", "fix_gradient", "normalize_type"]
+    _HasFieldArgType: _TypeAlias = _typing.Literal["across_spatial", "assumed_for", "bp_norm", "fix_gradient", "normalize_type"]
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["across_spatial", "bp_norm", "fix_gradient", "normalize_type"]
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["across_spatial", "assumed_for", "bp_norm", "fix_gradient", "normalize_type"]
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___FaceNormalizeParameter: _TypeAlias = FaceNormalizeParameter

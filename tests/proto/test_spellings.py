@@ -82,7 +82,10 @@ RESULTS = [
     ("Transpose", "transpose_param { dim: [2, 0, 3, 1] }", X.transpose(2, 0, 3, 1)),
     ("Reverse", "", X[::-1]),
     ("Reverse", "reverse_param { axis: 2 }", X[:, :, ::-1]),
-    *((name, "", UNIT) for name in ("L2Norm", "L2Normalization", "Normalization", "NormL2")),
+    *(
+        (name, "normalize_param { across_spatial: true }", UNIT)
+        for name in ("L2Norm", "L2Normalization", "Normalization", "NormL2")
+    ),
     ("Tiling", "tiling_param { tile_dim: 2 }", to_space(X, lambda c, i, j: 4 * c + 2 * i + j)),
     ("GSTiling", "gs_tiling_param { stride: 2 reverse: true }", SPREAD),
     ("GSTiling", "gs_tiling_param { stride: 2 }", GATHERED),
@@ -115,6 +118,15 @@ def test_a_linear_layers_gradient_is_its_transpose(kind, settings):
     y = net.forward(x=X)["y"]
     dy = y + np.random.default_rng(2).standard_normal(y.shape, np.float32)
     assert_allclose(np.vdot(net.backward(y=dy)["x"], X), np.vdot(dy, y), rtol=1e-5)
+
+
+def test_a_norm_of_whole_items_is_a_guess_only_where_there_are_pixels():
+    with pytest.warns(CaffeWarning, match="L2Norm layer .* each whole item"):
+        assert_allclose(run("L2Norm", ""), UNIT, atol=2e-6)
+    with warnings.catch_warnings(action="error"):
+        Net(source("x", (2, 8, 1, 1)) + layer("L2Norm", ""), TEST)
+        by_pixel = run("L2Norm", "normalize_param { across_spatial: false }")
+    assert_allclose(by_pixel, X / np.linalg.norm(X, axis=1, keepdims=True), atol=2e-6)
 
 
 def test_regions_of_a_placeholders_shape_are_refused_only_by_a_pass():

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from caffelite.engine import Shape, Tensor, sqrt, without_gradient
-from caffelite.errors import DefinitionError, ShapeError
+from caffelite.engine import Blob, Shape, Tensor, sqrt, without_gradient
+from caffelite.errors import DefinitionError, ShapeError, warn
 from caffelite.layers.extensible import Extensible
 from caffelite.layers.normalization.unit_length import face_norm
 from caffelite.layers.op_layer import Learned
@@ -26,6 +26,15 @@ class Normalize(Extensible, type="Normalize", bottoms=1, tops=(1, 2)):
     param: NormalizeParameter
     also_reads = ("normalize_param", "softmax_param")
     narrows = "by itself"
+
+    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        super().setup(bottom, top)
+        if (written := self.layer_param.normalize_param.assumed_for) and prod(bottom[0].shape[2:]) > 1:
+            warn(
+                f"{written} layer '{self.name}' normalises each whole item, as in most forks. A few normalise each "
+                "pixel, and nothing in the net tells which is meant: write normalize_param { across_spatial: true }, "
+                "or false for pixels."
+            )
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:
         definition, self._channels = self.layer_param, shapes[0][1:2]

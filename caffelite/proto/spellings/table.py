@@ -141,8 +141,14 @@ def _reverse(layer: LayerParameter) -> None:
     layer.flip_param.axis.append(_take(layer, "reverse_param").axis)
 
 
-def _whole_items(layer: LayerParameter) -> None:
-    layer.normalize_param.across_spatial = True
+def _whole_items(written: str) -> Rewrite:
+    """Most forks with these types normalise a whole item, and a few each pixel."""
+
+    def assume(layer: LayerParameter) -> None:
+        if not (param := layer.normalize_param).HasField("across_spatial"):
+            param.across_spatial, param.assumed_for = True, written
+
+    return assume
 
 
 def _reorg(layer: LayerParameter, order: str, stride: int, stride_name: str) -> None:
@@ -233,10 +239,8 @@ TYPES: dict[str, tuple[str, Rewrite | None]] = {
     "NdPooling": ("Pooling", None),
     "Transpose": ("Permute", _transpose),  # CTPN and caffe_ocr
     "Reverse": ("Flip", _reverse),
-    "L2Norm": ("Normalize", _whole_items),  # the forks for faces and embeddings
-    "L2Normalization": ("Normalize", _whole_items),
-    "Normalization": ("Normalize", _whole_items),
-    "NormL2": ("Normalize", _whole_items),
+    # The forks for faces and embeddings:
+    **{name: ("Normalize", _whole_items(name)) for name in ("L2Norm", "L2Normalization", "Normalization", "NormL2")},
     "Tiling": ("Reorg", _tiling),  # VPGNet
     "GSTiling": ("Reorg", _gs_tiling),  # Vitis AI
     "DeephiResize": ("Interp", _deephi_resize),
