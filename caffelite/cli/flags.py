@@ -1,5 +1,6 @@
 """Caffe's gflags syntax on argparse, and the flags that several commands share."""
 
+import re
 import warnings
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from caffelite import device, log
 from caffelite.cli.gflags import Flag, scan
-from caffelite.errors import CaffeWarning, WeightsError, warn
+from caffelite.errors import CaffeWarning, DefinitionError, WeightsError, warn
 from caffelite.files import StrPath
 from caffelite.log import logger
 
@@ -96,6 +97,23 @@ class Parser(ArgumentParser):
 def add_state_flags(parser: Parser) -> None:
     parser.flag("level", "N", "the net's level, for include and exclude rules", type=int)
     parser.flag("stage", "A,B", "the net's stages, for include and exclude rules", type=comma_list, default=[])
+
+
+def add_shape_flag(parser: Parser, purpose: str) -> None:
+    parser.flag("shape", "[NAME=]N,C,H,W", f"{purpose}; one flag for each input", type=_named_shape, action="append")
+
+
+def given_shapes(flags: Namespace) -> dict[str, tuple[int, ...]] | tuple[int, ...] | None:
+    """The shapes by name, or the one shape that has none."""
+    shapes = dict(given := flags.shape or [])
+    if len(shapes) < len(given) or ("" in shapes and len(shapes) > 1):
+        raise DefinitionError("each of several -shape flags must name another input, as in -shape data=1,3,224,224")
+    return shapes.get("") or shapes or None
+
+
+def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, dims = text.rpartition("=")
+    return name, tuple(map(positive, re.split("[,xX]", dims.strip("[]() "))))
 
 
 def add_gpu_flag(parser: Parser) -> None:

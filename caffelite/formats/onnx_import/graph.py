@@ -19,6 +19,8 @@ from caffelite.formats.onnx_import.reading import STANDARD_DOMAINS, first_line, 
 
 _LONGEST_SETTING = 256
 """Shape inference sees constants up to this size. Larger ones are weights, which decide no shape."""
+_POOLING_OPSET = 22
+"""From it on, shape inference drops a last window that starts in the padding, as the runtimes always did."""
 
 
 class UnsupportedError(FormatError):
@@ -237,7 +239,9 @@ def _inferred(source: onnx.NodeProto, inputs: Sequence[Value], opset: int) -> li
         if value.array is not None and value.array.size <= _LONGEST_SETTING
     }
     try:
-        schema = onnx.defs.get_schema(source.op_type, opset)
+        schema = onnx.defs.get_schema(
+            source.op_type, max(opset, _POOLING_OPSET) if source.op_type.endswith("Pool") else opset
+        )
         results = onnx.shape_inference.infer_node_outputs(
             schema, source, types, settings, opset_imports=[helper.make_opsetid("", opset)]
         )

@@ -1,6 +1,7 @@
 """Reading an ONNX file into one checked model without functions, and choosing the shapes of its inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
@@ -12,45 +13,40 @@ from caffelite.engine.blob import checked_shape
 from caffelite.errors import FormatError, ShapeError, did_you_mean
 from caffelite.files import StrPath, as_path, read_bytes
 
-Shapes = Mapping[str, Sequence[int]] | Sequence[int] | None
-"""The shape of each input by its name, or that of the only input."""
-
 STANDARD_DOMAINS = "", "ai.onnx"
 _OLDEST_OPSET = 13
 """Older models are converted to this one, in which Softmax, Resize and others have their present meaning."""
 
 
-def read_model(path: StrPath) -> onnx.ModelProto:
-    content = read_bytes(path)
-    try:
+def read_model(path: StrPath) -> tuple[onnx.ModelProto, set[Path]]:
+    """The model with all its weights, and the other files that held them."""
+    content, folder = read_bytes(path), as_path(path).parent
+    with _refusing(f"{path} is damaged, or is not an ONNX model"):
         model = onnx.load_model_from_string(content)
-        _load_external_data(model, as_path(path).parent)
-        onnx.checker.check_model(model)
-    except FormatError:
-        raise
-    except Exception as error:  # those of protobuf and of onnx's C++ have no base of their own
-        raise FormatError(f"it is damaged, or is not an ONNX model: {first_line(error)}") from error
-    return model
-
-
-def _load_external_data(model: onnx.ModelProto, folder: Path) -> None:
-    """The onnx package refuses links, and paths that lead out of the folder."""
-    try:
+        places = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+        files = {folder / entry.value for entry in places if entry.key == "location"}
+    with _refusing(f"The external data of {path} must be whole, in the model's folder, and not behind a link"):
         load_external_data_for_model(model, str(folder))
-    except (onnx.checker.ValidationError, ValueError, OSError) as error:
-        raise FormatError(f"its external data must be whole, and in the model's folder: {first_line(error)}") from error
+    with _refusing(f"{path} is not a valid ONNX model of at most 2 GB"):
+        onnx.checker.check_model(model)
+    return model, files
+
+
+@contextmanager
+def _refusing(verdict: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # those of protobuf and of onnx's C++ have no base of their own
+        raise FormatError(f"{verdict}: {first_line(error)}") from error
 
 
 def modernised(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model without local functions, in an opset that the translation knows."""
-    try:
+    with _refusing(f"export it with opset {_OLDEST_OPSET} or later, since onnx cannot convert it"):
         if model.functions:
             model = onnx.inliner.inline_local_functions(model, convert_version=True)
         if opset_of(model) < _OLDEST_OPSET:
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
-    except Exception as error:
-        advice = f"Export it with opset {_OLDEST_OPSET} or later"
-        raise FormatError(f"onnx cannot bring it up to date: {first_line(error)}. {advice}") from error
     return model
 
 
@@ -68,7 +64,7 @@ def true_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     return [port for port in model.graph.input if port.name not in stored]
 
 
-def input_shapes(model: onnx.ModelProto, given: Shapes) -> dict[str, Shape]:
+def input_shapes(model: onnx.ModelProto, given: Mapping[str, Sequence[int]] | Sequence[int] | None) -> dict[str, Shape]:
     """A dynamic batch is 1 unless it is given. Any other dynamic axis must be given."""
     ports = {port.name: port for port in true_inputs(model)}
     if not ports or not model.graph.output:

@@ -12,6 +12,9 @@ from caffelite.formats.onnx_import.patterns import fuse
 from caffelite.formats.onnx_import.reading import modernised
 from caffelite.proto.caffe_pb2 import NetParameter
 
+_FOLDED = "Shape", "Size", "ConstantOfShape", "Range", "CastLike", "Erf", "Floor", "Ceil", "Mod"
+"""These have no rule, but mostly vanish once shapes are known. After a node of unknown shape they are not blamed."""
+
 
 def translate(model: onnx.ModelProto, shapes: Mapping[str, Shape], name: str) -> NetParameter:
     graph = folded(modernised(model), shapes)
@@ -22,11 +25,9 @@ def translate(model: onnx.ModelProto, shapes: Mapping[str, Shape], name: str) ->
             builder.translate(node)
         except UnsupportedError as error:
             failures.append((node.source, str(error)))
-    failures += [
-        (source, reason or "no layer does this")
-        for source, reason in graph.unresolved
-        if reason or source.op_type not in RULES
-    ]
+    for source, reason in graph.unresolved:
+        if reason or source.op_type not in {*RULES, *_FOLDED}:
+            failures.append((source, reason or "no layer does this"))
     if failures:
         raise UnsupportedError(_listed(failures))
     return builder.finish()
