@@ -50,6 +50,7 @@ FLOOR = "round_mode: FLOOR kernel_size: 3 stride: 2"
 CROP = "Pooling Crop"
 AT_MOST = "Power ReLU Eltwise"
 MIX = "Reshape Convolution Reshape"
+UNPOOL = "Bias AbsVal Power ReLU Eltwise"
 CASES = {
     "relu6": case(layer("ReLU6"), f"ReLU {AT_MOST}"),
     "leaky relu6": case(layer("ReLU6", "relu6_param { negative_slope: 0.1 }"), f"ReLU {AT_MOST}"),
@@ -71,20 +72,37 @@ CASES = {
     "darknet's last pooling": case(pool("kernel_size: 2 pad_b: 1 pad_r: 1"), f"Pooling {CROP}"),
     "uneven average": case(pool(f"pool: AVE {FLOOR} pad_b: 1 pad_r: 1"), "Pooling Scale"),
     "pooling of a line": case(pool(f"{FLOOR} pad: 1"), f"Reshape Pooling {CROP} Reshape", (2, 3, 8)),
-    "pooling of a volume": case(pool("pool: AVE kernel_size: 2 stride: 2"), "Reshape Pooling " * 3 + "Reshape", (2, 3, 4, 5, 6)),
+    "pooling of a volume": case(
+        pool("pool: AVE kernel_size: 2 stride: 2"), "Reshape Pooling " * 3 + "Reshape", (2, 3, 4, 5, 6)
+    ),
     "global pooling of a volume": case(pool("global_pooling: true"), "Reshape Pooling Reshape", (2, 3, 4, 5, 6)),
     "depthwise": case(conv("kernel_size: 3 group: 4 pad_h: 1", "DepthwiseConvolution"), "Convolution"),
     "implied depthwise": case(conv("kernel_size: 3 stride: 2", "ConvolutionDepthwise"), "Convolution"),
     "kernel_shape": case(conv("kernel_shape { dim: [1, 2, 3] }"), "Convolution", (1, 2, 3, 4, 5)),
     "output_pad": case(conv("kernel_size: 3 stride: 2 pad: 1 output_pad: 1", "Deconvolution"), "Deconvolution"),
-    "dilated output_pad": case(conv("kernel_size: 2 stride: 2 dilation: 2 output_pad: 1", "Deconvolution"), f"Deconvolution {CROP}"),
+    "dilated output_pad": case(
+        conv("kernel_size: 2 stride: 2 dilation: 2 output_pad: 1", "Deconvolution"), f"Deconvolution {CROP}"
+    ),
     "padding": case(layer("Padding", "padding_param { pad_beg: 1 pad_end: 3 }"), "Convolution"),
     "padding that cuts": case(layer("Padding", "padding_param { pad_beg: -1 pad_end: 2 }"), "Convolution"),
     "upsample": case(layer("Upsample", "upsample_param { scale: 3 }"), "Deconvolution"),
+    "unpooling": case(
+        pool("kernel_size: 2 stride: 2", "p m") + layer("Upsample", "upsample_param { pad_out_h: true }", "p m"),
+        f"Pooling Deconvolution Convolution Deconvolution Convolution {UNPOOL}",
+        (2, 3, 5, 8),
+    ),
+    "unpooling of a floor": case(
+        pool("kernel_size: 2 stride: 2 round_mode: FLOOR", "p m")
+        + layer("Upsample", "upsample_param { upsample_h: 5 upsample_w: 8 }", "p m"),
+        f"Pooling {CROP} {CROP} Deconvolution Convolution Deconvolution Convolution {UNPOOL}",
+        (2, 3, 5, 8),
+    ),
     "nearest": case(interp("method: NEAREST height: 12 width: 24"), "Deconvolution"),
     "nearest down": case(interp("method: NEAREST height: 3 width: 2"), "Convolution"),
     "half pixel": case(interp("method: HALF_PIXEL height: 12 width: 24"), "Slice Concat Slice Concat Deconvolution"),
-    "half pixel of a row": case(interp("method: HALF_PIXEL height: 4 width: 8"), "Slice Concat Deconvolution", (1, 2, 1, 2)),
+    "half pixel of a row": case(
+        interp("method: HALF_PIXEL height: 4 width: 8"), "Slice Concat Deconvolution", (1, 2, 1, 2)
+    ),
     "zoom": case(interp("zoom_factor: 4"), "Deconvolution"),
     "shrink": case(interp("shrink_factor: 2 pad_end: -1"), f"{CROP} Convolution"),
     "any size": case(interp("height: 12 width: 5"), f"{MIX} {MIX}"),
@@ -93,7 +111,9 @@ CASES = {
     "accum": case(layer("Accum", "", "x z"), "Deconvolution Concat", z=(2, 1, 11, 15)),
     "shuffle": case(layer("ShuffleChannel", "shuffle_channel_param { group: 2 }"), "Convolution", (2, 6, 3, 3)),
     "flip": case(layer("Flip"), MIX),
-    "subarray": case(layer("Subarray", "subarray_param { axis: 1 start: [1, 2] stop: [3, -1] }"), f"Slice {CROP} Silence"),
+    "subarray": case(
+        layer("Subarray", "subarray_param { axis: 1 start: [1, 2] stop: [3, -1] }"), f"Slice {CROP} Silence"
+    ),
     "crop center": case(layer("CropCenter", "crop_center_param { crop_size: [0, 0, 1, 2] }"), CROP),
     "permute of nothing": case(permute(0, 2, 3, 1), "Reshape", (2, 4, 1, 1)),
     "channels last": case(permute(0, 2, 3, 1), "Reshape Deconvolution Reshape"),
@@ -105,32 +125,51 @@ CASES = {
     "pixel unshuffle": case(reorg("order: PIXEL_UNSHUFFLE"), "Convolution"),
     "depth to space": case(reorg("order: DEPTH_TO_SPACE"), "Deconvolution", (2, 12, 3, 5)),
     "space to depth": case(reorg("order: SPACE_TO_DEPTH"), "Convolution"),
-    "prior box": case(layer("PriorBox", "prior_box_param { min_size: 2 }", "x z"), "Parameter Silence", z=(2, 3, 12, 16)),
+    "prior box": case(
+        layer("PriorBox", "prior_box_param { min_size: 2 }", "x z"), "Parameter Silence", z=(2, 3, 12, 16)
+    ),
     "eltwise of one": case(layer("Eltwise", "eltwise_param { coeff: 3 }"), "Power"),
     "axpy": case(layer("Axpy", "", "a x z"), "Flatten Scale Eltwise", a=(2, 4, 1, 1), z=IMAGE),
     "gate of channels": case(layer("ScaleChannels", "", "x z"), "Flatten Scale", z=(2, 4, 1, 1)),
     "gate of rows": case(layer("ScaleChannels", "", "x z"), "Reshape Tile Scale", z=(2, 1, 6, 1)),
     "gate of pixels": case(layer("ChannelScale", "", "x z"), "Tile Eltwise", z=(2, 1, 6, 8)),
     "shortcut down": case(layer("Shortcut", "", "x z"), "Convolution Convolution Eltwise", z=(2, 2, 12, 16)),
-    "shortcut up": case(layer("Shortcut", "eltwise_param { coeff: [2, 3] }", "x z"), "Deconvolution Convolution Slice Eltwise Silence", z=(2, 6, 3, 4)),
-    "unit weights": case(layer("InnerProduct", "inner_product_param { num_output: 3 normalize: true }"), "InnerProduct"),
+    "shortcut up": case(
+        layer("Shortcut", "eltwise_param { coeff: [2, 3] }", "x z"),
+        "Deconvolution Convolution Slice Eltwise Silence",
+        z=(2, 6, 3, 4),
+    ),
+    "unit weights": case(
+        layer("InnerProduct", "inner_product_param { num_output: 3 normalize: true }"), "InnerProduct"
+    ),
     "batch norm with a scale": case(layer("BatchNorm", "batch_norm_param { scale_bias: true }"), "BatchNorm Scale"),
     "pspnet's bn": case(layer("BN", "bn_param { frozen: true }"), "BatchNorm Scale"),
     "segnet's bn": case(layer("BN"), "BatchNorm Scale"),
     "segnet's bn for inference": case(layer("BN", "bn_param { bn_mode: INFERENCE }"), "Scale"),
-    "ssd's normalize": case(layer("Normalize", "norm_param { across_spatial: false channel_shared: false }"), "Power Convolution Power Tile Eltwise Scale"),
+    "ssd's normalize": case(
+        layer("Normalize", "norm_param { across_spatial: false channel_shared: false }"),
+        "Power Convolution Power Tile Eltwise Scale",
+    ),
     "normalize an item": case(layer("Normalize", "norm_param { }"), "Power Reduction Power Scale Scale"),
     "normalize features": case(layer("Normalize"), "Power Reduction Power Scale", (3, 5)),
-    "normalize by l1": case(layer("Normalize", 'normalize_param { normalize_type: "L1" }', tops="y norm"), "AbsVal Convolution Power Tile Eltwise Power"),
+    "normalize by l1": case(
+        layer("Normalize", 'normalize_param { normalize_type: "L1" }', tops="y norm"),
+        "AbsVal Convolution Power Tile Eltwise Power",
+    ),
     "channel norm": case(layer("ChannelNorm"), "Power Convolution Power"),
     "in place": case(
-        conv("kernel_size: 1") + layer("Swish", "", "y", "y", "a") + layer("ReLU", "", "y", "y", "b") + layer("AbsVal", "", "y", "y", "c"),
+        conv("kernel_size: 1")
+        + layer("Swish", "", "y", "y", "a")
+        + layer("ReLU", "", "y", "y", "b")
+        + layer("AbsVal", "", "y", "y", "c"),
         "Convolution Sigmoid Eltwise ReLU AbsVal",
     ),
     "in place on the input": case(layer("ReLU6", "", "x", "x", "a") + layer("TanH"), f"ReLU {AT_MOST} TanH"),
     "eltwise in place": case(layer("TanH") + layer("Eltwise", "", "y x", "y", "sum"), "TanH Eltwise"),
-    "settings of other forks": case(conv('kernel_size: 1 weight_filler { type: "diagonal" } } forward_type: FLOAT16 swish_param {'), "Convolution"),
-}  # fmt: skip
+    "settings of other forks": case(
+        conv('kernel_size: 1 weight_filler { type: "diagonal" } } forward_type: FLOAT16 swish_param {'), "Convolution"
+    ),
+}
 
 
 def with_weights(text, shapes):

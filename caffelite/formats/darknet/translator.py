@@ -128,9 +128,16 @@ class Translator:
     def pool(
         self, x: str, method: str, size: Sequence[int], stride: Sequence[int], pads: Sequence[int], suffix: str = ""
     ) -> str:
-        """`pads` are at the top, left, bottom and right."""
-        fields = "kernel_h", "kernel_w", "stride_h", "stride_w", "pad_t", "pad_l", "pad_b", "pad_r"
-        param = dict(zip(fields, [*size, *stride, *pads], strict=True), pool=method, round_mode="FLOOR")
+        """`pads` are at the top, left, bottom and right. The spelling is BVLC's wherever that is equal at all sizes."""
+        before, after = list(pads[:2]), list(pads[2:])
+        param = {"pool": method, **_both_ways("kernel", "kernel_size", size), **_both_ways("stride", "stride", stride)}
+        rounds_up = after == [pad + step - 1 for pad, step in zip(before, stride, strict=True)]
+        if not rounds_up or (method == "AVE" and before != after):  # an average counts the pad
+            param["round_mode"] = "FLOOR"
+        if before != after and "round_mode" in param:
+            param |= zip(("pad_t", "pad_l", "pad_b", "pad_r"), pads, strict=True)
+        elif any(before):
+            param |= _both_ways("pad", "pad", before)
         return self.add(self.name("pool") + suffix, x, type="Pooling", pooling_param=param)
 
     def sum(self, x: str, others: Sequence[str], coefficients: Sequence[float] = ()) -> str:
@@ -183,3 +190,9 @@ class Translator:
             raise WeightsError(f"'{name}' has a variance of {variance.min():g}: the file is damaged, or another net's")
         scale = arrays.get("weights", 1) / np.sqrt(variance)
         return [scale, arrays.get("bias", 0) - arrays["mean"] * scale]
+
+
+def _both_ways(stem: str, field: str, lengths: Sequence[int]) -> dict[str, Any]:
+    """A pooling's setting: once if it is the same down and across."""
+    down, across = lengths
+    return {field: down} if down == across else {f"{stem}_h": down, f"{stem}_w": across}

@@ -1,6 +1,6 @@
 """Writing the plain net layer by layer."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, count
 from typing import Any
 
@@ -42,19 +42,20 @@ class Builder:
 
     def add(self, type: str, *bottoms: str, weights: Sequence[ArrayLike] = (), **settings: Any) -> str:
         """Append a new layer, and return its top. The settings are those of its type's block."""
-        return self.add_many(type, bottoms, 1, weights, settings)[0]
+        return self.add_many(1, type, *bottoms, weights=weights, **settings)[0]
 
     def add_many(
-        self, type: str, bottoms: Sequence[str], tops: int, weights: Sequence[ArrayLike], settings: Mapping[str, Any]
+        self, tops: int, type: str, *bottoms: str, weights: Sequence[ArrayLike] = (), **settings: Any
     ) -> list[str]:
+        """As `add`, for a layer with any number of tops."""
         name = self._layer_names.fresh(f"{self.origin}_{type.lower()}")
-        block = {_BLOCKS.get(type, f"{type.lower()}_param"): settings} if settings else {}
+        block: dict[str, Any] = {_BLOCKS.get(type, f"{type.lower()}_param"): settings} if settings else {}
         return self.put(LayerParameter(name=name, type=type, **block), bottoms, tops, weights)
 
     def put(
         self, definition: LayerParameter, bottoms: Sequence[str], tops: int = 1, weights: Sequence[ArrayLike] = ()
     ) -> list[str]:
-        """Append a layer of this definition, and return its tops."""
+        """Append a layer of this definition, and return its tops. Setting it up finds their shapes."""
         definition.bottom[:], definition.top[:] = bottoms, [""] * tops
         results = [Blob() for _ in range(tops)]
         create_layer(definition).setup([Blob(self.shapes[name]) for name in bottoms], results)
@@ -70,6 +71,10 @@ class Builder:
         for array in weights:
             encode_blob(array, into=layer.blobs.add())
         return list(layer.top)
+
+    def maker(self, blob: str) -> LayerParameter | None:
+        """None for the top of a layer that has no rewrite."""
+        return next((layer for layer in reversed(self.net.layer) if blob in layer.top), None)
 
     def freeze(self) -> None:
         """Keep solvers away from the last layer's one blob."""

@@ -24,6 +24,9 @@ IN_PLACE = frozenset({
 VIEWS = frozenset({"Flatten", "Reshape", "Split"})
 """The types whose tops are their bottom's memory."""
 
+AXES = {"LRN": (4,), "MVN": (1, 2, 3, 4), "SPP": (4,)}
+"""How many axes a bottom may have, for the types that are stricter there than here."""
+
 FILLERS = frozenset({"bilinear", "constant", "gaussian", "msra", "positive_unitball", "uniform", "xavier"})
 
 _LAST_FIELDS = {
@@ -45,7 +48,8 @@ _LAST_FIELD = 4999
 
 def has_field(field: FieldDescriptor) -> bool:
     """For the fields of BVLC's own messages."""
-    return bool(field.number <= _LAST_FIELDS.get(field.containing_type.name, _LAST_FIELD))
+    message = field.full_name.split(".")[-2]
+    return bool(field.number <= _LAST_FIELDS.get(message, _LAST_FIELD))
 
 
 def foreign_fields(message: Message) -> Iterator[tuple[Message, FieldDescriptor]]:

@@ -1,8 +1,9 @@
 """Operations that BVLC has no layer for, as the layers that it has. The rules are written in these."""
 
 from collections.abc import Sequence
+from itertools import chain, pairwise
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -114,7 +115,19 @@ def pieces(net: Builder, x: str, axis: int, points: Sequence[int]) -> list[str]:
     """x cut along the axis at these rising points."""
     if not points:
         return [x]
-    return net.add_many("Slice", [x], len(points) + 1, (), {"axis": axis, "slice_point": points})
+    return net.add_many(len(points) + 1, "Slice", x, axis=axis, slice_point=points)
+
+
+def extended(net: Builder, x: str, axis: int, before: int, after: int, mode: Literal["edge", "reflect", "wrap"]) -> str:
+    """As `numpy.pad` along one axis: x is sliced, and some slices are joined more than once."""
+    length = net.shapes[x][axis]
+    if not before and not after:
+        return x
+    sources = np.pad(np.arange(length), (before, after), mode).tolist()
+    jumps = [(last + 1, first) for last, first in pairwise([length - 1, *sources, 0]) if first != last + 1]
+    starts = sorted({0, *chain(*jumps)} - {length})
+    parts = dict(zip(starts, pieces(net, x, axis, starts[1:]), strict=True))
+    return net.add("Concat", *(parts[source] for source in sources if source in parts), axis=axis)
 
 
 def cropped(net: Builder, x: str, starts: Sequence[int], shape: Shape) -> str:
@@ -133,13 +146,16 @@ def cropped(net: Builder, x: str, starts: Sequence[int], shape: Shape) -> str:
     return net.add("Crop", x, like, axis=2, offset=offsets[:1] if len(set(offsets)) == 1 else offsets)
 
 
-def pooling_setting(field: str, values: Sequence[int], default: int | None = None) -> dict[str, int]:
+def pooling_setting(field: str, values: Sequence[int], default: int | None = None) -> dict[str, Any]:
     """As `per_axis`, for a Pooling's two axes."""
     return {name: int(np.ravel(value)[0]) for name, value in per_axis(field, values, default).items()}
 
 
 def zero_padded(net: Builder, x: str, before: Sequence[int], after: Sequence[int]) -> str:
-    """Zeros around the spatial axes. The convolution pads both sides alike, and its one tap skips the surplus."""
+    """Zeros around the spatial axes, or a cut where a margin is negative.
+
+    The convolution pads both sides alike, and the place of its one tap skips the surplus.
+    """
     if not any([*before, *after]):
         return x
     pads = [max(first, last, 0) for first, last in zip(before, after, strict=True)]

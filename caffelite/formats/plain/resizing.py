@@ -1,6 +1,7 @@
 """Rules for resizing. Along each axis it is a matrix, and the usual matrices are those of a Deconvolution."""
 
 from collections.abc import Iterator
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ from caffelite.formats.plain import forms
 from caffelite.formats.plain.builder import Builder, NoRewrite
 from caffelite.formats.plain.rules import definition_of, evaluate, rule
 from caffelite.layers import Layer
+from caffelite.layers.vision.geometry import per_axis
 from caffelite.layers.vision.resampling import Upsample
-from caffelite.proto.caffe_pb2 import LayerParameter
+from caffelite.proto.caffe_pb2 import InterpParameter, LayerParameter
 
 _WEIGHT_ERROR = 1e-4
 """A layer finds its weights from positions in float32, which along a few thousand pixels are this far off."""
@@ -19,9 +21,33 @@ _WEIGHT_ERROR = 1e-4
 
 @rule("Upsample")
 def upsample(net: Builder, layer: Upsample, x: str, mask: str | None = None) -> str:
-    if mask is not None:
-        raise NoRewrite("unpooling by a mask")
-    return _repeated(net, x, [layer.repeats] * 2)
+    return _repeated(net, x, [layer.repeats] * 2) if mask is None else _unpooled(net, x, mask, net.wanted[0][2:])
+
+
+def _unpooled(net: Builder, x: str, mask: str, size: Shape) -> str:
+    """Each value fills its window, and stays only in the cell whose place equals its mask."""
+    window = _window_of(net, mask, size)
+    missing = [new - old * side for new, old, side in zip(size, net.shapes[x][2:], window, strict=True)]
+    values, places = (forms.zero_padded(net, _repeated(net, blob, window), [0, 0], missing) for blob in (x, mask))
+    offsets = net.add("Bias", places, weights=[-np.arange(prod(size)).reshape(size)], axis=2, num_axes=2)
+    net.freeze()
+    chosen = net.add("ReLU", forms.affine(net, net.add("AbsVal", offsets), -1, 1))
+    return forms.product(net, values, chosen)
+
+
+def _window_of(net: Builder, mask: str, size: Shape) -> list[int]:
+    """That of the pooling which made the mask, if its windows tile an image of this size."""
+    maker = net.maker(mask)
+    if maker and maker.type == "Crop" and not any(maker.crop_param.offset):
+        maker = net.maker(maker.bottom[0])
+    if maker and maker.type == "Pooling" and net.shapes[maker.bottom[0]][2:] == size:
+        kernel, stride, pad = (
+            list(per_axis(maker.pooling_param, field, 2, default))
+            for field, default in (("kernel_size", 0), ("stride", 1), ("pad", 0))
+        )
+        if kernel == stride and not any(pad):
+            return kernel
+    raise NoRewrite("a mask that is not from windows which tile the top")
 
 
 def _repeated(net: Builder, x: str, times: list[int]) -> str:
@@ -33,7 +59,9 @@ def interp(net: Builder, layer: Layer, x: str, like: str | None = None) -> str:
     param, (batch, channels, *size) = layer.param, net.shapes[x]
     kept = (batch, channels, *(length + param.pad_beg + param.pad_end for length in size))
     x = forms.cropped(net, x, [0, 0, -param.pad_beg, -param.pad_beg], kept)
-    return _resized(net, x, LayerParameter(type="Interp", interp_param={"method": param.method}), net.wanted[0][2:])
+    return _resized(
+        net, x, LayerParameter(type="Interp", interp_param=InterpParameter(method=param.method)), net.wanted[0][2:]
+    )
 
 
 @rule("Resample")
@@ -92,8 +120,7 @@ def _resized(net: Builder, x: str, resizer: LayerParameter, size: Shape) -> str:
         return x
     for axis, way in enumerate(ways, 2):
         if way.repeats_edges:
-            first, *middle, last = forms.pieces(net, x, axis, sorted({1, net.shapes[x][axis] - 1}))
-            x = net.add("Concat", first, first, *middle, last, last, axis=axis)
+            x = forms.extended(net, x, axis, 1, 1, "edge")
     kernels, strides, pads, _ = zip(*ways, strict=True)
     return forms.filtered(net, x, np.outer(*kernels), transposed=True, stride=strides, pad=pads)
 

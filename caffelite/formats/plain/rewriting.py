@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from caffelite.engine import Blob
 from caffelite.errors import DefinitionError, blaming
 from caffelite.formats.plain import activations, arithmetic, bvlc, resizing, shaping, windows  # noqa: F401 (the rules)
 from caffelite.formats.plain.builder import Builder, NoRewrite
@@ -71,7 +72,7 @@ def _rewrite(net: Builder, site: Site, bottoms: list[str]) -> list[str]:
     net.origin, net.wanted = layer.name, [blob.shape for blob in site.top]
     results = RULES[layer.type](net, layer, *bottoms) if layer.type in RULES else None
     if results is None:
-        _check_settings(layer)
+        _check_readable(layer, site.bottom)
         results = net.append(layer.layer_param, bottoms, net.wanted, weights_of(layer))
     tops = [results] if isinstance(results, str) else results
     tops = [net.add("Power", top) if top in bottoms else top for top in tops]  # each name needs a blob of its own
@@ -83,11 +84,13 @@ def _rewrite(net: Builder, site: Site, bottoms: list[str]) -> list[str]:
     return tops
 
 
-def _check_settings(layer: Layer) -> None:
+def _check_readable(layer: Layer, bottoms: Sequence[Blob]) -> None:
     """Refuse a layer that BVLC would not run as it is."""
     if layer.type not in bvlc.TYPES:
         raise NoRewrite
-    if layer.type == "Input":
+    if layer.type in bvlc.AXES and len(bottoms[0].shape) not in bvlc.AXES[layer.type]:
+        raise NoRewrite(f"a bottom with {len(bottoms[0].shape)} axes")
+    if layer.type == "Input":  # whatever else it records, it only holds the input
         return
     settings = [
         field.name
@@ -103,10 +106,10 @@ def _check_settings(layer: Layer) -> None:
 def _strip(layer: LayerParameter) -> None:
     """Remove what BVLC would refuse to read, and what testing has no use for."""
     for name in "phase", "include", "exclude":
-        layer.ClearField(name)  # type: ignore[arg-type]
+        layer.ClearField(name)
     for holder, field in list(bvlc.foreign_fields(layer)):
         if field.is_extension:
-            holder.ClearExtension(field)
+            holder.ClearExtension(field)  # type: ignore[arg-type]
         else:
             holder.ClearField(field.name)
     for block in [block for field, block in layer.ListFields() if field.name.endswith("_param")]:

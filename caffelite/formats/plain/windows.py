@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -95,7 +95,7 @@ def pooling(net: Builder, layer: Pooling, x: str) -> list[str] | None:
 def _pooled(net: Builder, x: str, method: int, sweeps: Sequence[_Sweep], tops: int) -> list[str]:
     """BVLC's pooling, which pads evenly and rounds up, without the windows that this adds."""
     pads = [sweep.even_pad() for sweep in sweeps]
-    settings = {
+    settings: dict[str, Any] = {
         "pool": method,
         **forms.pooling_setting("kernel_size", [sweep.window.size for sweep in sweeps]),
         **forms.pooling_setting("stride", [sweep.window.stride for sweep in sweeps], 1),
@@ -103,7 +103,7 @@ def _pooled(net: Builder, x: str, method: int, sweeps: Sequence[_Sweep], tops: i
     }
     starts = [0, 0, *((pad - s.window.pad) // s.window.stride for s, pad in zip(sweeps, pads, strict=True))]
     shape = (*net.shapes[x][:2], *(sweep.outputs for sweep in sweeps))
-    ys = [forms.cropped(net, y, starts, shape) for y in net.add_many("Pooling", [x], tops, (), settings)]
+    ys = [forms.cropped(net, y, starts, shape) for y in net.add_many(tops, "Pooling", x, **settings)]
     factors = np.outer(*(s.divisors(pad) / s.divisors(s.pad_after) for s, pad in zip(sweeps, pads, strict=True)))
     if method == PoolingParameter.AVE and (factors != 1).any():
         ys = [net.add("Scale", *ys, weights=[factors], axis=2, num_axes=2)]
