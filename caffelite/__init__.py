@@ -72,8 +72,8 @@ _EXPORTS = {
 }  # fmt: skip
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 _SUBMODULES = [
-    "_caffe", "classifier", "compat", "coord_map", "db", "detector", "dnn", "draw", "formats", "io", "layers",
-    "log", "model_libs", "net_spec", "proto", "pycaffe",
+    "_caffe", "classifier", "compat", "coord_map", "db", "deploy", "detector", "dnn", "draw", "formats", "io",
+    "layers", "log", "model_libs", "net_spec", "proto", "pycaffe",
 ]  # fmt: skip
 __all__ = [*_HOMES, *_SUBMODULES]
 

@@ -38,6 +38,7 @@ COMMANDS = (
     "predict",
     "quantize",
     "import",
+    "deploy",
     "export",
     "compare",
     "doctor",
@@ -52,7 +53,7 @@ COMMANDS = (
 )
 _READING_NETS = (
     *("train", "test", "evaluate", "time", "extract_features", "predict", "quantize", "export", "compare"),
-    *("summary", "draw", "doctor", "upgrade_net_proto_text"),
+    *("deploy", "summary", "draw", "doctor", "upgrade_net_proto_text"),
 )
 
 TOOLS = {

@@ -19,9 +19,12 @@ _RENAME = "To learn this layer from scratch instead, rename it."
 _LARGE = 1 << 14  # floats. Kernels read smaller blobs where they lie, and so want them to start on a cache line
 
 
-class _Weighted(Protocol):
+class _Named(Protocol):
     @property
     def name(self) -> str: ...
+
+
+class _Weighted(_Named, Protocol):
     @property
     def blobs(self) -> Sequence[object]: ...
 
@@ -226,7 +229,7 @@ def _blame_input(layer: Layer, stored: Shape, needed: Shape) -> str:
     )
 
 
-def listing(layers: Iterable[_Weighted], most: int = 8) -> str:
+def listing(layers: Iterable[_Named], most: int = 8) -> str:
     """The layers' names, for a message."""
     names = [repr(layer.name) for layer in layers]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

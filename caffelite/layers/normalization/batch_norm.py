@@ -136,7 +136,7 @@ class BatchNorm(Extensible, type="BatchNorm", bottoms=1, tops=1):
         if not x.ndim or not means.shape == variances.shape == (x.shape[1:2] or (1,)):
             raise ShapeError(f"the statistics are for {means.count} channels")
         share = where(equal(weight, 0), 1 if scale_bias else 0, 1 / weight)
-        if self._uses_stored:
+        if self.uses_stored:
             x = _by_stored(x, means * share, variances * share, self.param.eps)
         elif x.count:
             x, mean, variance = _by_batch(x, self.param.eps)
@@ -150,7 +150,8 @@ class BatchNorm(Extensible, type="BatchNorm", bottoms=1, tops=1):
         return affine(x, *(_by_channel(x, blob) for blob in scale_bias)) if scale_bias else x
 
     @property
-    def _uses_stored(self) -> bool:
+    def uses_stored(self) -> bool:
+        """Whether it goes by its stored statistics, and not by each batch's."""
         param = self.param
         if param.scale_bias and self.phase == TEST:  # NVCaffe goes by the phase, so its nets may say anything
             return True
@@ -158,7 +159,7 @@ class BatchNorm(Extensible, type="BatchNorm", bottoms=1, tops=1):
 
     @property
     def _keeps_averages(self) -> bool:
-        return len(self.blobs) == 5 and not self._uses_stored
+        return len(self.blobs) == 5 and not self.uses_stored
 
     def _set_total(self, total: float) -> None:
         for blob in self.blobs:

@@ -1,0 +1,55 @@
+"""A finished deploy net, and its files."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+from caffelite.engine import Array, Shape
+from caffelite.files import StrPath, as_path, together
+from caffelite.proto import write_binary, write_text
+from caffelite.proto.caffe_pb2 import BlobProto, NetParameter
+
+
+@dataclass
+class Deployment:
+    net: NetParameter
+    """Its layers hold their weights, if there were any, so `Net(deployment.net)` runs it."""
+    inputs: dict[str, Shape]
+    outputs: dict[str, Shape]
+    means: dict[str, Array]
+    """The mean images, by the names of their Input layers."""
+    notes: list[str]
+    """What was left out or folded."""
+    error: float | None
+    """The largest difference from the original, as a share of its blob's largest value. None if it was not checked."""
+
+    @property
+    def has_weights(self) -> bool:
+        return any(layer.blobs for layer in self.net.layer)
+
+    def mean_paths(self, prototxt: StrPath) -> dict[str, Path]:
+        """Where `save` puts the mean images."""
+        path = as_path(prototxt)
+        names = [f"{path.stem}_mean{number or ''}.binaryproto" for number in range(len(self.means))]
+        return dict(zip(self.means, map(path.with_name, names), strict=True))
+
+    def save(self, prototxt: StrPath, caffemodel: StrPath | None = None) -> None:
+        """Write the definition, the weights, and any mean image beside the definition: all of them, or none."""
+        means = self.mean_paths(prototxt)
+        definition = copy.deepcopy(self.net)
+        for layer in definition.layer:
+            layer.ClearField("blobs")
+            if layer.type == "Input" and layer.name in means:
+                layer.transform_param.mean_file = means[layer.name].name
+        with together():
+            for name, path in means.items():
+                write_binary(path, _mean_proto(self.means[name]))
+            if caffemodel is not None:
+                write_binary(caffemodel, self.net)
+            write_text(prototxt, definition)
+
+
+def _mean_proto(mean: Array) -> BlobProto:
+    """With the four old axes, as `compute_image_mean` writes it and tool chains read it."""
+    channels, height, width = mean.shape
+    return BlobProto(num=1, channels=channels, height=height, width=width, data=mean.ravel().tolist())
