@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 _PLACES_SHOWN = 5
 
@@ -47,6 +47,10 @@ class Difference:
     """How many elements are beyond the tolerance."""
     complaint: str
     """Empty if the array passes. Otherwise the rest of a sentence about it, with the count and the worst places."""
+    cosine: float = np.nan
+    """The cosine of the angle between the two as vectors. It is 1 for arrays that differ only by a positive factor."""
+    counterpart: str = ""
+    """Between two models: the name of the expected array."""
 
 
 def difference(
@@ -78,7 +82,17 @@ def difference(
         for n, flat in zip(worst, np.flatnonzero(counted)[worst], strict=True):
             place = [int(index) for index in np.unravel_index(flat, got.shape)]
             lines.append(f"  at {place}: {x[n]:.10g}, expected {y[n]:.10g}")
-    return Difference(float(shares[0]), float(shares[1]), wrong.size, "\n".join(lines))
+    return Difference(float(shares[0]), float(shares[1]), wrong.size, "\n".join(lines), _cosine(x, y))
+
+
+def _cosine(x: NDArray[np.float64], y: NDArray[np.float64]) -> float:
+    """Equal infinities are left out. Zeros are like zeros, and unlike anything else."""
+    kept = ~(np.isinf(x) & (x == y))
+    x, y = x[kept], y[kept]
+    if not (x.any() and y.any()):
+        return float(x.any() == y.any())
+    with np.errstate(invalid="ignore", over="ignore"):
+        return float(np.clip(np.sum(x * y) / (np.linalg.norm(x) * np.linalg.norm(y)), -1, 1))
 
 
 def assert_close(
