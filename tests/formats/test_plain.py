@@ -29,6 +29,10 @@ def conv(settings, kind="Convolution", **wires):
     return layer(kind, f"convolution_param {{ num_output: 4 {settings} }}", **wires)
 
 
+def pad(settings):
+    return layer("Pad", f"pad_param {{ {settings} }}")
+
+
 def interp(settings):
     return layer("Interp", f"interp_param {{ {settings} }}")
 
@@ -50,6 +54,8 @@ FLOOR = "round_mode: FLOOR kernel_size: 3 stride: 2"
 CROP = "Pooling Crop"
 AT_MOST = "Power ReLU Eltwise"
 MIX = "Reshape Convolution Reshape"
+RAMP = "Power ReLU Power ReLU Power"
+ROW_NORM = "Reduction Bias Reduction Power Scale"
 UNPOOL = "Bias AbsVal Power ReLU Eltwise"
 CASES = {
     "relu6": case(layer("ReLU6"), f"ReLU {AT_MOST}"),
@@ -59,6 +65,10 @@ CASES = {
     "clip from above": case(layer("Clip", "clip_param { min: -3.4028235e38 max: 1e6 }"), AT_MOST),
     "swish": case(layer("Swish"), "Sigmoid Eltwise"),
     "swish with beta": case(layer("Swish", "swish_param { beta: 1.7 }"), "Power Sigmoid Eltwise"),
+    "hard sigmoid": case(layer("HardSigmoid", "hard_sigmoid_param { alpha: 0.2 }"), RAMP),
+    "hard swish": case(layer("HardSwish"), f"{RAMP} Eltwise"),
+    "gelu": case(layer("GELU"), f"AbsVal {'Power ' * 6} Exp Eltwise Eltwise ReLU Eltwise"),
+    "gelu by tanh": case(layer("GELU", "gelu_param { approximate: true }"), "Power Eltwise Sigmoid Eltwise"),
     "mish": case(layer("Mish"), "BNLL TanH Eltwise"),
     "dropout that scales": case(layer("Dropout", "dropout_param { scale_train: false }"), "Power"),
     "dropout": case(layer("Dropout", "dropout_param { scale_train: true }"), "Dropout"),
@@ -85,6 +95,11 @@ CASES = {
     ),
     "padding": case(layer("Padding", "padding_param { pad_beg: 1 pad_end: 3 }"), "Convolution"),
     "padding that cuts": case(layer("Padding", "padding_param { pad_beg: -1 pad_end: 2 }"), "Convolution"),
+    "zeros": case(pad("before: [0, 2] after: [1, 0]"), "Convolution"),
+    "a constant": case(pad("before: [1, 0, 2] after: [2, 1, 0] value: 3"), "Convolution Convolution Bias"),
+    "reflection": case(pad("before: [3, 2] after: [5, 0] mode: REFLECT"), "Slice Concat Slice Concat"),
+    "edges": case(pad("before: [2] after: [3] mode: EDGE"), "Slice Concat"),
+    "wrapping": case(pad("before: [2, 0] after: [3, 8] mode: WRAP"), "Slice Concat Concat"),
     "upsample": case(layer("Upsample", "upsample_param { scale: 3 }"), "Deconvolution"),
     "unpooling": case(
         pool("kernel_size: 2 stride: 2", "p m") + layer("Upsample", "upsample_param { pad_out_h: true }", "p m"),
@@ -155,6 +170,15 @@ CASES = {
     "normalize by l1": case(
         layer("Normalize", 'normalize_param { normalize_type: "L1" }', tops="y norm"),
         "AbsVal Convolution Power Tile Eltwise Power",
+    ),
+    "group norm": case(
+        layer("GroupNorm", "group_norm_param { group: 2 eps: 0.5 }"), f"Reshape {ROW_NORM} Reshape Scale"
+    ),
+    "layer norm of rows": case(
+        layer("LayerNorm", "layer_norm_param { axis: -2 num_axes: 2 eps: 0.5 }"), f"{ROW_NORM} Scale"
+    ),
+    "layer norm of pixels": case(
+        layer("LayerNorm"), "Convolution Tile Eltwise Power Convolution Power Tile Eltwise Scale"
     ),
     "channel norm": case(layer("ChannelNorm"), "Power Convolution Power"),
     "in place": case(

@@ -1,16 +1,13 @@
-"""Rules for sums, products and norms."""
-
-from math import prod
+"""Rules for sums and products."""
 
 import numpy as np
 
 from caffelite.engine import Shape
 from caffelite.formats.plain import forms
-from caffelite.formats.plain.builder import Builder, NoRewrite
+from caffelite.formats.plain.builder import Builder
 from caffelite.formats.plain.rules import definition_of, rule, weights_of
 from caffelite.layers import Layer
 from caffelite.layers.normalization.unit_length import FACE_EPS
-from caffelite.proto.caffe_pb2 import BNParameter
 
 
 @rule("Eltwise")
@@ -61,61 +58,3 @@ def inner_product(net: Builder, layer: Layer, x: str) -> list[str] | None:
     definition.inner_product_param.ClearField("normalize")
     squares = np.square(weights).sum(0 if layer.param.transpose else 1, keepdims=True)
     return net.append(definition, [x], net.wanted, [weights / np.sqrt(squares + FACE_EPS), *bias])
-
-
-@rule("BatchNorm")
-def batch_norm(net: Builder, layer: Layer, x: str) -> str | None:
-    if len(layer.blobs) == 3:
-        return None
-    param, (mean, variance, total, scale, shift) = layer.param, weights_of(layer)
-    stored = param.scale_bias or param.use_global_stats or not param.HasField("use_global_stats")
-    statistics = mean, variance, total if total.any() else np.ones(1)
-    return _scaled(
-        net, net.add("BatchNorm", x, weights=statistics, use_global_stats=stored, eps=param.eps), scale, shift
-    )
-
-
-@rule("BN")
-def bn(net: Builder, layer: Layer, x: str) -> str:
-    scale, shift, *statistics = (array.ravel() for array in weights_of(layer))
-    if statistics:
-        x = net.add("BatchNorm", x, weights=[*statistics, np.ones(1)], use_global_stats=True, eps=layer.param.eps)
-    elif layer.param.bn_mode == BNParameter.LEARN:
-        unused = np.zeros_like(scale), np.zeros_like(scale), np.zeros(1)
-        x = net.add("BatchNorm", x, weights=unused, use_global_stats=False, eps=1e-9)
-    return _scaled(net, x, scale, shift)
-
-
-def _scaled(net: Builder, x: str, scale: forms.Weights, shift: forms.Weights) -> str:
-    if len(net.shapes[x]) < 2:
-        raise NoRewrite("a bottom without channels")
-    return net.add("Scale", x, weights=[scale, shift], bias_term=True)
-
-
-@rule("Normalize")
-def normalize(net: Builder, layer: Layer, x: str) -> list[str]:
-    if layer.blobs:
-        squares = _total(net, net.add("Power", x, power=2), layer.param.across_spatial)
-        y = forms.product(net, x, net.add("Power", squares, power=-0.5, shift=layer.param.eps))
-        return [net.add("Scale", y, weights=[np.broadcast_to(layer.blobs[0].peek(), net.shapes[x][1])])]
-    param = layer.layer_param.normalize_param
-    x = forms.reshaped(net, x, net.wanted[0])
-    order = 1 if param.normalize_type == "L1" else 2
-    total = _total(net, net.add("AbsVal", x) if order == 1 else net.add("Power", x, power=2), param.across_spatial)
-    y = forms.product(net, x, net.add("Power", total, power=-1 / order, shift=FACE_EPS))
-    if len(net.wanted) == 1:
-        return [y]
-    return [y, forms.reshaped(net, net.add("Power", total, power=1 / order, shift=FACE_EPS), net.wanted[1])]
-
-
-@rule("ChannelNorm")
-def channel_norm(net: Builder, layer: Layer, x: str) -> str:
-    return net.add("Power", _total(net, net.add("Power", x, power=2), across_spatial=False), power=0.5)
-
-
-def _total(net: Builder, x: str, across_spatial: bool) -> str:
-    """The sum over each item, or over each pixel's channels."""
-    _, channels, *space = net.shapes[x]
-    if across_spatial or (prod(space) == 1 and len(space) != 2):
-        return net.add("Reduction", x, axis=1)
-    return forms.mixed(net, x, 1, np.ones((1, channels)))

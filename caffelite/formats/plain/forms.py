@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain, pairwise
 from math import prod
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -118,8 +118,8 @@ def pieces(net: Builder, x: str, axis: int, points: Sequence[int]) -> list[str]:
     return net.add_many(len(points) + 1, "Slice", x, axis=axis, slice_point=points)
 
 
-def extended(net: Builder, x: str, axis: int, before: int, after: int, mode: Literal["edge", "reflect", "wrap"]) -> str:
-    """As `numpy.pad` along one axis: x is sliced, and some slices are joined more than once."""
+def extended(net: Builder, x: str, axis: int, before: int, after: int, mode: Any) -> str:
+    """As `numpy.pad` along one axis, in a mode that copies: x is sliced, and some slices are joined more than once."""
     length = net.shapes[x][axis]
     if not before and not after:
         return x

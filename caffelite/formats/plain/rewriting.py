@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from caffelite.engine import Blob
 from caffelite.errors import DefinitionError, blaming
-from caffelite.formats.plain import activations, arithmetic, bvlc, resizing, shaping, windows  # noqa: F401 (the rules)
+from caffelite.formats.plain import activations, arithmetic, bvlc, norms, resizing, shaping, windows  # noqa: F401
 from caffelite.formats.plain.builder import Builder, NoRewrite
 from caffelite.formats.plain.check import check_equal
 from caffelite.formats.plain.naming import restore_names

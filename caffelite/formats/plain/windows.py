@@ -10,11 +10,12 @@ from caffelite.engine import Window, ceil_div
 from caffelite.formats.plain import bvlc, forms
 from caffelite.formats.plain.builder import Builder, NoRewrite
 from caffelite.formats.plain.rules import definition_of, rule, weights_of
+from caffelite.layers.shaping.pad import Pad
 from caffelite.layers.vision.convolution import Convolution
 from caffelite.layers.vision.geometry import per_axis
 from caffelite.layers.vision.pooling import Pooling
 from caffelite.layers.vision.resampling import Padding
-from caffelite.proto.caffe_pb2 import ConvolutionParameter, PoolingParameter
+from caffelite.proto.caffe_pb2 import ConvolutionParameter, PadParameter, PoolingParameter
 
 _BESIDES_WINDOWS = "num_output", "bias_term", "group", "weight_filler", "bias_filler", "engine", "axis"
 
@@ -45,6 +46,27 @@ def convolution(net: Builder, layer: Convolution, *xs: str) -> list[str] | None:
 @rule("Padding")
 def padding(net: Builder, layer: Padding, x: str) -> str:
     return forms.zero_padded(net, x, [layer.param.pad_beg] * 2, [layer.param.pad_end] * 2)
+
+
+@rule("Pad")
+def pad_axes(net: Builder, layer: Pad, x: str) -> str:
+    param, shape = layer.param, net.shapes[x]
+    first = len(shape) - len(param.before)
+    before, after = [0] * first + list(param.before), [0] * first + list(param.after)
+    if param.mode != PadParameter.CONSTANT:
+        for axis in range(first, len(shape)):
+            x = forms.extended(net, x, axis, before[axis], after[axis], PadParameter.Mode.Name(param.mode).lower())
+        return x
+    x = forms.zero_padded(net, x, before[2:], after[2:])
+    for axis, size in enumerate(shape[:2]):
+        if before[axis] or after[axis]:
+            x = forms.mixed(net, x, axis, np.pad(forms.identity(size), [(before[axis], after[axis]), (0, 0)]))
+    if param.value:
+        margins = list(zip(param.before, param.after, strict=True))
+        frame = np.pad(np.zeros(shape[first:]), margins, constant_values=param.value)
+        x = net.add("Bias", x, weights=[frame], axis=first, num_axes=-1)
+        net.freeze()
+    return x
 
 
 class _Sweep(NamedTuple):

@@ -46,28 +46,30 @@ class GELU(Elementwise, type="GELU"):
 
     def formula(self, x: Tensor) -> Tensor:
         if self.param.approximate:
-            return x * sigmoid(x * (_TANH_SLOPE + _TANH_SLOPE * _TANH_CUBIC * x * x))
+            return x * sigmoid(x * (TANH_SLOPE + TANH_SLOPE * TANH_CUBIC * x * x))
         distance = minimum(abs(x), _FAR)
         return maximum(x, 0) - distance * _normal_tail(distance)
 
     def gradient(self, x: Tensor, y: Tensor, dy: Tensor) -> Tensor:
         x = minimum(maximum(x, -_FAR), _FAR)
         if self.param.approximate:
-            gate = sigmoid(x * (_TANH_SLOPE + _TANH_SLOPE * _TANH_CUBIC * x * x))
-            return dy * gate * (1 + x * (1 - gate) * _TANH_SLOPE * (1 + 3 * _TANH_CUBIC * x * x))
+            gate = sigmoid(x * (TANH_SLOPE + TANH_SLOPE * TANH_CUBIC * x * x))
+            return dy * gate * (1 + x * (1 - gate) * TANH_SLOPE * (1 + 3 * TANH_CUBIC * x * x))
         tail = _normal_tail(abs(x))
         return dy * (where(x > 0, 1 - tail, tail) + x * exp(-0.5 * x * x) / sqrt(2 * pi))
 
 
-_TANH_SLOPE = 2 * sqrt(2 / pi)  # doubled, since (1 + tanh(z)) / 2 = sigmoid(2 z)
-_TANH_CUBIC = 0.044715
+TANH_SLOPE = 2 * sqrt(2 / pi)  # doubled, since (1 + tanh(z)) / 2 = sigmoid(2 z)
+TANH_CUBIC = 0.044715
+TAIL_SCALE = 0.2316419
+TAIL_SERIES = [b / sqrt(2 * pi) for b in (0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429)]
 _FAR = 8  # beyond it, the tail is below 1e-15
 
 
 def _normal_tail(x: Tensor) -> Tensor:
     """1 - P(x) for x >= 0, to 1e-7: formula 26.2.17 of Abramowitz and Stegun."""
-    t = 1 / (1 + 0.2316419 * x)
-    *lower, highest = (b / sqrt(2 * pi) for b in (0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429))
+    t = 1 / (1 + TAIL_SCALE * x)
+    *lower, highest = TAIL_SERIES
     series = t * highest
     for coefficient in reversed(lower):
         series = t * (series + coefficient)
