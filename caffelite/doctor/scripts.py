@@ -110,6 +110,9 @@ def _check_source(source: str, place: Place, project: Project) -> Iterator[Findi
     for what, pattern in _OLD_HABITS.items():
         for line, _ in _matches(pattern, source if "caffe" in pattern else code):
             yield Finding(Topic.NOTES, what, _RUN, place._replace(line=line))
+    for line, _ in _matches(r"\.tostring\(\)", code):
+        what = "An array's tostring(), which NumPy has removed and `caffelite run` cannot put back."
+        yield Finding(Topic.NOTES, what, "Write tobytes().", place._replace(line=line))
     lines = source.split("\n") if ".caffemodel" in source else []
     for line, match in _matches(_WEIGHTS, source) if lines else ():
         if not project.namesakes(match[1]) and not _MAKES_A_FILE.search(lines[line - 1]) and match[1][0].isalnum():

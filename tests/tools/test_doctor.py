@@ -222,3 +222,7 @@ def test_a_cfg_that_only_robodnn_reads_is_no_mistake():
     net = "[net]\nwidth=4\nheight=4\nchannels=1\n"
     lines = found({"robo.cfg": net + "[batchnorm]\n", "bad.cfg": net + "[nothing]\n"})
     assert_lists(lines, "NOTES robo.cfg:5", "MISTAKES bad.cfg:5")
+
+
+def test_an_arrays_tostring_is_noted():
+    assert_lists(found({"a.py": "ET.tostring(tree)\nimage.tostring()\n"}), "NOTES a.py:2 An array's tostring()")
