@@ -6,19 +6,21 @@ The dot in their types' names keeps them out of the list of types that a definit
 import json
 from collections.abc import Iterator, Sequence
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from caffelite.engine import Blob, Shape, Tensor, affine, canonical_axis, exp, log, sqrt, where
-from caffelite.errors import ShapeError
+from caffelite.engine import Blob, Shape, Tensor, affine, canonical_axis, exp, log, pad, sqrt, where
+from caffelite.engine.blob import checked_shape
+from caffelite.errors import DefinitionError, ShapeError
 from caffelite.ir.ops.views import broadcast
 from caffelite.layers import Layer, OpLayer
 from caffelite.layers.arithmetic import eltwise
+from caffelite.layers.base import create_layer
 from caffelite.layers.detection import proposal
 from caffelite.layers.normalization import mvn
 from caffelite.layers.normalization.batch_norm import standardized
-from caffelite.layers.op_layer import Learned
+from caffelite.layers.op_layer import Elementwise, Learned
 from caffelite.layers.shaping import reshape
 from caffelite.layers.vision import convolution, pooling
 from caffelite.proto.caffe_pb2 import (
@@ -38,7 +40,7 @@ def facts_of(layer: Layer) -> Any:
 
 
 class Convolution(convolution.Convolution, type="dnn.Convolution"):
-    """It has as many groups as the bottom's channels and the weights' call for."""
+    """It has as many groups as the bottom's channels and the weights' call for, and may pad each side by itself."""
 
     def parameters(self, *shapes: Shape) -> Iterator[Learned]:
         channels = shapes[0][canonical_axis(self.param.axis, shapes[0])]
@@ -47,6 +49,15 @@ class Convolution(convolution.Convolution, type="dnn.Convolution"):
             raise ShapeError(f"its weights take {each * self.param.group} channel(s), not {channels}")
         self.param.group = channels // each
         return super().parameters(*shapes)
+
+    def convolve(self, x: Tensor, weights: Tensor) -> Tensor:
+        if sides := facts_of(self)["sides"]:
+            if len(sides) != 2 * len(x.shape[2:]):
+                raise ShapeError(f"{len(sides)} values of pad do not suit an image of size {x.shape[2:]}")
+            before, after = sides[: len(sides) // 2], sides[len(sides) // 2 :]
+            space = [first + size + last for first, size, last in zip(before, x.shape[2:], after, strict=True)]
+            x = pad(x, 2, before, checked_shape((*x.shape[:2], *space))[2:], 0)
+        return super().convolve(x, weights)
 
 
 class _Spreading(OpLayer):
@@ -109,15 +120,28 @@ class Reshape(reshape.Reshape, type="dnn.Reshape", bottoms=(1, 2)):
         return super().value(x)
 
 
-class MaxPooling(pooling.Pooling, type="dnn.MaxPooling"):
-    """A window that lies wholly outside the image gives 0."""
+class Pooling(pooling.Pooling, type="dnn.Pooling"):
+    """A window may lie wholly outside the image, and then gives 0."""
 
     only_picks = False
     _warned = True
 
     def value(self, x: Tensor) -> list[Tensor]:
         y, *mask = super().value(x)
-        return [where(y > float(np.finfo(np.float32).min), y, 0), *mask]
+        return [where(y <= float(np.finfo(np.float32).min), 0, y), *mask]
+
+    def _check_pads(self, pads: Shape, kernel: Shape) -> None:
+        """Any will do."""
+
+
+class Each(OpLayer, type="dnn.Each", bottoms=(1, None), tops=(1, None)):
+    """An activation of several bottoms. The last ones need no tops."""
+
+    def value(self, *xs: Tensor) -> list[Tensor]:
+        if self.top_count > len(xs):
+            raise DefinitionError(f"it has {self.top_count} tops for {len(xs)} bottoms")
+        activation = cast(Elementwise, create_layer(facts_of(self)["activation"]))
+        return [activation.formula(x) for x in xs[: self.top_count]]
 
 
 class MVN(mvn.MVN, type="dnn.MVN"):

@@ -4,14 +4,18 @@ import copy
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import le, lt
 
 import numpy as np
+from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from caffelite.dnn import activations, custom, lenient
 from caffelite.dnn.lenient import become
 from caffelite.dnn.settings import Settings, fill
 from caffelite.errors import DefinitionError
+from caffelite.layers.base import layer_class
+from caffelite.layers.op_layer import Elementwise
 from caffelite.proto import StoredBlob, encode_blob
 from caffelite.proto.caffe_pb2 import LayerParameter, ResampleParameter
 
@@ -51,15 +55,26 @@ def rewrite(written: LayerParameter, settings: Settings, stored: Sequence[Stored
         block, rule = _TYPES[param.type]
         param.type = _ALIASES.get(param.type, param.type)
         if written.type != "Normalize":  # its blocks tell which fork's it is
-            blocks = [f.name for f, _ in param.ListFields() if f.name.endswith("_param") and not f.is_extension]
-            _clear(param, *(name for name in blocks if name != block))
+            _clear(param, *(name for name in _blocks(param) if name != block))
         if block not in _WEIGHTED or (stored and param.type not in ("BatchNorm", "Normalize")):
             del param.param[:]
         if block:
             fill(getattr(param, block), settings)
         if rule:
             rule(layer)
+        if len(param.bottom) > 1 and issubclass(layer_class(param.type) or object, Elementwise):
+            _apply_to_each(param)
     return layer
+
+
+def _apply_to_each(param: LayerParameter) -> None:
+    activation = text_format.MessageToString(param)
+    _clear(param, *_blocks(param))
+    become(param, lenient.Each, activation=activation)
+
+
+def _blocks(param: LayerParameter) -> list[str]:
+    return [field.name for field, _ in param.ListFields() if field.name.endswith("_param") and not field.is_extension]
 
 
 def _clear(message: Message, *names: str) -> None:
@@ -95,7 +110,9 @@ def _convolution(layer: Draft) -> None:
     if layer.param.type == "ConvolutionDepthwise":
         param.num_output = shape[0]
     if layer.param.type != "Deconvolution":
-        become(layer.param, lenient.Convolution, channels_per_group=shape[1])
+        sides = list(param.pad) if len(param.pad) == 2 * len(shape[2:]) else []
+        del param.pad[: len(sides)]
+        become(layer.param, lenient.Convolution, channels_per_group=shape[1], sides=sides)
     elif shape[1] and param.num_output % shape[1] == 0:
         param.group = param.num_output // shape[1]
 
@@ -114,9 +131,12 @@ def _inner_product(layer: Draft) -> None:
 def _pooling(layer: Draft) -> None:
     param = layer.param.pooling_param
     _settle_windows(param)
-    sides = (param.kernel_h, param.stride_h), (param.kernel_w, param.stride_w)
-    if param.pool == param.MAX and any(0 < (k or param.kernel_size) < (s or param.stride) for k, s in sides):
-        become(layer.param, lenient.MaxPooling)
+    kernel = param.kernel_h or param.kernel_size, param.kernel_w or param.kernel_size
+    strides = param.stride_h or param.stride, param.stride_w or param.stride
+    pads = param.pad_h or param.pad, param.pad_w or param.pad
+    may_overshoot = param.pool == param.MAX and any(map(lt, kernel, strides))
+    if all(kernel) and (may_overshoot or any(map(le, kernel, pads))):
+        become(layer.param, lenient.Pooling)
 
 
 def _scale(layer: Draft) -> None:

@@ -16,6 +16,8 @@ IMAGE = normal(size=(1, 8, 6, 8))
 REGIONS = [[0, 1, 2, 9, 11], [0, 0, 0, 0, 0], [0, 3, 3, 30, 30]]
 ANCHORS = [abs(normal(size=(1, 12, 6, 8))), normal(size=(1, 24, 6, 8)) / 2]
 KERNELS = normal(size=(2, 8, 1, 1))
+WIDE_KERNELS = normal(size=(2, 8, 3, 3))
+WINDOW = "kernel_size: 3 stride: 2"
 DOMAINS = {"Acos": (-1, 1), "Asin": (-1, 1), "Atanh": (-0.9, 0.9), "Acosh": (1, 5), "Sqrt": (0, 5)}
 
 
@@ -62,6 +64,14 @@ def test_a_function_of_one_value(kind, cv2):
         ("Slice", "slice_param { slice_point: [1, 3] }", [IMAGE], [], "y z"),
         ("Silence", "", [IMAGE]),
         ("Convolution", "convolution_param { num_output: 2 kernel_size: 1 }", [IMAGE] * 2, [KERNELS], "y z"),
+        ("Convolution", "convolution_param { num_output: 2 kernel_size: 1 pad: [0, 1, 2, 3] }", [IMAGE], [KERNELS]),
+        ("Convolution", f"convolution_param {{ num_output: 2 {WINDOW} pad: [0, 0, 1, 1] }}", [IMAGE], [WIDE_KERNELS]),
+        ("Pooling", "pooling_param { kernel_size: 2 pad: 2 }", [IMAGE]),
+        ("Pooling", f"pooling_param {{ {WINDOW} pad: 3 }}", [IMAGE]),
+        ("Pooling", f"pooling_param {{ pool: AVE {WINDOW} pad_h: 3 pad_w: 1 }}", [IMAGE]),
+        ("ReLU", "relu_param { negative_slope: 0.5 }", [IMAGE, -IMAGE], [], "y z"),
+        ("Sigmoid", "", [IMAGE, -IMAGE]),
+        ("HardSigmoid", "my_param { alpha: 0.4 }", [IMAGE, -IMAGE], [], "y z"),
     ],
     ids=lambda case: case[0],
 )

@@ -162,9 +162,12 @@ class Pooling(Pooler, type="Pooling", bottoms=1, tops=(1, 2)):
             raise DefinitionError("global_pooling takes no kernel size, stride or pad")
         else:
             sizes = space
-        if any(margin >= size for margin, size in zip(pads, sizes, strict=True)):
-            raise DefinitionError(f"pad {pads} must be less than the kernel size {tuple(sizes)}")
+        self._check_pads(pads, tuple(sizes))
         return tuple(map(Window, sizes, strides, [1] * rank, before)), after
+
+    def _check_pads(self, pads: Shape, kernel: Shape) -> None:
+        if any(margin >= size for margin, size in zip(pads, kernel, strict=True)):
+            raise DefinitionError(f"pad {pads} must be less than the kernel size {kernel}")
 
     def _pooled_space(self, windows: tuple[Window, ...], pads_after: Shape, space: Shape) -> Shape:
         sizes = []
