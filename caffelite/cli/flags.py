@@ -128,11 +128,11 @@ def add_ap_flag(parser: Parser, default: str | None = "Integral") -> None:
     parser.flag("ap_version", "|".join(VERSIONS), purpose, choices=VERSIONS, default=default)
 
 
-def add_precision_flags(parser: Parser) -> None:
+def add_precision_flags(parser: Parser, choices: tuple[str, ...] = ()) -> None:
     from caffelite.net.precision import PRECISIONS
 
-    purpose = "the type to compute in"
-    parser.flag("precision", "|".join(PRECISIONS), purpose, type=str.lower, choices=PRECISIONS, default="f32")
+    purpose, choices = "the type to compute in", choices or PRECISIONS
+    parser.flag("precision", "|".join(choices), purpose, type=str.lower, choices=choices, default="f32")
     parser.flag("scales", "FILE", "for int8 and int16, from `caffelite quantize`; by default, beside the weights")
 
 

@@ -220,6 +220,17 @@ def yolo(bottoms):
     return [*head("a", 14)[:2], scale, layer("Region", region, bottoms, "rows"), layer("RegionNMS", region, "rows")]
 
 
+def mobilenet_yolo(threshold):
+    anchors = "num_box: 2 biases: [3, 2, 2, 3, 5, 4] mask: [0, 1, 1, 2] anchors_scale: [2, 1] mask_group_num: 2"
+    output = f"yolov3_detection_output_param {{ num_classes: 2 confidence_threshold: {threshold} {anchors} }}"
+    return [
+        layer("Power", "power_param { scale: 0.1 }", "x", "dim"),
+        layer("Convolution", "convolution_param { num_output: 14 kernel_size: 3 stride: 2 }", "dim", "coarse"),
+        layer("Convolution", "convolution_param { num_output: 14 kernel_size: 3 }", "dim", "fine"),
+        layer("Yolov3DetectionOutput", output, "coarse fine"),
+    ]
+
+
 ALL = "batch height width"
 SELECTOR = [layer("Reduction", "reduction_param { axis: 1 }", "x"), layer("ReLU")]
 WITH_MIRROR_IMAGES = [
@@ -263,6 +274,8 @@ DYNAMIC = {
     "SSD as in OpenCV": (ssd("layout: OPENCV keep_top_k: 50 confidence_threshold: 10"), ALL),
     "YOLO v2": (yolo("cells"), ALL),
     "YOLO v3": (yolo("cells x"), ALL),
+    "MobileNet-YOLO": (mobilenet_yolo(0.3), ALL),
+    "MobileNet-YOLO, nothing found": (mobilenet_yolo(1), ALL),
 }
 
 
@@ -371,6 +384,14 @@ def test_a_recurrent_layer_is_unrolled_from_zeros(tmp_path, kind):
     net = build(*inputs(cont=(3, 2)), layer(kind, "recurrent_param { num_output: 5 }", "x cont"), shape=(3, 2, 4))
     assert export_onnx(net, tmp_path / "net.onnx").inputs == {"x": (3, 2, 4), "cont": (3, 2)}
     agree(net, tmp_path / "net.onnx", x=np.random.default_rng(5).normal(size=(3, 2, 4)), cont=np.ones((3, 2)))
+
+
+@pytest.mark.parametrize("fields", ["", "blank_index: 0 ctc_merge_repeated: false"])
+def test_a_line_of_text_is_decoded_at_any_length(tmp_path, fields):
+    net = build(layer("CTCGreedyDecoder", f"ctc_decoder_param {{ {fields} }}", "x"), shape=(6, 2, 3))
+    export_onnx(net, tmp_path / "net.onnx")
+    for steps in 1, 20:
+        agree(net, tmp_path / "net.onnx", x=np.random.default_rng(steps).normal(size=(steps, 2, 3)))
 
 
 def test_the_check_runs_at_two_sizes_and_leaves_the_net_alone(tmp_path):

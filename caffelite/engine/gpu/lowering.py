@@ -8,7 +8,7 @@ from caffelite.ir.autodiff import gradients
 from caffelite.ir.dtypes import BF16, F16, FLOAT
 from caffelite.ir.lowering import Lowering, Rules
 from caffelite.ir.ops.assembly import Assemble, pad
-from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient
+from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient, swapped
 from caffelite.ir.ops.leaves import Placeholder, full
 from caffelite.ir.ops.narrowing import Dequantize, Narrow, in_type_of_input, narrowed
 from caffelite.ir.ops.normalization import Softmax
@@ -136,13 +136,6 @@ def _convolve(lower: Lower, op: Convolution, x: Tensor, weights: Tensor) -> Tens
     return _product(op, x, weights) if simpler is None else lower.behind(simpler, [x, weights])
 
 
-def _swapped(weights: Tensor, groups: int) -> Tensor:
-    """With inputs and outputs changing places in each group."""
-    rows, columns, *taps = weights.shape
-    by_group = weights.reshape(groups, rows // groups, columns, *taps).transpose(0, 2, 1, *range(3, 3 + len(taps)))
-    return by_group.reshape(groups * columns, rows // groups, *taps)
-
-
 def _transposed(lower: Lower, op: TransposedConvolution, dy: Tensor, weights: Tensor) -> Tensor:
     x = Placeholder(op.result_shape(dy, weights), 0)()
 
@@ -151,7 +144,7 @@ def _transposed(lower: Lower, op: TransposedConvolution, dy: Tensor, weights: Te
         return _product(op, dy, weights) if simpler is None else _adjoint(lower, simpler, dy, x, weights)
 
     if isinstance(dy.op, Dequantize):  # the steps of the weights go by output channel
-        return in_type_of_input(lambda dy, w: product(dy, _swapped(w, op.groups)), dy, _swapped(weights, op.groups))
+        return in_type_of_input(lambda dy, w: product(dy, swapped(w, op.groups)), dy, swapped(weights, op.groups))
     return product(dy, narrowed(weights, dy.dtype))
 
 

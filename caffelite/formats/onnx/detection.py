@@ -5,14 +5,17 @@ from math import inf, prod
 import numpy as np
 
 from caffelite.engine import (
+    Array,
     Blob,
     Tensor,
     concatenate,
     constant,
     exp,
+    full,
     maximum,
     minimum,
     positions,
+    sigmoid,
     sign,
     truncate,
     where,
@@ -22,11 +25,12 @@ from caffelite.formats.onnx.operator import floats, length, ops, shaped
 from caffelite.formats.onnx.rules import Setting, express
 from caffelite.ir.sizes import hint
 from caffelite.layers import Layer
-from caffelite.layers.darknet.region import RegionNMS
+from caffelite.layers.darknet.region import RegionNMS, pair
 from caffelite.layers.detection import proposal
 from caffelite.layers.detection.detection_output import DetectionOutput
 from caffelite.layers.detection.predictions import first_stage_among
 from caffelite.layers.detection.roi_pooling import PSROIPooling, ROIPooling
+from caffelite.layers.detection.yolo_output import Yolov3DetectionOutput
 from caffelite.proto.caffe_pb2 import DetectionOutputParameter, PriorBoxParameter
 
 
@@ -54,22 +58,65 @@ def _detection_output(layer: DetectionOutput, setting: Setting, *bottoms: Tensor
 
     best, is_ssd = _best(survivors, param.keep_top_k), param.layout == DetectionOutputParameter.SSD
     if is_ssd:
-        best = ops.GatherElements(best, _best(-floats(ops.Div(best, [count])), -1), axis=1)
+        best = ops.GatherElements(best, _stable_order(ops.Div(best, [count])), axis=1)
     score, label = ops.GatherElements(survivors, best, axis=1), floats(ops.Div(best, [count]))
     images = positions((batch, 1), 0)
     facts = [ops.Unsqueeze(x, [2]) for x in (ops.Expand(images, ops.Shape(best)), label, score)]
     numbers = ops.Unsqueeze(ops.Mod(best, [groups * count]), [2])
     rows = ops.Concat(*facts, ops.GatherND(boxes.reshape(batch, groups * count, 4), numbers, batch_dims=1), axis=2)
-    rows = ops.Compress(ops.Reshape(rows, [-1, 7]), ops.Reshape(ops.Greater(score, -inf), [-1]), axis=0)
+    rows = _found(rows, score)
 
-    found, padded = length(rows, 0), not is_ssd and param.keep_top_k > 0
+    padded = not is_ssd and param.keep_top_k > 0
     count = batch * param.keep_top_k if padded else setting.rows
     if padded:
-        rows = ops.Pad(rows, ops.Mul(ops.Sub([count], found), [0, 0, 1, 0]))
+        rows = ops.Pad(rows, ops.Mul(ops.Sub([count], length(rows, 0)), [0, 0, 1, 0]))
     else:
-        nothing = ops.Pad(images if is_ssd else images * 0, [0, 0, 0, 6], -1.0 * is_ssd)
-        rows = ops.Concat(rows, ops.Compress(nothing, ops.Expand(ops.Equal(found, 0), [batch]), axis=0), axis=0)
+        rows = _or_else(rows, _no_detections(batch) if is_ssd else full((batch, 7), 0))
     return [shaped(ops.Unsqueeze(rows, [0, 1]), 1, 1, count, 7)]
+
+
+@express.register(Yolov3DetectionOutput)
+def _yolov3_detection_output(layer: Yolov3DetectionOutput, setting: Setting, *maps: Tensor) -> list[Tensor]:
+    _check_shapes(layer, *maps)
+    cells = concatenate([_yolo_cells(x, anchors) for x, anchors in zip(maps, layer.anchors, strict=True)], axis=1)
+    (batch, count, _), boxes, chances = cells.shape, cells[..., :4], cells[..., 4:]
+    scores = chances.max([2]).reshape(batch, 1, count)
+    survivors = _suppressed(boxes, scores, layer.param.nms_threshold, above=layer.param.confidence_threshold)
+    survivors = survivors.reshape(batch, count, 1)
+    labels = shaped(floats(ops.ArgMax(chances, axis=2, keepdims=1)), batch, count, 1) + 1
+    images = positions((batch, 1, 1), 0).broadcast((batch, count, 1))
+    rows = concatenate([images, labels, survivors, boxes], axis=2)
+    best = ops.Unsqueeze(_best(survivors.reshape(batch, count), -1), [2])
+    rows = _found(ops.GatherND(rows, best, batch_dims=1), ops.GatherND(survivors, best, batch_dims=1))
+    return [shaped(ops.Unsqueeze(_or_else(rows, _no_detections(batch)), [0, 1]), 1, 1, setting.rows, 7)]
+
+
+def _yolo_cells(x: Tensor, anchors: Array) -> Tensor:
+    """(batch, cells * anchors, 4 + classes): corners as fractions of the image, and a score for each class."""
+    batch, channels, height, width = x.shape
+    depth = channels // len(anchors)
+    x = x.transpose(0, 2, 3, 1).reshape(batch, height * width, len(anchors), depth)
+    cells = pair(*(positions((height, width, 1), axis) for axis in (1, 0))).reshape(height * width, 1, 2)
+    centre, half = cells + sigmoid(x[..., :2]), exp(x[..., 2:4]) * constant(anchors / 2)
+    corners = concatenate([centre - half, centre + half], axis=3) / _twice(pair(constant(width), constant(height)))
+    rows = concatenate([corners, sigmoid(x[..., 4:5]) * sigmoid(x[..., 5:])], axis=3)
+    return rows.reshape(batch, height * width * len(anchors), depth - 1)
+
+
+def _found(rows: Tensor, scores: Tensor) -> Tensor:
+    """The detections of all images in one list, without those whose score is -inf."""
+    return ops.Compress(ops.Reshape(rows, [-1, 7]), ops.Reshape(ops.Greater(scores, -inf), [-1]), axis=0)
+
+
+def _no_detections(batch: int) -> Tensor:
+    """A row for each image: its number, and -1 for all else."""
+    return concatenate([positions((batch, 1), 0), full((batch, 6), -1)], axis=1)
+
+
+def _or_else(rows: Tensor, stand_ins: Tensor) -> Tensor:
+    """The rows, or the stand-ins if there are none."""
+    wanted = ops.Expand(ops.Equal(length(rows, 0), 0), stand_ins.shape[:1])
+    return ops.Concat(rows, ops.Compress(stand_ins, wanted, axis=0), axis=0)
 
 
 def _decoded(param: DetectionOutputParameter, offsets: Tensor, _: Tensor, priors: Tensor, *others: Tensor) -> Tensor:
@@ -175,6 +222,13 @@ def _best(scores: Tensor, limit: int) -> Tensor:
     """The places of the highest scores on the last axis. The earlier one wins a tie. A negative limit is none."""
     count = ops.Shape(scores, start=-1)
     return ops.TopK(scores, count if limit < 0 else ops.Min(count, [limit]))
+
+
+def _stable_order(keys: Tensor) -> Tensor:
+    """The places of each row's integers, from the least up. They are made distinct, as OpenVINO shuffles ties."""
+    count = length(keys, 1)
+    distinct = ops.Add(ops.Mul(keys, count), ops.Range(0, ops.Squeeze(count), 1))
+    return ops.TopK(distinct, count, axis=1, largest=0)
 
 
 def _moved(corners: Tensor, deltas: Tensor, extra: float) -> Tensor:

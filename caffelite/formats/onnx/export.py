@@ -9,6 +9,8 @@ from caffelite.extras import require
 from caffelite.files import StrPath, write_bytes
 from caffelite.net import Net
 
+PRECISIONS = "f32", "int8"
+
 
 class Export(NamedTuple):
     """What was written. A dynamic axis has a name in place of its length."""
@@ -26,11 +28,10 @@ def export_onnx(net: Net, path: StrPath, *, dynamic: bool = True, check: bool = 
 
     Batch, height and width are `dynamic` as far as the net allows. With `check`, and ONNX Runtime installed, a model
     that does not give the net's results is an error and is not written. The net itself stays as it is.
+    A net in int8 is written in QDQ form, with its own scales.
     """
-    if net.precision != "f32":
-        raise DefinitionError(
-            f"ONNX export writes f32, but the net is in {net.precision}: build it without a precision"
-        )
+    if net.precision not in PRECISIONS:
+        raise DefinitionError(f"ONNX export writes {' or '.join(PRECISIONS)}, but the net is in {net.precision}")
     require("onnx", "onnx")
     from caffelite.formats.onnx.check import compare
     from caffelite.formats.onnx.model import Model

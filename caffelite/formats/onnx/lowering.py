@@ -11,6 +11,7 @@ from caffelite.engine import ChannelNorm, Convolution, Pool, Softmax, Transposed
 from caffelite.errors import DefinitionError
 from caffelite.formats.onnx.arithmetic import operand
 from caffelite.formats.onnx.operator import END, Operator, Sizes, floats, integers, node, ops, shaped, whole
+from caffelite.formats.onnx.quantization import Rounded, quantize_dequantize
 from caffelite.formats.onnx.windows import convolution, pooling
 from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.assembly import Assemble, Range, Slice, Slide, is_whole
@@ -73,6 +74,7 @@ def _rule(kind: type[Op]) -> Callable[[T], T]:
 _rule(Convolution)(convolution)
 _rule(TransposedConvolution)(convolution)
 _rule(Pool)(pooling)
+_rule(Rounded)(quantize_dequantize)
 
 
 @_rule(Ramp)

@@ -2,16 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import count
+from typing import Any
 
+import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from caffelite._version import __version__
-from caffelite.engine import Array, Blob, Graph, Pass, Tensor, Traced, Workspace
+from caffelite.engine import Blob, Graph, Pass, Tensor, Traced, Workspace
 from caffelite.errors import DefinitionError
 from caffelite.formats.onnx.axes import generalize
-from caffelite.formats.onnx.operator import ABSENT, OPSET, Integers, Operator
+from caffelite.formats.onnx.operator import ABSENT, OPSET, Integers, Operator, StoredAs
+from caffelite.formats.onnx.quantization import Rounded, rounding_of
 from caffelite.formats.onnx.tracing import Trace
+from caffelite.ir.ops.leaves import Constant
 from caffelite.ir.sizes import hint, is_symbolic, same
 from caffelite.ir.tensor import topological
 from caffelite.layers import OpLayer
@@ -23,6 +28,8 @@ _LARGEST_MESSAGE = 2**31 - 1
 
 class Model:
     def __init__(self, net: Net, *, dynamic: bool) -> None:
+        if not net.outputs:
+            raise DefinitionError("the net has no outputs, so there is nothing to export")
         trace, self.static = generalize(net, dynamic=dynamic)
         self.trace, tensors = trace, trace.lowered
 
@@ -41,13 +48,15 @@ class Model:
         _declare(proto.graph, trace, list(results))
         _write(proto.graph, results, names, trace.graph)
 
+        self.rounded = {x for x in tensors if isinstance(x.op, Rounded)}
+        """The values of the trace that an int8 net holds as integers."""
         written = {each.output[-1] for each in proto.graph.node}
-        self.choices = {
-            number: {n: name for n, x in enumerate(xs) if x in tensors and (name := names.of(tensors[x])) in written}
-            for number, (site, xs) in enumerate(trace.bottoms.items())
-            if xs and _chooses(site)
-        }
-        """For each layer that picks among values: what its bottoms are called in the model. Both go by number."""
+        self.handovers: dict[int, dict[int, str]] = {}
+        """What the model calls each bottom that is rounded or that a layer picks from, by layer and bottom number."""
+        for number, (site, xs) in enumerate(trace.bottoms.items()):
+            for n, x in enumerate(xs):
+                if (_chooses(site) or rounding_of(x)) and x in tensors and names.of(tensors[x]) in written:
+                    self.handovers.setdefault(number, {})[n] = names.of(tensors[x])
 
 
 def _chooses(site: Site) -> bool:
@@ -104,8 +113,7 @@ def _write(proto: onnx.GraphProto, results: Mapping[str, Tensor], names: _Names,
     if (size := 4 * sum(x.count for x in fixed)) > _LARGEST_MESSAGE:
         raise DefinitionError(f"the weights take {size:,} bytes, but an ONNX file holds at most {_LARGEST_MESSAGE:,}")
     for x in fixed:
-        array = x.op.array if isinstance(x.op, Integers) else _evaluate(x, graph)
-        proto.initializer.append(numpy_helper.from_array(array, names.of(x)))
+        proto.initializer.append(numpy_helper.from_array(_evaluate(x, graph), names.of(x)))
     _separate_fills(proto)
 
 
@@ -120,8 +128,12 @@ def _separate_fills(proto: onnx.GraphProto) -> None:
             proto.initializer.append(numpy_helper.from_array(fill, node.input[2]))
 
 
-def _evaluate(x: Tensor, traced: Graph) -> Array:
+def _evaluate(x: Tensor, traced: Graph) -> NDArray[Any]:
     """The value of a learned tensor of that graph."""
+    if isinstance(x.op, Integers | Constant):
+        return x.op.array
+    if isinstance(x.op, StoredAs):
+        return np.asarray(np.rint(_evaluate(x.inputs[0], traced)), x.op.dtype)
     blob = Blob()
 
     def trace(graph: Graph) -> None:

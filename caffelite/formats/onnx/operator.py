@@ -63,6 +63,17 @@ class Sizes(Leaf):
     sizes: tuple[int, ...]
 
 
+@record
+class StoredAs(Op):
+    """A learned tensor, which the model holds rounded to a NumPy integer type."""
+
+    dtype: str
+
+
+def stored_as(dtype: str, x: Tensor) -> Tensor:
+    return StoredAs(dtype)(x)
+
+
 def node(type: str, shape: Shape, *inputs: Tensor, **attributes: Attribute) -> Tensor:
     """An attribute is a constant of the model, so a Size in one is guarded to keep its value."""
     return Operator(type, shape, tuple((name, _constant(value)) for name, value in attributes.items()))(*inputs)

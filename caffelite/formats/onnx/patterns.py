@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 
-from caffelite.engine import Convolution, Tensor, TransposedConvolution
+from caffelite.engine import Convolution, Tensor, TransposedConvolution, full
 from caffelite.formats.onnx.operator import node
+from caffelite.formats.onnx.quantization import integer_product, rounding_of
 from caffelite.formats.onnx.windows import convolution
+from caffelite.ir.ops.convolution import swapped
 from caffelite.ir.ops.leaves import Literal
 from caffelite.ir.ops.pointwise import Affine, Pointwise
 
@@ -14,6 +16,8 @@ def recognise(y: Tensor, readers: Mapping[Tensor, int]) -> Tensor:
     match y:
         case Tensor(learned=True):
             return y
+        case Tensor(op=Convolution() | TransposedConvolution(), inputs=(x, _)) if rounding_of(x):
+            return _folded(y, y, full((), 1), full((), 0))
         case Tensor(op=Affine(), inputs=(x, scale, shift)) if readers[x] == 1:
             return _folded(y, x, scale, shift)
         case Tensor(op=Pointwise("maximum"), inputs=(x, Tensor(op=Literal((), 0)))):
@@ -48,8 +52,8 @@ def _folded(y: Tensor, product: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     if not weights.learned or not all(c.learned and c.shape in ((), per_channel) for c in (scale, shift)):
         return y
     scale, shift = (c.broadcast(per_channel).reshape(outputs) for c in (scale, shift))
+    if rounding_of(x):
+        return integer_product(product, scale, shift)
     if isinstance(op, Convolution):
         return convolution(op, x, weights * scale.aligned(0, weights.ndim), shift)
-    grouped = weights.reshape(op.groups, weights.shape[0] // op.groups, *weights.shape[1:])
-    scaled = grouped * scale.reshape(op.groups, 1, outputs // op.groups).aligned(0, grouped.ndim)
-    return convolution(op, x, scaled.reshape(*weights.shape), shift)
+    return convolution(op, x, swapped(swapped(weights, op.groups) * scale.aligned(0, weights.ndim), op.groups), shift)

@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from caffelite.engine import Pool, Tensor, canonical_axis, constant
+from caffelite.engine import Pool, Tensor, canonical_axis, concatenate, constant, equal, full, maximum, positions, where
+from caffelite.errors import DefinitionError
 from caffelite.formats.onnx.operator import ABSENT, END, floats, length, ops, shaped
 from caffelite.formats.onnx.windows import pooling_of_any_size
 from caffelite.ir.sizes import is_symbolic
 from caffelite.layers import Layer
 from caffelite.layers.arithmetic.argmax import ArgMax
 from caffelite.layers.shaping.filter import Filter
+from caffelite.layers.text import transcripts
+from caffelite.layers.text.decoding import CTCGreedyDecoder
 from caffelite.layers.vision.pooling import Pooling
 from caffelite.layers.vision.resampling import Interp, Upsample
 from caffelite.proto.caffe_pb2 import InterpParameter
@@ -84,6 +87,22 @@ def _argmax(layer: ArgMax, setting: Setting, x: Tensor) -> list[Tensor]:
     y = ops.Concat(floats(places), values, axis=1) if param.out_max_val else floats(places)
     shape = x.shape[0], 1 + param.out_max_val, param.top_k
     return [shaped(y, *shape).aligned(0, max(x.ndim, 3))]
+
+
+@express.register(CTCGreedyDecoder)
+def _ctc_greedy_decoder(layer: CTCGreedyDecoder, setting: Setting, x: Tensor, *labels: Tensor) -> list[Tensor]:
+    if labels:
+        raise DefinitionError("with labels it scores the net, which a model cannot: remove its second bottom")
+    steps, items, classes = transcripts.score_sizes(x.shape)
+    best = floats(ops.ArgMax(x.reshape(steps, items, classes), axis=2, keepdims=0))
+    paths = shaped(best, steps, items).transpose(1, 0)
+    dropped = equal(paths, transcripts.blank_class(layer.param.blank_index, classes))
+    if layer.param.ctc_merge_repeated:
+        before = concatenate([full((items, 1), transcripts.PADDING), paths], axis=1)[:, :-1]
+        dropped = maximum(dropped, equal(paths, before))
+    kept_first = ops.TopK(-(dropped * constant(steps) + positions(paths.shape, 1)), [steps], axis=1)
+    read = ops.GatherElements(where(dropped, transcripts.PADDING, paths), kept_first, axis=1)
+    return [shaped(read, items, steps).reshape(items, steps, 1, 1)]
 
 
 @express.register(Filter)

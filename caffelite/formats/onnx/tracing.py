@@ -4,6 +4,8 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
+from itertools import starmap
 from typing import Self
 
 from caffelite.engine import Graph, Role, Shape, Tensor, Traced, full
@@ -13,6 +15,7 @@ from caffelite.formats.onnx.arithmetic import operand
 from caffelite.formats.onnx.lowering import ToOperators
 from caffelite.formats.onnx.operator import Operator
 from caffelite.formats.onnx.patterns import recognise
+from caffelite.formats.onnx.quantization import Marking
 from caffelite.formats.onnx.rules import Setting, express
 from caffelite.ir.expressions import Scope
 from caffelite.ir.ops.leaves import Noise, Source
@@ -98,12 +101,15 @@ class Trace:
         return {repr(op) for op in operators if isinstance(op, Operator) and op.type == "Conv"}
 
     def _trace(self, site: Site) -> None:
+        marked = copy(site)
+        marked.rounding = rounding = Marking(site.rounding, has_weights=bool(site.layer.blobs))
         with self.graph.part(site.layer.name, site.place):
-            if (tops := express(site.layer, self._settings[site], *self.bottoms[site])) is not None:
-                for blob, y in zip(site.top, tops, strict=False):
-                    self.graph.write(blob, y)
+            bottoms = starmap(rounding.bottom, enumerate(self.bottoms[site]))
+            if (tops := express(site.layer, self._settings[site], *bottoms)) is not None:
+                for number, (blob, y) in enumerate(zip(site.top, tops, strict=False)):
+                    self.graph.write(blob, rounding.top(number, y))
                 return
-            for action in site.forward(lambda blob: Role.RESULT):
+            for action in marked.forward(lambda blob: Role.RESULT):
                 if not isinstance(action, Traced):
                     raise DefinitionError(f"a {site.layer.type} layer runs in NumPy, and has no rule for ONNX")
                 action.trace(self.graph)

@@ -79,6 +79,13 @@ class WeightGradient(Op):
         return dy.count * prod(y.shape[1:])
 
 
+def swapped(weights: Tensor, groups: int) -> Tensor:
+    """The weights, with inputs and outputs changing places in each group."""
+    rows, columns, *taps = weights.shape
+    by_group = weights.reshape(groups, rows // groups, columns, *taps).transpose(0, 2, 1, *range(3, 3 + len(taps)))
+    return by_group.reshape(groups * columns, rows // groups, *taps)
+
+
 def linear(x: Tensor, weights: Tensor, *, transposed: bool = False) -> Tensor:
     """x Wᵀ, or x W if the weights are `transposed`, on the last axis of x."""
     *outer, depth = x.shape

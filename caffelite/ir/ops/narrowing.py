@@ -59,12 +59,17 @@ def in_type_of_input(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, wei
     if not isinstance(x.op, Dequantize):
         return product(x, narrowed(weights, x.dtype))
     integers, step = x.inputs
-    dtype = INT8 if integers.dtype.itemsize == 1 else INT16
-    steps = maximum(abs(weights).max(range(1, weights.ndim)), 1e-30) / (2 ** (8 * dtype.itemsize - 1) - 1)
-    if x.op.powers_of_two:
-        steps = apply("binade", steps * (2 - 2**-22))  # the next one up
-    y = product(integers, (diffused if x.op.error_diffusion else narrowed)(weights / steps, dtype))
+    whole, steps = integer_weights(weights, INT8 if integers.dtype.itemsize == 1 else INT16, x.op)
+    y = product(integers, whole)
     return affine(y, (steps * step).reshape(steps.count).aligned(1, y.ndim))
+
+
+def integer_weights(weights: Tensor, dtype: DType, scheme: Dequantize) -> tuple[Tensor, Tensor]:
+    """Weights (outputs, ...) as signed integers, and the step of each output channel."""
+    steps = maximum(abs(weights).max(range(1, weights.ndim)), 1e-30) / (2 ** (8 * dtype.itemsize - 1) - 1)
+    if scheme.powers_of_two:
+        steps = apply("binade", steps * (2 - 2**-22))  # the next one up
+    return (diffused if scheme.error_diffusion else narrowed)(weights / steps, dtype), steps
 
 
 def diffused(weights: Tensor, dtype: DType) -> Tensor:

@@ -42,17 +42,17 @@ class Region(OpLayer, type="Region", bottoms=(1, 2), tops=1):
             classes = Softmax(3)(classes) if param.softmax else sigmoid(classes)
 
         grid = height, width, 1
-        cells = _pair(positions(grid, 1), positions(grid, 0)).reshape(height * width, 1, 2)
-        centre = ((centre - 0.5) * param.scale_x_y + (cells + 0.5)) / _pair(constant(width), constant(height))
+        cells = pair(positions(grid, 1), positions(grid, 0)).reshape(height * width, 1, 2)
+        centre = ((centre - 0.5) * param.scale_x_y + (cells + 0.5)) / pair(constant(width), constant(height))
         units = (width, height) if image is None else image.shape[:1:-1]
-        size = size * (constant(np.reshape(param.anchor, (-1, 2))) / _pair(*map(constant, units)))
+        size = size * (constant(np.reshape(param.anchor, (-1, 2))) / pair(*map(constant, units)))
         trusted = where(objectness < param.min_objectness, 0, objectness) if param.min_objectness else objectness
         scores = classes * trusted
         rows = concatenate([centre, size, objectness, where(scores > param.threshold, scores, 0)], axis=3)
         return rows.reshape(*[batch] * (batch != 1 or not param.squeeze), height * width * anchors, length)
 
 
-def _pair(across: Tensor, down: Tensor) -> Tensor:
+def pair(across: Tensor, down: Tensor) -> Tensor:
     """The two side by side on the last axis."""
     return where(constant([0, 1]), down, across)
 

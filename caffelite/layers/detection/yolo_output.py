@@ -32,7 +32,7 @@ class Yolov3DetectionOutput(Layer, type="Yolov3DetectionOutput", bottoms=(1, 5),
         if len(param.mask) != maps * param.num_box or max(param.mask) >= len(param.biases) // 2:
             raise DefinitionError(f"mask must give {maps * param.num_box} numbers of pairs of biases")
         sizes = np.array([param.biases[2 * n : 2 * n + 2] for n in param.mask], np.float32).reshape(maps, -1, 2)
-        self._anchors = sizes / np.array(param.anchors_scale, np.float32)[:, None, None]  # in cells
+        self.anchors = sizes / np.array(param.anchors_scale, np.float32)[:, None, None]  # in cells
         top[0].reshape(1, 1, 1, 7)
         self.reshape(bottom, top)
 
@@ -44,7 +44,7 @@ class Yolov3DetectionOutput(Layer, type="Yolov3DetectionOutput", bottoms=(1, 5),
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         param, found = self.param, [np.empty((0, 7))]
         for image, maps in enumerate(zip(*(blob.data for blob in bottom), strict=True)):
-            rows = np.concatenate(list(map(_decode, maps, self._anchors)))
+            rows = np.concatenate(list(map(_decode, maps, self.anchors)))
             boxes, labels, scores = rows[:, :4], rows[:, 4:].argmax(axis=1) + 1, rows[:, 4:].max(axis=1)
             _, kept = suppress(boxes, scores, param.nms_threshold, above=param.confidence_threshold)
             found.append(np.column_stack([np.full(len(kept), image), labels[kept], scores[kept], boxes[kept]]))
