@@ -16,7 +16,7 @@ _FORKS = (
     _Fork("MobileNet-SSD (chuanqi305/ssd)", "", "PriorBox.reduce_boxes"),
     _Fork("TextBoxes++ (MhLiao/TextBoxes_plusplus)", "", "DetectionOutput.use_polygon PriorBox.denser_prior_boxes"),
     _Fork("MNC (daijifeng001/MNC)", "MaskPooling ROIWarping"),
-    _Fork("RRPN (mjq11302010044/RRPN)", "RotateROIPooling"),
+    _Fork("RRPN (mjq11302010044/RRPN)", "RotateROIPooling", "Layer.rotate_pooling_param"),
     _Fork(
         "D-X-Y/caffe-faster-rcnn",
         "FrcnnAnchorTarget FrcnnProposal FrcnnProposalTarget FrcnnRoiData",
@@ -42,12 +42,12 @@ _FORKS = (
         "GeneralContrastiveLoss GlobalLSEMargin InnerDistance",
         "Layer.channel_scale_param Parameter.blob_filler",
     ),
-    _Fork("xialuxi/arcface-caffe", "AdaCosAddmScale CosinAddm FocalLoss"),
+    _Fork("xialuxi/arcface-caffe", "AdaCosAddmScale CosinAddm FocalLoss", "Layer.adacos_add_m_scale_param"),
     _Fork("ShuangLI59/person_search", "LabeledMatching UnlabeledMatching"),
     _Fork("xiaolonw/caffe-video_triplet", "Norm RankHardLoss", "ImageData.pair_size"),
     # Segmentation, edges and pose
     _Fork("CRF-RNN (torrvision/crfasrnn)", "MultiStageMeanfield MULTI_STAGE_MEANFIELD"),
-    _Fork("tpfister/caffe-heatmap", "DataHeatmap EuclideanLossHeatmap"),
+    _Fork("tpfister/caffe-heatmap", "DataHeatmap EuclideanLossHeatmap", "Layer.visualise Layer.visualise_channel"),
     # Flow and video
     _Fork("LiteFlowNet (twhui/LiteFlowNet)", "NegReLU", "Layer.expmax_param"),
     _Fork(
