@@ -41,10 +41,13 @@ class Scales:
     """Whether a blob that is mostly positive gets a zero point in int8, and so finer steps."""
     error_diffusion: bool = False
     """Whether each weight's rounding error is carried over to the next tap of its kernel."""
+    extremes: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """What int16 takes in place of a range that was narrowed for int8, since it has steps to spare."""
 
     def format(self, name: str, signed: DType) -> tuple[DType, float]:
         """The integer type of a blob, and the size of its step. In 8 bits, the type's `bias` is the zero point."""
-        return self.format_for(*self.ranges[name], signed)
+        ranges = self.extremes if signed == INT16 and name in self.extremes else self.ranges
+        return self.format_for(*ranges[name], signed)
 
     def format_for(self, low: float, high: float, signed: DType) -> tuple[DType, float]:
         """The integer type and the step that hold this range."""
@@ -163,7 +166,7 @@ def round_with(sites: Sequence[Site], precision: Precision) -> list[str]:
     nor on its way into a loss. Labels, indices and boxes, which only other layers read, are never rounded. Keeping a
     layer in float only leaves roundings out, so it needs no new calibration.
     """
-    forms = {site: site.layer.narrows for site in sites if isinstance(site.layer, OpLayer) and site.layer.narrows}
+    forms = {site: narrows(site) for site in sites if narrows(site)}
     written = {top for site in forms for top in site.tops}
     readers = {bottom: site for site in sites for bottom in site.bottoms}
     into_losses: set[Version] = set()
@@ -183,12 +186,18 @@ def round_with(sites: Sequence[Site], precision: Precision) -> list[str]:
             [names[v] if narrow and not passes_through(v) else None for v in side] for side in (site.bottoms, site.tops)
         )
         # The others get floats, or a product among their ops would take on the type of its input.
-        site.rounding = _SiteRounding(precision, (bottoms, tops), in_float=not narrow and not _only_picks(site))
+        site.rounding = _SiteRounding(precision, (bottoms, tops), in_float=not narrow and not only_picks(site))
         rounded += filter(None, bottoms + tops)
     return rounded
 
 
-def _only_picks(site: Site) -> bool:
+def narrows(site: Site) -> str:
+    """How a layer works on rounded numbers. It is empty for one that always stays in float."""
+    return site.layer.narrows if isinstance(site.layer, OpLayer) else ""
+
+
+def only_picks(site: Site) -> bool:
+    """Whether every element that a layer writes is one that it read."""
     return isinstance(site.layer, OpLayer) and site.layer.only_picks
 
 
@@ -203,7 +212,7 @@ def scale_names(sites: Sequence[Site]) -> dict[Version, str]:
         return name
 
     for site in sites:
-        if _only_picks(site):
+        if only_picks(site):
             first, *others = dict.fromkeys(root(names[v]) for v in site.bottoms + site.tops)
             merged |= dict.fromkeys(others, first)
     return {version: root(name) for version, name in names.items()}

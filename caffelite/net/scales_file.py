@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ _KEYS = {
     **dict.fromkeys(_SWITCHES, (bool, "true or false")),
     "in_float": (list, "a list of layers' names"),
     "ranges": (dict, "a table"),
+    "extremes": (dict, "a table"),
     "weights": (dict, "a table"),
 }
 _LARGEST = 3.4e38
@@ -42,7 +44,9 @@ def write_scales(path: StrPath, scales: Scales) -> None:
         *(f"{switch} = {str(getattr(scales, switch)).lower()}" for switch in _SWITCHES),
         f"in_float = [{', '.join(map(_quoted, scales.in_float))}]",
         "\n# The least and the greatest value that each blob can hold. Others saturate.\n[ranges]",
-        *(f"{_quoted(name)} = [{low:.9g}, {high:.9g}]" for name, (low, high) in scales.ranges.items()),
+        *_range_lines(scales.ranges),
+        "\n# What int16 takes in place of the ranges that were narrowed for int8.\n[extremes]",
+        *_range_lines(scales.extremes),
         "\n# A checksum of the weights that each layer had.\n[weights]",
         *(f"{_quoted(name)} = {_quoted(checksum)}" for name, checksum in scales.weights.items()),
     ]
@@ -61,10 +65,17 @@ def read_scales(path: StrPath) -> Scales:
         except (ValueError, RecursionError) as error:
             raise FormatError(f"this is not a file of scales in TOML: {error}") from None
         _check_keys(table)
-        ranges = {name: _range(name, value) for name, value in table.get("ranges", {}).items()}
+        ranges, extremes = (
+            {name: _range(name, value) for name, value in table.get(key, {}).items()} for key in ("ranges", "extremes")
+        )
     in_float = tuple(map(str, table.get("in_float", ())))
     switches = {switch: table.get(switch, False) for switch in _SWITCHES}
-    return Scales(ranges, in_float=in_float, weights=table.get("weights", {}), origin=os.fspath(path), **switches)
+    weights = table.get("weights", {})
+    return Scales(ranges, in_float=in_float, weights=weights, origin=os.fspath(path), extremes=extremes, **switches)
+
+
+def _range_lines(ranges: Mapping[str, tuple[float, float]]) -> list[str]:
+    return [f"{_quoted(name)} = [{low:.9g}, {high:.9g}]" for name, (low, high) in ranges.items()]
 
 
 def _check_keys(table: dict[str, Any]) -> None:

@@ -22,14 +22,15 @@ from caffelite.proto.caffe_pb2 import NetParameter
 from harness import processes, weights
 from harness.engines import INPUTS, MNN, NCNN, ONNX, ONNX_DYNAMIC, ONNX_INT8, PROTOTXT, SCALES, TFLITE, WEIGHTS
 
+CACHE = Path(tempfile.gettempdir(), f"caffelite-models-{getpass.getuser()}")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags that `Model` reads."""
-    cache = Path(tempfile.gettempdir(), f"caffelite-models-{getpass.getuser()}")
     parser.add_argument("nets", nargs="+", type=Path, metavar="PROTOTXT")
     parser.add_argument("--weights", type=Path, help="a caffemodel (default: the one beside each net, or random ones)")
     parser.add_argument("--size", type=positive, nargs=2, metavar=("H", "W"), help="the input's (default: the net's)")
-    parser.add_argument("--cache", type=Path, default=cache, help="where converted models stay (default: %(default)s)")
+    parser.add_argument("--cache", type=Path, default=CACHE, help="where converted models stay (default: %(default)s)")
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -169,7 +169,8 @@ def test_a_deploy_net_runs_on_the_scales_of_its_training_net(capsys):
     report = capsys.readouterr().out
     assert "conv, relu, drop" in report
     assert "accuracy = " in report
-    assert all(0 < float(line.split("%")[0]) < 5 for line in report.splitlines() if "%" in line)
+    assert all(0 < float(line.split("%")[0]) < 5 for line in report.splitlines() if "%  " in line)
+    assert "Top answers of ip that change in int8: " in report
     ip = int8().forward(["ip"], data=X)["ip"]
     np.testing.assert_array_equal(ip * 2**10 % 1, 0)
     np.testing.assert_allclose(ip, Net(DEPLOY, "net.caffemodel").forward(["ip"], data=X)["ip"], atol=0.06)
