@@ -25,6 +25,7 @@ from caffelite import rng
 from caffelite.cli.flags import Parser, add_precision_flags, add_state_flags, precision_options, warn_if_untrained
 from caffelite.cli.preprocessing import add_image_flags, choose_preprocessing
 from caffelite.errors import CaffeError, DefinitionError, FileError, FormatError, warn
+from caffelite.extras import require
 from caffelite.files import describe, reading
 from caffelite.layers import TEST
 from caffelite.net import Net
@@ -99,6 +100,7 @@ def _expected(flags: Namespace, against: str) -> Net | Reference | Arrays:
             print(printable(f"{path} gets the weights in {weights}"))
         return _build(flags, path, weights, "f32")
     if path.suffix.lower() == ".onnx":
+        require("onnx", "onnx")
         from caffelite.formats.onnx.reference import OnnxReference
 
         return OnnxReference(path)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from caffelite.cli.flags import Parser, add_state_flags, add_strict_flag, comma_list, positive
 from caffelite.deploy import deploy
+from caffelite.deploy.deployment import labels_path
 from caffelite.errors import DefinitionError, FileError
 from caffelite.text import printable
 
@@ -50,7 +51,8 @@ def run(flags: Namespace) -> None:
         caffemodel = None
     result.save(flags.prototxt, caffemodel)
 
-    written = filter(None, [flags.prototxt, caffemodel, *result.mean_paths(flags.prototxt).values()])
+    labels = labels_path(flags.prototxt) if result.labels else None
+    written = filter(None, [flags.prototxt, caffemodel, *result.mean_paths(flags.prototxt).values(), labels])
     lines = [f"Wrote {', '.join(map(str, written))}", f"Inputs: {_listed(result.inputs)}"]
     lines += [f"Outputs: {_listed(result.outputs)}", *result.notes]
     if result.error is not None:

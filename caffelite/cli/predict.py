@@ -13,6 +13,7 @@ examples:
   caffelite predict street.jpg -model yolo.prototxt -weights yolo.caffemodel -labels coco.names -boxes found
 """
 
+import math
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,12 +26,17 @@ from caffelite import device
 from caffelite.cli.flags import Parser, add_precision_flags, add_state_flags, comma_list, positive, precision_options
 from caffelite.cli.preprocessing import add_image_flags, choose_preprocessing, integers
 from caffelite.data.label_map import read_names
+from caffelite.deploy import deploy
+from caffelite.deploy.deployment import known_labels
 from caffelite.engine import Array
-from caffelite.errors import DataError, DefinitionError, did_you_mean, warn
+from caffelite.errors import DataError, DefinitionError, blaming, did_you_mean, warn
 from caffelite.files import explaining_write
 from caffelite.layers import TEST
 from caffelite.net import Net
 from caffelite.net.batches import joined
+from caffelite.net.filtering import is_included
+from caffelite.proto import NetDefinition, read_net
+from caffelite.proto.caffe_pb2 import NetState, Phase
 from caffelite.text import printable
 from caffelite.tools.detect import Detection, draw_boxes, found_boxes, is_detector, other_outputs
 from caffelite.tools.inference import prepare, run_all, run_one
@@ -101,7 +107,9 @@ def run(flags: Namespace) -> None:
     array_file = flags.paths.pop() if has_out and is_array(flags.paths[-1]) else None
     table_file = flags.paths.pop() if has_out and not array_file and flags.paths[-1].suffix.lower() == ".csv" else None
     images = list_inputs(flags.paths, flags.ext)
-    net, labels = _load(flags)
+    definition = read_net(flags.model)
+    labels = read_names(flags.labels) if flags.labels else known_labels(definition) or None
+    net = _load(flags, definition)
     for name in flags.blobs:
         if name not in net.blobs:
             raise DefinitionError(printable(f"The net has no blob '{name}'.{did_you_mean(name, net.blobs)}"))
@@ -116,13 +124,17 @@ def run(flags: Namespace) -> None:
         _classify(job, blobs, flags)
 
 
-def _load(flags: Namespace) -> tuple[Net, Sequence[str] | None]:
-    """The net, and the names of its classes."""
+def _load(flags: Namespace, definition: NetDefinition) -> Net:
+    """The net as it is if it has an input, and else what `caffelite deploy` would make of it."""
     if flags.gpu:
         device.set_mode_gpu()
-    labels = read_names(flags.labels) if flags.labels else None
     options = precision_options(flags, flags.weights)
-    return Net(flags.model, TEST, flags.level, flags.stage, flags.weights, **options), labels
+    state = NetState(phase=Phase.TEST, level=flags.level, stage=[*definition.param.state.stage, *flags.stage])
+    if any(layer.type == "Input" and is_included(layer, state) for layer in definition.param.layer):
+        return Net(definition, TEST, flags.level, flags.stage, flags.weights, **options)
+    with blaming("the net has no input, and `caffelite deploy` cannot give it one"):
+        deployed = deploy(flags.model, flags.weights, check=False, strict=False, level=flags.level, stages=flags.stage)
+    return Net(deployed.net, **options)
 
 
 def _classify(job: _Job, blobs: Sequence[str], flags: Namespace) -> None:
@@ -134,7 +146,7 @@ def _classify(job: _Job, blobs: Sequence[str], flags: Namespace) -> None:
     if saves_values and not flags.labels:
         return
     scores = _by_image(job, outputs, blobs[0])
-    labels = None if flags.blobs and not flags.labels else job.labels  # the database names only the outputs' classes
+    labels = job.labels if flags.labels else _fitted(job.labels, scores[0].size)
     folders = [image.folder for image in job.images if image.folder]
     truths = folder_classes(folders, labels, scores[0].size)
     labels = list(truths) if labels is None and len(truths) == scores[0].size else labels
@@ -157,6 +169,11 @@ def _classify(job: _Job, blobs: Sequence[str], flags: Namespace) -> None:
         _print_accuracy([(truths[image.folder], [n for n, *_ in best]) for image, best in results if image.folder])
     elif folders:
         warn(f"No accuracy is given, as the folders are not named as the net's {scores[0].size} classes. See -labels.")
+
+
+def _fitted(labels: Sequence[str] | None, count: int) -> Sequence[str] | None:
+    """A database's names for a blob of so many classes. A net may have more classes than its database, but no fewer."""
+    return [*labels, *[""] * (count - len(labels))] if labels and len(labels) <= count else None
 
 
 def _tabulate_values(job: _Job, outputs: dict[str, Array]) -> None:
@@ -214,6 +231,8 @@ def _detect(job: _Job, flags: Namespace) -> None:
 
 def _segment(job: _Job, blobs: Sequence[str], flags: Namespace) -> None:
     _refuse_crops(flags, "segmenter")
+    channels = math.prod(job.net.blobs[blobs[0]].shape[1:2])
+    labels = job.labels if flags.labels else _fitted(job.labels, channels) or job.labels
     outputs: list[dict[str, Array]] = []
     stems: Counter[str] = Counter()
 
@@ -226,7 +245,7 @@ def _segment(job: _Job, blobs: Sequence[str], flags: Namespace) -> None:
 
     def draw(work: tuple[InputImage, Classes, Path, Path]) -> tuple[str, list[tuple[int, str, float]], Path, Path]:
         image, mask, numbers, picture = work
-        shares = class_shares(mask, job.labels)
+        shares = class_shares(mask, labels)
         save_mask(numbers, mask)
         draw_mask(picture, image.to_draw_on(), mask)
         return image.name, shares, numbers, picture

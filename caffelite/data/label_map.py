@@ -1,13 +1,13 @@
 """The names of a database's classes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from caffelite.errors import CaffeError, DataError, warn
 from caffelite.files import StrPath, as_path
-from caffelite.proto.caffe_pb2 import LabelMap
+from caffelite.proto.caffe_pb2 import LabelMap, LayerParameter
 from caffelite.proto.text import parse_text, read_text, write_text
 from caffelite.text import read_lines
 
@@ -81,6 +81,16 @@ def class_names(database: StrPath) -> Mapping[int, str]:
     """The name of each label, if the database was made from named classes."""
     classes = load_classes(database)
     return display_names(classes) if isinstance(classes, LabelMap) else dict(enumerate(classes))
+
+
+def names_for(layers: Iterable[LayerParameter]) -> Mapping[int, str]:
+    """From the first of these layers that has any: in its database's folder, or else in the label map that it names."""
+    for layer in layers:
+        if layer.data_param.source and (names := class_names(layer.data_param.source)):
+            return names
+        if as_path(path := layer.annotated_data_param.label_map_file).is_file():
+            return {label: name for label, name in enumerate(read_names(path)) if name}
+    return {}
 
 
 def disagreement(first: StrPath, second: StrPath) -> str | None:

@@ -4,9 +4,10 @@ import copy
 from dataclasses import dataclass
 from pathlib import Path
 
+from caffelite.data.label_map import names_for, read_names
 from caffelite.engine import Array, Shape
-from caffelite.files import StrPath, as_path, together
-from caffelite.proto import write_binary, write_text
+from caffelite.files import StrPath, as_path, together, write_bytes
+from caffelite.proto import NetDefinition, write_binary, write_text
 from caffelite.proto.caffe_pb2 import BlobProto, NetParameter
 
 
@@ -22,6 +23,8 @@ class Deployment:
     """What was left out or folded."""
     error: float | None
     """The largest difference from the original, as a share of its blob's largest value. None if it was not checked."""
+    labels: list[str]
+    """The names of the classes, if they are known."""
 
     @property
     def has_weights(self) -> bool:
@@ -34,7 +37,7 @@ class Deployment:
         return dict(zip(self.means, map(path.with_name, names), strict=True))
 
     def save(self, prototxt: StrPath, caffemodel: StrPath | None = None) -> None:
-        """Write the definition, the weights, and any mean image beside the definition: all of them, or none."""
+        """Write the definition, the weights, and beside the definition any mean and labels: all of them, or none."""
         means = self.mean_paths(prototxt)
         definition = copy.deepcopy(self.net)
         for layer in definition.layer:
@@ -44,9 +47,24 @@ class Deployment:
         with together():
             for name, path in means.items():
                 write_binary(path, _mean_proto(self.means[name]))
+            if self.labels:
+                write_bytes(labels_path(prototxt), "".join(f"{name}\n" for name in self.labels).encode())
             if caffemodel is not None:
                 write_binary(caffemodel, self.net)
             write_text(prototxt, definition)
+
+
+def labels_path(prototxt: StrPath) -> Path:
+    """Where the names of a deploy net's classes lie."""
+    path = as_path(prototxt)
+    return path.with_name(f"{path.stem}_labels.txt")
+
+
+def known_labels(definition: NetDefinition) -> list[str]:
+    """The names in the net's databases, or else those beside its prototxt. A class without a name gets its number."""
+    if names := names_for(definition.param.layer):
+        return [" ".join(names.get(label, "").split()) or str(label) for label in range(max(names) + 1)]
+    return read_names(path) if (path := labels_path(definition.origin)).is_file() else []
 
 
 def _mean_proto(mean: Array) -> BlobProto:

@@ -11,6 +11,7 @@ from caffelite.errors import CaffeError, DefinitionError, FileError, blaming, wa
 from caffelite.files import as_path
 from caffelite.formats.plain import bvlc
 from caffelite.layers import create_layer
+from caffelite.layers.base import layer_class
 from caffelite.layers.data.prefetching import PrefetchingLayer
 from caffelite.proto import StoredLayer
 from caffelite.proto.caffe_pb2 import TEST, LayerParameter, ResizeParameter, TransformationParameter
@@ -36,6 +37,7 @@ class Source:
         if self.mean is not None and not self.transform.HasField("resize_param"):
             self.resized = self.resized or (self.mean.shape[1], self.mean.shape[2])
         self._failure = ""
+        self._first_size: Shape = ()
 
     def shapes(self, channels: int | None, size: Size | None) -> dict[Value, Shape]:
         """Those of its tops that can be known. The image has these channels and this size if nothing else tells."""
@@ -60,9 +62,9 @@ class Source:
         shape, transform = tuple(into.input_param.shape[0].dim), self.transform
         if len(shape) == 4:
             self._adapt(shape[2:])
-        if transform.ByteSize() or self.node.layer.type.endswith("Data"):
+        if transform.ByteSize() or self._transforms():
             into.transform_param.CopyFrom(transform)
-        if self.resized and (self._crop() or _new_size(self.node.layer)):
+        if self.resized and (not transform.HasField("resize_param") or _new_size(self.node.layer)):
             into.image_data_param.new_height, into.image_data_param.new_width = self.resized
         elif self._crop() and self._failure and not transform.HasField("resize_param"):
             warn(
@@ -70,10 +72,15 @@ class Source:
                 "they are. Give that size with -images_dim."
             )
 
+    def _transforms(self) -> bool:
+        """Whether it is a data layer that takes images as they are unless it has a `transform_param`."""
+        kind = layer_class(self.node.layer.type)
+        return kind is not None and issubclass(kind, PrefetchingLayer) and "transform_param" in kind.also_reads
+
     def _adapt(self, size: Shape) -> None:
         """At another size than training's, whole images are resized to it."""
         transform, resize = self.transform, self.transform.resize_param
-        if self._trained_size() in (None, size):
+        if (self._crop() or self._first_size or self._trained_size()) in (None, size):
             return
         self.resized = size[0], size[1]
         for name in _CROP:
@@ -133,14 +140,15 @@ class Source:
         layer.setup([], tops)
         layer.reshape([], tops)
         shapes = [top.shape for top in tops]
-        if (crop := self._crop()) and isinstance(layer, PrefetchingLayer) and definition.type != "WindowData":
+        if self._transforms() and definition.type != "WindowData":
+            self._first_size = shapes[0][2:]
             sizes = set()
             for _ in range(_SAMPLED):
                 layer.forward([], tops)
                 sizes.add((tops[0].shape[2], tops[0].shape[3]))
-            if len(sizes) == 1 and not self.transform.HasField("resize_param"):
+            if len(sizes) == 1 and not (self.transform.HasField("resize_param") or self.transform.scale_factors):
                 self.resized = self.resized or sizes.pop()
-            shapes[0] = (*shapes[0][:2], *crop)
+            shapes[0] = (*shapes[0][:2], *(self._crop() or self._first_size))
         return shapes
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from caffelite.deploy import folding, trimming
 from caffelite.deploy.check import compare
-from caffelite.deploy.deployment import Deployment
+from caffelite.deploy.deployment import Deployment, known_labels
 from caffelite.deploy.graph import Graph, Node, Value
 from caffelite.deploy.heads import add_heads
 from caffelite.deploy.inputs import Size, Source, input_node, make_plain, trained_channels
@@ -56,7 +56,7 @@ def deploy(
     With `check`, a result that differs from the original's is a CheckError. With `strict`, a layer that gets no weights
     is a WeightsError.
     """
-    graph = select(read_net(model), level or 0, list(stages))
+    graph = select(definition := read_net(model), level or 0, list(stages))
     stored = [] if weights is None else read_weights(weights)
     trimming.use_stored_statistics(graph)
     trimming.remove_margins(graph)
@@ -83,7 +83,8 @@ def deploy(
 
     deployed, names = Net(net), [output.name for output in graph.outputs]
     error = compare(original, deployed, names) if check and is_trained else None
-    return Deployment(net, _shapes(deployed, deployed.inputs), _shapes(deployed, names), means, notes, error)
+    labels = known_labels(definition)
+    return Deployment(net, _shapes(deployed, deployed.inputs), _shapes(deployed, names), means, notes, error, labels)
 
 
 def _choose_outputs(graph: Graph, names: Sequence[str]) -> list[str]:

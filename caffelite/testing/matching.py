@@ -51,7 +51,7 @@ def match(ours: Recording, theirs: Recording) -> dict[str, str]:
     other. So the successors that only one side has are candidates too, and the closest pair is taken.
     If each side is left with one output, those two are matched whatever their names.
     """
-    pairs = {}
+    pairs: dict[str, str] = {}
     for name in filter(theirs.arrays.__contains__, ours.arrays):
         candidates = [(name, other) for other in theirs.chain(name, ours.arrays)]
         candidates += [(other, name) for other in ours.chain(name, theirs.arrays) if other != name]

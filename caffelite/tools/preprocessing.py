@@ -138,7 +138,10 @@ class Preprocessing:
         values: Array = pixels.astype(np.float32, order="C")
         if (factor := self.raw_scale / (255 if image.dtype == np.uint8 else 1)) != 1:
             values *= np.float32(factor)
-        values -= self._mean[:, *window] if self._mean.shape[1:] == image.shape[1:] else self._mean
+        mean = self._mean[:, *window] if self._mean.shape[1:] == image.shape[1:] else self._mean
+        if mean.shape[1:] not in ((1, 1), values.shape[1:]):
+            raise ShapeError(f"The mean has shape {mean.shape}, but the image comes to {image.shape}")
+        values -= mean
         values *= np.array(self.scale, np.float32).reshape(-1, 1, 1)
         if self.crops and values.shape != self.shape:
             return np.pad(values, [(0, missing) for missing in np.subtract(self.shape, values.shape)])

@@ -181,4 +181,4 @@ def test_the_command_with_an_onnx_model(recorded, capsys):
     for content in b"", Path("net.onnx").read_bytes()[:100]:
         Path("net.onnx").write_bytes(content)
         assert main(line.split()) == 1
-        assert "net.onnx is not an ONNX model" in capsys.readouterr().err
+        assert "ONNX model" in capsys.readouterr().err

@@ -6,10 +6,10 @@ import numpy as np
 from PIL import Image
 
 from caffelite.data import DataTransformer
-from caffelite.data.label_map import class_names, read_names
+from caffelite.data.label_map import names_for, read_names
 from caffelite.engine import Array
 from caffelite.errors import DataError, DefinitionError, blaming
-from caffelite.files import StrPath, as_path
+from caffelite.files import StrPath
 from caffelite.layers.data.prefetching import PrefetchingLayer
 from caffelite.net import Net
 from caffelite.tools.sheets import thumbnail
@@ -41,13 +41,7 @@ class Source:
         return self._layers[0].example_names()
 
     def class_names(self) -> Mapping[int, str]:
-        """From a database's folder, or else from the label map that its layer names, if that is there."""
-        for param in (layer.layer_param for layer in self._layers):
-            if param.data_param.source and (names := class_names(param.data_param.source)):
-                return names
-            if as_path(param.annotated_data_param.label_map_file).is_file():
-                return read_class_names(param.annotated_data_param.label_map_file)
-        return {}
+        return names_for(layer.layer_param for layer in self._layers)
 
     def picture(self, batch: Array, item: int, side: int) -> Image.Image:
         """An example with its scale and mean undone. Values that are then no bytes are stretched to become such."""
