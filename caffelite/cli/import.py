@@ -10,7 +10,8 @@ from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 
-from caffelite.cli.flags import Parser, add_shape_flag, given_shapes
+from caffelite.cli.flags import Parser, add_shape_flag, comma_list, given_shapes
+from caffelite.deploy import deploy
 from caffelite.engine import Shape
 from caffelite.errors import DefinitionError
 from caffelite.formats import import_onnx
@@ -27,6 +28,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument("prototxt", metavar="OUT.prototxt", type=Path)
     parser.add_argument("caffemodel", metavar="OUT.caffemodel", type=Path)
     parser.switch("plain", "write only what BVLC Caffe 1.0 reads")
+    parser.flag("outputs", "A,B", "of a CFG: the blobs to end at", type=comma_list, default=[])
     add_shape_flag(parser, "ONNX: the shape of an input that has dynamic axes")
     parser.switch(
         "check", "compare an ONNX model's net with ONNX Runtime, and a plain Darknet net with its original", True
@@ -48,6 +50,8 @@ def _darknet(flags: Namespace) -> tuple[NetParameter, list[str]]:
         raise DefinitionError("-shape is for ONNX models: a cfg gives its own width and height")
     check_distinct([flags.model, flags.weights], [flags.prototxt, flags.caffemodel])
     net = translate_darknet(flags.model, flags.weights, flags.dialect, squeeze=False)
+    if flags.outputs:
+        net = deploy(net, outputs=flags.outputs, check=False).net
     if flags.plain:
         net = to_plain(net, check=flags.check)
     write_net(net, flags.prototxt, flags.caffemodel)
@@ -55,6 +59,8 @@ def _darknet(flags: Namespace) -> tuple[NetParameter, list[str]]:
 
 
 def _onnx(flags: Namespace) -> tuple[NetParameter, list[str]]:
+    if flags.outputs:
+        raise DefinitionError("-outputs is for a cfg: import an ONNX model whole, and cut it with deploy")
     paths = flags.model, flags.prototxt, flags.caffemodel
     result = import_onnx(*paths, shapes=given_shapes(flags), plain=flags.plain, check=flags.check)
     lines = [f"Inputs: {_listed(result.inputs)}", f"Outputs: {_listed(result.outputs)}"]

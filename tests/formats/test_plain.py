@@ -8,8 +8,12 @@ import numpy as np
 import pytest
 
 from caffelite import Net
+from caffelite.cli import main
+from caffelite.errors import CaffeError
+from caffelite.formats import read_darknet
 from caffelite.formats.plain import NotPlainError, to_plain
 from caffelite.formats.plain import bvlc as release
+from caffelite.formats.plain.rules import RULES
 from caffelite.proto import caffe_pb2, write_binary, write_text
 from caffelite.testing.comparison import DOT_PRODUCT, assert_close
 
@@ -46,7 +50,7 @@ def reorg(order):
 
 
 def case(text, types, x=IMAGE, **shapes):
-    """The layers, the types that they are to become, and the inputs' shapes."""
+    """The layers, the types that they are to become (if that matters), and the inputs' shapes."""
     return text, types.split(), {"x": x, **shapes}
 
 
@@ -77,7 +81,10 @@ CASES = {
     "floor pooling that fits": case(pool(FLOOR), "Pooling", (1, 2, 7, 9)),
     "floor average": case(pool(f"pool: AVE {FLOOR} pad: 1"), f"Pooling {CROP}"),
     "floor pooling with a mask": case(pool(FLOOR, "y mask"), f"Pooling {CROP} {CROP}"),
-    "pooling that skips": case(pool("pool: AVE kernel_size: 1 stride: 2 ceil_mode: false"), f"Pooling {CROP}"),
+    "gradient switch": case(layer("GradientSilent", "", "x z"), "Power Silence", z=(1,)),
+    "pad_h alone": case(pool("kernel_size: 3 pad_h: 1 engine: MKLDNN"), "Pooling"),
+    "engine": case(layer("TanH", "tanh_param { engine: MKLDNN }"), "TanH"),
+    "pooling that skips": case(pool("pool: AVE kernel_size: 1 stride: 2 ceil_mode: false"), f"{CROP} Pooling"),
     "same pooling": case(pool(f"{FLOOR} pad_b: 1 pad_r: 1"), "Pooling"),
     "darknet's last pooling": case(pool("kernel_size: 2 pad_b: 1 pad_r: 1"), f"Pooling {CROP}"),
     "uneven average": case(pool(f"pool: AVE {FLOOR} pad_b: 1 pad_r: 1"), "Pooling Scale"),
@@ -131,10 +138,10 @@ CASES = {
     ),
     "crop center": case(layer("CropCenter", "crop_center_param { crop_size: [0, 0, 1, 2] }"), CROP),
     "permute of nothing": case(permute(0, 2, 3, 1), "Reshape", (2, 4, 1, 1)),
-    "channels last": case(permute(0, 2, 3, 1), "Reshape Deconvolution Reshape"),
+    "channels last": case(permute(0, 2, 3, 1), f"Reshape Convolution {MIX}", (2, 3, 14, 15)),
     "channels first": case(permute(0, 3, 1, 2), MIX),
-    "inner swap": case(permute(0, 2, 1), "Deconvolution Reshape"),
-    "reversal": case(permute(3, 2, 1, 0), "Reshape Convolution Reshape Convolution Reshape Deconvolution Reshape"),
+    "inner swap": case(permute(0, 2, 1), "Reshape Convolution"),
+    "reversal": case(permute(3, 2, 1, 0), "Reshape Convolution Reshape Convolution Reshape Convolution Reshape"),
     "reorg": case(reorg(""), MIX),
     "pixel shuffle": case(reorg("order: PIXEL_SHUFFLE"), "Deconvolution", (2, 12, 3, 5)),
     "pixel unshuffle": case(reorg("order: PIXEL_UNSHUFFLE"), "Convolution"),
@@ -196,6 +203,16 @@ CASES = {
 }
 
 
+def any_pooling(rng):
+    size, stride, method = rng.integers(1, 5), rng.integers(1, 4), rng.choice(["MAX", "AVE"])
+    pads = " ".join(f"pad_{side}: {rng.integers(size)}" for side in "tlbr")
+    text = pool(f"pool: {method} kernel_size: {size} stride: {stride} {pads} round_mode: FLOOR")
+    return case(text, "", (1, 2, *rng.integers(4, 9, 2).tolist()))
+
+
+CASES |= {f"random pooling {seed}": any_pooling(np.random.default_rng(seed)) for seed in range(30)}
+
+
 def with_weights(text, shapes):
     """A net with random weights inside it."""
     inputs = [layer("Input", f"input_param {{ shape {{ dim: {list(s)} }} }}", "", name) for name, s in shapes.items()]
@@ -218,11 +235,12 @@ def rewritten(name):
     return to_plain(definition, check=False), inputs, Net(definition).forward(**inputs)
 
 
-@pytest.mark.filterwarnings("ignore:.*(ignores its|wholly outside)")
+@pytest.mark.filterwarnings("ignore:.*ignores its")
 @pytest.mark.parametrize("name", CASES)
 def test_rewrite_gives_the_same_values_in_bvlcs_layers(name):
     plain, inputs, expected = rewritten(name)
-    assert [new.type for new in plain.layer if new.type != "Input"] == CASES[name][1]
+    if types := CASES[name][1]:
+        assert [new.type for new in plain.layer if new.type != "Input"] == types
     assert {new.type for new in plain.layer} <= release.TYPES
     assert not [field.name for new in plain.layer for _, field in release.foreign_fields(new)]
     actual = Net(plain).forward(**inputs)
@@ -239,11 +257,12 @@ for n in range(int(sys.argv[1])):
     np.savez(f"{n}.out.npz", **net.forward(**np.load(f"{n}.in.npz")))
 messages = caffe_pb2.DESCRIPTOR.message_types_by_name
 fields = {name: [field.name for field in message.fields] for name, message in messages.items()}
-json.dump({"types": list(caffe.layer_type_list()), "fields": fields}, open("schema.json", "w"))
+values = {e.full_name: list(e.values_by_name) for message in messages.values() for e in message.enum_types}
+json.dump({"types": list(caffe.layer_type_list()), "fields": fields, "values": values}, open("schema.json", "w"))
 """
 
 
-@pytest.mark.filterwarnings("ignore:.*(ignores its|wholly outside)")
+@pytest.mark.filterwarnings("ignore:.*ignores its")
 def test_bvlc_gives_the_same_values_and_has_the_types_and_fields_that_we_expect(bvlc, tmp_path):
     for number, name in enumerate(CASES):
         plain, inputs, _ = rewritten(name)
@@ -267,6 +286,11 @@ def test_bvlc_gives_the_same_values_and_has_the_types_and_fields_that_we_expect(
         if name not in ("NetParameter", "SolverParameter", "SolverState", "V1LayerParameter"):
             ours = caffe_pb2.DESCRIPTOR.message_types_by_name[name].fields
             assert {field.name for field in ours if release.has_field(field)} == set(fields), name
+    for name, values in schema["values"].items():
+        if not name.endswith("Engine") and name.split(".")[1] not in ("SolverParameter", "V1LayerParameter"):
+            message, enum = name.split(".")[1:]
+            ours = caffe_pb2.DESCRIPTOR.message_types_by_name[message].enum_types_by_name[enum]
+            assert set(ours.values_by_name) - {"PRE_FIXED"} == set(values), name
 
 
 def test_layers_without_a_rewrite_are_one_error_that_says_where_to_cut():
@@ -282,3 +306,60 @@ def test_layers_without_a_rewrite_are_one_error_that_says_where_to_cut():
     assert "'b' (Dropout): sample_weights_test\n  'd' (Correlation)\n" in str(caught.value)
     assert "a,c,e" in str(caught.value)
     assert caught.value.cut == ["a", "c", "e"]
+
+
+def test_blobs_keep_their_names_and_layers_stay_in_place_where_bvlc_allows_it():
+    plain, *_ = rewritten("in place")
+    wires = [(new.name, *new.bottom, *new.top) for new in plain.layer[1:]]
+    assert wires == [
+        ("y", "x", "y_2"),
+        ("a_sigmoid", "y_2", "a_sigmoid"),
+        ("a", "y_2", "a_sigmoid", "a_eltwise"),
+        ("b", "a_eltwise", "a_eltwise"),
+        ("c", "a_eltwise", "y"),
+    ]
+
+
+def test_every_rule_has_a_case():
+    assert not [kind for kind in RULES if not any(f'type: "{kind}"' in text for text, *_ in CASES.values())]
+
+
+def test_a_wrong_rewrite_is_caught(monkeypatch):
+    definition = with_weights(layer("Swish") + layer("ArgMax", "", "y", "best"), {"x": IMAGE})
+    to_plain(definition)
+    monkeypatch.setitem(RULES, "Swish", lambda net, _, x: net.add("ReLU", x))
+    with pytest.raises(CaffeError, match="disagrees with the original: 'y'"):
+        to_plain(definition)
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "reason"),
+    [
+        (layer("LRN"), (1, 3, 4), "a bottom with 3 axes"),
+        (layer("Flip"), (1, 1, 1, 5000), "5000 x 5000"),
+        (pool("kernel_size: 3 stride: 2", "p m") + layer("Upsample", "", "p m"), IMAGE, "windows which tile"),
+    ],
+)
+def test_a_refusal_gives_its_reason(text, shape, reason):
+    with pytest.raises(NotPlainError, match=reason):
+        to_plain(with_weights(text, {"x": shape}))
+
+
+def test_import_cuts_a_yolo_where_its_error_says(tmp_path, capfd):
+    paths = [str(tmp_path / f"net.{suffix}") for suffix in ("cfg", "weights", "prototxt", "caffemodel")]
+    sections = (
+        "[net] width=8 height=8 channels=3 [convolutional] filters=6 size=1 activation=mish "
+        "[maxpool] size=2 stride=2 [maxpool] size=2 stride=1 [upsample] stride=2 [yolo] classes=1 num=1 anchors=2,3"
+    )
+    (tmp_path / "net.cfg").write_text(sections.replace(" ", "\n"))
+    header = np.array([0, 2, 0, 0, 0], "<i4")
+    (tmp_path / "net.weights").write_bytes(header.tobytes() + np.random.default_rng(4).random(24, "f").tobytes())
+    assert main(["import", "-plain", *paths]) == 1
+    assert "-outputs upsample_3 " in capfd.readouterr().err
+    assert not (tmp_path / "net.prototxt").exists()
+
+    assert main(["import", "-plain", "-outputs", "upsample_3", *paths]) == 0
+    net, x = Net(paths[2], weights=paths[3], strict=True), np.random.default_rng(5).random((1, 3, 8, 8))
+    assert {new.type for new in net.layers} <= release.TYPES
+    expected = read_darknet(*paths[:2]).forward(["upsample_3"], data=x)
+    assert_close(net.forward(data=x)["upsample_3"], expected["upsample_3"], DOT_PRODUCT)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from caffelite.formats.plain.builder import Builder, NoRewrite
+from caffelite.formats.plain.builder import Builder
 from caffelite.formats.plain.forms import affine, product, weighted_sum
 from caffelite.formats.plain.rules import rule
 from caffelite.layers import Layer
@@ -74,11 +74,8 @@ def mish(net: Builder, layer: Layer, x: str) -> str:
 
 @rule("Dropout")
 def dropout(net: Builder, layer: Layer, x: str) -> str | None:
-    if layer.param.sample_weights_test:
-        raise NoRewrite("sample_weights_test")
-    if not layer.param.scale_train:
-        return affine(net, x, 1 - layer.param.dropout_ratio)
-    return None
+    is_scaling = not layer.param.scale_train and not layer.param.sample_weights_test
+    return affine(net, x, 1 - layer.param.dropout_ratio) if is_scaling else None
 
 
 @rule("GradientScaler", "GradientSilent")

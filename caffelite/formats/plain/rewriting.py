@@ -3,28 +3,20 @@
 from collections.abc import Sequence
 
 from caffelite.engine import Blob
-from caffelite.errors import DefinitionError, blaming
+from caffelite.errors import blaming
 from caffelite.formats.plain import activations, arithmetic, bvlc, norms, resizing, shaping, windows  # noqa: F401
 from caffelite.formats.plain.builder import Builder, NoRewrite
 from caffelite.formats.plain.check import check_equal
 from caffelite.formats.plain.naming import restore_names
+from caffelite.formats.plain.refusal import refusal
 from caffelite.formats.plain.rules import RULES, weights_of
 from caffelite.layers import Layer
 from caffelite.net import Net
 from caffelite.net.site import Site, Version
-from caffelite.proto.caffe_pb2 import FillerParameter, LayerParameter, NetParameter
+from caffelite.proto.caffe_pb2 import FillerParameter, LayerParameter, LossParameter, NetParameter
 
-_IDLE_SETTINGS = {"engine", "per_fla_fuse", "deconv_ignore", "scale_train", "sample_weights_test", "normalize"}
-"""Settings that BVLC lacks and that change no value, or none in a layer that its rule lets stay."""
-
-
-class NotPlainError(DefinitionError):
-    """Some layers have no rewrite."""
-
-    def __init__(self, message: str, cut: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.cut = list(cut)
-        """The last blobs that can be computed without those layers."""
+_IDLE_SETTINGS = {"engine", "per_fla_fuse", "deconv_ignore"}
+"""Settings that BVLC lacks and that change no value."""
 
 
 def to_plain(definition: NetParameter, *, check: bool = True) -> NetParameter:
@@ -54,7 +46,7 @@ def to_plain(definition: NetParameter, *, check: bool = True) -> NetParameter:
                 overwritten.add(tops[0])
         values.update(zip(site.tops, tops, strict=True))
     if refused:
-        raise _refusal(original, refused, written)
+        raise refusal(original, refused)
 
     versions = [top for site in original.wiring.sites if site.layer.name in written for top in site.tops]
     names = {version.name: values[version] for version in versions}
@@ -99,6 +91,8 @@ def _check_readable(layer: Layer, bottoms: Sequence[Blob]) -> None:
         and field.name not in _IDLE_SETTINGS
         and getattr(holder, field.name) != field.default_value
     ]
+    if layer.layer_param.loss_param.normalization == LossParameter.PRE_FIXED:
+        settings.append("PRE_FIXED")
     if settings:
         raise NoRewrite(", ".join(settings))
 
@@ -114,23 +108,5 @@ def _strip(layer: LayerParameter) -> None:
             holder.ClearField(field.name)
     for block in [block for field, block in layer.ListFields() if field.name.endswith("_param")]:
         for field, value in block.ListFields():
-            if isinstance(value, FillerParameter) and value.type not in bvlc.FILLERS:
+            if field.name == "engine" or (isinstance(value, FillerParameter) and value.type not in bvlc.FILLERS):
                 block.ClearField(field.name)
-
-
-def _refusal(net: Net, refused: dict[Site, str], written: set[str]) -> NotPlainError:
-    lost, cut = set[Version](), dict[str, None]()
-    names: dict[Version, str] = {}
-    for site in net.wiring.sites:
-        is_split = site.layer.name not in written
-        names |= {top: names[site.bottoms[0]] if is_split else top.name for top in site.tops}
-        if site in refused or lost.intersection(site.bottoms):
-            lost.update(site.tops)
-            cut |= {names[bottom]: None for bottom in site.bottoms if bottom not in lost}
-    spoilt = {version.name for version in lost}
-    blobs = [name for name in [*cut, *net.outputs] if name not in spoilt and name not in net.wiring.fed]
-    lines = [f"  '{site.layer.name}' ({site.layer.type}){reason and ': ' + reason}" for site, reason in refused.items()]
-    message = "\n".join(["BVLC Caffe 1.0 has no exact form of these layers:", *lines])
-    if blobs:
-        message += f"\nEnd the net before them with -outputs {','.join(blobs)}, and compute the rest yourself."
-    return NotPlainError(message, blobs)

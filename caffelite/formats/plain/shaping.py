@@ -12,6 +12,8 @@ from caffelite.formats.plain.rules import evaluate, rule
 from caffelite.layers import Layer
 from caffelite.proto.caffe_pb2 import ReorgParameter
 
+_MOST_TAPS = 128
+
 
 @rule("ShuffleChannel")
 def shuffle_channel(net: Builder, layer: Layer, x: str) -> str:
@@ -61,12 +63,17 @@ def permute(net: Builder, layer: Layer, x: str) -> str:
 
 
 def _swapped(net: Builder, x: str, outer: int, first: int, second: int, inner: int) -> str:
-    """The values as (outer, second, first, inner). The shorter of the two axes turns from or into a kernel's taps."""
-    if second <= first:
-        rows = forms.reshaped(net, x, (outer, 1, first, second * inner))
-        return forms.convolved(net, rows, forms.identity(second)[:, None, None], dilation=[1, inner])
-    planes = forms.reshaped(net, x, (outer, first, second, inner))
-    return forms.convolved(net, planes, forms.identity(first)[:, None, None], transposed=True, dilation=[1, inner])
+    """The values as (outer, second, first, inner), by kernels that each pick one place along the second axis.
+
+    A long axis moves a factor at a time, which takes far fewer weights.
+    """
+    while second > 1:
+        taps = next((n for n in range(_MOST_TAPS, 1, -1) if second % n == 0), second)
+        second //= taps
+        rows = forms.reshaped(net, x, (outer, 1, first, taps * second * inner))
+        x = forms.convolved(net, rows, forms.identity(taps)[:, None, None], dilation=[1, second * inner])
+        outer *= taps
+    return x
 
 
 @rule("Reorg")

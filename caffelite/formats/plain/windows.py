@@ -77,9 +77,12 @@ class _Sweep(NamedTuple):
     length: int
     outputs: int
 
+    def start(self, number: int) -> int:
+        return number * self.window.stride - self.window.pad
+
     def divisors(self, pad_after: int) -> forms.Weights:
         """An average counts the padding, but not what lies beyond it."""
-        starts = np.arange(self.outputs) * self.window.stride - self.window.pad
+        starts = np.array([self.start(number) for number in range(self.outputs)])
         return np.clip(self.length + pad_after - starts, 1, self.window.size)
 
     def even_pad(self) -> int:
@@ -89,14 +92,12 @@ class _Sweep(NamedTuple):
             last = min(ceil_div(self.length + 2 * pad - size, stride), (self.length + pad - 1) // stride)
             if last + 1 >= skipped + self.outputs:
                 return pad
-        raise NoRewrite(f"pads of {first} and {self.pad_after}")
+        raise NoRewrite("a window that lies wholly outside the image")
 
 
 @rule("Pooling")
 def pooling(net: Builder, layer: Pooling, x: str) -> list[str] | None:
     shape = net.shapes[x]
-    if len(shape) == 4 and not any(bvlc.foreign_fields(layer.param)):
-        return None
     if layer.param.global_pooling and len(net.wanted) == 1:
         image = x if len(shape) == 4 else forms.reshaped(net, x, (*shape[:2], 1, prod(shape[2:])))
         return [
@@ -104,7 +105,7 @@ def pooling(net: Builder, layer: Pooling, x: str) -> list[str] | None:
         ]
     sweeps = list(map(_Sweep, *layer.windows(shape[2:]), shape[2:], net.wanted[0][2:]))
     if len(shape) == 4:
-        return _pooled(net, x, layer.param.pool, sweeps, len(net.wanted))
+        return None if _is_plain(layer.param, sweeps) else _pooled(net, x, layer.param.pool, sweeps, len(net.wanted))
     if len(net.wanted) > 1 or layer.param.pool == PoolingParameter.STOCHASTIC:
         raise NoRewrite(f"a mask or STOCHASTIC, with {len(shape)} axes")
     for axis, sweep in enumerate(sweeps, 2):  # maxima and averages may be taken one axis at a time
@@ -114,9 +115,20 @@ def pooling(net: Builder, layer: Pooling, x: str) -> list[str] | None:
     return [forms.reshaped(net, x, net.wanted[0])]
 
 
+def _is_plain(param: PoolingParameter, sweeps: Sequence[_Sweep]) -> bool:
+    """BVLC needs pad_h and pad_w together, and its average of an empty window is NaN."""
+    if any(bvlc.foreign_fields(param)) or param.HasField("pad_h") != param.HasField("pad_w"):
+        return False
+    return param.pool == PoolingParameter.MAX or all(sweep.start(sweep.outputs - 1) < sweep.length for sweep in sweeps)
+
+
 def _pooled(net: Builder, x: str, method: int, sweeps: Sequence[_Sweep], tops: int) -> list[str]:
     """BVLC's pooling, which pads evenly and rounds up, without the windows that this adds."""
     pads = [sweep.even_pad() for sweep in sweeps]
+    if not any(pads) and any(s.window.reach(s.outputs) < s.length <= s.start(s.outputs) for s in sweeps):
+        # Rounding up would add an empty window, so the cells that no window reads go first.
+        read = [min(sweep.window.reach(sweep.outputs), sweep.length) for sweep in sweeps]
+        x = forms.cropped(net, x, [0] * 4, (*net.shapes[x][:2], *read))
     settings: dict[str, Any] = {
         "pool": method,
         **forms.pooling_setting("kernel_size", [sweep.window.size for sweep in sweeps]),
