@@ -54,6 +54,8 @@ def datum_to_array(datum: caffe_pb2.Datum) -> NDArray[Any]:
 
 def load_image(filename: StrPath | bytes | BinaryIO, color: bool = True) -> Image:
     """The image in a named or an open file, with values from 0 to 1: RGB, or with `color=False` its luminance."""
+    if isinstance(filename, bytes) and b"\0" in filename:
+        raise FileError("load_image takes bytes for a path. Pass an image's content as io.BytesIO(content).")
     if isinstance(filename, str | bytes | os.PathLike):
         name = os.fsdecode(filename)
         content = read_bytes(name)

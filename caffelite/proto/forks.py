@@ -47,7 +47,7 @@ _FORKS = (
     _Fork("xiaolonw/caffe-video_triplet", "Norm RankHardLoss", "ImageData.pair_size"),
     # Segmentation, edges and pose
     _Fork("CRF-RNN (torrvision/crfasrnn)", "MultiStageMeanfield MULTI_STAGE_MEANFIELD"),
-    _Fork("tpfister/caffe-heatmap", "DataHeatmap EuclideanLossHeatmap", "Layer.visualise Layer.visualise_channel"),
+    _Fork("tpfister/caffe-heatmap", "DataHeatmap EuclideanLossHeatmap", "Layer.visualise"),
     # Flow and video
     _Fork("LiteFlowNet (twhui/LiteFlowNet)", "NegReLU", "Layer.expmax_param"),
     _Fork(

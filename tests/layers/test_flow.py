@@ -1,5 +1,7 @@
 """The layers of FlowNet and its successors."""
 
+import os
+import sys
 from itertools import product
 
 import numpy as np
@@ -308,6 +310,13 @@ def test_flows_are_written_by_pass_and_item(tmp_path):
 def test_a_writer_explains_a_mistake(settings, bottom, complaint):
     with pytest.raises((DefinitionError, ShapeError), match=complaint):
         Alone(f'type: "FLOWriter" writer_param {{ {settings} }}', bottom, 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_writers_folder_may_be_in_a_legacy_encoding(tmp_path):
+    writer = f'layer {{ type: "FLOWriter" bottom: "x" writer_param {{ folder: "{tmp_path}/\\351" }} }}'
+    caffelite.Net('input: "x" input_shape { dim: [1, 2, 3, 3] } ' + writer).forward()
+    assert os.listdir(os.fsencode(tmp_path)) == [b"\xe9"]
 
 
 def listed_flows(folder, flows):

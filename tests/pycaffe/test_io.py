@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from caffelite import io
-from caffelite.errors import CaffeWarning, DataError, DefinitionError, ShapeError
+from caffelite.errors import CaffeWarning, DataError, DefinitionError, FileError, ShapeError
 
 CUBE = np.arange(24, dtype=np.float32).reshape(2, 4, 3)
 
@@ -111,3 +111,8 @@ def test_a_mean_of_another_size_is_resized_with_a_warning():
 def test_misfits_are_explained(call, error, message):
     with pytest.raises(error, match=message):
         call(io.Transformer({"x": (1, 1, 2, 2)}))
+
+
+def test_an_images_content_is_not_quoted_as_a_path():
+    with pytest.raises(FileError, match=r"^load_image takes bytes for a path.*BytesIO"):
+        io.load_image(b"\xff\xd8\xff\xe0\0\x10JFIF")

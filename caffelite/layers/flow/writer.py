@@ -6,7 +6,7 @@ from pathlib import Path
 from caffelite.data.flows import write_flow
 from caffelite.engine import Blob
 from caffelite.errors import DefinitionError, FormatError, ShapeError
-from caffelite.files import explaining_write
+from caffelite.files import as_path, explaining_write
 from caffelite.layers.base import Layer
 from caffelite.proto.caffe_pb2 import WriterParameter
 
@@ -37,7 +37,8 @@ class FLOWriter(Layer, type="FLOWriter", bottoms=1, tops=0):
         param, batch = self.param, bottom[0].shape[0]
         for number, flow in enumerate(bottom[0].peek()):
             item = f"({number:03})" if batch > 1 else ""
-            path = Path(param.file or Path(param.folder, f"{param.prefix}{self._passes:07}{item}{param.suffix}.flo"))
+            name = f"{param.prefix}{self._passes:07}{item}{param.suffix}.flo"
+            path = as_path(param.file or Path(param.folder, name))
             with explaining_write(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
             write_flow(path, flow)
