@@ -10,13 +10,22 @@ examples:
 
 import re
 from argparse import ArgumentTypeError, Namespace
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from caffelite.cli.flags import Parser, add_state_flags, add_strict_flag, comma_list, positive
+from caffelite.cli.flags import (
+    Parser,
+    add_shape_flag,
+    add_state_flags,
+    add_strict_flag,
+    comma_list,
+    given_shapes,
+    positive,
+)
 from caffelite.deploy import deploy
 from caffelite.deploy.deployment import labels_path
-from caffelite.errors import DefinitionError, FileError
+from caffelite.errors import FileError
+from caffelite.formats.writing import check_distinct
 from caffelite.text import printable
 
 
@@ -27,8 +36,7 @@ def configure(parser: Parser) -> None:
     parser.flag("model", "FILE", "the prototxt of a training net or a deploy net", type=Path, required=True)
     parser.flag("weights", "FILE", "its caffemodel; without it, only a prototxt is written", type=Path)
     parser.flag("input_size", "H,W", "the first input's height and width", type=_size)
-    purpose = "a whole shape, by default of the first input; a blob inside the net becomes an input. May be repeated"
-    parser.flag("shape", "[BLOB=]N,C,H,W", purpose, type=_named_shape, action="append")
+    add_shape_flag(parser, "an input's whole shape, or that of a blob inside the net to start at")
     purpose = "the size of training's images before their crop, if neither they nor a mean image are at hand"
     parser.flag("images_dim", "H,W", purpose, type=_size)
     parser.flag("outputs", "A,B", "the blobs to end at", type=comma_list, default=[])
@@ -41,10 +49,10 @@ def configure(parser: Parser) -> None:
 
 def run(flags: Namespace) -> None:
     caffemodel = flags.caffemodel or flags.prototxt.parent / f"{flags.prototxt.stem}.caffemodel"
-    _check_paths([flags.prototxt, caffemodel], [flags.model, flags.weights])
+    check_distinct([path for path in (flags.model, flags.weights) if path], [flags.prototxt, caffemodel])
     options = "input_size", "images_dim", "outputs", "fold", "plain", "check", "strict", "level"
     settings = {name: getattr(flags, name) for name in options}
-    result = deploy(flags.model, flags.weights, shapes=_shapes(flags.shape or []), stages=flags.stage, **settings)
+    result = deploy(flags.model, flags.weights, shapes=given_shapes(flags), stages=flags.stage, **settings)
     if not flags.weights and not result.has_weights:
         if flags.caffemodel:
             raise FileError(f"{caffemodel} cannot be written without -weights")
@@ -60,36 +68,10 @@ def run(flags: Namespace) -> None:
     print(*map(printable, lines), sep="\n")
 
 
-def _check_paths(written: Iterable[Path], read: Iterable[Path | None]) -> None:
-    taken = {path.resolve(): "an input of this command" for path in read if path}
-    for path in written:
-        if path.is_dir():
-            raise FileError(f"{path} is a folder: give a file to write to")
-        if path.resolve() in taken:
-            raise FileError(f"{path} is {taken[path.resolve()]}: give another name to write to")
-        taken[path.resolve()] = "the prototxt's name too"
-
-
-def _shapes(given: Sequence[tuple[str, tuple[int, ...]]]) -> Mapping[str, Sequence[int]] | Sequence[int]:
-    shapes = dict(given)
-    if len(shapes) < len(given) or ("" in shapes and len(shapes) > 1):
-        raise DefinitionError("each of several -shape flags must name another blob, as in -shape data=1,3,224,224")
-    return shapes.get("") or shapes
-
-
-def _dims(text: str) -> tuple[int, ...]:
-    return tuple(map(positive, re.split("[,xX]", text)))
-
-
 def _size(text: str) -> tuple[int, int]:
-    if len(dims := _dims(text)) > 2:
+    if len(sizes := re.split("[,xX]", text)) > 2:
         raise ArgumentTypeError(f"must be a height and a width, not '{text}'")
-    return dims[0], dims[-1]
-
-
-def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, dims = text.rpartition("=")
-    return name, _dims(dims)
+    return positive(sizes[0]), positive(sizes[-1])
 
 
 def _listed(shapes: Mapping[str, Sequence[int]]) -> str:

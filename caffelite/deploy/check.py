@@ -1,14 +1,14 @@
 """Running a deploy net beside the layers that it was made from."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import numpy as np
 
-from caffelite.engine import Array
+from caffelite.engine import Array, Blob
 from caffelite.errors import CaffeError
 from caffelite.layers import OpLayer
 from caffelite.net import Net
-from caffelite.net.site import Site
+from caffelite.net.site import Site, Version
 from caffelite.testing.comparison import WHOLE_NET, difference
 
 
@@ -27,23 +27,31 @@ def compare(original: Net, deployed: Net, outputs: Iterable[str]) -> float:
         original.blobs[name].assign(values)
         deployed.blobs[name].assign(values)
     outputs = list(outputs)
-    sites = deployed.wiring.sites
-    stops = {
-        number: names
-        for number, site in enumerate(sites)
-        if _is_sensitive(site, outputs) and (names := [v.name for v in site.bottoms if v.name in original.blobs])
-    }
-    expected = original.forward([*outputs, *(name for names in stops.values() for name in names)])
+    stops = _stops(deployed, outputs, original.blobs)
+    expected = original.forward([*outputs, *(name for bottoms in stops.values() for name in bottoms)])
 
     differences, first = [0.0], 0
-    for number, names in stops.items():
+    for number, bottoms in stops.items():
         deployed.runner.forward(first, number - 1)
-        for name in names:
-            differences.append(_difference(name, deployed.blobs[name].peek(), expected[name]))
-            deployed.blobs[name].assign(expected[name])
+        for name, blob in bottoms.items():
+            differences.append(_difference(name, blob.peek(), expected[name]))
+            blob.assign(expected[name])
         first = number
     deployed.runner.forward(first, None)
     return max(differences + [_difference(name, deployed.blobs[name].peek(), expected[name]) for name in outputs])
+
+
+def _stops(net: Net, outputs: list[str], known: Container[str]) -> dict[int, dict[str, Blob]]:
+    """By the number of each sensitive layer, those of its bottoms whose names are `known`."""
+    written = {top for layer in net.wiring.definition.param.layer for top in layer.top}
+    stops, names = {}, dict[Version, str]()
+    for number, site in enumerate(net.wiring.sites):
+        # The tops of an automatic Split go by its bottom's name, since theirs change with folding.
+        names |= {top: top.name if top.name in written else names[site.bottoms[0]] for top in site.tops}
+        bottoms = {names[bottom]: bottom.blob for bottom in site.bottoms if names[bottom] in known}
+        if bottoms and site.tops and _is_sensitive(site, outputs):
+            stops[number] = bottoms
+    return stops
 
 
 def _is_sensitive(site: Site, outputs: list[str]) -> bool:

@@ -7,7 +7,8 @@ from pathlib import Path
 from caffelite.data.label_map import names_for, read_names
 from caffelite.engine import Array, Shape
 from caffelite.files import StrPath, as_path, together, write_bytes
-from caffelite.proto import NetDefinition, write_binary, write_text
+from caffelite.formats.writing import write_net
+from caffelite.proto import NetDefinition, write_binary
 from caffelite.proto.caffe_pb2 import BlobProto, NetParameter
 
 
@@ -39,9 +40,8 @@ class Deployment:
     def save(self, prototxt: StrPath, caffemodel: StrPath | None = None) -> None:
         """Write the definition, the weights, and beside the definition any mean and labels: all of them, or none."""
         means = self.mean_paths(prototxt)
-        definition = copy.deepcopy(self.net)
-        for layer in definition.layer:
-            layer.ClearField("blobs")
+        net = copy.deepcopy(self.net) if means else self.net
+        for layer in net.layer:
             if layer.type == "Input" and layer.name in means:
                 layer.transform_param.mean_file = means[layer.name].name
         with together():
@@ -49,9 +49,7 @@ class Deployment:
                 write_binary(path, _mean_proto(self.means[name]))
             if self.labels:
                 write_bytes(labels_path(prototxt), "".join(f"{name}\n" for name in self.labels).encode())
-            if caffemodel is not None:
-                write_binary(caffemodel, self.net)
-            write_text(prototxt, definition)
+            write_net(net, prototxt, caffemodel)
 
 
 def labels_path(prototxt: StrPath) -> Path:

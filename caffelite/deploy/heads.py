@@ -19,8 +19,10 @@ def add_heads(graph: Graph) -> tuple[list[Value], list[str]]:
     scorers = [node for node in graph.nodes if is_scorer(node.layer)]
     outputs, notes = _loose_ends(graph, scorers), []
     by_label: defaultdict[Value | Node, list[Node]] = defaultdict(list)
+    trained = {_prediction(node) for node in scorers if is_loss(node.layer)}
     for node in scorers:
-        by_label[_label(node) or node].append(node)
+        if is_loss(node.layer) or _prediction(node) not in trained:
+            by_label[_label(node) or node].append(node)
     for rivals in by_label.values():
         main = max(reversed(rivals), key=lambda node: (_weight(node), len(graph.needed_for([_prediction(node)]))))
         outputs.append(_head(graph, main))
@@ -31,13 +33,15 @@ def add_heads(graph: Graph) -> tuple[list[Value], list[str]]:
 
 
 def _loose_ends(graph: Graph, scorers: Sequence[Node]) -> list[Value]:
-    """The tops of the layers that nothing reads, unless they are computed from labels."""
+    """The tops that nothing reads, unless they are computed from labels or losses."""
     readers, feeding = graph.readers(), sources(graph)
-    seen = graph.needed_for(map(_prediction, scorers))
-    labels = graph.needed_for(filter(None, map(_label, scorers))) - seen
-    labels = {value for value in labels if value.producer in feeding}
-    ends = [node for node in graph.nodes if node not in (*scorers, *feeding) and not any(map(readers.get, node.tops))]
-    return [top for node in ends for top in node.tops if labels.isdisjoint(graph.needed_for([top]))]
+    labels = graph.needed_for(filter(None, map(_label, scorers))) - graph.needed_for(map(_prediction, scorers))
+    of_training = {value for value in labels if value.producer in feeding}
+    for node in graph.nodes:
+        if node in scorers or not of_training.isdisjoint(node.bottoms):
+            of_training.update(node.tops)
+    tops = [top for node in graph.nodes if node not in feeding for top in node.tops]
+    return [top for top in tops if not readers[top] and top not in of_training]
 
 
 def _is_swapped(node: Node) -> bool:
@@ -58,7 +62,7 @@ def _is_learned(value: Value) -> bool:
 
 def _prediction(node: Node) -> Value:
     value = node.bottoms[1 if _is_swapped(node) else 0]
-    return value.producer.bottoms[0] if value.producer.layer.type in _MARGINS else value
+    return next(iter(value.producer.bottoms), value) if value.producer.layer.type in _MARGINS else value
 
 
 def _label(node: Node) -> Value | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from caffelite.data.transformer import crop_of, read_mean
 from caffelite.deploy.graph import Graph, Node, Value
 from caffelite.engine import Array, Blob, Shape
-from caffelite.errors import CaffeError, DefinitionError, FileError, blaming, warn
+from caffelite.errors import CaffeError, DefinitionError, FileError, ShapeError, blaming, warn
 from caffelite.files import as_path
 from caffelite.formats.plain import bvlc
 from caffelite.layers import create_layer
@@ -28,29 +28,29 @@ _SAMPLED = 16
 class Source:
     """A data or Input layer, and what its definition, its mean and its data tell of its images."""
 
-    def __init__(self, graph: Graph, node: Node) -> None:
+    def __init__(self, graph: Graph, node: Node, images_dim: Size | None = None) -> None:
         self.node, self.place = node, graph.place(node)
         self.transform = _test_transform(node.layer)
         self.mean = self._read_mean(Path(graph.origin).parent)
-        self.resized = _new_size(node.layer)
+        self.resized = images_dim or _new_size(node.layer)
         """The size that an image has before it is cropped, where that is known."""
         if self.mean is not None and not self.transform.HasField("resize_param"):
             self.resized = self.resized or (self.mean.shape[1], self.mean.shape[2])
-        self._failure = ""
+        if (crop := self._crop()) and images_dim and (images_dim[0] < crop[0] or images_dim[1] < crop[1]):
+            raise ShapeError(f"{self.place}: its crop of {crop} does not fit into images of {images_dim}")
+        self._own_shapes: list[Shape] = []
         self._first_size: Shape = ()
+        self._failure = ""
+        try:
+            self._own_shapes = self._opened()
+        except CaffeError as error:
+            self._failure = f" Its data could not be read: {error}"
 
     def shapes(self, channels: int | None, size: Size | None) -> dict[Value, Shape]:
         """Those of its tops that can be known. The image has these channels and this size if nothing else tells."""
-        layer = self.node.layer
-        if layer.type == "Input":
-            shapes = [tuple(shape.dim) for shape in layer.input_param.shape]
-            return dict(zip(self.node.tops, shapes * len(self.node.tops), strict=False))
-        try:
-            return dict(zip(self.node.tops, self._opened(), strict=True))
-        except CaffeError as error:
-            self._failure = f" Its data could not be read: {error}"
-        size = self._trained_size() or size
-        channels = self._channels() or channels
+        if self._own_shapes:
+            return dict(zip(self.node.tops, self._own_shapes, strict=False))
+        size, channels = self._trained_size() or size, self._channels() or channels
         return {self.node.tops[0]: (1, channels, *size)} if size and channels else {}
 
     def unknown_shape(self, top: Value) -> DefinitionError:
@@ -62,7 +62,7 @@ class Source:
         shape, transform = tuple(into.input_param.shape[0].dim), self.transform
         if len(shape) == 4:
             self._adapt(shape[2:])
-        if transform.ByteSize() or self._transforms():
+        if transform.ByteSize() or _reads_images(self.node.layer):
             into.transform_param.CopyFrom(transform)
         if self.resized and (not transform.HasField("resize_param") or _new_size(self.node.layer)):
             into.image_data_param.new_height, into.image_data_param.new_width = self.resized
@@ -71,11 +71,6 @@ class Source:
                 f"{self.place}: the size of its images before their crop is not known, so `predict` will crop them as "
                 "they are. Give that size with -images_dim."
             )
-
-    def _transforms(self) -> bool:
-        """Whether it is a data layer that takes images as they are unless it has a `transform_param`."""
-        kind = layer_class(self.node.layer.type)
-        return kind is not None and issubclass(kind, PrefetchingLayer) and "transform_param" in kind.also_reads
 
     def _adapt(self, size: Shape) -> None:
         """At another size than training's, whole images are resized to it."""
@@ -126,6 +121,10 @@ class Source:
     def _opened(self) -> list[Shape]:
         """The shapes that the layer gives its tops, with a batch of one. It also finds the size of the images."""
         definition = copy.deepcopy(self.node.layer)
+        if definition.type == "Input":
+            return [tuple(shape.dim) for shape in definition.input_param.shape] * len(definition.top)
+        if definition.type == "Python":  # it may need a training run around it, and sets its shapes as it goes
+            return []
         definition.phase = TEST
         if definition.HasField("transform_param") and definition.type != "WindowData":
             definition.transform_param.CopyFrom(self.transform)
@@ -140,7 +139,7 @@ class Source:
         layer.setup([], tops)
         layer.reshape([], tops)
         shapes = [top.shape for top in tops]
-        if self._transforms() and definition.type != "WindowData":
+        if _reads_images(self.node.layer) and definition.type != "WindowData":
             self._first_size = shapes[0][2:]
             sizes = set()
             for _ in range(_SAMPLED):
@@ -177,10 +176,13 @@ def make_plain(layer: LayerParameter) -> None:
 
 
 def trained_channels(readers: Sequence[Node], stored: Mapping[str, StoredLayer]) -> int | None:
-    """How many channels the stored weights of a convolution among these layers take."""
-    for node in readers:
-        if node.layer.type == "Convolution" and node.name in stored and stored[node.name].blobs[0].data.ndim == 4:
-            return int(stored[node.name].blobs[0].data.shape[1] * node.layer.convolution_param.group)
+    """How many channels the stored weights of a convolution or a BatchNorm among these layers take."""
+    for node in (node for node in readers if node.name in stored):
+        first = stored[node.name].blobs[0].data
+        if node.layer.type == "Convolution" and first.ndim == 4:
+            return int(first.shape[1] * node.layer.convolution_param.group)
+        if node.layer.type == "BatchNorm":
+            return first.size
     return None
 
 
@@ -191,11 +193,26 @@ def _new_size(layer: LayerParameter) -> Size | None:
     return None
 
 
+def _reads_images(layer: LayerParameter) -> bool:
+    """Whether it is a data layer that takes images as they are unless it has a `transform_param`."""
+    kind = layer_class(layer.type)
+    return kind is not None and issubclass(kind, PrefetchingLayer) and "transform_param" in kind.also_reads
+
+
+def _applies(layer: LayerParameter, field: str) -> bool:
+    """Whether this field of `transform_param` counts in the layer. HDF5Data, for one, ignores them all."""
+    kind = layer_class(layer.type)
+    if kind is not None and issubclass(kind, PrefetchingLayer):
+        return _reads_images(layer) and field in kind.transforms
+    return layer.type != "Python"
+
+
 def _test_transform(layer: LayerParameter) -> TransformationParameter:
     """What the layer does to its images, without all that is random."""
     transform, dense = copy.deepcopy(layer.transform_param), layer.dense_image_data_param
-    for name in _AUGMENTATION:
-        transform.ClearField(name)  # type: ignore[arg-type]
+    for field, _ in transform.ListFields():
+        if field.name in _AUGMENTATION or not _applies(layer, field.name):
+            transform.ClearField(field.name)  # type: ignore[arg-type]
     if len(transform.scale_factors) > 1:
         transform.ClearField("scale_factors")
     if transform.noise_param.prob < 1:

@@ -25,7 +25,7 @@ from caffelite.proto.caffe_pb2 import NetParameter
 class _Sizes(NamedTuple):
     """What the caller says of the inputs."""
 
-    shapes: Mapping[str, Sequence[int]] | Sequence[int]
+    shapes: Mapping[str, Sequence[int]] | Sequence[int] | None
     input_size: Size | None
     images_dim: Size | None
 
@@ -34,7 +34,7 @@ def deploy(
     model: StrPath | NetParameter,
     weights: StrPath | None = None,
     *,
-    shapes: Mapping[str, Sequence[int]] | Sequence[int] = (),
+    shapes: Mapping[str, Sequence[int]] | Sequence[int] | None = None,
     input_size: Size | None = None,
     images_dim: Size | None = None,
     outputs: Iterable[str] = (),
@@ -91,8 +91,8 @@ def _choose_outputs(graph: Graph, names: Sequence[str]) -> list[str]:
     """A name may also be that of a head which the deploy net gains. Returns notes."""
     heads, notes = add_heads(graph)
     graph.outputs = [graph.blob(name) for name in dict.fromkeys(names)] or heads
-    for node in (output.producer for output in graph.outputs if is_scorer(output.producer.layer)):
-        raise DefinitionError(f"{graph.place(node)} compares predictions with labels, so a deploy net cannot end there")
+    for node in (value.producer for value in graph.needed_for(graph.outputs) if is_scorer(value.producer.layer)):
+        raise DefinitionError(f"{graph.place(node)} compares predictions with labels, so no output can come from it")
     if not graph.outputs:
         raise DefinitionError(f"{graph.origin} computes nothing from its data, so there is nothing to deploy")
     return [] if names else notes
@@ -111,10 +111,9 @@ def _add_inputs(graph: Graph, sizes: _Sizes, stored: Sequence[StoredLayer]) -> d
         given[fed[0]] = tuple(sizes.shapes)  # type: ignore[arg-type]
 
     trained = {layer.name: layer for layer in stored if layer.blobs}
-    opened = {node: Source(graph, node) for node in feeding if not needed.isdisjoint(node.tops)}
+    opened = {node: Source(graph, node, sizes.images_dim) for node in feeding if not needed.isdisjoint(node.tops)}
     shapes: dict[Value, Shape] = {}
     for node, source in opened.items():
-        source.resized = sizes.images_dim or source.resized
         shapes |= source.shapes(trained_channels(readers[node.tops[0]], trained), sizes.input_size)
     shapes |= given
 

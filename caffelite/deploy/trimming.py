@@ -25,13 +25,11 @@ def use_stored_statistics(graph: Graph) -> None:
 
 
 def prune(graph: Graph) -> None:
-    """Keep the layers that the outputs need, and the Silence layers that hide those layers' spare tops."""
+    """Keep the layers that the outputs need. A Silence layer keeps their spare tops from being outputs too."""
     needed = graph.needed_for(graph.outputs)
-    kept = {value.producer for value in needed}
-    for node in graph.nodes:
-        if node.layer.type == "Silence":
-            node.bottoms = [v for v in node.bottoms if v not in needed and v.producer in kept]
-    graph.nodes = [node for node in graph.nodes if node in kept or (node.layer.type == "Silence" and node.bottoms)]
+    graph.nodes = [node for node in graph.nodes if not needed.isdisjoint(node.tops)]
+    if spare := [top for node in graph.nodes for top in node.tops if top not in needed]:
+        graph.nodes.append(Node(LayerParameter(name="silence", type="Silence"), spare))
 
 
 def settle(graph: Graph) -> None:

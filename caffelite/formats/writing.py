@@ -17,11 +17,12 @@ def check_distinct(sources: Sequence[StrPath], targets: Sequence[StrPath]) -> No
         taken.add(as_path(path).resolve())
 
 
-def write_net(net: NetParameter, prototxt: StrPath, caffemodel: StrPath) -> None:
+def write_net(net: NetParameter, prototxt: StrPath, caffemodel: StrPath | None) -> None:
     """The net has its weights inside it. Neither file appears until both are whole."""
     definition = deepcopy(net)
     for layer in definition.layer:
         layer.ClearField("blobs")
     with together():
-        write_binary(caffemodel, net)
+        if caffemodel is not None:
+            write_binary(caffemodel, net)
         write_text(prototxt, definition)

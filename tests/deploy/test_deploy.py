@@ -173,6 +173,11 @@ def test_cuts_join_up(trained):
         (layer("m", "LabelSpecificAdd", "fc label") + layer("loss", "SoftmaxWithLoss", "m label"), ["Softmax"]),
         (layer("m", "MarginInnerProduct", "fc label") + layer("loss", "SoftmaxWithLoss", "m label"), []),
         (layer("loss", "SoftmaxWithLoss", "fc label") + layer("centre", "CenterLoss", "data label"), ["Softmax"]),
+        (
+            layer("hot", "Power", "label") + layer("loss", "HingeLoss", "fc hot") + layer("a", "Accuracy", "fc label"),
+            [],
+        ),
+        (layer("loss", "EuclideanLoss", "fc data") + layer("total", "Power", "loss"), []),
         (layer("shown", "Power", "label") + layer("loss", "SoftmaxWithLoss", "fc label"), ["Softmax"]),
     ],
 )
@@ -240,16 +245,16 @@ def test_the_check_finds_a_wrong_net(trained, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
-        ("train.prototxt other.caffemodel", "is an input of this command"),
-        ("train.txt", "train.caffemodel is an input"),
-        ("net.prototxt net.prototxt", "the prototxt's name too"),
-        ("photos", "is a folder"),
+        ("train.prototxt other.caffemodel", "train.prototxt is already in use"),
+        ("train.txt", "train.caffemodel is already in use"),
+        ("net.prototxt net.prototxt", "net.prototxt is already in use"),
+        ("photos", "Is a directory"),
         ("nowhere/net.prototxt net.caffemodel", "Could not write"),
         ("-outputs cnov net.prototxt", "Did you mean"),
         ("-outputs relu net.prototxt", "The layer of that name writes 'conv'"),
         ("-outputs loss net.prototxt", "'loss' compares predictions with labels"),
         ("-input_size 50,50 net.prototxt", "layer 'fc' is stored as"),
-        ("-shape 1,3,10,12 -shape conv=1,4,8,10 net.prototxt", "must name another blob"),
+        ("-shape 1,3,10,12 -shape conv=1,4,8,10 net.prototxt", "must name another input"),
         ("-shape label=1 net.prototxt", "which the outputs do not need"),
     ],
 )
@@ -286,5 +291,23 @@ def test_predict_needs_no_flags(trained, transform):
     Path("out").mkdir()
     assert run("-fold -outputs fc out/net.prototxt") == 0
     Path("mean.binaryproto").unlink()
-    assert main("predict photos fc.npy -model out/net.prototxt -weights out/net.caffemodel".split()) == 0
+    assert main(["predict", "photos", "fc.npy", "-model=out/net.prototxt", "-weights=out/net.caffemodel"]) == 0
     assert_close(np.sort(np.load("fc.npy"), axis=0), np.sort(original.blobs["fc"].data, axis=0), WHOLE_NET)
+
+
+def test_spare_tops_are_no_outputs():
+    halves = 'layer { name: "halves" type: "Slice" bottom: "data" top: "left" top: "right" }'
+    assert Net(deploy(MEMORY + halves).net).outputs == ["left", "right"]
+    assert Net(deploy(MEMORY + halves, outputs=["right"]).net).outputs == ["right"]
+
+
+def test_a_transform_that_training_ignored_is_not_recorded():
+    source = 'layer { name: "d" type: "HDF5Data" top: "data" transform_param { scale: 0.5 } }'
+    result = deploy(source + layer("relu", "ReLU", "data"), shapes=(1, 3, 4, 4))
+    assert not result.net.layer[0].HasField("transform_param")
+
+
+def test_images_that_keep_their_proportions_keep_their_resize_param(trained):
+    result = deploy(*trained("resize_param { resize_mode: FIT_SMALL_SIZE height: 5 width: 5 }"))
+    resize = result.net.layer[0].transform_param.resize_param
+    assert (result.inputs["data"], resize.height, resize.width) == ((1, 3, 5, 6), 5, 5)
