@@ -34,7 +34,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
-WALKTHROUGHS = [name for name in PAGES if name.startswith(("fine-tune-a-", "train-a-"))]
+WALKTHROUGHS = [name for name in PAGES if name.startswith(("fine-tune-a-", "train-a-", "from-pytorch-"))]
 
 CLASSIFIER = """
 layer { name: "in" type: "Input" top: "data" input_param { shape { dim: [1, 3, 8, 8] } } }
@@ -152,6 +152,8 @@ def test_shell(block, in_fresh_folder, capsys):
 
 @pytest.mark.parametrize("page", WALKTHROUGHS)
 def test_walkthrough(page, in_fresh_folder, monkeypatch):
+    for module in ("torch", "onnx", "onnxruntime") if "import torch" in TEXTS[page] else ():
+        pytest.importorskip(module)
     scope = {"__name__": "example"}
     for language, code in FENCED.findall(TEXTS[page]):
         if language == "python":

@@ -22,7 +22,7 @@ SHAPES = {
     "cifar10": (1, 3, 32, 32),
     "hdf5_classification": (1, 4),
     "yaleB": (1, 262, 1, 1),
-    "authorship": (1, 1, 28, 28),
+    "authorship": (1, 3, 28, 28),
     "SegNet": (1, 3, 96, 128),
     "": (1, 3, 227, 227),
 }
