@@ -8,11 +8,11 @@ import numpy as np
 from caffelite import io
 from caffelite.classifier import ImageModel
 from caffelite.errors import DataError, DefinitionError
-from caffelite.files import StrPath, replacing
+from caffelite.files import StrPath
 from caffelite.layers.detection.nms import suppress
 from caffelite.net import Net
 from caffelite.text import printable
-from caffelite.tools.drawing import Box, outline, to_picture
+from caffelite.tools.drawing import Box, outline, save_photo, to_picture
 
 _LISTS = "DetectionOutput", "Yolov3DetectionOutput"
 _YOLO_OVERLAP = 0.45  # as in Darknet's own detector
@@ -76,8 +76,7 @@ def draw_boxes(
         Box(found.box, found.label, f"{found.name(labels) or found.label} {found.score:.2f}") for found in detections
     ]
     outline(picture, boxes[::-1])
-    with replacing(path) as draft:
-        picture.save(draft, "PNG")
+    save_photo(path, picture)
 
 
 def _heads(net: Net, *kinds: str) -> list[str]:

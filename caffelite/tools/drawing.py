@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from caffelite.files import StrPath, replacing
+
 _HUE_STEP = 0.618  # keeps the colours of neighbouring classes apart
 _OPACITY = 160  # of a mask, in 255ths
 VOID = 255
@@ -27,9 +29,15 @@ def class_colour(label: int) -> tuple[int, ...]:
 
 
 def to_picture(image: NDArray[Any]) -> Image.Image:
-    """An RGB picture of what `io.load_image` gives: (height, width, 1 or 3) values from 0 to 1."""
+    """An RGB picture of (height, width, 1 or 3) bytes, or of values from 0 to 1 as `io.load_image` gives them."""
     rgb = np.broadcast_to(image, (*image.shape[:2], 3))
-    return Image.fromarray((rgb.clip(0, 1) * 255).round().astype(np.uint8))
+    return Image.fromarray(rgb if rgb.dtype == np.uint8 else (rgb.clip(0, 1) * 255).round().astype(np.uint8))
+
+
+def save_photo(path: StrPath, picture: Image.Image) -> None:
+    """Write a PNG at zlib's fastest level, as a photo gains little from the others."""
+    with replacing(path) as draft:
+        picture.save(draft, "PNG", compress_level=1)
 
 
 def outline(picture: Image.Image, boxes: Iterable[Box]) -> None:

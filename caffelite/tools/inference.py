@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from caffelite.data.workers import SMALL_IMAGE
 from caffelite.engine import Array
 from caffelite.errors import CaffeError, blaming
 from caffelite.net import Net
@@ -14,20 +15,25 @@ from caffelite.tools.inputs import InputImage
 from caffelite.tools.preprocessing import Prepared, Preprocessing
 from caffelite.tools.work import in_parallel
 
+_IMAGES_PER_TASK = 8
 _BATCH_FLOATS = 1 << 18  # the size of an input from which a larger batch gains nothing
 _LARGEST_BATCH = 64
 _FEWEST_BATCHES = 8  # that repay the compilation for another batch size
 
 
 def prepare(images: Iterable[InputImage], preprocessing: Preprocessing) -> Iterator[Prepared]:
-    """The net's inputs, in order. They are made on all cores, a little ahead of their use."""
+    """The net's inputs, in order. They are made on all cores, a little ahead of their use, once an image is large."""
 
     def prepared(image: InputImage) -> Prepared:
         pixels = image.read(color=preprocessing.shape[0] != 1)
         with blaming(image.name):
             return preprocessing(pixels)
 
-    return in_parallel(prepared, images, _batch_for(preprocessing.shape))
+    remaining = iter(images)
+    for result in map(prepared, remaining):
+        yield result
+        if max(prod(result.image_size), prod(preprocessing.shape[1:])) >= SMALL_IMAGE:
+            yield from in_parallel(prepared, remaining, _IMAGES_PER_TASK)
 
 
 def run_one(net: Net, prepared: Prepared) -> None:

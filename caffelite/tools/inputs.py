@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from caffelite import io
 from caffelite.data import read_image
 from caffelite.data.datum import Pixels
 from caffelite.errors import DataError, FileError
@@ -31,11 +30,11 @@ class InputImage(NamedTuple):
         planes = np.asarray(self.array, np.float32).transpose(2, 0, 1)
         return planes[::-1] if len(planes) == 3 else planes
 
-    def to_draw_on(self) -> io.Image:
-        """(height, width, channels), with RGB from 0 to 1."""
+    def to_draw_on(self) -> NDArray[Any]:
+        """(height, width, channels) in RGB or gray: bytes, or floats from 0 to 1."""
         if self.array is None:
-            return np.asarray(read_image(self.name)[::-1].transpose(1, 2, 0) / np.float32(255), np.float32)
-        return self.array if self.array.shape[2] == 3 else self.array[..., :1]
+            return np.stack(tuple(read_image(self.name)[::-1]), axis=-1)
+        return np.asarray(self.array if self.array.shape[2] == 3 else self.array[..., :1], np.float32)
 
 
 def list_inputs(paths: Iterable[StrPath], ext: str | None = None) -> list[InputImage]:

@@ -178,7 +178,7 @@ class Preprocessing:
 def own_preprocessing(net: Net) -> tuple[Preprocessing, str]:
     """What the net's first input asks for, and a few words on how that is known."""
     if not net.inputs or len(net.blobs[net.inputs[0]].shape) != 4:
-        raise DefinitionError("The net needs an input of shape (batch, channels, height, width)")
+        raise DefinitionError("The net needs an input of shape (batch, channels, height, width): use a deploy net")
     site = next(site for site in net.wiring.sites if site.top and site.tops[0].name == net.inputs[0])
     layer, shape = site.layer.layer_param, tuple(site.top[0].shape[1:])
     if layer.HasField("transform_param") or layer.HasField("image_data_param"):

@@ -13,7 +13,7 @@ from caffelite.data import resize_mask
 from caffelite.errors import DataError, ShapeError
 from caffelite.files import StrPath, replacing
 from caffelite.net import Net
-from caffelite.tools.drawing import VOID, class_colour, tint, to_picture
+from caffelite.tools.drawing import VOID, class_colour, save_photo, tint, to_picture
 
 Classes = NDArray[Any]  # (height, width) class numbers
 
@@ -89,8 +89,7 @@ def draw_mask(path: StrPath, image: io.Image, mask: Classes) -> None:
     """Save the image as a PNG, with the classes' colours over it."""
     picture = to_picture(image)
     tint(picture, np.where(mask == UNSEEN, VOID, mask))
-    with replacing(path) as draft:
-        picture.save(draft, "PNG")
+    save_photo(path, picture)
 
 
 def _stretched(plane: NDArray[Any], height: int, width: int) -> NDArray[np.float32]:

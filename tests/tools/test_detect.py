@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from caffelite import TEST, Net
+from caffelite import TEST, Classifier, Net, io
 from caffelite.cli import main
+from caffelite.tools.detect import detect
 from caffelite.tools.drawing import Box, class_colour, outline
 
 INPUT = 'layer { name: "in" type: "Input" top: "x" input_param { shape { dim: [2, 3, 1, 1] } } }'
@@ -73,6 +74,11 @@ def test_other_outputs_are_saved_beside_the_boxes(predict):
     predict("a.png a.bmp out.npy")
     assert np.load("out.npy").shape == (2, 7)
     np.testing.assert_array_equal(np.load("out.chances.npy"), np.full((2, 3, 1, 1), 0.5))
+
+
+def test_the_function_takes_pycaffes_images(predict):
+    (found,) = detect(Classifier("net.prototxt", "net.caffemodel"), io.load_image("a.png"))
+    assert (found.label, found.score, *found.box) == pytest.approx((1, 0.75, 50, 30, 150, 90))
 
 
 def test_two_captions_of_one_box_both_show():

@@ -12,6 +12,7 @@ from caffelite import TEST, Classifier, Net, io
 from caffelite.cli import main
 from caffelite.data import read_mask, writing
 from caffelite.proto.caffe_pb2 import AnnotatedDatum
+from caffelite.tools.segment import segment
 
 FILES = "photos/=cat/0.jpg", "photos/=cat/1.png", "photos/dog/2.jpg"
 COPY = 'layer { name: "y" type: "Power" bottom: "x" top: "y" }'
@@ -198,6 +199,24 @@ def test_many_images_give_what_each_gives_alone(run, last):
     predict(run, "stack.npy out.npy -raw_scale 1 -channel_swap ''")
     expected = net.forward_all(x=stack.transpose(0, 3, 1, 2))["y"]
     np.testing.assert_allclose(np.load("out.npy"), expected, atol=1e-6)
+
+
+def test_large_images_keep_their_order_and_a_bad_one_is_named(run):
+    deployed([1, 3, 2, 2], body=POOL)
+    Path("large").mkdir()
+    for number in range(40):
+        Image.new("RGB", (128, 128), (0, 0, number)).save(f"large/{number:02}.png")
+    predict(run, "large out.npy")
+    assert np.load("out.npy")[:, 0].ravel().tolist() == list(range(40))
+    Path("large/30.png").write_text("no image")
+    assert "30.png" in predict(run, "large other.npy", status=1)
+    assert not Path("other.npy").exists()
+
+
+def test_the_segmenting_function_takes_pycaffes_images(run):
+    deployed([1, 3, 4, 4])
+    model = Classifier("net.prototxt", "net.caffemodel", mean=np.array([9, 9, 0]))
+    np.testing.assert_array_equal(segment(model, io.load_image(FILES[0])), np.full((17, 26), 2))
 
 
 def test_a_mask_is_void_outside_the_crop_and_ignores_padding(run):
