@@ -316,7 +316,7 @@ def test_a_writer_explains_a_mistake(settings, bottom, complaint):
 def test_a_writers_folder_may_be_in_a_legacy_encoding(tmp_path):
     writer = f'layer {{ type: "FLOWriter" bottom: "x" writer_param {{ folder: "{tmp_path}/\\351" }} }}'
     caffelite.Net('input: "x" input_shape { dim: [1, 2, 3, 3] } ' + writer).forward()
-    assert os.listdir(os.fsencode(tmp_path)) == [b"\xe9"]
+    assert [os.fsencode(path.name) for path in tmp_path.iterdir()] == [b"\xe9"]
 
 
 def listed_flows(folder, flows):
