@@ -36,6 +36,9 @@ class Rounding:
     def bottom(self, number: int, x: Tensor) -> Tensor:
         return x
 
+    def parameter(self, number: int, x: Tensor) -> Tensor:
+        return x
+
     def top(self, number: int, y: Tensor) -> Tensor:
         return y
 
@@ -132,7 +135,8 @@ class OpLayer(Layer):
         Without `keeping`, no backward pass will come.
         """
         data, parameters = [graph.read(blob) for blob in bottom], [graph.read(b, learned=True) for b in self.blobs]
-        inputs = [rounding.bottom(number, x) for number, x in enumerate(data)] + parameters
+        inputs = [rounding.bottom(number, x) for number, x in enumerate(data)]
+        inputs += [rounding.parameter(number, x) for number, x in enumerate(parameters)]
         for blob, keep in overwritten.items():
             graph.write(keep, graph.read(blob), Role.HIDDEN)
         tops = self._tops(inputs)

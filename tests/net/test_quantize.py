@@ -137,6 +137,25 @@ def test_the_costliest_layers_are_found(lopsided):
     assert error_of(lopsided, replace(scales, in_float=first.layers)) < error_of(lopsided, scales) / 3
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        convolution("y", "data", 6, group=3).replace('"Convolution"', '"Deconvolution"'),
+        'layer { name: "y" type: "InnerProduct" bottom: "data" top: "y" inner_product_param { num_output: 5 } }',
+        'layer { name: "y" type: "InnerProduct" bottom: "data" top: "y"'
+        " inner_product_param { num_output: 5 transpose: true } }",
+    ],
+    ids=["Deconvolution", "InnerProduct", "transposed"],
+)
+def test_a_trial_rounds_as_the_integer_net_does(layer):
+    loss = 'layer { name: "loss" type: "EuclideanLoss" bottom: "y" bottom: "y" top: "loss" }'  # which spares y
+    net = filled(INPUT + layer + loss)
+    scales = calibrate(INPUT + layer, weights_of(net), DATA, error_diffusion=False)
+    quantized = Net(INPUT + layer + loss, weights_of(net), precision="int8", scales=scales)
+    (trial,) = rank_layers(net, scales, DATA)
+    assert trial.error == pytest.approx(measure_cost(net, quantized, DATA).blobs[0].error, rel=1e-3)
+
+
 def test_the_report_counts_the_answers_that_predict_changes(files, capsys):
     assert main(["quantize", *files]) == 0
     changed = re.search(r"Top answers of ip that change in int8: (\d+) of 64", capsys.readouterr().out)
