@@ -28,11 +28,9 @@ def configure(parser: Parser) -> None:
     parser.add_argument("prototxt", metavar="OUT.prototxt", type=Path)
     parser.add_argument("caffemodel", metavar="OUT.caffemodel", type=Path)
     parser.switch("plain", "write only what BVLC Caffe 1.0 reads")
-    parser.flag("outputs", "A,B", "of a CFG: the blobs to end at", type=comma_list, default=[])
+    parser.flag("outputs", "A,B", "the blobs to end at", type=comma_list, default=[])
     add_shape_flag(parser, "ONNX: the shape of an input that has dynamic axes")
-    parser.switch(
-        "check", "compare an ONNX model's net with ONNX Runtime, and a plain Darknet net with its original", True
-    )
+    parser.switch("check", "compare with ONNX Runtime, or a plain Darknet net with its original", default=True)
     parser.flag("dialect", "NAME", "of a CFG: darknet, opencv or robodnn", choices=DIALECTS, default="darknet")
 
 
@@ -59,10 +57,9 @@ def _darknet(flags: Namespace) -> tuple[NetParameter, list[str]]:
 
 
 def _onnx(flags: Namespace) -> tuple[NetParameter, list[str]]:
-    if flags.outputs:
-        raise DefinitionError("-outputs is for a cfg: import an ONNX model whole, and cut it with deploy")
     paths = flags.model, flags.prototxt, flags.caffemodel
-    result = import_onnx(*paths, shapes=given_shapes(flags), plain=flags.plain, check=flags.check)
+    shapes = given_shapes(flags)
+    result = import_onnx(*paths, shapes=shapes, outputs=flags.outputs, plain=flags.plain, check=flags.check)
     lines = [f"Inputs: {_listed(result.inputs)}", f"Outputs: {_listed(result.outputs)}"]
     if result.difference is not None:
         lines.append(f"ONNX Runtime agrees within {result.difference:.1e}")

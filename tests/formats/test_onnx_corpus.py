@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from caffelite import Net, io
-from caffelite.formats import export_onnx, read_darknet
+from caffelite import TEST, Net, io
+from caffelite.formats import export_onnx, import_onnx, read_darknet
 from caffelite.proto import read_net
+from caffelite.testing.comparison import WHOLE_NET, assert_close
 
-pytest.importorskip("onnx")
+onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("ignore::caffelite.errors.CaffeWarning")
 
@@ -50,3 +51,35 @@ def test_a_trained_model_agrees_on_a_photo(corpus, row, tmp_path):
     export = export_onnx(net, tmp_path / "net.onnx")
     assert "batch" not in export.static
     assert len(export.checks) == 2
+
+
+HEADS = "DetectionOutput", "Yolov3DetectionOutput", "RegionNMS", "Region", "Proposal", "SoftmaxWithLoss", "Accuracy"
+
+
+def before_the_heads(net, model):
+    """The last values before each head, other than priors and labels. A view of a value has no name in the model."""
+    layers = [layer.layer_param for layer in net.layers]
+    named = {name for node in model.graph.node for name in node.output} | set(net.wiring.fed)
+    sources = {top: layer.bottom[0] for layer in layers if layer.bottom for top in layer.top if top not in layer.bottom}
+
+    def nearest(blob):
+        return blob if blob in named else nearest(sources[blob])
+
+    heads = [layer for layer in layers if layer.type in HEADS]
+    ends = [nearest(blob) for head in heads for blob in head.bottom[: 2 if head.type == "DetectionOutput" else None]]
+    return [name for name in ends if name not in net.wiring.fed]
+
+
+@pytest.mark.parametrize("row", MODELS or [None], ids=lambda row: row and row["path"])
+def test_a_trained_model_comes_back_up_to_its_head(corpus, row, tmp_path):
+    net, paths = load(corpus, row, tmp_path), [tmp_path / f"net.{kind}" for kind in ("onnx", "prototxt", "caffemodel")]
+    export_onnx(net, paths[0], check=False)
+    ends = before_the_heads(net, onnx.load(paths[0]))
+    result = import_onnx(*paths, shapes={name: blob.shape for name, blob in net.wiring.fed.items()}, outputs=ends)
+    feed = {name: np.random.default_rng(0).random(shape) for name, shape in result.inputs.items()}
+    actual = Net(*paths[1:], TEST).forward(**feed)
+    for name, x in feed.items():
+        net.blobs[name].data[...] = x
+    net.forward(start=next(name for name, layer in net.layer_dict.items() if layer.layer_param.bottom))
+    for name in ends or net.outputs:
+        assert_close(actual[name], net.blobs[name].data, WHOLE_NET)

@@ -71,17 +71,18 @@ class Builder:
 
     def finish(self) -> NetParameter:
         """Make the model's outputs the net's, which in Caffe are the blobs that no layer reads."""
-        for name, value in self.graph.outputs.items():
-            first, self._stem = len(self.net.layer), name
-            blob = self.blob(value)
+        holders = {name: self.blob(value) for name, value in self.graph.outputs.items()}
+        inputs = {value.name for value in self.graph.inputs}
+        for blob in dict.fromkeys(holders.values()):
+            names = [name for name, holder in holders.items() if holder == blob]
             is_read = any(blob in layer.bottom and blob not in layer.top for layer in self.net.layer)
-            if blob == name and (not is_read or value in self.graph.inputs):
+            if len(names) == 1 and not is_read and blob not in inputs:
+                _rename(self.net.layer, blob, names[0])
                 continue
-            if blob == name:
-                blob = _rename(self.net.layer, name, self._blob_names.fresh(f"{name}/shared"))
-                self._blobs = {key: blob if old == name else old for key, old in self._blobs.items()}
-            self.net.layer.add(type="Split", bottom=[blob], top=[name])
-            self._name(self.net.layer[first:])
+            if blob in names and blob not in inputs:
+                blob = _rename(self.net.layer, blob, self._blob_names.fresh(f"{blob}/shared"))
+            if tops := [name for name in names if name != blob]:
+                self.net.layer.add(name=self._layer_names.fresh(tops[0]), type="Split", bottom=[blob], top=tops)
         read = {bottom for layer in self.net.layer for bottom in layer.bottom} | self.graph.outputs.keys()
         if unread := [top for layer in self.net.layer for top in layer.top if top not in read]:
             self.net.layer.add(name=self._layer_names.fresh("unused"), type="Silence", bottom=unread)
@@ -111,7 +112,7 @@ class Builder:
             raise UnsupportedError(f"a {kind} layer cannot have its settings: {error}") from error
         for field, block in layer.ListFields():
             if field.name.endswith("_param") and not block.ListFields():
-                layer.ClearField(field.name)
+                layer.ClearField(field.name)  # type: ignore[arg-type]
         for array in blobs:
             encode_blob(array, into=layer.blobs.add())
         return tops

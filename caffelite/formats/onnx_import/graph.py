@@ -19,6 +19,8 @@ from caffelite.formats.onnx_import.reading import STANDARD_DOMAINS, first_line, 
 
 _LONGEST_SETTING = 256
 """Shape inference sees constants up to this size. Larger ones are weights, which decide no shape."""
+_GROWING = "ConstantOfShape", "Expand", "Tile", "Range"
+_LARGEST_CONSTANT = 2**29
 _POOLING_OPSET = 22
 """From it on, shape inference drops a last window that starts in the padding, as the runtimes always did."""
 
@@ -94,6 +96,14 @@ class Node:
         """A list that is an input, or in older opsets an attribute. It is empty if it is left out."""
         return [int(n) for n in np.ravel(self.optional(number, self.get(attribute, ())))]
 
+    def scales(self) -> NDArray[np.float32] | None:
+        """A Resize's scale for each axis, or None if it has sizes instead."""
+        if not np.size(given := self.optional(2, ())):
+            return None
+        scales = np.ones(self.x.rank, np.float32)
+        scales[self.get("axes", slice(None))] = given
+        return scales
+
     def become(self, op: str, *inputs: Value, **attributes: Any) -> None:
         self.op, self.inputs, self.attributes = op, list(inputs), attributes
 
@@ -109,12 +119,19 @@ class Graph:
     opset: int
     unresolved: list[tuple[onnx.NodeProto, str]] = field(default_factory=list)
     """The nodes whose results have no known shape, and why. Those that merely follow such a node have no reason."""
+    stranded: set[Value] = field(default_factory=set)
+    """What those nodes read."""
 
     def prune(self) -> None:
-        """Drop the nodes on which no output depends."""
-        if self.unresolved:  # what these read is not recorded
-            return
-        needed, kept = set(self.outputs.values()), []
+        """Drop each Identity, and the nodes on which no output depends."""
+        same: dict[Value, Value] = {}
+        for node in self.nodes:
+            node.inputs = [same.get(x, x) for x in node.inputs]
+            if node.op == "Identity":
+                same[node.y] = node.x
+        self.outputs = {name: same.get(y, y) for name, y in self.outputs.items()}
+        self.stranded = {same.get(x, x) for x in self.stranded}
+        needed, kept = {*self.outputs.values(), *self.stranded}, []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
                 needed.update(node.inputs)
@@ -138,6 +155,7 @@ def folded(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Graph:
     graph.outputs = {port.name: values[port.name] for port in model.graph.output if port.name in values}
     if len(graph.outputs) == len({port.name for port in model.graph.output}):
         graph.unresolved.clear()  # no output depends on them
+    graph.stranded = {values[name] for node, _ in graph.unresolved for name in node.input if name in values}
     graph.prune()
     return graph
 
@@ -172,18 +190,35 @@ def _add_node(graph: Graph, source: onnx.NodeProto, values: dict[str, Value]) ->
         raise UnsupportedError("a net has no control flow, and draws no random numbers")
     if op == "Identity" and not inputs[0].is_constant:
         return inputs
+    if op == "Cast" and (uncast := _uncast(inputs[0], attributes["to"])):
+        return [uncast]
     if op == "CastLike":
         source = helper.make_node("Cast", source.input[:1], source.output, source.name, to=inputs[1].element_type)
         return _add_node(graph, source, values)
-    if (arrays := _shortcut(op, inputs, attributes)) is not None:
-        return [Value.of(arrays, source.output[0])]
+    if (array := _shortcut(op, inputs, attributes)) is not None:
+        return [Value.of(array, source.output[0])]
     if all(value.is_constant for value in inputs):
+        if op in _GROWING and prod(shape := _inferred(source, inputs, graph.opset)[0].shape) > _LARGEST_CONSTANT:
+            raise UnsupportedError(f"its result, of shape {shape}, is too large for a caffemodel")
         return _evaluated(source, inputs, graph.opset)
     node = Node(op, inputs, _inferred(source, inputs, graph.opset), attributes, source)
+    if op == "Resize" and (scales := node.scales()) is not None:
+        # Runtimes multiply in float32, where 10 * 1.3 is 13. Shape inference makes it 12.
+        node.y.shape = tuple(int(size) for size in scales * np.array(node.x.shape, np.float32))
     for value in node.outputs:
         value.node = node
-    graph.nodes.append(node)
+        if 0 in value.shape:
+            value.array = np.zeros(value.shape, helper.tensor_dtype_to_np_dtype(value.element_type))
+    if not all(value.is_constant for value in node.outputs):
+        graph.nodes.append(node)
     return node.outputs
+
+
+def _uncast(x: Value, element_type: int) -> Value | None:
+    """What already is x in this type: x itself, or the truth values from which it was cast."""
+    if x.node and x.node.op == "Cast" and x.node.x.element_type == element_type == onnx.TensorProto.BOOL:
+        return x.node.x
+    return x if x.element_type == element_type else None
 
 
 def _shortcut(op: str, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Any:

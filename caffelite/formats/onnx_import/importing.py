@@ -28,14 +28,15 @@ class Import(NamedTuple):
     """Whether the net works at other batch sizes."""
 
 
-def translate_onnx(path: StrPath, shapes: Shapes = None) -> NetParameter:
-    """The net with its weights inside it, unchecked. `shapes` are needed if an axis besides the batch is dynamic."""
+def translate_onnx(path: StrPath, shapes: Shapes = None, outputs: Sequence[str] = ()) -> NetParameter:
+    """The net with its weights inside it, as `import_onnx` would write it, but unchecked."""
     require("onnx", "onnx")
-    from caffelite.formats.onnx_import.reading import input_shapes, read_model
+    from caffelite.formats.onnx_import.reading import cut_at, input_shapes, read_model
     from caffelite.formats.onnx_import.translation import translate
 
     model, _ = read_model(path)
     with blaming(str(path)):
+        model = cut_at(model, outputs) if outputs else model
         return translate(model, input_shapes(model, shapes), as_path(path).stem)
 
 
@@ -45,28 +46,31 @@ def import_onnx(
     caffemodel: StrPath,
     *,
     shapes: Shapes = None,
+    outputs: Sequence[str] = (),
     plain: bool = False,
     check: bool = True,
 ) -> Import:
     """Write the model as a Caffe net and its weights: both files, or on any error neither.
 
+    `shapes` are needed if an axis besides the batch is dynamic. `outputs` names values at which to cut the model.
     With `plain`, the net has only what BVLC Caffe 1.0 reads. With `check`, it must give ONNX Runtime's results.
     """
     require("onnx", "onnx")
     from caffelite.formats.onnx_import.check import compare, takes_any_batch
-    from caffelite.formats.onnx_import.reading import input_shapes, read_model
+    from caffelite.formats.onnx_import.reading import cut_at, input_shapes, read_model
     from caffelite.formats.onnx_import.translation import translate
     from caffelite.formats.plain import to_plain
 
     model, data_files = read_model(path)
     check_distinct([path, *data_files], [prototxt, caffemodel])
     with blaming(str(path)):
+        model = cut_at(model, outputs) if outputs else model
         inputs = input_shapes(model, shapes)
         definition = translate(model, inputs, as_path(path).stem)
         if plain:
             definition = to_plain(definition, check=False)
         net = Net(definition)
-        outputs = {port.name: tuple(net.blobs[port.name].shape) for port in model.graph.output}
+        results = {port.name: tuple(net.blobs[port.name].shape) for port in model.graph.output}
         verdict = (compare(model, net), takes_any_batch(model, net)) if check else (None, None)
     write_net(definition, prototxt, caffemodel)
-    return Import(definition, inputs, outputs, *verdict)
+    return Import(definition, inputs, results, *verdict)

@@ -8,7 +8,7 @@ from onnx import NodeProto
 
 from caffelite.formats.onnx_import.graph import Node
 
-_WEIGHTED = "Conv", "ConvTranspose", "Gemm"
+WEIGHTED = "Conv", "ConvTranspose", "Gemm"
 
 
 def layer_names(nodes: Sequence[Node]) -> dict[Node, str]:
@@ -20,7 +20,7 @@ def layer_names(nodes: Sequence[Node]) -> dict[Node, str]:
     for node, module in modules.items():
         if module is None:
             names[node] = node.source.name or node.y.name
-        elif module and (node.op in _WEIGHTED or (kinds[module] == 1 and module not in parents)):
+        elif module and (node.op in WEIGHTED or (kinds[module] == 1 and module not in parents)):
             names[node] = module
         else:
             names[node] = f"{module}/{node.op.lower()}".removeprefix("/")
@@ -29,7 +29,7 @@ def layer_names(nodes: Sequence[Node]) -> dict[Node, str]:
 
 def _module(node: Node) -> str | None:
     """The module's path, which is empty for the outermost one, and None if the node does not tell."""
-    if node.op in _WEIGHTED and node.inputs[1].name.endswith(".weight"):  # the node may be a folded BatchNorm's
+    if node.op in WEIGHTED and node.inputs[1].name.endswith(".weight"):  # the node may be a folded BatchNorm's
         return node.inputs[1].name.removesuffix(".weight")
     return _recorded_module(node.source)
 

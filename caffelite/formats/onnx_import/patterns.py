@@ -4,13 +4,19 @@ from collections.abc import Callable, Iterator
 from math import isclose, pi, prod, sqrt
 from typing import Any
 
+import numpy as np
+
+from caffelite.formats.onnx_import.builder import with_rank
 from caffelite.formats.onnx_import.graph import Graph, Node, Value
+from caffelite.formats.onnx_import.rules.shaping import fill_of, margins
+from caffelite.formats.onnx_import.windows import Windows
 
 Pattern = str | float | tuple[Any, ...]
 """An op with the patterns of its first inputs, a constant number, or a name. One in capitals stands for a constant."""
 Bound = dict[str, Value]
 
 _COMMUTING = "Add", "Mul", "Max", "Min"
+_RESHAPING = "Reshape", "Flatten", "Squeeze", "Unsqueeze"
 
 
 def matches(pattern: Pattern, value: Value, bound: Bound) -> Iterator[Bound]:
@@ -113,4 +119,91 @@ def _channel_shuffle(node: Node, x: Value, split: Value, moved: Value) -> bool:
     if not is_grouped or node.y.shape != x.shape or maker(moved).get("perm") != [0, 2, 1, *range(3, split.rank)]:
         return False
     node.become("ChannelShuffle", x, group=split.shape[1])
+    return True
+
+
+@fusion(*(("Where", test, "x", ("Mul", "x", "SLOPE")) for test in [("Less", 0, "x"), ("Greater", "x", 0)]))
+def _prelu(node: Node, x: Value, slope: Value) -> bool:
+    if x.shape != node.y.shape:
+        return False
+    node.become("PRelu", x, slope)
+    return True
+
+
+@fusion(("Gather", "x", "PLACES"))
+def _gather_of_all(node: Node, x: Value, places: Value) -> bool:
+    """PyTorch's newer exporter writes `as_strided` so."""
+    if not np.array_equal(places.constant().ravel(), np.arange(x.shape[node.axis()])):
+        return False
+    node.become("Reshape", x)
+    return True
+
+
+@fusion(*((outer, (inner, "x")) for outer in _RESHAPING for inner in _RESHAPING))
+def _one_reshape(node: Node, x: Value) -> bool:
+    node.become("Identity" if x.shape == node.y.shape else "Reshape", x)
+    return True
+
+
+@fusion(*((product, (op, "x")) for product in ("Gemm", "MatMul") for op in _RESHAPING))
+def _implied_flatten(node: Node, x: Value) -> bool:
+    """InnerProduct flattens its bottom by itself."""
+    if node.get("transA") or x.rank < 2 or node.x.shape != (x.shape[0], prod(x.shape[1:])):
+        return False
+    node.inputs[0] = x
+    return True
+
+
+@fusion(*((op, ("Pad:padded", "x")) for op in ("Conv", "AveragePool", "MaxPool")))
+def _padded_windows(node: Node, x: Value, padded: Value) -> bool:
+    pad = maker(padded)
+    if pad.get("mode", "constant") != "constant" or not all(value.is_constant for value in pad.inputs[1:]):
+        return False
+    (before, after), windows = margins(pad), Windows.of(node)
+    is_neutral = fill_of(pad) <= np.finfo(np.float32).min if node.op == "MaxPool" else fill_of(pad) == 0
+    if not is_neutral or any(before[:2] + after[:2]) or min(before + after) < 0:
+        return False
+    pads = np.add(before[2:] + after[2:], windows.before + windows.after)
+    if node.op != "Conv" and (any(windows.before + windows.after) or (pads >= windows.kernel * 2).any()):
+        return False
+    node.inputs[0] = x
+    node.attributes |= {"pads": pads.tolist(), "auto_pad": "NOTSET", "count_include_pad": 1}
+    return True
+
+
+_CENTRED = "Sub", "x", ("ReduceMean:mean", "x")
+_SQUARES = ("Pow", _CENTRED, 2), ("Mul", _CENTRED, _CENTRED)
+
+
+@fusion(*(("Div", _CENTRED, ("Sqrt", ("Add", ("ReduceMean:variance", square), "EPS"))) for square in _SQUARES))
+def _layer_norm(node: Node, x: Value, mean: Value, variance: Value, eps: Value) -> bool:
+    """As written before opset 17, and by hand for channels that come first."""
+    axes = [axis for axis, (old, new) in enumerate(zip(x.shape, mean.shape, strict=False)) if old != new]
+    if eps.scalar is None or mean.shape != variance.shape or not mean.rank == x.rank == node.y.rank:
+        return False
+    if not axes or axes[-1] - axes[0] >= len(axes):
+        return False
+    node.become("LayerNormalization", x, axis=axes[0], num_axes=len(axes), epsilon=eps.scalar)
+    return True
+
+
+@fusion(("Reshape", ("InstanceNormalization:norm", ("Reshape:grouped", "x"), "ONES", "ZEROS")))
+def _group_norm(node: Node, x: Value, grouped: Value, norm: Value, ones: Value, zeros: Value) -> bool:
+    is_grouped = x.rank > 1 and grouped.shape[0] == x.shape[0] and x.shape[1] % grouped.shape[1] == 0
+    if not is_grouped or node.y.shape != x.shape or (ones.constant() != 1).any() or zeros.constant().any():
+        return False
+    node.become("GroupNormalization", x, num_groups=grouped.shape[1], epsilon=maker(norm).get("epsilon", 1e-5))
+    return True
+
+
+@fusion(*(("Add", ("Mul", (f"{op}Normalization:norm", "x"), "SCALE"), "BIAS") for op in ("Layer", "Group")))
+def _affine_norm(node: Node, x: Value, norm: Value, scale: Value, bias: Value) -> bool:
+    """A norm that has no scale and bias yet takes in those that follow it."""
+    bare = maker(norm)
+    first, count = bare.axis(1), bare.get("num_axes", 1)
+    shape = x.shape[first : first + count]
+    aligned = with_rank((*shape, *[1] * (x.rank - first - count)), x.rank)
+    if len(bare.inputs) > 1 or any(with_rank(operand.shape, x.rank) != aligned for operand in (scale, bias)):
+        return False
+    node.become(bare.op, x, *(Value.of(v.constant().reshape(shape)) for v in (scale, bias)), **bare.attributes)
     return True

@@ -50,6 +50,19 @@ def modernised(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
+def cut_at(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
+    """The part of the model that computes these values."""
+    known = [name for node in model.graph.node for name in node.output]
+    for name in outputs:
+        if name not in known:
+            raise FormatError(f"no node computes '{name}'.{did_you_mean(name, known)}")
+    described = {port.name for port in (*model.graph.value_info, *model.graph.output)}
+    model.graph.value_info.extend(onnx.ValueInfoProto(name=name) for name in outputs if name not in described)
+    with _refusing("it cannot be cut there"):
+        inputs = [port.name for port in true_inputs(model)]
+        return onnx.utils.Extractor(model).extract_model(inputs, list(dict.fromkeys(outputs)))
+
+
 def opset_of(model: onnx.ModelProto) -> int:
     return next((int(s.version) for s in model.opset_import if s.domain in STANDARD_DOMAINS), _OLDEST_OPSET)
 

@@ -102,6 +102,12 @@ def thresholded_relu(net: Builder, node: Node) -> Bottom:
     return net.add("Eltwise", node.x, gate, eltwise_param={"operation": "PROD"})
 
 
+@rule("Sign")
+def sign(net: Builder, node: Node) -> Bottom:
+    above, below = (net.add("Threshold", net.power(node.x, scale=side)) for side in (1, -1))
+    return net.add("Eltwise", above, below, eltwise_param={"coeff": [1, -1]})
+
+
 @rule("Dropout")
 def dropout(net: Builder, node: Node) -> Bottom:
     return net.add("Dropout", node.x, dropout_param={"dropout_ratio": float(node.optional(1, 0.5))})
@@ -113,4 +119,6 @@ def cast(net: Builder, node: Node) -> Bottom:
     old, new = (onnx.helper.tensor_dtype_to_np_dtype(value.element_type) for value in (node.x, node.y))
     if new.kind == "f" or old.kind == "b" or (old.kind in "iu" and np.can_cast(old, new, "same_kind")):
         return node.x
+    if new.kind == "b":
+        return net.add("Threshold", net.add("AbsVal", node.x))
     raise UnsupportedError(f"no layer rounds {old} to {new}")

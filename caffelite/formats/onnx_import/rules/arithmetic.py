@@ -52,7 +52,8 @@ def _with_variable(net: Builder, kind: str, x: Bottom, shape: Shape, operand: Bo
     axes = _span(padded, with_batch=len(own) == len(shape) and own[:1] == shape[:1])
     part = shape[axes.start : axes.stop]
     if own != shape and padded[axes.start : axes.stop] == part:
-        return net.add(kind, x, net.reshape(operand, own, part), **{f"{kind.lower()}_param": {"axis": axes.start}})
+        block: dict[str, Any] = {f"{kind.lower()}_param": {"axis": axes.start}}
+        return net.add(kind, x, net.reshape(operand, own, part), **block)
     operation = "PROD" if kind == "Scale" else None
     return net.add("Eltwise", x, net.expand(operand, own, shape), eltwise_param={"operation": operation})
 

@@ -12,11 +12,20 @@ from caffelite.formats.onnx_import.rules.shaping import cut, pad
 from caffelite.formats.onnx_import.windows import Windows, per_axis
 
 
-def _weighted(net: Builder, kind: str, x: Bottom, weights: Any, bias: Any, **settings: Any) -> str:
+def _weighted(net: Builder, node: Node, kind: str, x: Bottom, weights: Any, bias: Any, **settings: Any) -> str:
     """The filler is for whoever renames the layer, to train it anew."""
     block = "inner_product_param" if kind == "InnerProduct" else "convolution_param"
     settings |= {"bias_term": unless(bias is not None, True), "weight_filler": {"type": "xavier"}}
-    return net.add(kind, x, blobs=[weights] if bias is None else [weights, bias], **{block: settings})
+    blobs = [weights] if bias is None else [weights, bias]
+    return net.add(kind, x, blobs=blobs, param=_shared(net, node)[: len(blobs)], **{block: settings})
+
+
+def _shared(net: Builder, node: Node) -> list[dict[str, str]]:
+    """A module that is called several times keeps one set of weights, so that training does not part them."""
+    calls = net.readers[node.inputs[1]]
+    is_same = all((c.op, c.inputs[1:], c.attributes) == (node.op, node.inputs[1:], node.attributes) for c in calls)
+    stem = calls[0].y.name
+    return [{"name": f"{stem}.{role}"} for role in ("weight", "bias")] if len(calls) > 1 and is_same else []
 
 
 def _geometry(windows: Windows, pads: Sequence[int]) -> dict[str, Any]:
@@ -38,7 +47,7 @@ def convolution(net: Builder, node: Node) -> Bottom:
         before, after = ([0, 0, *np.subtract(ends, pads).tolist()] for ends in (windows.before, windows.after))
         x = pad(net, x, before, after)
     settings = {"num_output": len(weights), "group": unless(node.get("group", 1), 1), **_geometry(windows, pads)}
-    return _weighted(net, "Convolution", x, weights, node.optional(2), **settings)
+    return _weighted(net, node, "Convolution", x, weights, node.optional(2), **settings)
 
 
 @rule("ConvTranspose")
@@ -53,7 +62,7 @@ def transposed_convolution(net: Builder, node: Node) -> Bottom:
     missing = 2 * pads - surplus
     settings = {"num_output": node.y.shape[1], "group": unless(node.get("group", 1), 1)}
     settings |= _geometry(windows, pads.tolist()) | {"output_pad": per_axis(np.maximum(missing, 0).tolist(), 0)}
-    y: Bottom = _weighted(net, "Deconvolution", node.x, node.inputs[1].constant(), node.optional(2), **settings)
+    y: Bottom = _weighted(net, node, "Deconvolution", node.x, node.inputs[1].constant(), node.optional(2), **settings)
     for axis, (size, lack) in enumerate(zip(wanted, missing.tolist(), strict=True), 2):
         y = cut(net, y, axis, size - min(lack, 0), 0, size)
     return y
@@ -71,5 +80,5 @@ def product(net: Builder, node: Node) -> Bottom:
     if (term := node.optional(2)) is not None:
         term = term * node.get("beta", 1)
     if term is None or term.shape[-1:] == (term.size,) == (len(weights),):
-        return _weighted(net, "InnerProduct", x, weights, None if term is None else term.ravel(), **settings)
-    return add(net, _weighted(net, "InnerProduct", x, weights, None, **settings), node.y.shape, Value.of(term))
+        return _weighted(net, node, "InnerProduct", x, weights, None if term is None else term.ravel(), **settings)
+    return add(net, _weighted(net, node, "InnerProduct", x, weights, None, **settings), node.y.shape, Value.of(term))

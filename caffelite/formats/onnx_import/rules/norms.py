@@ -26,9 +26,7 @@ def batch_norm(net: Builder, node: Node) -> Bottom:
         raise UnsupportedError("it is in training mode: call eval() before exporting")
     scale, bias, mean, variance = (value.constant() for value in node.inputs[1:])
     settings = {"eps": _eps(node), "moving_average_fraction": unless(node.get("momentum", 0.9), 0.999)}
-    # Caffe stores decayed sums and their weight. At the weight that these settle on, one batch moves them as in ONNX.
-    weight = 2.0 ** round(-np.log2(np.clip(1 - node.get("momentum", 0.9), 1e-3, 1)))
-    y = net.add("BatchNorm", node.x, blobs=[mean * weight, variance * weight, [weight]], batch_norm_param=settings)
+    y = net.add("BatchNorm", node.x, blobs=[mean, variance, [1]], batch_norm_param=settings)
     return net.add_in_place("Scale", y, blobs=[scale, bias], scale_param={"bias_term": True})
 
 

@@ -29,7 +29,7 @@ def pool(net: Builder, node: Node) -> Bottom:
         return node.x
     if any(head >= size for head, size in zip(windows.before, windows.kernel, strict=True)):
         raise UnsupportedError("a window lies wholly in the padding")
-    settings = {"pool": "MAX" if is_max else "AVE"}
+    settings: dict[str, Any] = {"pool": "MAX" if is_max else "AVE"}
     settings |= _lengths("kernel", windows.kernel) | _lengths("stride", windows.strides, 1)
     x: Bottom = node.x
     before = after = windows.before

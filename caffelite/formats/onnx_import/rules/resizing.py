@@ -24,10 +24,10 @@ def resize(net: Builder, node: Node) -> Bottom:
     rounding = node.get("nearest_mode", "round_prefer_floor")
     if places == "tf_crop_and_resize" or node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise UnsupportedError("it crops, or keeps the aspect ratio")
-    scales = _scales(node)
-    if old == new and scales is None:
+    uneven = _uneven_scales(node)
+    if old == new and not uneven:
         return node.x
-    if len(old) == 4 and old[:2] == new[:2] and scales is None and not node.get("antialias"):
+    if len(old) == 4 and old[:2] == new[:2] and not uneven and not node.get("antialias"):
         factor = new[2] // old[2]
         is_whole = new[2:] == (old[2] * factor, old[3] * factor)
         repeats = (rounding == "floor" and places == "asymmetric") or ("round" in rounding and "half_pixel" in places)
@@ -35,25 +35,24 @@ def resize(net: Builder, node: Node) -> Bottom:
             return net.add("Upsample", node.x, upsample_param={"scale": factor})
         is_usual = rounding == "floor" if mode == "nearest" else places != "pytorch_half_pixel" or min(new[2:]) > 1
         if (mode, places) in _METHODS and is_usual:
-            is_scaled = is_whole and np.size(node.optional(2, ()))
+            is_scaled = is_whole and node.scales() is not None
             size = {"scale_h": factor, "scale_w": factor} if is_scaled else {"height": new[2], "width": new[3]}
             method = unless(_METHODS[mode, places], "ALIGN_CORNERS")
             return net.add("Interp", node.x, interp_param=size | {"method": method})
     x: Bottom = node.x
     for axis, (before, after) in enumerate(zip(old, new, strict=True)):
-        if before != after or (scales is not None and scales[axis] != 1):
-            matrix = _matrix(node, before, after, None if scales is None else scales[axis], net.graph.opset)
+        if before != after or axis in uneven:
+            matrix = _matrix(node, before, after, uneven.get(axis), net.graph.opset)
             x = _along(net, x, len(old), axis, matrix)
     return x
 
 
-def _scales(node: Node) -> Any:
-    """The scale of each axis, or None if those are the ratios of the sizes."""
-    if not np.size(given := node.optional(2, ())):
-        return None
-    scales = np.ones(node.x.rank, np.float32)
-    scales[node.get("axes", slice(None))] = given
-    return None if np.allclose(scales * node.x.shape, node.y.shape, rtol=1e-7) else scales
+def _uneven_scales(node: Node) -> dict[int, float]:
+    """The scales that are not the ratio of their axis's sizes, since the new size was rounded down."""
+    if (scales := node.scales()) is None:
+        return {}
+    is_uneven = scales * np.array(node.x.shape, np.float32) != node.y.shape
+    return {axis: float(scale) for axis, scale in enumerate(scales) if is_uneven[axis]}
 
 
 def _matrix(node: Node, old: int, new: int, scale: float | None, opset: int) -> Any:

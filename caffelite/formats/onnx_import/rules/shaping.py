@@ -43,6 +43,11 @@ def margins(node: Node) -> tuple[list[int], list[int]]:
     return ends[0].tolist(), ends[1].tolist()
 
 
+def fill_of(node: Node) -> float:
+    """The value that a Pad adds."""
+    return float(np.sum(node.optional(2, 0)))
+
+
 def ranges(node: Node) -> dict[int, range]:
     """What a Slice takes of each axis of which it does not take all."""
     starts, stops = node.integers(1), node.integers(2)
@@ -55,7 +60,7 @@ def ranges(node: Node) -> dict[int, range]:
     return {axis: part for axis, part in taken.items() if part != range(shape[axis])}
 
 
-@rule("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+@rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def reshape(net: Builder, node: Node) -> Bottom:
     return net.reshape(node.x, node.x.shape, node.y.shape)
 
@@ -140,13 +145,13 @@ def padded(net: Builder, node: Node) -> Bottom:
     for axis, size in enumerate(node.x.shape):  # a negative margin cuts
         x = cut(net, x, axis, size, max(-before[axis], 0), size + min(after[axis], 0))
     before, after = ([max(margin, 0) for margin in ends] for ends in (before, after))
-    value = np.ravel(node.optional(2, 0))
-    return pad(net, x, before, after, node.get("mode", "constant"), float(value[0]) if value.size else 0)
+    return pad(net, x, before, after, node.get("mode", "constant"), fill_of(node))
 
 
 @rule("DepthToSpace", "SpaceToDepth")
 def rearranged_blocks(net: Builder, node: Node) -> Bottom:
     block, is_depth_first = node.get("blocksize"), node.get("mode", "DCR") == "DCR"
+    split: Shape
     if node.op == "SpaceToDepth":
         batch, channels, height, width = node.x.shape[:2] + node.y.shape[2:]
         split = batch, channels, height, block, width, block
