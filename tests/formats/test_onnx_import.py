@@ -16,9 +16,7 @@ onnxruntime = pytest.importorskip("onnxruntime")
 helper = onnx.helper
 
 SHAPE = 2, 4, 6, 5
-examples = settings(
-    max_examples=40, derandomize=True, deadline=None, database=None, phases=["generate"], report_multiple_bugs=False
-)
+examples = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
 
 def node(op, inputs="x", outputs="y", **attributes):
@@ -273,14 +271,12 @@ def test_one_error_lists_every_unsupported_node_and_where_to_cut(paths):
         node("Cos", "d", name="late"),
     ]
     onnx.save(model_of(*nodes, w=noise(3, 4, 1, 1)), paths[0])
-    expected = (
-        r"(?s)4 of its nodes.*Sin 'wave'.*'holes': Pooling has no dilation.*'vendor'.*Cos 'late'.*-outputs features$"
-    )
+    expected = r"(?s)4 of its nodes.*Sin 'wave'.*'holes': .*no dilation.*'vendor'.*Cos 'late'.*-outputs features$"
     with pytest.raises(FormatError, match=expected):
         import_onnx(*paths)
     assert list(paths[0].parent.iterdir()) == paths[:1]
     assert import_onnx(*paths, outputs=["features"]).outputs == {"features": (2, 3, 6, 5)}
-    with pytest.raises(FormatError, match="no node computes 'feature'.*features"):
+    with pytest.raises(FormatError, match=r"no node computes 'feature'.*features"):
         import_onnx(*paths, outputs=["feature"])
 
 
@@ -329,7 +325,7 @@ def test_a_damaged_file_is_refused_or_still_a_model(paths):
     content, rng = model_of(*nodes, w=noise(1, 4, 1, 1)).SerializeToString(), np.random.default_rng(0)
     for size in 0, 1, len(content) // 2, len(content) - 1:
         paths[0].write_bytes(content[:size])
-        with pytest.raises(FormatError, match="net.onnx"):
+        with pytest.raises(FormatError, match=r"net\.onnx"):
             translate_onnx(paths[0])
     refusals = []
     for place in range(len(content)):

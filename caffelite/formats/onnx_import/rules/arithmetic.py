@@ -2,6 +2,7 @@
 
 import re
 from math import inf, prod
+from typing import Any
 
 import numpy as np
 import onnx
