@@ -37,6 +37,8 @@ class Scales:
     """The `checksums` of the net that was calibrated. Without any, the scales go with all weights."""
     origin: str = field(default="", compare=False)
     """The file that they came from."""
+    round_products: bool = False
+    """Whether a product is also rounded before a sum or a leaky ReLU, as ONNX Runtime's integer kernels need."""
     asymmetric: bool = False
     """Whether a blob that is mostly positive gets a zero point in int8, and so finer steps."""
     error_diffusion: bool = False
@@ -85,6 +87,8 @@ class Precision:
     in_float: Collection[str] = ()
     spares_losses = True
     """Whether a value that only losses read stays as it is."""
+    round_products = False
+    """Whether the only epilogues are those that fold into a product's weights or its saturation."""
 
     def stored(self, x: Tensor, name: str) -> Tensor:
         raise NotImplementedError
@@ -102,6 +106,7 @@ class NarrowFloats(Precision):
 class Integers(Precision):
     def __init__(self, signed: DType, scales: Scales) -> None:
         self._signed, self._scales, self.in_float = signed, scales, scales.in_float
+        self.round_products = scales.round_products
 
     def stored(self, x: Tensor, name: str) -> Tensor:
         if isinstance(x.op, Dequantize):
@@ -159,6 +164,13 @@ def _check_layers(wiring: Wiring, scales: Scales | None) -> None:
                 raise DefinitionError(f"the net has no layer '{name}' to keep in float.{did_you_mean(name, known)}")
 
 
+def _folds(site: Site) -> bool:
+    """Whether the layer scales and shifts each channel, or clips."""
+    if site.layer.type in ("ReLU", "ReLU6"):
+        return not site.layer.param.negative_slope
+    return site.layer.type in ("BatchNorm", "BN", "Scale", "Bias", "Clip") and len(site.bottoms) == 1
+
+
 def round_with(sites: Sequence[Site], precision: Precision) -> list[str]:
     """Layers that have a narrow form round what they read and what they write. Returns the names of those values.
 
@@ -177,6 +189,7 @@ def round_with(sites: Sequence[Site], precision: Precision) -> list[str]:
 
     def passes_through(version: Version) -> bool:
         fused = version in readers and forms.get(readers[version]) == "as an epilogue"
+        fused = fused and (not precision.round_products or _folds(readers[version]))
         return version in written and (fused or (precision.spares_losses and version in into_losses))
 
     names, rounded = scale_names(sites), list[str]()

@@ -12,7 +12,7 @@ from caffelite.net.precision import INTEGERS, Scales
 from caffelite.text import read_lines
 
 VERSION = 1
-_SWITCHES = "powers_of_two", "asymmetric", "error_diffusion"
+_SWITCHES = "powers_of_two", "asymmetric", "error_diffusion", "round_products"
 """Each is false in a file that leaves it out."""
 _KEYS = {
     "version": (int, "a whole number"),

@@ -72,6 +72,7 @@ BRANCHES = [conv(top="a"), conv(top="b")]
 CASES = {
     "convolution": ([conv("kernel_h: 3 kernel_w: 2 stride: 2 pad: 1 group: 2 dilation: 2")], "Conv"),
     "no bias": ([conv("kernel_size: 1 bias_term: false")], "Conv"),
+    "padded pointwise": ([conv("kernel_size: 1 pad: 1")], "Pad Conv"),
     "kernel larger than the image": ([conv("kernel_size: 9 stride: 2")], "Conv"),
     "inner channel axis": ([conv("kernel_size: 3 axis: 2")], "Reshape Conv Reshape"),
     "batch norm is folded": ([conv(), *NORMALIZE, layer("ReLU")], "Conv Relu"),
@@ -241,6 +242,7 @@ WITH_MIRROR_IMAGES = [
 ]
 DYNAMIC = {
     "convolution": ([conv(), layer("Softmax")], ALL),
+    "padded pointwise": ([conv("kernel_size: 1 pad: 1 stride: 2")], ALL),
     "inner product": ([fc()], "batch"),
     "with mirror images": (WITH_MIRROR_IMAGES, ALL),
     "inner channel axis": ([conv("kernel_size: 3 axis: 2")], "batch width"),

@@ -12,6 +12,7 @@ from caffelite import TEST, Net, io
 from caffelite.formats import export_onnx, import_onnx, read_darknet
 from caffelite.proto import read_net
 from caffelite.testing.comparison import WHOLE_NET, assert_close
+from tests.formats.runtimes import RUNTIMES, assert_agrees
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -26,6 +27,7 @@ def listed(*kinds):
 
 
 MODELS = [row for row in listed("weights", "darknet") if row["prototxt"] != "-"]
+DEPLOYED = [row for row in MODELS if row["inputs"] != "-"]
 
 
 def load(corpus, row, scratch):
@@ -41,13 +43,17 @@ def load(corpus, row, scratch):
     return Net(net, weights=weights)
 
 
-@pytest.mark.parametrize("row", MODELS or [None], ids=lambda row: row and row["path"])
-def test_a_trained_model_agrees_on_a_photo(corpus, row, tmp_path):
-    net = load(corpus, row, tmp_path)
+def show_photo(corpus, net):
     blob = next(iter(net.blobs.values()))
     if len(blob.shape) == 4 and blob.shape[1] in (1, 3):
         photo = io.load_image(corpus / listed("image")[0]["path"], color=blob.shape[1] == 3)
         blob.data[...] = np.moveaxis(io.resize_image(photo, blob.shape[2:]), 2, 0)
+    return net
+
+
+@pytest.mark.parametrize("row", MODELS or [None], ids=lambda row: row and row["path"])
+def test_a_trained_model_agrees_on_a_photo(corpus, row, tmp_path):
+    net = show_photo(corpus, load(corpus, row, tmp_path))
     export = export_onnx(net, tmp_path / "net.onnx")
     assert "batch" not in export.static
     assert len(export.checks) == 2
@@ -83,3 +89,11 @@ def test_a_trained_model_comes_back_up_to_its_head(corpus, row, tmp_path):
     net.forward(start=next(name for name, layer in net.layer_dict.items() if layer.layer_param.bottom))
     for name in ends or net.outputs:
         assert_close(actual[name], net.blobs[name].data, WHOLE_NET)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("row", DEPLOYED or [None], ids=lambda row: row and row["path"])
+def test_a_trained_model_agrees_in_other_runtimes(corpus, row, runtime, tmp_path):
+    run, net = RUNTIMES[runtime](), show_photo(corpus, load(corpus, row, tmp_path))
+    export_onnx(net, tmp_path / "net.onnx", check=False)
+    assert_agrees(run, net, tmp_path / "net.onnx", {name: net.blobs[name].data.copy() for name in net.inputs})

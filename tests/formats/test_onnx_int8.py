@@ -33,6 +33,7 @@ NETS = {
     "classifier": CLASSIFIER,
     "residual": RESIDUAL,
     "no bias": [conv("kernel_size: 3 group: 2 bias_term: false")],
+    "padded pointwise": [conv("kernel_size: 1 pad: 1")],
     "transposed weights": [fc("transpose: true"), *NORMALIZE],
     "inner axis": [fc("axis: 2")],
     "average": [pool("pool: AVE kernel_size: 3 stride: 2 pad: 1"), POINTWISE],

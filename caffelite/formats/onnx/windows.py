@@ -1,6 +1,7 @@
 """Convolution and pooling in ONNX's terms."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from caffelite.engine import Convolution, Pool, Shape, Tensor, TransposedConvolution, Window, pad
 from caffelite.errors import ShapeError
@@ -15,6 +16,12 @@ def convolution(op: Convolution | TransposedConvolution, x: Tensor, weights: Ten
     if not op.windows:
         x, weights = x.reshape(*x.shape, 1), weights.reshape(*weights.shape, 1)
         return convolution(type(op)((Window(1),), (1,), op.groups), x, weights, *bias).reshape(*shape)
+
+    if not transposed and all(w.size == 1 for w in op.windows) and any(w.pad for w in op.windows):
+        # OpenCV 5 gives zeros for such a convolution at some sizes, so make the padding real.
+        pads, windows = [w.pad for w in op.windows], tuple(w._replace(pad=0) for w in op.windows)
+        padded = pad(x, 2, pads, [size + 2 * cells for size, cells in zip(x.shape[2:], pads, strict=True)])
+        return convolution(replace(op, windows=windows), padded, weights, *bias)
 
     settings: dict[str, Attribute] = {"group": op.groups, "dilations": tuple(w.dilation for w in op.windows)}
     if not transposed:
