@@ -55,6 +55,7 @@ def configure(parser: Parser) -> None:
     parser.flag("equalize", "OUT", "write equivalent weights that suit int8 better, and calibrate those", type=Path)
     parser.switch("asymmetric", "give a zero point to blobs that are mostly positive", default=True)
     parser.switch("error_diffusion", "carry each weight's rounding error over to the next tap", default=True)
+    parser.switch("round_products", "also round before sums and leaky ReLUs, for ONNX Runtime's integer kernels")
     parser.switch("powers_of_two", "make every step a power of two, which gives fixed point in Q format")
     parser.flag("in_float", "A,B", "layers that stay in float", type=comma_list, default=[])
     parser.flag(
@@ -127,7 +128,8 @@ def _check(flags: Namespace, scales: Path) -> None:
 
 
 def _calibration_options(flags: Namespace) -> dict[str, Any]:
-    options = {name: getattr(flags, name) for name in ("powers_of_two", "asymmetric", "error_diffusion", "in_float")}
+    names = "powers_of_two", "asymmetric", "error_diffusion", "round_products", "in_float"
+    options = {name: getattr(flags, name) for name in names}
     options |= {"level": flags.level, "stages": flags.stage, "method": flags.method or DEFAULT_METHOD}
     if flags.percentile is not None:
         options |= {"method": "percentile", "percentile": flags.percentile}

@@ -64,6 +64,7 @@ def calibrate(
     powers_of_two: bool = False,
     asymmetric: bool = True,
     error_diffusion: bool = True,
+    round_products: bool = False,
     in_float: Collection[str] = (),
     level: int | None = None,
     stages: Iterable[str] | None = None,
@@ -80,6 +81,7 @@ def calibrate(
     for name in in_float:
         net._index(name)
     sites = net.wiring.sites
+    watcher.round_products = round_products
     round_with(sites, watcher)
     count = 0
     for batch in batches:
@@ -89,7 +91,7 @@ def calibrate(
     if not count:
         raise DataError("there is no batch to calibrate on")
 
-    scales = Scales({}, powers_of_two, tuple(in_float), checksums(net.wiring))
+    scales = Scales({}, powers_of_two, tuple(in_float), checksums(net.wiring), round_products=round_products)
     scales = replace(scales, asymmetric=asymmetric and not powers_of_two, error_diffusion=error_diffusion)
     names = scale_names(sites)
     answers = {names[version] for version in heads(sites)}

@@ -9,7 +9,7 @@ import caffelite
 from caffelite.cli import main
 from caffelite.formats import export_onnx
 from caffelite.net.calibration import calibrate
-from caffelite.net.scales_file import beside, write_scales
+from caffelite.net.scales_file import beside, read_scales, write_scales
 from tests.formats.test_onnx import NORMALIZE, SHAPE, build, conv, fc, inputs, layer, onnx, onnxruntime, pool, ssd
 
 X = np.random.default_rng(1).normal(size=SHAPE).astype(np.float32)
@@ -84,14 +84,22 @@ def test_onnxruntime_fuses_a_classifier_into_integer_kernels(tmp_path):
     assert (operators["QLinearConv"], operators["QGemm"]) == (1, 1)
 
 
+def test_onnxruntime_fuses_a_residual_block_whose_products_are_rounded(tmp_path):
+    net = in_int8(exact := build(*RESIDUAL), tmp_path, round_products=True)
+    y, operators = run_in_onnxruntime(net, tmp_path)
+    assert_same_roundings(y, net, exact)
+    assert (operators["QLinearConv"], operators["QLinearLeakyRelu"], operators["QLinearAdd"]) == (2, 1, 1)
+
+
 def test_openvino_multiplies_integers(tmp_path):
     openvino = pytest.importorskip("openvino")
-    net = in_int8(build(*RESIDUAL), tmp_path)
+    net = in_int8(exact := build(*RESIDUAL), tmp_path)
     export_onnx(net, tmp_path / "net.onnx", dynamic=False)
     model = openvino.Core().compile_model(tmp_path / "net.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     facts = [node.get_rt_info() for node in model.get_runtime_model().get_ops()]
     types = [fact["runtimePrecision"].astype(str) for fact in facts if fact["layerType"].astype(str) == "Convolution"]
     assert types == ["u8", "u8"]
+    assert_same_roundings(model({"x": X})[0], net, exact)
 
 
 def test_a_layer_in_float_keeps_its_weights(tmp_path):
@@ -131,11 +139,12 @@ def test_the_check_notices_a_wrong_rounding(tmp_path, monkeypatch):
 def test_the_command_takes_the_scales_from_beside_the_weights(tmp_path, capsys):
     net, model, weights = build(*CLASSIFIER), tmp_path / "net.prototxt", tmp_path / "net.caffemodel"
     model.write_text("\n".join([*inputs(x=SHAPE), *CLASSIFIER]))
-    scales = in_int8(net, tmp_path).scales
+    scales = in_int8(net, tmp_path, round_products=True).scales
     command = ["export", "-model", str(model), "-weights", str(weights), "-precision", "int8"]
     assert main([*command, str(tmp_path / "net.onnx")]) == 1
     assert "caffelite quantize" in capsys.readouterr().err
     write_scales(beside(weights), scales)
+    assert read_scales(beside(weights)).round_products
     assert main([*command, str(beside(weights))]) == 1
     assert main([*command, str(tmp_path / "net.onnx")]) == 0
     assert "QuantizeLinear" in {node.op_type for node in onnx.load(tmp_path / "net.onnx").graph.node}
