@@ -154,7 +154,7 @@ class MVN(mvn.MVN, type="dnn.MVN"):
         axes = list(range(1 if self.param.across_channels else 2, image.ndim))
         if facts_of(self)["across_batch"]:
             axes.insert(0, 0)
-        return standardized(image, axes, lambda variance: sqrt(variance + self.param.eps))[0].reshape(*x.shape)
+        return standardized(image, axes, lambda variance: sqrt(variance + self.param.eps)).reshape(*x.shape)
 
 
 class LogSoftmax(OpLayer, type="dnn.LogSoftmax", bottoms=1, tops=1):

@@ -159,7 +159,7 @@ class Traces:
             return cpu.Program(results, changed, graph.parts, self._workspace, expendable_in(graph))
         from caffelite.engine import gpu  # which imports PyTorch
 
-        return gpu.Program(results, changed, graph.parts, self.gpu, dtype)
+        return gpu.Program(results, len(results) - len(graph.writes), changed, graph.parts, self.gpu, dtype)
 
 
 def _first_fit(traces: list[_Trace]) -> _Trace | None:

@@ -195,7 +195,7 @@ class TestChoosing:
         caffelite.set_mode_gpu()
         forward, backward = time_net(new_net(), 2)
         assert (("b",), "Convolution", 2 * 8 * 36 * 8 * 9) in [step[:3] for step in forward.steps]
-        assert (("b",), "WeightGradient", 2 * 8 * 36 * 8 * 9) in [step[:3] for step in backward.steps]
+        assert (("b",), "ConvolutionGradients", 2 * (2 * 8 * 36 * 8 * 9)) in [step[:3] for step in backward.steps]
 
 
 class TestOnTheDevice:

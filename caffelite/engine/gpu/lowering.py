@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from caffelite.engine.gpu.primitives import ChannelsLast
 from caffelite.ir.autodiff import gradients
 from caffelite.ir.dtypes import BF16, F16, FLOAT
 from caffelite.ir.lowering import Lowering, Rules
@@ -11,27 +12,15 @@ from caffelite.ir.ops.assembly import Assemble, pad
 from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient, swapped
 from caffelite.ir.ops.leaves import Placeholder, full
 from caffelite.ir.ops.narrowing import Dequantize, Narrow, in_type_of_input, narrowed
-from caffelite.ir.ops.normalization import Softmax
+from caffelite.ir.ops.normalization import ByBatch, Softmax
 from caffelite.ir.ops.pointwise import FUNCTIONS, Pointwise, apply
 from caffelite.ir.ops.pooling import MaxPoolGradient, Pool, Unpool
 from caffelite.ir.ops.reductions import Reduce
 from caffelite.ir.ops.views import ViewOp
-from caffelite.ir.records import record
-from caffelite.ir.tensor import Op, Order, Shape, Tensor, channels_last
+from caffelite.ir.tensor import Op, Shape, Tensor
 from caffelite.ir.window import Window
 
 Lower = Lowering[None]
-
-
-@record
-class ChannelsLast(ViewOp):
-    """The same elements, laid out as cuDNN's tensor-core kernels take them."""
-
-    def result_order(self, shape: Shape, *inputs: Tensor) -> Order:
-        return channels_last(len(shape))
-
-    def changes(self, x: Tensor) -> bool:
-        return x.ndim > 3
 
 
 def _number(x: Tensor) -> Tensor:
@@ -55,6 +44,13 @@ def _rearrangement(lower: Lower, op: Op, *inputs: Tensor) -> Tensor:
 def _pointwise(lower: Lower, op: Pointwise, first: Tensor, *others: Tensor) -> Tensor:
     as_it_is = op.function in ("where", "copy") or (isinstance(op, Narrow) and not op.dtype.limits)
     return op(first if as_it_is else _float(first), *map(_float, others))
+
+
+def _by_batch(lower: Lower, op: ByBatch, *inputs: Tensor) -> Tensor:
+    """What stays becomes PyTorch's batch norm in `fusing`. That needs channels of several values, and an epsilon."""
+    x = inputs[0]
+    suits = x.ndim > 1 and x.count > x.shape[1] and op.eps > 0
+    return op(*map(_float, inputs)) if suits else _in_floats(lower, op, *inputs)
 
 
 def _outputs(windows: Sequence[Window], sizes: Shape, *, ceil: bool = False) -> Shape:
@@ -160,6 +156,7 @@ RULES: Rules = {
     Assemble: _rearrangement,
     Pointwise: _pointwise,
     Softmax: lambda lower, op, x: op(_float(x)),
+    ByBatch: _by_batch,
     Reduce: lambda lower, op, x: op(_float(x)) if op.axes else x,
     Pool: _pool,
     MaxPoolGradient: _max_pool_gradient,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from statistics import median
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,10 @@ import torch
 from caffelite.device import synchronize
 from caffelite.engine import backend
 from caffelite.engine.backend import Inputs, Parts, Receivers, Request, StepTime, owners_of
+from caffelite.engine.gpu.batching import batched
+from caffelite.engine.gpu.fusing import fused
 from caffelite.engine.gpu.lowering import RULES
+from caffelite.engine.gpu.primitives import Download, Part
 from caffelite.engine.gpu.rules import TORCH_DTYPES, Function, rule
 from caffelite.engine.gpu.settings import exactly
 from caffelite.engine.gpu.values import Place, Resident, fetch
@@ -24,7 +27,7 @@ from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.pointwise import Pointwise
 from caffelite.ir.tensor import Tensor, rewrite, topological
 
-Tensors = dict[Tensor, torch.Tensor]
+Tensors = dict[Tensor, Any]
 
 
 class _Context(NamedTuple):
@@ -37,10 +40,14 @@ class _Context(NamedTuple):
 
 class Program(backend.Program):
     def __init__(
-        self, results: Sequence[Tensor], changed: Collection[int], parts: Parts, device: str, dtype: DType
+        self, results: Sequence[Tensor], shown: int, changed: Collection[int], parts: Parts, device: str, dtype: DType
     ) -> None:
+        """The first results, as many as are `shown`, go to Python and not to blobs."""
         lowered: dict[Tensor, Tensor] = {}
-        super().__init__(rewrite(results, lowered, Lowering(RULES, None)), changed)
+        calls = fused(rewrite(results, lowered, Lowering(RULES, None)))
+        lowered = {x: calls[y] for x, y in lowered.items() if y in calls}
+        results = [Download()(lowered[x]) if number < shown else lowered[x] for number, x in enumerate(results)]
+        super().__init__(results, changed)
         self._context = _Context(
             Place(torch.device(device), TORCH_DTYPES[dtype]),
             {source: number for number, source in enumerate(self.sources)},
@@ -54,8 +61,9 @@ class Program(backend.Program):
 
 class Executable:
     def __init__(self, requests: Sequence[Request], context: _Context) -> None:
-        self._requests, self._context = requests, context
-        results = [request.tensor for request in requests]
+        results = batched([request.tensor for request in requests], context.steady)
+        self._requests = [request._replace(tensor=x) for request, x in zip(requests, results, strict=True)]
+        self._context = context
         self._steps = _Steps(results, context.steady, context)
         read = dict.fromkeys([*(x for step in self._steps.steps for x in step.node.inputs), *results])
         self._preparation = _Preparation([x for x in read if x in context.steady], context)
@@ -64,7 +72,10 @@ class Executable:
         sources, (device, floats) = inputs[0], self._context.place
         with exactly(device):
             tensors = self._steps.run(sources, self._preparation.bring_up_to_date(sources))
-        values: list[Value] = [Resident(tensors[x], floats, x.shape if last else None) for x, last in self._requests]
+        values: list[Value] = []
+        for x, last in self._requests:
+            tensor = tensors[x].wait() if isinstance(x.op, Download) else tensors[x]
+            values.append(Resident(tensor, floats, x.shape if last else None))
         for result, receive in receivers:
             receive(np.asarray(values[result].memory).view(f"f{floats.itemsize}"))
         return values
@@ -86,7 +97,7 @@ class Executable:
         return [
             StepTime((owners[node],) if node in owners else (), *_describe(node), median(times))
             for (node, _, _), times in zip(self._steps.steps, np.diff(rounds).T.tolist(), strict=True)
-            if node.inputs
+            if node.inputs and not isinstance(node.op, Part)
         ]
 
 
@@ -112,7 +123,7 @@ class _Steps:
     def __init__(self, results: Sequence[Tensor], given: Collection[Tensor], context: _Context) -> None:
         self._context, self.steps = context, list[_Step]()
         needed = set(results)
-        for node in reversed(topological(results, stop=given)):
+        for node in reversed(_in_order(results, given)):
             if node in context.numbers:
                 function: Function = partial(fetch, source=node, place=context.place, keep=node not in context.steady)
             else:
@@ -142,6 +153,12 @@ class _Steps:
                 "try a smaller batch"
             ) from error.with_traceback(None)
         return tensors
+
+
+def _in_order(results: Sequence[Tensor], given: Collection[Tensor]) -> list[Tensor]:
+    """A call's parts are taken at once, so that each is freed by itself."""
+    places = {node: place for place, node in enumerate(topological(results, stop=given))}
+    return sorted(places, key=lambda node: places[node.inputs[0] if isinstance(node.op, Part) else node])
 
 
 def _describe(y: Tensor) -> tuple[str, int]:

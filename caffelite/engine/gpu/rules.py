@@ -3,13 +3,25 @@
 from collections.abc import Callable, Sequence
 from functools import partial, singledispatch
 from math import inf
+from typing import Any
 
 import torch
 from torch.nn import functional
 
-from caffelite.engine.gpu.lowering import ChannelsLast, ceil_mode
+from caffelite.engine.gpu.lowering import ceil_mode
+from caffelite.engine.gpu.primitives import (
+    BatchNorm,
+    BatchNormGradients,
+    Biased,
+    ChannelsLast,
+    ConvolutionGradients,
+    Download,
+    ForEach,
+    Part,
+    RectifierGradient,
+)
 from caffelite.engine.gpu.settings import tensor_cores
-from caffelite.engine.gpu.values import Place, laid_out
+from caffelite.engine.gpu.values import Arriving, Place, laid_out
 from caffelite.ir.dtypes import BF16, F16, F32, F64
 from caffelite.ir.ops.assembly import Assemble, Ranges, Slice, Slide
 from caffelite.ir.ops.callbacks import Callback, evaluate
@@ -26,7 +38,8 @@ from caffelite.ir.tensor import Op, Tensor
 from caffelite.ir.window import Window
 from caffelite.kernels import noise
 
-Function = Callable[..., torch.Tensor]
+Function = Callable[..., Any]
+"""It gives a tensor, unless its op says otherwise."""
 aten = torch.ops.aten
 
 TORCH_DTYPES = {F64: torch.float64, F32: torch.float32, BF16: torch.bfloat16, F16: torch.float16}
@@ -54,6 +67,15 @@ FUNCTIONS: dict[str, Function] = {
     "where": lambda condition, yes, no: torch.where(condition.bool(), yes, no),
 }
 _WITH_A_NUMBER = {"maximum": torch.clamp_min, "minimum": torch.clamp_max, "power": torch.pow}
+_FOR_EACH: dict[str, Function] = {
+    "add": torch._foreach_add,
+    "subtract": torch._foreach_sub,
+    "multiply": torch._foreach_mul,
+    "divide": torch._foreach_div,
+    "reciprocal": torch._foreach_reciprocal,
+    "sqrt": torch._foreach_sqrt,
+    "maximum": torch._foreach_clamp_min,
+}
 
 
 @singledispatch
@@ -257,4 +279,69 @@ def _weight_gradient(op: WeightGradient, y: Tensor, place: Place) -> Function:
         return lambda x, dy: torch.mm(dy.T, x)
     shape = y.shape
     settings = *_settings(op.windows)[1:], False, [0] * len(op.windows), op.groups, (False, True, False)
-    return lambda x, dy: aten.convolution_backward(dy, x, x.new_empty(shape), None, *settings)[1].contiguous()
+    return lambda x, dy: aten.convolution_backward(dy, x, x.new_empty(shape), None, *settings)[1]
+
+
+@rule.register
+def _biased(op: Biased, y: Tensor, place: Place) -> Function:
+    windows, groups = op.convolution.windows, op.convolution.groups
+    if not windows:
+        return lambda x, weights, bias: functional.linear(x, weights, bias.reshape(-1))
+    settings = *_settings(windows)[1:], False, [0] * len(windows), groups
+    return lambda x, weights, bias: torch.convolution(x, weights, bias.reshape(-1), *settings)
+
+
+@rule.register
+def _convolution_gradients(op: ConvolutionGradients, y: Tensor, place: Place) -> Function:
+    windows, groups = op.convolution.windows, op.convolution.groups
+    settings = *_settings(windows)[1:], False, [0] * len(windows), groups, (True, True, False)
+    return lambda dy, x, weights: aten.convolution_backward(dy, x, weights, None, *settings)
+
+
+@rule.register
+def _rectifier_gradient(op: RectifierGradient, y: Tensor, place: Place) -> Function:
+    """Not `threshold_backward`, which takes a NaN for positive."""
+    return lambda dy, y: aten.leaky_relu_backward(dy, y, 0, True)
+
+
+def _vectors(tensors: Sequence[torch.Tensor], count: int) -> list[torch.Tensor | None]:
+    """Flat, and with None for those that are missing."""
+    return [*(x.reshape(-1).contiguous() for x in tensors), *[None] * (count - len(tensors))]
+
+
+@rule.register
+def _batch_norm(op: BatchNorm, y: Tensor, place: Place) -> Function:
+    return lambda x, *weights: aten.native_batch_norm(x, *_vectors(weights, 4), True, 0, op.eps)
+
+
+@rule.register
+def _batch_norm_gradients(op: BatchNormGradients, y: Tensor, place: Place) -> Function:
+    def gradients(dy: torch.Tensor, x: torch.Tensor, *by_channel: torch.Tensor) -> Any:
+        mean, scale, weights = _vectors(by_channel, 3)
+        wanted = True, weights is not None, weights is not None
+        return aten.native_batch_norm_backward(dy, x, weights, None, None, mean, scale, True, op.eps, wanted)
+
+    return gradients
+
+
+@rule.register
+def _for_each(op: ForEach, y: Tensor, place: Place) -> Function:
+    function, count, last = _FOR_EACH[op.function], op.count, y.inputs[-1].op
+    if op.function in ("sqrt", "reciprocal"):
+        return lambda *xs: function(xs[:count])
+    if not op.shared:
+        return lambda *xs: function(xs[:count], xs[count:])
+    if op.function in ("subtract", "maximum"):  # these take no tensor for a scalar
+        assert isinstance(last, Literal)
+        return lambda *xs: function(xs[:count], last.value)
+    return lambda *xs: function(xs[:count], xs[count])
+
+
+@rule.register
+def _part(op: Part, y: Tensor, place: Place) -> Function:
+    return lambda results: results[op.number].reshape(op.shape)
+
+
+@rule.register
+def _download(op: Download, y: Tensor, place: Place) -> Function:
+    return Arriving

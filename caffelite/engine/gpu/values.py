@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import cache
 from math import prod
 from typing import NamedTuple
 
@@ -48,22 +49,57 @@ class Resident(Value):
         return super().converted(layout)
 
 
+class Arriving:
+    """A tensor on its way to the host. Waiting for it does not wait for the work that was queued after it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True)  # PyTorch gives it pinned memory
+        queues = torch.get_device_module(tensor.device)
+        self._arrived = queues.Event()
+        self._arrived.record(queues.current_stream(tensor.device))
+
+    def wait(self) -> torch.Tensor:
+        self._arrived.synchronize()
+        return self._copy
+
+
 _uploads = weakref.WeakKeyDictionary[Value, torch.Tensor]()
 
 
 def fetch(value: Value, source: Tensor, place: Place, *, keep: bool) -> torch.Tensor:
     """A source's value on the device. With `keep`, an upload stays there for as long as the value lives.
 
-    Its strides do not depend on where the value has been, since they decide the order of sums.
+    Its strides do not depend on where the value has been, since they decide the order of sums. Whatever has four axes
+    lies channels last, so that weights, their gradients and their history are never laid out anew.
     """
     tensor = value.tensor if isinstance(value, Resident) else _uploads.get(value)
     if tensor is None:
-        tensor = _on_host(value.memory, place.floats, value.layout).to(place.device, copy=True)
+        host = _on_host(value.memory, place.floats, value.layout)
+        in_every_pass = place.device.type == "cuda" and not source.learned
+        tensor = _upload_aside(host, place.device) if in_every_pass else host.to(place.device, copy=True)
         if keep:
             _uploads[value] = tensor
     if tensor.shape != source.shape:
         tensor = tensor.reshape(-1)[: source.count].view(source.shape)
-    return laid_out(tensor.to(*place), source.order)
+    return laid_out(tensor.to(*place), channels_last(4) if source.ndim == 4 else source.order)
+
+
+def _upload_aside(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """On a stream of its own, so that a batch travels while the device is still at the last one's backward pass.
+
+    A plain copy would make the host wait for all of that work.
+    """
+    main, aside = torch.cuda.current_stream(device), _upload_stream(device)
+    with torch.cuda.stream(aside):
+        tensor = host.pin_memory().to(device, non_blocking=True)
+    main.wait_stream(aside)
+    tensor.record_stream(main)  # or a later upload could get its memory while the main stream still reads it
+    return tensor
+
+
+@cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def laid_out(x: torch.Tensor, order: Order) -> torch.Tensor:

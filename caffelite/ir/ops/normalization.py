@@ -1,10 +1,12 @@
-"""Softmax and local response normalisation, which other back ends and formats know by name."""
+"""Softmax, local response normalisation and batch normalisation, which other back ends and formats know by name."""
+
+from collections.abc import Sequence
 
 from caffelite.ir.ops.assembly import slide
-from caffelite.ir.ops.pointwise import exp, fma
+from caffelite.ir.ops.pointwise import exp, fma, maximum, sqrt
 from caffelite.ir.ops.reductions import Reduce
 from caffelite.ir.records import record
-from caffelite.ir.tensor import Op, Tensor
+from caffelite.ir.tensor import Op, Shape, Tensor
 from caffelite.ir.window import Window
 
 
@@ -55,3 +57,70 @@ class ChannelNorm(Op):
 
     def _base(self, x: Tensor) -> Tensor:
         return fma(NearbySum(self.size, squared=True)(x), self.alpha / self.size, self.k)
+
+
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance along the axes."""
+    # Both sums take one sweep. They are measured from the mean of one line through x, so that they do not cancel.
+    line = x
+    for axis in axes[:-1]:
+        line = line.along(axis, x.shape[axis] // 2, x.shape[axis] // 2 + 1)
+    guess = line.mean(axes)
+    offset = (x - guess).mean(axes)
+    return guess + offset, maximum(((x - guess) * (x - guess)).mean(axes) - offset * offset, 0)
+
+
+def standardizing_gradient(y: Tensor, dy: Tensor, scale: Tensor, axes: Sequence[int]) -> Tensor:
+    """That of x, where y = (x - mean) * scale has a mean of 0 and a variance of 1 along the axes."""
+    return (dy - dy.mean(axes) - y * (dy * y).mean(axes)) * scale
+
+
+@record
+class ByBatch(Op):
+    """An op that goes by the statistics of each channel of its first input. Those of a vector are its own."""
+
+    eps: float
+
+    def _axes(self, x: Tensor) -> list[int]:
+        return [axis for axis in range(x.ndim) if axis != 1]
+
+    def _scale(self, x: Tensor) -> Tensor:
+        _, variance = moments(x, self._axes(x))
+        return 1 / sqrt(variance + self.eps)
+
+
+@record
+class Moment(ByBatch):
+    """Each channel's mean, or its biased variance. `eps` tells which Standardize shares its work."""
+
+    variance: bool
+
+    def result_shape(self, *inputs: Tensor) -> Shape:
+        return tuple([size if axis == 1 else 1 for axis, size in enumerate(inputs[0].shape)])
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        mean, variance = moments(x, self._axes(x))
+        return variance if self.variance else mean
+
+
+@record
+class Standardize(ByBatch):
+    """y = (x - mean) / sqrt(variance + eps)."""
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        mean, _ = moments(x, self._axes(x))
+        return (x - mean) * self._scale(x)
+
+    def gradient(self, y: Tensor, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
+        return [StandardizeGradient(self.eps)(*inputs, y, dy)]
+
+
+@record
+class StandardizeGradient(ByBatch):
+    """The gradient of Standardize's input, from that input x, its result y and dy."""
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        x, y, dy = inputs
+        return standardizing_gradient(y, dy, self._scale(x), self._axes(x))

@@ -13,12 +13,12 @@ from caffelite.engine import (
     current_graph,
     equal,
     full,
-    maximum,
     sqrt,
     where,
     with_gradient,
 )
 from caffelite.errors import DefinitionError, FormatError, ShapeError
+from caffelite.ir.ops.normalization import Moment, Standardize, moments, standardizing_gradient
 from caffelite.layers.base import TEST
 from caffelite.layers.extensible import Extensible
 from caffelite.layers.keeping import ALL, Keeps
@@ -30,18 +30,11 @@ from caffelite.proto.caffe_pb2 import BatchNormParameter, BNParameter, FillerPar
 _LEAST_SHARE = 2.0**-24  # of a batch in an average: a smaller one would be rounded away
 
 
-def standardized(x: Tensor, axes: Sequence[int], spread: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    """(x - mean) / spread(variance) along the axes, with that mean and that biased variance."""
-    # Both sums take one sweep. They are measured from the mean of one line through x, so that they do not cancel.
-    line = x
-    for axis in axes[:-1]:
-        line = line.along(axis, x.shape[axis] // 2, x.shape[axis] // 2 + 1)
-    guess = line.mean(axes)
-    offset = (x - guess).mean(axes)
-    mean, variance = guess + offset, maximum(((x - guess) * (x - guess)).mean(axes) - offset * offset, 0)
+def standardized(x: Tensor, axes: Sequence[int], spread: Callable[[Tensor], Tensor]) -> Tensor:
+    """(x - mean) / spread(variance) along the axes."""
+    mean, variance = moments(x, axes)
     scale = 1 / spread(variance)
-    y = with_gradient((x - mean) * scale, [x], lambda y, dy: [(dy - dy.mean(axes) - y * (dy * y).mean(axes)) * scale])
-    return y, mean, variance
+    return with_gradient((x - mean) * scale, [x], lambda y, dy: [standardizing_gradient(y, dy, scale, axes)])
 
 
 def _by_channel(x: Tensor, values: Tensor) -> Tensor:
@@ -56,7 +49,8 @@ def _by_stored(x: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
 
 
 def _by_batch(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    return standardized(x, [axis for axis in range(x.ndim) if axis != 1], lambda variance: sqrt(variance + eps))
+    """Standardised by its own statistics, with its mean and its biased variance."""
+    return Standardize(eps)(x), Moment(eps, variance=False)(x), Moment(eps, variance=True)(x)
 
 
 def _freeze(layer: OpLayer, numbers: range) -> None:

@@ -32,7 +32,7 @@ class LayerNorm(OpLayer, type="LayerNorm", bottoms=1, tops=1):
     def value(self, x: Tensor, *learned: Tensor) -> Tensor:
         first = canonical_axis(self.param.axis, x.shape)
         axes = range(first, first + len(operand_shape(x.shape, first, self.param.num_axes)))
-        y, *_ = standardized(x, axes, lambda variance: sqrt(variance + self.param.eps))
+        y = standardized(x, axes, lambda variance: sqrt(variance + self.param.eps))
         return affine(y, *(aligned_with(y, operand, first) for operand in learned)) if learned else y
 
 
@@ -54,6 +54,6 @@ class GroupNorm(OpLayer, type="GroupNorm", bottoms=1, tops=1):
             raise DefinitionError(f"group {groups} must divide the channels of shape {x.shape}")
         batch, channels, *space = x.shape
         grouped = x.reshape(batch, groups, channels // groups, *space)
-        y, *_ = standardized(grouped, range(2, grouped.ndim), lambda variance: sqrt(variance + self.param.eps))
+        y = standardized(grouped, range(2, grouped.ndim), lambda variance: sqrt(variance + self.param.eps))
         y = y.reshape(*x.shape)
         return affine(y, *(aligned_with(y, operand, 1) for operand in learned)) if learned else y

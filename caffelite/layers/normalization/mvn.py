@@ -21,4 +21,4 @@ class MVN(OpLayer, type="MVN", bottoms=1, tops=1):
         axes = range(1 if self.param.across_channels else 2, x.ndim)
         if not self.param.normalize_variance:
             return x - x.mean(axes)
-        return standardized(x, axes, lambda variance: sqrt(variance) + self.param.eps)[0]
+        return standardized(x, axes, lambda variance: sqrt(variance) + self.param.eps)
