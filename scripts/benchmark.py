@@ -5,8 +5,9 @@ a time is the best of the rounds' medians. An engine whose output differs from c
 not timed. For int8, every engine is calibrated on the very input, and has a scale for each channel of the weights.
 BVLC Caffe takes part if CAFFELITE_BVLC names an installation of it, with pycaffe in bin/python.
 
-A net is a prototxt, or the name of a trained net on Hugging Face: microsoft/resnet-50, timm/resnet18.a1_in1k or
-timm/mobilenetv2_100.ra_in1k. Give trained nets a --photo, since the time depends on the zeros that ReLUs leave.
+A net is a prototxt, an ONNX model, or the name of a trained net on Hugging Face: microsoft/resnet-50,
+timm/resnet18.a1_in1k or timm/mobilenetv2_100.ra_in1k. caffelite imports an ONNX model, and its rivals get the original.
+Give trained nets a --photo, since the time depends on the zeros that ReLUs leave.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from statistics import geometric_mean
 import numpy as np
 from harness import pretrained
 from harness.engines import ENGINES, LINEUPS
-from harness.models import Model, add_arguments, check
+from harness.models import ImportedModel, Model, add_arguments, check
 from harness.processes import Worker, exit_with, python_of
 from harness.tables import OURS, Figures, cells, heading, row, speedup
 
@@ -33,8 +34,9 @@ TOLERANCES = {"f32": 1e-3, "bf16": 0.05, "int8": 0.25}
 the noise that a deep net of random weights gathers and its Softmax magnifies. An unrelated output is off by about 1."""
 
 
-def measure(prototxt: Path, options: argparse.Namespace) -> Figures:
-    model, precision = Model(prototxt, options.batch, options), options.precision
+def measure(net: Path, options: argparse.Namespace) -> Figures:
+    model = ImportedModel(net, options) if net.suffix == ".onnx" else Model(net, options.batch, options)
+    precision = options.precision
     if options.photo:
         model.feed_photo(options.photo, options.mean, options.scale)
     expected = model.net.forward(**model.inputs)
@@ -46,7 +48,7 @@ def measure(prototxt: Path, options: argparse.Namespace) -> Figures:
         try:
             yield
         except CaffeError as error:
-            print(f"{prototxt.stem}: {ENGINES[engine].title} failed: {error}", file=sys.stderr)
+            print(f"{net.stem}: {ENGINES[engine].title} failed: {error}", file=sys.stderr)
             workers.pop(engine, None)
             figures.pop(engine, None)
 
@@ -100,10 +102,10 @@ def main() -> int:
     heading(f"Milliseconds a pass ({setting})", *columns, "Fastest rival / ours")
     for net in options.nets:
         name = net.as_posix()
-        prototxt = pretrained.converted(name, options.cache) if name in pretrained.NETS else net
-        figures = measure(prototxt, options)
-        nets.append((prototxt.stem, figures))
-        row(prototxt.stem, *cells(figures, engines, "ms"), f"{ratio:.2f}x" if (ratio := speedup(figures)) else "-")
+        path = pretrained.converted(name, options.cache) if name in pretrained.NETS else net
+        figures = measure(path, options)
+        nets.append((path.stem, figures))
+        row(path.stem, *cells(figures, engines, "ms"), f"{ratio:.2f}x" if (ratio := speedup(figures)) else "-")
     if ratios := [ratio for _, figures in nets if (ratio := speedup(figures))]:
         row("Geometric mean", *[""] * len(engines), f"{geometric_mean(ratios):.2f}x")
     titles = {} if options.precision == "f32" else {"error": "Error against f32, in % of the largest output"}

@@ -61,7 +61,7 @@ class Model:
         sources = [prototxt, self._trained or Path(weights.__file__)]
         home = options.cache.absolute() / f"{prototxt.stem}-{_digest(sources, options.size)}"
         self._weights = home / WEIGHTS
-        exporters = [*sorted(Path(formats.__file__).parent.rglob("*.py")), Path(__file__).with_name("tflite.py")]
+        exporters = [*_format_sources(), Path(__file__).with_name("tflite.py")]
         self.folder = home / f"batch{batch}-{_digest(exporters)}"
         definition = self._definition(batch)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -146,6 +146,31 @@ class Model:
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             processes.run(sys.executable, "-c", convert, *flags, folder=Path(scratch))
             _collect(Path(scratch), path)
+
+
+class ImportedModel(Model):
+    """An ONNX model at its own input shape. Engines that read ONNX get it as it is, and the others get its import."""
+
+    def __init__(self, source: Path, options: argparse.Namespace) -> None:
+        from caffelite.formats.onnx_import.reading import read_model
+
+        if options.batch != 1 or options.size or options.weights:
+            raise DefinitionError(f"{source} runs as it was exported: --batch, --size and --weights are for prototxts")
+        self._onnx, data_files = read_model(source)
+        folder = options.cache.absolute() / f"imported-{_digest([source, *sorted(data_files), *_format_sources()])}"
+        prototxt = folder / f"{source.stem}.prototxt"
+        if not prototxt.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            formats.import_onnx(source, prototxt, prototxt.with_suffix(".caffemodel"), check=False)
+        super().__init__(prototxt, 1, options)
+
+    def _export(self, path: Path) -> None:
+        with replacing(path) as draft:
+            draft.write_bytes(self._onnx.SerializeToString())
+
+
+def _format_sources() -> list[Path]:
+    return sorted(Path(formats.__file__).parent.rglob("*.py"))
 
 
 def _collect(scratch: Path, *paths: Path) -> None:

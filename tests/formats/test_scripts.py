@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from caffelite import CaffeError
+
 NET = """
 input: "data" input_shape { dim: 7 dim: 3 dim: 8 dim: 8 }
 layer { name: "conv" type: "Convolution" bottom: "data" top: "conv" convolution_param { num_output: 4 kernel_size: 3 } }
@@ -53,6 +55,22 @@ def test_the_benchmark_times_a_rival_only_while_its_output_is_right(script, tmp_
     table, errors = capsys.readouterr()
     assert "| failed | - |" in table
     assert "ONNX Runtime failed: its output differs" in errors
+
+
+def test_the_benchmark_imports_an_onnx_model_and_gives_rivals_the_original(script, tmp_path, capsys):
+    pytest.importorskip("onnxruntime")
+    onnx = pytest.importorskip("onnx")
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        gate (float[1, 3, 4, 4] x) => (float[1, 3, 4, 4] y) { s = Sigmoid(x)  y = Mul(x, s) }
+    """)
+    onnx.save(model, tmp_path / "gate.onnx")
+    flags, operands = "--engines onnxruntime --rounds 1 --seconds 0", [str(tmp_path / "gate.onnx")]
+    assert script("benchmark", flags, operands) == 0
+    assert "Geometric mean" in capsys.readouterr().out
+    assert [onnx.load(path) for path in tmp_path.rglob("net.onnx")] == [model]
+    with pytest.raises(CaffeError, match="runs as it was exported"):
+        script("benchmark", f"{flags} --batch 2", operands)
 
 
 def test_xnnpack_gives_the_same_output_on_a_photo(script, tmp_path, capsys):
