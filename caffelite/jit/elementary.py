@@ -32,15 +32,22 @@ def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
     return result
 
 
-def _split_exp(x: Vec) -> tuple[Bits, Vec]:
-    """Whole n and small q such that exp(x) = 2^n (1 + q)."""
-    form = _Format.current()
-    rounder = 1.5 * 2**form.mantissa  # adding this rounds to a whole number, left in the low bits
+def _reduced(x: Vec) -> tuple[Bits, Vec]:
+    """Whole n and small r such that x = n log 2 + r."""
+    rounder = 1.5 * 2 ** _Format.current().mantissa  # adding this rounds to a whole number, left in the low bits
     rounded = fma(x, 1 / math.log(2), rounder)
     n = rounded - rounder
-    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    q = fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)]), r)
-    return rounded.bits() - Vec.of(rounder).bits(), q
+    return rounded.bits() - Vec.of(rounder).bits(), fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+
+
+def _exp_series() -> list[float]:
+    return [1 / math.factorial(k) for k in range(_Format.current().exp_terms + 1)]
+
+
+def _split_exp(x: Vec) -> tuple[Bits, Vec]:
+    """Whole n and small q such that exp(x) = 2^n (1 + q)."""
+    n, r = _reduced(x)
+    return n, fma(r * r, _polynomial(r, _exp_series()[2:]), r)
 
 
 def _two_to(n: Bits) -> Vec:
@@ -61,7 +68,10 @@ def tanh(x: Vec) -> Vec:
 
 
 def sigmoid(x: Vec) -> Vec:
-    return 1.0 / (exp(-x) + 1.0)
+    """It needs less of an exponential than `exp` gives: a tiny one is lost beside 1, and a huge one may be infinite."""
+    mantissa, bias, *_ = _Format.current()
+    n, r = _reduced(minimum(maximum(-x, -(mantissa + 3) * math.log(2)), (bias + 1) * math.log(2)))
+    return 1.0 / fma(_two_to(n), _polynomial(r, _exp_series()), 1.0)
 
 
 def log(x: Vec) -> Vec:

@@ -2,7 +2,7 @@
 
 from math import pi, sqrt
 
-from caffelite.engine import Tensor, exp, log, maximum, minimum, sigmoid, where
+from caffelite.engine import Tensor, exp, fma, log, maximum, minimum, sigmoid, where
 from caffelite.layers.op_layer import Elementwise
 from caffelite.proto.caffe_pb2 import ELUParameter, GELUParameter, SwishParameter
 
@@ -68,9 +68,9 @@ _FAR = 8  # beyond it, the tail is below 1e-15
 
 def _normal_tail(x: Tensor) -> Tensor:
     """1 - P(x) for x >= 0, to 1e-7: formula 26.2.17 of Abramowitz and Stegun."""
-    t = 1 / (1 + TAIL_SCALE * x)
+    t = 1 / fma(x, TAIL_SCALE, 1)
     *lower, highest = TAIL_SERIES
-    series = t * highest
+    series = fma(t, highest, lower.pop())
     for coefficient in reversed(lower):
-        series = t * (series + coefficient)
-    return series * exp(-0.5 * x * x)
+        series = fma(t, series, coefficient)
+    return t * series * exp(-0.5 * x * x)
