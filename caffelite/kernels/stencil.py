@@ -1,4 +1,4 @@
-"""Small 2-D windows over each channel by itself: pooling and depthwise convolution."""
+"""Small 2-D windows with vectors along the channels: pooling, and convolution that is depthwise or in narrow groups."""
 
 from __future__ import annotations
 
@@ -11,7 +11,23 @@ from caffelite.ir.ops.reductions import IDENTITIES
 from caffelite.ir.records import record
 from caffelite.ir.sizes import below, ceil_div, hint, is_symbolic, same
 from caffelite.ir.window import Window
-from caffelite.jit import Bundle, Index, Launch, Task, Vec, View, either, fma, least, loop, sweep, vectors
+from caffelite.jit import (
+    Bundle,
+    Index,
+    Lanes,
+    Launch,
+    Task,
+    Var,
+    Vec,
+    View,
+    either,
+    fma,
+    lane_count,
+    least,
+    loop,
+    sweep,
+    vectors,
+)
 from caffelite.kernels.blocks import Blocks
 from caffelite.kernels.formula import Fusion
 from caffelite.kernels.image import Image
@@ -23,7 +39,7 @@ MOST_TAPS = 49
 """The kernel unrolls its window."""
 FEWEST_CHANNELS = 4
 """Its vectors lie along the channels."""
-_MOST_TERMS = 200  # in the unrolled code of a patch
+_MOST_TERMS = 400  # in the unrolled code of a patch. Under 7x7 that is 8 sums, which keep two FMA units busy
 _ROOMY = 24  # a side that most patches divide
 
 
@@ -39,6 +55,8 @@ class _Schedule(Bundle):
     whole: bool
     """Whether the channels fill their last vector."""
     blocks: Blocks
+    group: int = 1
+    """How many neighbouring channels each output sums. It divides a vector."""
 
 
 def stencil(
@@ -50,15 +68,19 @@ def stencil(
     out: Fusion[Region],
     machine: Machine,
 ) -> Launch:
-    """Fold each window of x, or sum it with `weights` (y, x, channel). Axes are (image, y, x, channel)."""
+    """Fold each window of x, or sum it with `weights` (y, x, turn, channel). Axes are (image, y, x, channel).
+
+    A group has as many turns as channels. Between turns, each sum moves down to the next lane of its group, cyclically.
+    So it meets every channel, and ends in its own lane.
+    """
     images, height, width, channels = out.results[0].shape
     taps, kernel = windows[0].size * windows[1].size, None if weights is None else weights.view()
-    image = Image(x.view(), outside.view())
+    image, group = Image(x.view(), outside.view()), 1 if weights is None else weights.shape[2]
 
     def launch(rows: int, columns: int) -> Launch:
         shape = images, ceil_div(height, rows), ceil_div(width, columns), channels
-        blocks = Blocks.of(shape, machine, effort=rows * columns * taps // 2, granules=[machine.lanes])
-        schedule = _Schedule(kind, windows, (rows, columns), same(channels % machine.lanes, 0), blocks)
+        blocks = Blocks.of(shape, machine, effort=rows * columns * taps * group // 2, granules=[machine.lanes])
+        schedule = _Schedule(kind, windows, (rows, columns), same(channels % machine.lanes, 0), blocks, group)
         return Launch(_stencil, blocks.tasks, (schedule, image, kernel, out.each(Region.view)))
 
     def best(side: int) -> tuple[int, int]:
@@ -114,24 +136,39 @@ def _pixels(s: _Schedule, image: Image, n: Index, top: Index, left: Index) -> di
 
 def _stencil(task: Task, s: _Schedule, image: Image, weights: View | None, out: Fusion[View]) -> None:
     (rows, columns), (_, height, width, _) = s.patch, out.results[0].shape
-    start, combine = IDENTITIES[s.kind], COMBINE[s.kind]
     *outer, channels = s.blocks.spans(task)
     for n, row, column in sweep(outer):
         top, left = least(row * rows, height - rows), least(column * columns, width - columns)  # the last overlaps
         pixels, destination = _pixels(s, image, n, top, left), out[n].shifted(top, left)
         for lanes in vectors(*channels, whole=s.whole):
-            totals = dict.fromkeys(np.ndindex(s.patch), Vec.of(start))
-            kernel: dict[Place, Vec] = {}
-            for cell, readers in _readers(s).items():
-                value = pixels[cell].load(lanes)
-                for output, tap in readers:
-                    if weights is None:
-                        totals[output] = combine(totals[output], value)
-                    else:
-                        kernel[tap] = kernel[tap] if tap in kernel else weights[tap].load(lanes)
-                        totals[output] = fma(value, kernel[tap], totals[output])
+            totals = {output: Var(Vec.of(IDENTITIES[s.kind])) for output in np.ndindex(s.patch)}
+            for turn in loop(s.group) if s.group > 1 else [0]:
+                sums = {output: _rotated(total.value, s.group) for output, total in totals.items()}
+                _take_in(s, sums, pixels, weights, turn, lanes)
+                for output, total in totals.items():
+                    total.value = sums[output]
             for output, total in totals.items():
-                destination[output].finish(lanes, total)
+                destination[output].finish(lanes, total.value)
+
+
+def _take_in(
+    s: _Schedule, sums: dict[Place, Vec], pixels: dict[Place, View], weights: View | None, turn: Index, lanes: Lanes
+) -> None:
+    """Add each output's window to its sum."""
+    kernel: dict[Place, Vec] = {}
+    for cell, readers in _readers(s).items():
+        value = pixels[cell].load(lanes)
+        for output, tap in readers:
+            if weights is None:
+                sums[output] = COMBINE[s.kind](sums[output], value)
+            else:
+                kernel[tap] = kernel[tap] if tap in kernel else weights[tap][turn].load(lanes)
+                sums[output] = fma(value, kernel[tap], sums[output])
+
+
+def _rotated(x: Vec, group: int) -> Vec:
+    """Each lane takes the value of the next one in its group."""
+    return x.shuffle(x, [lane - lane % group + (lane + 1) % group for lane in range(lane_count())])
 
 
 def stencil_gradient(
@@ -140,7 +177,8 @@ def stencil_gradient(
     """The gradient of a weighted stencil's weights, for each image by itself. All are (image, y, x, channel)."""
     images, height, width, channels = dy.shape
     taps = windows[0].size * windows[1].size
-    patch = _patch(windows, 8, 8, machine.registers // 2)  # it decides the order of the sums, so it ignores the size
+    most = min(machine.registers, _MOST_TERMS // taps) // 2  # the taps' sums need registers too
+    patch = _patch(windows, 8, 8, most)  # it decides the order of the sums, so it ignores the size
     blocks = Blocks.of((images, channels), machine, effort=height * width * taps // 2, granules=[4 * machine.lanes])
     schedule = _Schedule("sum", windows, patch, same(channels % machine.lanes, 0), blocks)
     views = Image(x.view(), zeros.view()), Image(dy.view(), zeros.view()), sums.view()

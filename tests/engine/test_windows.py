@@ -71,6 +71,34 @@ def test_convolution_and_its_gradients(seed, target):
 
 
 @pytest.mark.parametrize(
+    ("group", "window"), [(2, Window(5, pad=2)), (4, Window(3, dilation=2)), (8, Window(3, 2, pad=1))], ids=str
+)
+def test_narrow_groups_share_vectors_but_not_values(group, window, cpu_target):
+    random, side = np.random.default_rng(0), (11 + 2 * window.pad - window.extent) // window.stride + 1
+    op = Convolution((window,) * 2, (side, side), groups=5)
+    x, w = (
+        random.standard_normal((2, 5 * group, 11, 11)),
+        random.standard_normal((5 * group, group, *[window.size] * 2)),
+    )
+    x[:, group] = np.nan
+    assert ("narrow groups" in steps(op, x, w)) == (group < cpu_target.lanes)
+    y, expected = evaluate(op, x, w), naive_convolution(op, np.zeros((2, 5 * group, side, side)), x, w)[0]
+    np.testing.assert_array_equal(np.isnan(y), np.isnan(expected))
+    assert_near(np.nan_to_num(y), np.nan_to_num(expected), 3e-5)
+
+
+@pytest.mark.parametrize(("dilation", "stride", "parts"), [(4, 1, 9), (7, 1, 9), (6, 2, 6), (13, 1, 1)])
+def test_leaving_out_dilated_taps_on_padding_changes_no_bit(dilation, stride, parts, cpu_target):
+    random, window = np.random.default_rng(0), Window(3, stride, dilation, pad=dilation)
+    x, w = random.standard_normal((2, 18, 9, 11)), random.standard_normal((20, 9, 3, 3))
+    space = 8 // stride + 1, 10 // stride + 1
+    op, unpadded = (Convolution((window._replace(pad=pad),) * 2, space, groups=2) for pad in (dilation, 0))
+    padded = np.pad(x, [(0, 0), (0, 0), (dilation, dilation), (dilation, dilation)])
+    assert steps(op, x, w).count("product") == parts
+    np.testing.assert_array_equal(evaluate(op, x, w), evaluate(unpadded, padded, w))
+
+
+@pytest.mark.parametrize(
     "window", [Window(3, pad=1), Window(3, dilation=2, pad=2), Window(1), Window(5, pad=2)], ids=str
 )
 def test_a_deep_weight_gradient_is_summed_in_parts(window, cpu_target):

@@ -10,6 +10,7 @@ from math import prod, sqrt
 from operator import index
 
 from caffelite.engine.cpu.density import density
+from caffelite.engine.cpu.dilation import in_parts, unpadded_parts
 from caffelite.engine.cpu.folding import folded, folding_cycles, unstrided, winograd_problems
 from caffelite.engine.cpu.packing import (
     FEW_CHANNELS,
@@ -63,14 +64,38 @@ def convolve(lower: Lowering[Planning], op: Convolution, x: Tensor, weights: Ten
 
 
 def _convolve(planning: Planning, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
-    (outputs, channels, *_), machine = weights.shape, planning.machine
-    if channels == 1 and outputs == op.groups and fits_stencil(x, op.windows):
-        kernel = dense(rearrange(widened(weights), "c one h w -> h w (c one)"))
-        return over_channels("sum", x, op.windows, op.space, kernel)
+    machine = planning.machine
+    if _is_stencil(machine, op, x, weights):
+        return over_channels("sum", x, op.windows, op.space, _diagonals(widened(weights)))
     if _streams(machine, op, weights) and not planning.learning and x.shape[0] <= few_rows.MOST_ROWS:
         return _few_rows(machine, x, weights)
     if problem := _winograd_problem(planning, op, x, weights):
         return _winograd(problem, machine, op, x, weights)
+    if x.dtype == FLOAT and not planning.learning and (parts := unpadded_parts(op, x)):
+        return in_parts(parts, partial(_direct_sums, planning), op, pixelwise(x), weights)
+    return _direct_sums(planning, op, x, weights)
+
+
+def _is_stencil(machine: Machine, op: Convolution, x: Tensor, weights: Tensor) -> bool:
+    """Whether it is depthwise, or its groups are so narrow that several share a vector, as in ResNeXt and RegNet."""
+    outputs, channels, *_ = weights.shape
+    narrow = channels == 1 or (x.dtype == FLOAT and op.groups > 1 and machine.lanes % (2 * channels) == 0)
+    return narrow and outputs == channels * op.groups and fits_stencil(x, op.windows)
+
+
+def _diagonals(weights: Tensor) -> Tensor:
+    """As (y, x, turn, channel). In turn t, channel c of a group meets its weight for output c + t + 1, cyclically."""
+    outputs, group, height, width = weights.shape
+    matrices = rearrange(weights, "(g k) c h w -> h w g c k", k=group)
+    if group > 1:  # reading rows of 2 group numbers as rows of one more shifts each by its own number
+        doubled = rearrange(concatenate([matrices, matrices], 4), "h w g c k -> h w g (c k)")
+        rows = pad(doubled, 3, [0], [group * (2 * group + 1)]).reshape(*matrices.shape[:4], 2 * group + 1)
+        matrices = rows[..., 1 : group + 1]
+    return dense(rearrange(matrices, "h w g c turn -> h w turn g c")).reshape(height, width, group, outputs)
+
+
+def _direct_sums(planning: Planning, op: Convolution, x: Tensor, weights: Tensor) -> Tensor:
+    machine = planning.machine
     algorithm = planning.choose(op, (x, weights), _direct_candidates(planning, op, x, weights))
     if planning.learning and _streams(machine, op, weights) and algorithm is not _exchanged:
         return _in_pieces(algorithm, machine, op, x, weights)

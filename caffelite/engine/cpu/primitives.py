@@ -138,7 +138,7 @@ class Winograd(Kernel):
 
 @record
 class Stencil(Kernel):
-    """Inputs: x, the pixel that lies outside it, and for a weighted sum the weights as (y, x, channel)."""
+    """Inputs: x, the pixel that lies outside it, and for a weighted sum the weights as (y, x, turn, channel)."""
 
     kind: str
     windows: tuple[Window, Window]
@@ -153,10 +153,13 @@ class Stencil(Kernel):
         return stencil(self.kind, _by_pixel(x), outside, taps, self.windows, out, machine)
 
     def algorithm(self, *inputs: Tensor) -> str:
-        return "depthwise" if len(inputs) > 2 else f"{self.kind} pool"
+        _, _, *weights = inputs
+        if not weights:
+            return f"{self.kind} pool"
+        return "depthwise" if weights[0].shape[2] == 1 else "narrow groups"
 
     def multiply_adds(self, y: Tensor, *inputs: Tensor) -> int:
-        return y.count * self.windows[0].size * self.windows[1].size if len(inputs) > 2 else 0
+        return y.count * prod(inputs[2].shape[:3]) if len(inputs) > 2 else 0
 
 
 @record
