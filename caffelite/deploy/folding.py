@@ -13,7 +13,6 @@ from caffelite.layers.arithmetic.scale import Scale
 from caffelite.layers.normalization.batch_norm import BN, BatchNorm
 from caffelite.layers.vision.convolution import Convolution, Deconvolution
 from caffelite.net.site import Site
-from caffelite.proto import encode_blob
 from caffelite.proto.caffe_pb2 import BNParameter
 
 Doubles = NDArray[np.float64]
@@ -34,7 +33,7 @@ class Affine(NamedTuple):
 def fold(graph: Graph, sites: dict[Node, Site]) -> tuple[list[Node], dict[str, list[Node]]]:
     """Fold all that can be. Returns the layers that went, and those that stay, by the cause.
 
-    The nodes' layers hold their blobs, if they are trained. `sites` are the same layers in a net that has been set up.
+    The nodes have their weights, if they are trained. `sites` are the same layers in a net that has been set up.
     """
     readers = graph.readers()
     chains: dict[Node, Affine] = {}
@@ -110,9 +109,9 @@ def _absorb(product: Node, site: Site, affine: Affine) -> None:
     param = layer.inner_product_param if isinstance(site.layer, InnerProduct) else layer.convolution_param
     param.ClearField("bias_term")
     layer.ClearField("param")
-    if not layer.blobs:
+    if not product.weights:
         return
-    weights, *bias = (blob.peek() for blob in site.layer.blobs)
+    weights, *bias = product.weights
     scale, shift = (np.broadcast_to(part, param.num_output) for part in affine)
     if isinstance(site.layer, Deconvolution):  # (inputs, outputs of one group, ...)
         groups = layer.convolution_param.group
@@ -121,6 +120,5 @@ def _absorb(product: Node, site: Site, affine: Affine) -> None:
         scaled = weights * scale
     else:
         scaled = weights.reshape(len(weights), -1) * scale[:, None]
-    blobs = encode_blob(scaled.reshape(weights.shape)), encode_blob(bias[0] * scale + shift if bias else shift)
-    layer.ClearField("blobs")
-    layer.blobs.extend(blobs)
+    folded = scaled.reshape(weights.shape), bias[0] * scale + shift if bias else shift
+    product.weights = [array.astype(np.float32) for array in folded]

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from caffelite.engine import Array
 from caffelite.errors import DefinitionError, did_you_mean
 from caffelite.net.splits import unknown_bottoms
-from caffelite.proto import NetDefinition
+from caffelite.proto import NetDefinition, encode_blob
 from caffelite.proto.caffe_pb2 import LayerParameter, NetParameter
 
 
@@ -25,6 +26,7 @@ class Node:
         self.bottoms = list(bottoms)
         self.tops = [Value(name, self) for name in layer.top]
         self.line = line
+        self.weights: list[Array] = []
 
     @property
     def name(self) -> str:
@@ -100,4 +102,6 @@ class Graph:
         for node, layer in zip(self.nodes, net.layer, strict=True):
             layer.bottom[:] = [bottom.name for bottom in node.bottoms]
             layer.top[:] = [top.name for top in node.tops]
+            for array in node.weights:
+                encode_blob(array, into=layer.blobs.add())
         return NetDefinition(net, self.origin, [node.line for node in self.nodes])

@@ -1,19 +1,21 @@
 """Input layers in place of data layers, with a record of how those prepared their images."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from caffelite.data.transformer import crop_of, read_mean
 from caffelite.deploy.graph import Graph, Node, Value
 from caffelite.engine import Array, Blob, Shape
+from caffelite.engine.blob import checked_shape
 from caffelite.errors import CaffeError, DefinitionError, FileError, ShapeError, blaming, warn
 from caffelite.files import as_path
 from caffelite.formats.plain import bvlc
 from caffelite.layers import create_layer
 from caffelite.layers.base import layer_class
 from caffelite.layers.data.prefetching import PrefetchingLayer
-from caffelite.proto import StoredLayer
+from caffelite.proto import NetDefinition, StoredLayer
 from caffelite.proto.caffe_pb2 import TEST, LayerParameter, ResizeParameter, TransformationParameter
 
 Size = tuple[int, int]
@@ -151,10 +153,22 @@ class Source:
         return shapes
 
 
+def declare_inputs(definition: NetDefinition, names: Iterable[str]) -> NetDefinition:
+    """With an Input layer for each of these blobs that no layer makes, as where an old `input` lacks its shape."""
+    layers = definition.param.layer
+    made = {top for layer in layers for top in layer.top if top not in layer.bottom}
+    read = {bottom for layer in layers for bottom in layer.bottom}
+    missing = [name for name in names if name in read - made]
+    for name in reversed(missing):
+        layers.insert(0, LayerParameter(name=name, type="Input", top=[name]))
+    return replace(definition, lines=[*[None] * len(missing), *definition.lines])
+
+
 def input_node(value: Value, shape: Sequence[int], line: int | None) -> Node:
     """An Input layer that makes this value from now on."""
     node = Node(LayerParameter(name=value.name, type="Input"), line=line)
-    node.layer.input_param.shape.add(dim=shape)
+    with blaming(f"input '{value.name}'"):
+        node.layer.input_param.shape.add(dim=checked_shape(shape))
     node.tops = [value]
     value.producer = node
     return node

@@ -1,6 +1,7 @@
 """The steps from a definition to a checked deploy net."""
 
 import os
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,16 +10,17 @@ from caffelite.deploy.check import compare
 from caffelite.deploy.deployment import Deployment, known_labels
 from caffelite.deploy.graph import Graph, Node, Value
 from caffelite.deploy.heads import add_heads
-from caffelite.deploy.inputs import Size, Source, input_node, make_plain, trained_channels
+from caffelite.deploy.inputs import Size, Source, declare_inputs, input_node, make_plain, trained_channels
 from caffelite.deploy.selection import is_scorer, select, sources
 from caffelite.engine import Array, Shape
 from caffelite.errors import DefinitionError, ShapeError, WeightsError
 from caffelite.files import StrPath
 from caffelite.formats.plain import to_plain
+from caffelite.formats.writing import without_weights
 from caffelite.net import Net
 from caffelite.net import weights as stored_weights
 from caffelite.net.site import Site
-from caffelite.proto import StoredLayer, read_net, read_weights
+from caffelite.proto import StoredLayer, decode_blob, read_net, read_weights
 from caffelite.proto.caffe_pb2 import NetParameter
 
 
@@ -56,13 +58,16 @@ def deploy(
     With `check`, a result that differs from the original's is a CheckError. With `strict`, a layer that gets no weights
     is a WeightsError.
     """
-    graph = select(definition := read_net(model), level or 0, list(stages))
+    definition = declare_inputs(read_net(model), shapes if isinstance(shapes, Mapping) else ())
+    graph = select(definition, level or 0, list(stages))
     stored = [] if weights is None else read_weights(weights)
     trimming.use_stored_statistics(graph)
     trimming.remove_margins(graph)
     notes = _choose_outputs(graph, [outputs] if isinstance(outputs, str) else list(outputs))
     means = _add_inputs(graph, _Sizes(shapes, input_size, images_dim), stored)
+    unpruned = graph.nodes
     trimming.prune(graph)
+    stored = _without_namesakes(stored, unpruned, {*unpruned} - {*graph.nodes})
     trimming.settle(graph)
 
     original = Net(graph.definition())
@@ -81,8 +86,11 @@ def deploy(
     if plain:
         net = _plain(net)
 
-    deployed, names = Net(net), [output.name for output in graph.outputs]
-    error = compare(original, deployed, names) if check and is_trained else None
+    deployed, names = Net(without_weights(net)), [output.name for output in graph.outputs]
+    error = None
+    if check and is_trained:
+        _load_as_from_a_file(deployed, net)
+        error = compare(original, deployed, names)
     labels = known_labels(definition)
     return Deployment(net, _shapes(deployed, deployed.inputs), _shapes(deployed, names), means, notes, error, labels)
 
@@ -149,6 +157,18 @@ def _resized(name: str, shape: Shape, size: Size | None) -> Shape:
     return (*shape[:-2], *size) if size else shape
 
 
+def _without_namesakes(stored: Sequence[StoredLayer], nodes: Sequence[Node], gone: set[Node]) -> list[StoredLayer]:
+    """Layers of one name pair off with their weights in order, so the weights of those that are gone must go too."""
+    waiting: defaultdict[str, list[Node]] = defaultdict(list)
+    for node in nodes:
+        if node.layer.type != "Input":
+            waiting[node.name].append(node)
+    weighted = [layer for layer in stored if layer.blobs]
+    counts = Counter(layer.name for layer in weighted)
+    paired = {name for name, count in counts.items() if count == len(waiting[name]) > 1}
+    return [layer for layer in weighted if layer.name not in paired or waiting[layer.name].pop(0) not in gone]
+
+
 def _sites(graph: Graph, net: Net) -> dict[Node, Site]:
     """Each node's layer in the net that was built from the graph, which has Splits of its own besides."""
     sites = [site for site in net.wiring.sites if site.layer.type != "Split"]
@@ -163,8 +183,7 @@ def _take_weights(sites: Mapping[Node, Site]) -> None:
             node.layer.CopyFrom(site.layer.layer_param)
             trimming.clear_training_fields(node.layer)
             trimming.forget_learning(node.layer)
-            for blob in site.layer.blobs:
-                blob.to_proto(into=node.layer.blobs.add())
+            node.weights = [blob.peek() for blob in site.layer.blobs]
 
 
 def _fold(graph: Graph, sites: dict[Node, Site]) -> list[str]:
@@ -178,6 +197,11 @@ def _plain(net: NetParameter) -> NetParameter:
         if layer.type == "Input":
             make_plain(layer)
     return to_plain(net, check=False)
+
+
+def _load_as_from_a_file(net: Net, weights: NetParameter) -> None:
+    stored = [StoredLayer(layer.name, list(map(decode_blob, layer.blobs))) for layer in weights.layer]
+    stored_weights.load(net.wiring, [("the deploy net", stored)], strict=True, adopt=True)
 
 
 def _shapes(net: Net, names: Iterable[str]) -> dict[str, Shape]:

@@ -17,12 +17,16 @@ def check_distinct(sources: Sequence[StrPath], targets: Sequence[StrPath]) -> No
         taken.add(as_path(path).resolve())
 
 
-def write_net(net: NetParameter, prototxt: StrPath, caffemodel: StrPath | None) -> None:
-    """The net has its weights inside it. Neither file appears until both are whole."""
+def without_weights(net: NetParameter) -> NetParameter:
     definition = deepcopy(net)
     for layer in definition.layer:
         layer.ClearField("blobs")
+    return deepcopy(definition)  # a message keeps the memory of the fields that were cleared
+
+
+def write_net(net: NetParameter, prototxt: StrPath, caffemodel: StrPath | None) -> None:
+    """The net has its weights inside it. Neither file appears until both are whole."""
     with together():
         if caffemodel is not None:
             write_binary(caffemodel, net)
-        write_text(prototxt, definition)
+        write_text(prototxt, without_weights(net))

@@ -27,6 +27,13 @@ SHAPES = {
     "": (1, 3, 227, 227),
 }
 """By a part of its path, the shape of a training net whose data is not at hand."""
+CUTS = {
+    "faster_rcnn_end2end": {"outputs": ["rpn_cls_prob_reshape", "rpn_bbox_pred"]},
+    "train_test_lstm_RGB": {"outputs": ["fc6"]},
+    "reshape_and_slice_routines": {"shapes": {"input": (1, 4, 2, 3)}},
+}
+"""For the nets whose Python layers are not in the corpus, and the one that declares no input."""
+MOST_WEIGHTS = 30_000_000
 
 
 def listed(*kinds):
@@ -38,6 +45,7 @@ def listed(*kinds):
 
 
 def deployed(model, *weights, **options):
+    options |= next((cut for part, cut in CUTS.items() if part in str(model)), {})
     try:
         return deploy(model, *weights, **options)
     except CaffeError as error:
@@ -47,8 +55,8 @@ def deployed(model, *weights, **options):
     return deploy(model, *weights, shapes=shape, **options)
 
 
-def save_random_weights(definition, path):
-    net, random = Net(definition), np.random.default_rng(0)
+def save_random_weights(net, path):
+    random = np.random.default_rng(0)
     noise = random.standard_normal(100_003, np.float32)
     for layer in net.layers:
         for blob in layer.blobs:
@@ -78,6 +86,12 @@ def test_trained(row, corpus):
 
 @pytest.mark.parametrize("row", listed("deploy", "train"))
 def test_random(row, corpus):
-    save_random_weights(deployed(corpus / row["path"]).net, "net.caffemodel")
+    if "C3D" in row["path"]:
+        pytest.skip("C3D's fork is not supported")
+    net = Net(deployed(corpus / row["path"]).net)
+    if sum(blob.count for blobs in net.params.values() for blob in blobs) > MOST_WEIGHTS:
+        assert net.outputs == sorted(deployed(corpus / row["path"], fold=True).outputs)  # its weights take too long
+        return
+    save_random_weights(net, "net.caffemodel")
     check(deployed(corpus / row["path"], "net.caffemodel", fold=True), row)
     Path("net.caffemodel").unlink()

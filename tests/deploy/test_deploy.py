@@ -255,6 +255,7 @@ def test_the_check_finds_a_wrong_net(trained, monkeypatch):
         ("-outputs loss net.prototxt", "'loss' compares predictions with labels"),
         ("-input_size 50,50 net.prototxt", "layer 'fc' is stored as"),
         ("-shape 1,3,10,12 -shape conv=1,4,8,10 net.prototxt", "must name another input"),
+        ("-shape 1,3,99999999999999999999,9 net.prototxt", "too large"),
         ("-shape label=1 net.prototxt", "which the outputs do not need"),
     ],
 )
@@ -311,3 +312,15 @@ def test_images_that_keep_their_proportions_keep_their_resize_param(trained):
     result = deploy(*trained("resize_param { resize_mode: FIT_SMALL_SIZE height: 5 width: 5 }"))
     resize = result.net.layer[0].transform_param.resize_param
     assert (result.inputs["data"], resize.height, resize.width) == ((1, 3, 5, 6), 5, 5)
+
+
+def test_an_input_that_lacks_its_shape():
+    result = deploy('input: "x"\n' + layer("relu", "ReLU", "x", "x") + layer("y", "TanH", "x"), shapes={"x": (2, 3)})
+    assert result.outputs == {"y": (2, 3)}
+
+
+def test_a_layer_keeps_its_weights_when_its_namesake_goes():
+    net = Net(text := FC + layer("fc", "InnerProduct", "data", "second", PRODUCT), TEST)
+    net.save("twins.caffemodel")
+    kept = Net(deploy(text, "twins.caffemodel", outputs=["second"]).net)
+    assert np.array_equal(kept.params["fc"][0].data, net.layers[-1].blobs[0].data)
