@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from caffelite.engine import Array, Blob, Tensor, current_graph, where
+from caffelite.engine import Blob, Tensor, current_graph, where
 from caffelite.errors import DataError
 from caffelite.ir.dtypes import INT8, INT16, DType
 from caffelite.ir.ops.convolution import swapped
@@ -98,7 +99,7 @@ def rank_layers(net: Net, scales: Scales, batches: Iterable[Batch], precision: s
     ]
 
 
-def _squared_error(blob: Blob, wanted: Array) -> float:
+def _squared_error(blob: Blob, wanted: NDArray[np.float64]) -> float:
     """It is infinite if the rounding has changed the shape, as it can the number of a net's proposals."""
     actual = blob.peek()
     return float(np.square(actual - wanted).sum()) if actual.shape == wanted.shape else math.inf
