@@ -78,14 +78,14 @@ def lengths(low, high, count):
 
 
 @st.composite
-def windows(draw, dilated):
+def windows(draw):
     """The shape of an input, and the attributes of a window that fits it."""
     rank = draw(st.sampled_from([2, 2, 1, 3]))
     kernel = draw(lengths(1, 3, rank))
     attributes = {"kernel_shape": kernel, "strides": draw(lengths(1, 3, rank))}
     if draw(st.integers(0, 3)):
         attributes["pads"] = [draw(st.integers(0, size - 1)) for size in kernel * 2]
-        attributes |= {"dilations": draw(lengths(1, 2, rank))} if dilated else {}
+        attributes["dilations"] = draw(st.just([1] * rank) | lengths(1, 2, rank))
     else:
         attributes["auto_pad"] = draw(st.sampled_from(["SAME_UPPER", "SAME_LOWER", "VALID"]))
         assume(all(stride <= size for stride, size in zip(attributes["strides"], kernel, strict=True)))
@@ -93,7 +93,7 @@ def windows(draw, dilated):
 
 
 @examples
-@given(windows(dilated=True), st.sampled_from(["Conv", "ConvTranspose"]), st.sampled_from([1, 2, 4]), st.booleans())
+@given(windows(), st.sampled_from(["Conv", "ConvTranspose"]), st.sampled_from([1, 2, 4]), st.booleans())
 def test_convolutions(agrees, window, op, group, longer):
     shape, attributes = window
     if op == "ConvTranspose" and longer and "pads" in attributes:
@@ -103,11 +103,13 @@ def test_convolutions(agrees, window, op, group, longer):
 
 
 @settings(examples, max_examples=80)
-@given(windows(dilated=False), st.sampled_from([None, 0, 1]), st.booleans())
+@given(windows(), st.sampled_from([None, 0, 1]), st.booleans())
 def test_pools(agrees, window, count_include_pad, rounds_up):
     shape, attributes = window
     op = "MaxPool" if count_include_pad is None else "AveragePool"
     attributes |= {"count_include_pad": count_include_pad, "ceil_mode": int(rounds_up and "pads" in attributes)}
+    if op == "AveragePool":
+        attributes.pop("dilations", None)
     agrees(node(op, **attributes), inputs={"x": shape})
 
 
@@ -239,6 +241,13 @@ GRAPHS = {
     ),
     "negative pads": graph("Slice Pad Silence", node("Pad", "x pads"), pads=[0, 0, -1, 0, 0, 0, 2, 0]),
     "gather": graph(None, node("Gather", "x places", axis=2), places=[[0, -1], [3, 3]]),
+    "coordinates": graph(None, node("GatherND", "x places"), places=[[[0, -1], [1, 2], [1, 0]]]),
+    "quick gelu": graph("Swish", node("Mul", "beta x", "a"), node("Sigmoid", "a", "b"), node("Mul", "b x"), beta=1.702),
+    "either": graph(
+        None, node("Less", "x low", "a"), node("Less", "b x", "c"), node("Or", "a c"), low=-1.0, b=noise(5)
+    ),
+    "a constant mask": graph(None, node("Where", "mask b x"), mask=noise(6, 1) > 0, b=noise(5)),
+    "a mask between two": graph(None, node("Neg", "x", "z"), node("Where", "mask x z"), mask=noise(5) > 0),
     "where": graph(None, node("Greater", "x b", "c"), node("Where", "c x b"), b=noise(5)),
     "prelu by row": graph(None, node("PRelu", "x slope"), slope=noise(6, 1)),
     "power of two": graph("Exp", node("Pow", "base x"), base=2.0),
@@ -265,7 +274,7 @@ def test_one_error_lists_every_unsupported_node_and_where_to_cut(paths):
     nodes = [
         node("Conv", "x w", "features"),
         node("Sin", "features", "a", name="wave"),
-        node("MaxPool", "a", "b", name="holes", kernel_shape=[2, 2], dilations=[2, 2]),
+        node("AveragePool", "a", "b", name="holes", kernel_shape=[2, 2], dilations=[2, 2]),
         node("Secret", "b", "c", name="custom", domain="vendor"),
         node("Relu", "c", "d", name="innocent"),
         node("Cos", "d", name="late"),

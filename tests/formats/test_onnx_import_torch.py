@@ -83,6 +83,7 @@ CASES = {
     ),
     "spatial gate": (Formula(spatial_gate, nn.Conv2d(2, 1, 3, padding=1)), None),
     "shuffle": (Formula(lambda x: shuffled(torch.cat(x.chunk(2, 1)[::-1], 1))), "Slice Concat ShuffleChannel"),
+    "coordinates": (Formula(lambda x: torch.cat([x, torch.arange(10.0).expand(len(x), 2, 8, 10)], 1)), None),
     "focus": (Formula(focus), None),
     "pixel shuffle": (nn.Sequential(nn.PixelUnshuffle(2), nn.Tanh(), nn.PixelShuffle(2)), None),
     "reflection": (nn.Conv2d(6, 2, 3, padding=1, padding_mode="reflect"), "Pad Convolution"),

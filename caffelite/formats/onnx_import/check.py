@@ -97,7 +97,7 @@ def _complaint(actual: Array, expected: Any, tolerance: Tolerance) -> str:
         share = np.mean(actual != expected)
         return f"differs in {share:.0%} of its elements" if share > _FLIPS else ""
     valid = ~np.isnan(expected)
-    if not valid.any():
+    if valid.size and not valid.any():
         return "is all NaN in ONNX Runtime, so nothing can be compared"
     return difference(actual[valid], expected[valid].astype(np.float32), tolerance, infinities=True).complaint or ""
 

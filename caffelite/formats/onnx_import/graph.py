@@ -161,6 +161,8 @@ def folded(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Graph:
 
 
 def _add_graph(graph: Graph, source: onnx.GraphProto, values: dict[str, Value]) -> None:
+    if source.sparse_initializer:
+        raise UnsupportedError("its weights are stored as sparse tensors, which are not supported")
     for tensor in source.initializer:
         values[tensor.name] = Value.of(_array(tensor), tensor.name)
     for node in source.node:
@@ -286,6 +288,8 @@ def _inferred(source: onnx.NodeProto, inputs: Sequence[Value], opset: int) -> li
     outputs = []
     for name in filter(None, source.output):
         tensor = results.get(name, onnx.TypeProto()).tensor_type
+        if results.get(name, onnx.TypeProto()).HasField("sequence_type"):
+            raise UnsupportedError("a blob cannot hold a sequence")
         if not tensor.HasField("shape") or not all(dim.HasField("dim_value") for dim in tensor.shape.dim):
             raise UnsupportedError("the shape of its result depends on the data")
         outputs.append(Value(name, tuple(dim.dim_value for dim in tensor.shape.dim), tensor.elem_type))

@@ -55,6 +55,7 @@ _TANHS = [("Tanh", ("Mul", ("Add", "x", ("Mul", cube, 0.044715)), sqrt(2 / pi)))
 _ACTIVATIONS: list[tuple[str, dict[str, Any], list[Pattern]]] = [
     ("Swish", {}, [("Mul", "x", ("Sigmoid", "x"))]),
     ("Mish", {}, [("Mul", "x", ("Tanh", ("Softplus", "x")))]),
+    ("Softplus", {}, [("Where", ("Greater", "x", 20), "x", ("Softplus", "x"))]),
     ("HardSwish", {}, _sixth(("Mul", "x", _RELU6))),
     ("HardSigmoid", {"alpha": 1 / 6}, _sixth(_RELU6)),
     ("Gelu", {}, [form for erf in _ERFS for form in _halved_product(("Add", erf, 1))]),
@@ -102,6 +103,14 @@ def _hard_swish(node: Node, x: Value, gate: Value) -> bool:
     if not isclose(maker(gate).get("alpha", 0.2), 1 / 6, rel_tol=1e-6) or maker(gate).get("beta", 0.5) != 0.5:
         return False
     node.become("HardSwish", x)
+    return True
+
+
+@fusion(("Mul", "x", ("Sigmoid", ("Mul", "x", "BETA"))))
+def _swish(node: Node, x: Value, beta: Value) -> bool:
+    if beta.scalar is None or x.shape != node.y.shape:
+        return False
+    node.become("Swish", x, alpha=beta.scalar)
     return True
 
 

@@ -4,8 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx.inliner
+import onnx.utils
+import onnx.version_converter
 from onnx.external_data_helper import load_external_data_for_model
 
 from caffelite.engine import Shape
@@ -14,6 +17,10 @@ from caffelite.errors import FormatError, ShapeError, did_you_mean
 from caffelite.files import StrPath, as_path, read_bytes
 
 STANDARD_DOMAINS = "", "ai.onnx"
+_NUMBERS = {
+    onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code))
+    for code in ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?")
+}
 _OLDEST_OPSET = 13
 """Older models are converted to this one, in which Softmax, Resize and others have their present meaning."""
 
@@ -93,6 +100,8 @@ def input_shapes(model: onnx.ModelProto, given: Mapping[str, Sequence[int]] | Se
 
 
 def _input_shape(port: onnx.ValueInfoProto, given: Sequence[int] | None) -> Shape:
+    if port.type.tensor_type.elem_type not in _NUMBERS:
+        raise FormatError(f"input '{port.name}' must be a tensor of real numbers")
     dims = port.type.tensor_type.shape.dim
     declared = ",".join(str(dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?") for dim in dims)
     if given is None:

@@ -132,15 +132,15 @@ def summed(net: Builder, node: Node) -> Bottom:
     return net.add("Eltwise", *terms, eltwise_param={"coeff": coefficients}) if terms[1:] else terms[0]
 
 
-@rule("Max", "Min")
+@rule("Max", "Min", "Or")
 def extreme(net: Builder, node: Node) -> Bottom:
     if len(node.inputs) == 1:
         return node.x
     if len(node.inputs) == 2 and any(x.scalar is not None for x in node.inputs):
         x, other, _ = _operands(net, node)
         bound = float(other.constant().item())
-        return clip(net, x, bound, inf) if node.op == "Max" else clip(net, x, -inf, bound)
-    sign = 1 if node.op == "Max" else -1
+        return clip(net, x, bound, inf) if node.op != "Min" else clip(net, x, -inf, bound)
+    sign = -1 if node.op == "Min" else 1
     rivals = [net.power(net.expand(x, x.shape, node.y.shape), scale=sign) for x in node.inputs]
     return net.power(net.add("Eltwise", *rivals, eltwise_param={"operation": "MAX"}), scale=sign)
 
@@ -167,13 +167,14 @@ def chosen(net: Builder, node: Node) -> Bottom:
     (condition, *choices), shape = node.inputs, node.y.shape
     if any(x.is_constant and not np.isfinite(x.constant()).all() for x in choices):
         raise UnsupportedError("it chooses an infinity")
-    if condition.is_constant:
-        masks = Value.of(condition.constant()), Value.of(~condition.constant())
-        parts = [
-            multiply(net, net.expand(x, x.shape, shape), shape, mask) for x, mask in zip(choices, masks, strict=True)
-        ]
-    else:
+    if not condition.is_constant:
         gate = net.expand(condition, condition.shape, shape)
         gates = gate, net.power(gate, scale=-1, shift=1)
-        parts = [multiply(net, gate, shape, x) for gate, x in zip(gates, choices, strict=True)]
-    return net.add("Eltwise", *parts)
+        return net.add("Eltwise", *(multiply(net, gate, shape, x) for gate, x in zip(gates, choices, strict=True)))
+    (x, other), mask = choices, condition.constant()
+    if x.is_constant:
+        x, other, mask = other, x, ~mask
+    y = multiply(net, net.expand(x, x.shape, shape), shape, Value.of(mask))
+    if other.is_constant:
+        return add(net, y, shape, Value.of(other.constant() * ~mask))
+    return net.add("Eltwise", y, multiply(net, net.expand(other, other.shape, shape), shape, Value.of(~mask)))

@@ -1,6 +1,8 @@
 """Pooling, in the spelling closest to BVLC's that has the same windows."""
 
+from collections.abc import Sequence
 from functools import reduce
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,9 @@ import numpy as np
 from caffelite.engine import Shape
 from caffelite.formats.onnx_import.builder import FROZEN, Bottom, Builder, rule, unless
 from caffelite.formats.onnx_import.graph import Node, UnsupportedError
+from caffelite.formats.onnx_import.rules.reductions import reduce_axes
 from caffelite.formats.onnx_import.rules.shaping import pad
-from caffelite.formats.onnx_import.windows import Windows
+from caffelite.formats.onnx_import.windows import Windows, per_axis
 
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -24,7 +27,9 @@ def global_pool(net: Builder, node: Node) -> Bottom:
 def pool(net: Builder, node: Node) -> Bottom:
     windows, counts, is_max = Windows.of(node), node.y.shape[2:], node.op == "MaxPool"
     if max(windows.dilations) > 1:
-        raise UnsupportedError("Pooling has no dilation")
+        if not is_max:
+            raise UnsupportedError("Pooling has no dilation")
+        return _dilated_max(net, node, windows)
     if node.x.shape == node.y.shape and max(windows.kernel + windows.strides) == 1:
         return node.x
     if any(head >= size for head, size in zip(windows.before, windows.kernel, strict=True)):
@@ -38,7 +43,7 @@ def pool(net: Builder, node: Node) -> Bottom:
     elif windows.counts(before, before) == counts:
         settings |= _lengths("pad", before, 0) | {"round_mode": "FLOOR"}
     else:
-        after = tuple(np.maximum(np.subtract(windows.spans(counts), windows.image) - before, 0).tolist())
+        after = _overhang(windows, counts)
         settings["round_mode"] = "FLOOR"
         if len(counts) == 2:
             settings |= dict(zip(("pad_t", "pad_l", "pad_b", "pad_r"), before + after, strict=True))
@@ -52,6 +57,22 @@ def pool(net: Builder, node: Node) -> Bottom:
     if (correction == 1).all():
         return y
     return net.add("Scale", y, blobs=[correction], param=[FROZEN], scale_param={"axis": 2, "num_axes": -1})
+
+
+def _dilated_max(net: Builder, node: Node, windows: Windows) -> Bottom:
+    """The largest of each window's taps, which Im2col lays side by side."""
+    (batch, channels, *counts), taps = node.y.shape, prod(windows.kernel)
+    x = pad(net, node.x, [0, 0, *windows.before], [0, 0, *_overhang(windows, counts)], value=_LOWEST)
+    settings = {"kernel_size": windows.kernel, "stride": windows.strides, "dilation": windows.dilations}
+    y = net.add("Im2col", x, convolution_param={name: per_axis(sizes) for name, sizes in settings.items()})
+    columns = net.reshape(y, (batch, channels * taps, *counts), shape := (batch, channels, taps, *counts))
+    return reduce_axes(net, "ReduceMax", columns, shape, [2], node.y.shape)
+
+
+def _overhang(windows: Windows, counts: Sequence[int]) -> Shape:
+    """How far the last window reaches beyond the image."""
+    axes = zip(windows.spans(counts), windows.before, windows.image, strict=True)
+    return tuple(max(span - head - size, 0) for span, head, size in axes)
 
 
 def _counts_rounded_up(windows: Windows) -> Shape:

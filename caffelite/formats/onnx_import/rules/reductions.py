@@ -13,16 +13,17 @@ _OPERATIONS = {"ReduceSum": "SUM", "ReduceMean": "MEAN", "ReduceL1": "ASUM", "Re
 _POOLS = {"ReduceMean": "AVE", "ReduceMax": "MAX"}
 
 
-def reduced_axes(node: Node) -> list[int]:
+def _axes(node: Node) -> list[int]:
     axes = sorted({axis % node.x.rank for axis in node.integers(1, "axes")})
     return axes if axes or node.get("noop_with_empty_axes") else list(range(node.x.rank))
 
 
-def _reduce(net: Builder, op: str, x: Bottom, shape: Shape, axes: Sequence[int], result: Shape) -> Bottom:
+def reduce_axes(net: Builder, op: str, x: Bottom, shape: Shape, axes: Sequence[int], result: Shape) -> Bottom:
+    """What the operator `op` makes of x, which has `shape`, in the shape of `result`."""
     if op == "ReduceMin":
-        return net.power(_reduce(net, "ReduceMax", net.power(x, scale=-1), shape, axes, result), scale=-1)
+        return net.power(reduce_axes(net, "ReduceMax", net.power(x, scale=-1), shape, axes, result), scale=-1)
     if op == "ReduceL2":
-        return net.power(_reduce(net, "ReduceSumSquare", x, shape, axes, result), power=0.5)
+        return net.power(reduce_axes(net, "ReduceSumSquare", x, shape, axes, result), power=0.5)
     others = [axis for axis in range(len(shape)) if axis not in axes]
     kept, gone = tuple(shape[axis] for axis in others), tuple(shape[axis] for axis in axes)
     if op == "ReduceMax" or (op in _POOLS and others == [0, 1]):
@@ -38,15 +39,15 @@ def _reduce(net: Builder, op: str, x: Bottom, shape: Shape, axes: Sequence[int],
 
 @rule(*_OPERATIONS, "ReduceMax", "ReduceMin", "ReduceL2")
 def reduction(net: Builder, node: Node) -> Bottom:
-    if not (axes := reduced_axes(node)):
+    if not (axes := _axes(node)):
         return node.x
-    return _reduce(net, node.op, node.x, node.x.shape, axes, node.y.shape)
+    return reduce_axes(net, node.op, node.x, node.x.shape, axes, node.y.shape)
 
 
 def _spread(net: Builder, op: str, x: Bottom, shape: Shape, axis: int) -> Bottom:
     """The reduction along an axis, repeated along it."""
     kept = (*shape[:axis], 1, *shape[axis + 1 :])
-    return net.expand(_reduce(net, op, x, shape, [axis], kept), kept, shape)
+    return net.expand(reduce_axes(net, op, x, shape, [axis], kept), kept, shape)
 
 
 @rule("LogSoftmax")

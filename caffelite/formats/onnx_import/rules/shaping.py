@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from caffelite.engine import Shape
-from caffelite.formats.onnx_import.builder import Bottom, Builder, rule, unless
-from caffelite.formats.onnx_import.graph import Node
+from caffelite.formats.onnx_import.builder import FROZEN, Bottom, Builder, rule, unless
+from caffelite.formats.onnx_import.graph import Node, UnsupportedError, Value
 
 
 def cut(net: Builder, x: Bottom, axis: int, size: int, start: int, stop: int) -> Bottom:
@@ -62,6 +64,8 @@ def ranges(node: Node) -> dict[int, range]:
 
 @rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def reshape(net: Builder, node: Node) -> Bottom:
+    if prod(node.x.shape) != prod(node.y.shape):
+        raise UnsupportedError(f"shape {node.x.shape} cannot become {node.y.shape}")
     return net.reshape(node.x, node.x.shape, node.y.shape)
 
 
@@ -87,8 +91,19 @@ def tile(net: Builder, node: Node) -> Bottom:
 
 @rule("Concat")
 def concat(net: Builder, node: Node) -> Bottom:
-    parts = [x for x in node.inputs if prod(x.shape)]
+    parts = [_for_each_item(net, node, x) for x in node.inputs if prod(x.shape)]
     return parts[0] if len(parts) == 1 else net.add("Concat", *parts, concat_param={"axis": unless(node.axis(), 1)})
+
+
+def _for_each_item(net: Builder, node: Node, x: Value) -> Bottom:
+    """A constant that every item shares, such as a grid of coordinates, is added to zeros that follow the batch."""
+    axis = node.axis()
+    if not x.is_constant or axis == 0 or (x.constant() != x.constant()[0]).any():
+        return x
+    variable = next(value for value in node.inputs if not value.is_constant)
+    zeros = net.power(cut(net, variable, axis, variable.shape[axis], 0, 1), scale=0)
+    zeros = net.tile(zeros, [1] * axis + [x.shape[axis]])
+    return net.add("Bias", zeros, blobs=[x.constant()[0]], param=[FROZEN], bias_param={"num_axes": -1})
 
 
 @rule("Split")
@@ -127,15 +142,35 @@ def sliced(net: Builder, node: Node) -> Bottom:
     return x
 
 
+def _from_the_start(indices: NDArray[Any], sizes: int | Shape) -> NDArray[Any]:
+    """A negative index counts from the end."""
+    places = np.where(indices < 0, indices + sizes, indices)
+    if ((places < 0) | (places >= sizes)).any():
+        raise UnsupportedError("an index is out of range")
+    return places
+
+
 @rule("Gather")
 def gather(net: Builder, node: Node) -> Bottom:
     (x, indices), axis = node.inputs, node.axis()
     if x.is_constant and x.rank == 2 and axis == 0:
         settings = {"input_dim": x.shape[0], "num_output": x.shape[1], "bias_term": False}
         return net.add("Embed", indices, blobs=[x.constant()], embed_param=settings)
-    places = (indices.constant().ravel() % x.shape[axis]).tolist()
+    places = _from_the_start(indices.constant().ravel(), x.shape[axis]).tolist()
     taken = (*x.shape[:axis], len(places), *x.shape[axis + 1 :])
     return net.reshape(_take(net, x, x.shape, axis, places), taken, node.y.shape)
+
+
+@rule("GatherND")
+def gather_by_coordinates(net: Builder, node: Node) -> Bottom:
+    """PyTorch's newer exporter writes an adaptive pooling with uneven windows so."""
+    if node.get("batch_dims"):
+        raise UnsupportedError("its batch_dims must be 0")
+    *_, depth = (coordinates := node.inputs[1].constant()).shape
+    indexed, rest = node.x.shape[:depth], node.x.shape[depth:]
+    places = np.ravel_multi_index(tuple(_from_the_start(coordinates.reshape(-1, depth), indexed).T), indexed)
+    rows = net.gather(net.reshape(node.x, node.x.shape, (prod(indexed), *rest)), 1 + len(rest), 0, places)
+    return net.reshape(rows, (len(places), *rest), node.y.shape)
 
 
 @rule("Pad")
