@@ -22,8 +22,8 @@ from caffelite.cli.flags import (
     given_shapes,
     positive,
 )
+from caffelite.data.label_map import labels_path
 from caffelite.deploy import deploy
-from caffelite.deploy.deployment import labels_path
 from caffelite.errors import FileError
 from caffelite.formats.writing import check_distinct
 from caffelite.text import printable

@@ -25,9 +25,7 @@ import numpy as np
 from caffelite import device
 from caffelite.cli.flags import Parser, add_precision_flags, add_state_flags, comma_list, positive, precision_options
 from caffelite.cli.preprocessing import add_image_flags, choose_preprocessing, integers
-from caffelite.data.label_map import read_names
-from caffelite.deploy import deploy
-from caffelite.deploy.deployment import known_labels
+from caffelite.data.label_map import known_labels, read_names
 from caffelite.engine import Array
 from caffelite.errors import DataError, DefinitionError, blaming, did_you_mean, warn
 from caffelite.files import explaining_write
@@ -132,6 +130,8 @@ def _load(flags: Namespace, definition: NetDefinition) -> Net:
     state = NetState(phase=Phase.TEST, level=flags.level, stage=[*definition.param.state.stage, *flags.stage])
     if any(layer.type == "Input" and is_included(layer, state) for layer in definition.param.layer):
         return Net(definition, TEST, flags.level, flags.stage, flags.weights, **options)
+    from caffelite.deploy import deploy
+
     with blaming("the net has no input, and `caffelite deploy` cannot give it one"):
         deployed = deploy(flags.model, flags.weights, check=False, strict=False, level=flags.level, stages=flags.stage)
     return Net(deployed.net, **options)
@@ -147,6 +147,8 @@ def _classify(job: _Job, blobs: Sequence[str], flags: Namespace) -> None:
         return
     scores = _by_image(job, outputs, blobs[0])
     labels = job.labels if flags.labels else _fitted(job.labels, scores[0].size)
+    if flags.blobs and not flags.labels and labels != job.labels:  # a wider blob inside the net holds features
+        labels = None
     folders = [image.folder for image in job.images if image.folder]
     truths = folder_classes(folders, labels, scores[0].size)
     labels = list(truths) if labels is None and len(truths) == scores[0].size else labels

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from caffelite.errors import CaffeError, DataError, warn
 from caffelite.files import StrPath, as_path
+from caffelite.proto import NetDefinition
 from caffelite.proto.caffe_pb2 import LabelMap, LayerParameter
 from caffelite.proto.text import parse_text, read_text, write_text
 from caffelite.text import read_lines
@@ -91,6 +92,19 @@ def names_for(layers: Iterable[LayerParameter]) -> Mapping[int, str]:
         if as_path(path := layer.annotated_data_param.label_map_file).is_file():
             return {label: name for label, name in enumerate(read_names(path)) if name}
     return {}
+
+
+def labels_path(prototxt: StrPath) -> Path:
+    """Where the names of a deploy net's classes lie."""
+    path = as_path(prototxt)
+    return path.with_name(f"{path.stem}_labels.txt")
+
+
+def known_labels(definition: NetDefinition) -> list[str]:
+    """The names in the net's databases, or else those beside its prototxt. A class without a name gets its number."""
+    if names := names_for(definition.param.layer):
+        return [" ".join(names.get(label, "").split()) or str(label) for label in range(max(names) + 1)]
+    return read_names(path) if (path := labels_path(definition.origin)).is_file() else []
 
 
 def disagreement(first: StrPath, second: StrPath) -> str | None:

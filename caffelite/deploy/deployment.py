@@ -4,11 +4,11 @@ import copy
 from dataclasses import dataclass
 from pathlib import Path
 
-from caffelite.data.label_map import names_for, read_names
+from caffelite.data.label_map import labels_path
 from caffelite.engine import Array, Shape
 from caffelite.files import StrPath, as_path, together, write_bytes
 from caffelite.formats.writing import write_net
-from caffelite.proto import NetDefinition, write_binary
+from caffelite.proto import write_binary
 from caffelite.proto.caffe_pb2 import BlobProto, NetParameter
 
 
@@ -50,19 +50,6 @@ class Deployment:
             if self.labels:
                 write_bytes(labels_path(prototxt), "".join(f"{name}\n" for name in self.labels).encode())
             write_net(net, prototxt, caffemodel)
-
-
-def labels_path(prototxt: StrPath) -> Path:
-    """Where the names of a deploy net's classes lie."""
-    path = as_path(prototxt)
-    return path.with_name(f"{path.stem}_labels.txt")
-
-
-def known_labels(definition: NetDefinition) -> list[str]:
-    """The names in the net's databases, or else those beside its prototxt. A class without a name gets its number."""
-    if names := names_for(definition.param.layer):
-        return [" ".join(names.get(label, "").split()) or str(label) for label in range(max(names) + 1)]
-    return read_names(path) if (path := labels_path(definition.origin)).is_file() else []
 
 
 def _mean_proto(mean: Array) -> BlobProto:

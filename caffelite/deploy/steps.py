@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from caffelite.data.label_map import known_labels
 from caffelite.deploy import folding, trimming
 from caffelite.deploy.check import compare
-from caffelite.deploy.deployment import Deployment, known_labels
+from caffelite.deploy.deployment import Deployment
 from caffelite.deploy.graph import Graph, Node, Value
 from caffelite.deploy.heads import add_heads
 from caffelite.deploy.inputs import Size, Source, declare_inputs, input_node, make_plain, trained_channels

@@ -133,6 +133,13 @@ def test_class_names_come_from_the_database_and_go_with_a_deploy_net(run):
         assert "Top-1 accuracy: 33.33% (1 of 3)\nTop-3 accuracy: 100.00% (3 of 3)" in output
 
 
+def test_features_are_not_named_as_classes(run):
+    deployed([1, 3, 1, 1], body=POOL)
+    Path("net_labels.txt").write_text("first\nsecond\n")
+    assert "second" in predict(run, FILES[0])
+    assert "second" not in predict(run, f"{FILES[0]} -blobs x")
+
+
 def test_folders_that_are_no_classes_give_no_accuracy(run):
     deployed([1, 3, 4, 4], body=POOL)
     assert "No accuracy is given" in predict(run, "photos")
