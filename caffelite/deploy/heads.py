@@ -33,7 +33,7 @@ def add_heads(graph: Graph) -> tuple[list[Value], list[str]]:
 
 
 def _loose_ends(graph: Graph, scorers: Sequence[Node]) -> list[Value]:
-    """The tops that nothing reads, unless they are computed from labels or losses."""
+    """The tops that nothing reads and no label or loss feeds. In a net without any, those that it silences."""
     readers, feeding = graph.readers(), sources(graph)
     labels = graph.needed_for(filter(None, map(_label, scorers))) - graph.needed_for(map(_prediction, scorers))
     of_training = {value for value in labels if value.producer in feeding}
@@ -41,7 +41,10 @@ def _loose_ends(graph: Graph, scorers: Sequence[Node]) -> list[Value]:
         if node in scorers or not of_training.isdisjoint(node.bottoms):
             of_training.update(node.tops)
     tops = [top for node in graph.nodes if node not in feeding for top in node.tops]
-    return [top for top in tops if not readers[top] and top not in of_training]
+    ends = [top for top in tops if not readers[top] and top not in of_training]
+    if ends or scorers:
+        return ends
+    return [top for top in tops if all(reader.layer.type == "Silence" for reader in readers[top])]
 
 
 def _is_swapped(node: Node) -> bool:

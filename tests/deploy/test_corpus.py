@@ -23,7 +23,8 @@ SHAPES = {
     "hdf5_classification": (1, 4),
     "yaleB": (1, 262, 1, 1),
     "authorship": (1, 3, 28, 28),
-    "SegNet": (1, 3, 96, 128),
+    "NVIDIA": (1, 3, 224, 224),
+    "SegNet": (1, 3, 360, 480),
     "": (1, 3, 227, 227),
 }
 """By a part of its path, the shape of a training net whose data is not at hand."""

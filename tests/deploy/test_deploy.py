@@ -324,3 +324,7 @@ def test_a_layer_keeps_its_weights_when_its_namesake_goes():
     net.save("twins.caffemodel")
     kept = Net(deploy(text, "twins.caffemodel", outputs=["second"]).net)
     assert np.array_equal(kept.params["fc"][0].data, net.layers[-1].blobs[0].data)
+
+
+def test_a_net_that_silences_all_its_ends():
+    assert list(deploy(FC + 'layer { name: "hush" type: "Silence" bottom: "fc" }').outputs) == ["fc"]
