@@ -172,7 +172,7 @@ class InNumPy(Layer, type="ExportedNumPy", bottoms=1, tops=1):
         top[0].reshape(1)
 
 
-@pytest.mark.parametrize(("kind", "cause"), [("ExportedNumPy", "runs in NumPy"), ("Dropout", "no equivalent")])
+@pytest.mark.parametrize(("kind", "cause"), [("ExportedNumPy", "runs in NumPy"), ("Dropout", "random numbers")])
 def test_what_cannot_be_exported_is_named(tmp_path, kind, cause):
     with pytest.raises(DefinitionError, match=f"layer '{kind}_y': .*{cause}"):
         export_onnx(build(layer(kind, "", "x"), phase=caffelite.TRAIN), tmp_path / "net.onnx")

@@ -15,7 +15,7 @@ from caffelite.formats.onnx.quantization import Rounded, quantize_dequantize
 from caffelite.formats.onnx.windows import convolution, pooling
 from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.assembly import Assemble, Range, Slice, Slide, is_whole
-from caffelite.ir.ops.leaves import Literal, Ramp, Source
+from caffelite.ir.ops.leaves import Literal, Noise, Ramp, Source
 from caffelite.ir.ops.pointwise import Pointwise
 from caffelite.ir.ops.reductions import Reduce
 from caffelite.ir.ops.rows import Gather, ScatterAdd
@@ -75,6 +75,11 @@ _rule(Convolution)(convolution)
 _rule(TransposedConvolution)(convolution)
 _rule(Pool)(pooling)
 _rule(Rounded)(quantize_dequantize)
+
+
+@_rule(Noise)
+def _noise(op: Noise, *seeds: Tensor) -> Tensor:
+    raise DefinitionError("it draws random numbers, for which ONNX has no equivalent")
 
 
 @_rule(Ramp)
