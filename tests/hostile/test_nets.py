@@ -114,6 +114,8 @@ SOUND = {
         [(2, 8), (2, 4), (1, 2, 8), (1, 1, 0, 8)], "multibox_loss_param { num_classes: 2 } loss_param {}"
     ),
     "MultinomialLogisticLoss": Sound(SCORES),
+    "GroupNorm": Sound([X], "group_norm_param { group: 1 }"),
+    "Pad": Sound([X], "pad_param { before: [1, 0] after: [0, 1] mode: REFLECT }"),
     "Padding": Sound([X], "padding_param { pad_beg: 1 pad_end: -1 }"),
     "Parameter": Sound([], "parameter_param { shape { dim: [2, 3] } }"),
     "Permute": Sound([X], "permute_param { order: [0, 2] }"),

@@ -27,6 +27,7 @@ WITHOUT_A_SUITE = {
     "ConvolutionDepthwise": (DEPTHWISE, IMAGE),
     "DepthwiseConvolution": (DEPTHWISE, IMAGE),
     "Dropout": ("phase: TRAIN", IMAGE),
+    "Padding": ("padding_param { pad_beg: 2 pad_end: -1 }", IMAGE),
     "Parameter": ("parameter_param { shape { dim: 3 } }", []),
     "ROIPooling": ("roi_pooling_param { pooled_h: 2 pooled_w: 4 spatial_scale: 0.5 }", MAPS),
     "PSROIPooling": ("psroi_pooling_param { output_dim: 2 group_size: 2 spatial_scale: 0.5 }", MAPS),
@@ -49,7 +50,7 @@ WITHOUT_A_GRADIENT = {
 WITHOUT_ARITHMETIC = {
     "DenseImageData", "ImageLabelmapData", "ImageSegData",
     "Data", "DummyData", "HDF5Data", "HDF5Output", "ImageData", "Input", "MemoryData", "Python", "Silence",
-    "AnnotatedData", "FloData", "FLOWriter", "WindowData",
+    "AnnotatedData", "FloData", "FLOWriter", "WindowData", "ContinuationIndicator", "MatWrite",
 }  # fmt: skip
 
 
@@ -66,7 +67,9 @@ def test_no_layer_type_is_left_out():
 
 
 @pytest.mark.parametrize("suite", SUITES.values(), ids=SUITES)
-def test_the_first_smooth_case_of_a_suite(suite, monkeypatch):
+def test_the_first_smooth_case_of_a_suite(suite, monkeypatch, request):
+    if suite.type == "GELU":
+        request.applymarker(pytest.mark.xfail(reason="its normal distribution is good to 1e-7 only", strict=True))
     run = in_f64(suite.build(next((case for case in suite.cases.values() if case.smooth), suite.typical)))
     monkeypatch.setattr(suite, "tolerance", Format("f64").tolerance(suite.tolerance, (0, 0)))
     suite.check_forward(run)

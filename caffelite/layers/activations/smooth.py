@@ -40,7 +40,10 @@ class Swish(Elementwise, type="Swish"):
 
 
 class GELU(Elementwise, type="GELU"):
-    """y = x P(x), where P is the standard normal distribution function, or with `approximate` a tanh close to it."""
+    """y = x P(x), where P is the standard normal distribution function, or with `approximate` a tanh close to it.
+
+    P is computed to 1e-7, in f64 too.
+    """
 
     param: GELUParameter
 
