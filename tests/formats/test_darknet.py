@@ -256,6 +256,19 @@ def test_the_way_a_cfg_is_typed_does_not_matter():
     assert translate_darknet(typed, None) == translate_darknet(cfg("[upsample] stride=2"), None)
 
 
+@pytest.mark.parametrize(
+    ("keys", "spelling"),
+    [
+        ("size=2 stride=2", {"kernel_size": 2, "stride": 2}),
+        ("size=5 stride=1", {"kernel_size": 5, "stride": 1, "pad": 2}),
+        ("size=3 stride=2", {"kernel_size": 3, "stride": 2, "pad": 1, "round_mode": "FLOOR"}),
+    ],
+)
+def test_a_pool_has_bvlcs_spelling_where_that_is_equal(keys, spelling):
+    param = translate_darknet(cfg(f"[maxpool] {keys}"), None).layer[-1].pooling_param
+    assert param == type(param)(pool="MAX", **spelling)
+
+
 def test_import_saves_the_same_net(tmp_path):
     text, x = cfg(conv(4, "batch_normalize=1 activation=mish") + ANY_SIZE["yolo"]), image(1, 4, 8, 12)
     paths = [tmp_path / f"net.{suffix}" for suffix in ("cfg", "weights", "prototxt", "caffemodel")]

@@ -14,7 +14,7 @@ from caffelite.formats import read_darknet
 from caffelite.formats.plain import NotPlainError, to_plain
 from caffelite.formats.plain import bvlc as release
 from caffelite.formats.plain.rules import RULES
-from caffelite.proto import caffe_pb2, write_binary, write_text
+from caffelite.proto import caffe_pb2, parse_text, write_binary, write_text
 from caffelite.testing.comparison import DOT_PRODUCT, assert_close
 
 IMAGE = (2, 4, 6, 8)
@@ -196,6 +196,9 @@ CASES = {
         "Convolution Sigmoid Eltwise ReLU AbsVal",
     ),
     "in place on the input": case(layer("ReLU6", "", "x", "x", "a") + layer("TanH"), f"ReLU {AT_MOST} TanH"),
+    "in place on a view": case(
+        layer("TanH", tops="a") + layer("Flatten", "", "a") + layer("ReLU", "", "y", "y", "b"), "TanH Flatten ReLU"
+    ),
     "eltwise in place": case(layer("TanH") + layer("Eltwise", "", "y x", "y", "sum"), "TanH Eltwise"),
     "settings of other forks": case(
         conv('kernel_size: 1 weight_filler { type: "diagonal" } } forward_type: FLOAT16 swish_param {'), "Convolution"
@@ -318,6 +321,14 @@ def test_blobs_keep_their_names_and_layers_stay_in_place_where_bvlc_allows_it():
         ("b", "a_eltwise", "a_eltwise"),
         ("c", "a_eltwise", "y"),
     ]
+
+
+def test_old_syntax_and_results_that_are_not_numbers_pass_the_check():
+    text = (
+        'input: "x" input_shape { dim: [2, 8] }' + layer("Log", tops="a") + layer("Log", "", "a", "b") + layer("Mish")
+    )
+    plain = Net(to_plain(parse_text(text, caffe_pb2.NetParameter)))
+    assert (plain.inputs, plain.outputs) == (["x"], ["b", "y"])
 
 
 def test_every_rule_has_a_case():

@@ -21,8 +21,8 @@ IN_PLACE = frozenset({
 })  # fmt: skip
 """The types that may overwrite their first bottom. The others then abort, or give wrong values."""
 
-VIEWS = frozenset({"Flatten", "Reshape", "Split"})
-"""The types whose tops are their bottom's memory."""
+SHARING = frozenset({"Flatten", "Parameter", "Reshape", "Split"})
+"""The types whose tops are the memory of their bottom or of their weights."""
 
 AXES = {"LRN": (4,), "MVN": (1, 2, 3, 4), "SPP": (4,)}
 """How many axes a bottom may have, for the types that are stricter there than here."""

@@ -17,7 +17,9 @@ def check_equal(original: Net, plain: Net) -> None:
     names = [name for name in names if name in plain.blobs and name not in inputs]
     expected, actual = (net.forward(names, None, None, **inputs) for net in (original, plain))
     for name in names:
-        if complaint := difference(actual[name], expected[name], WHOLE_NET, infinities=True).complaint:
+        undefined = np.isnan(expected[name])  # noise may be outside what the net is made for
+        got, wanted = (np.where(undefined, 0, results[name]) for results in (actual, expected))
+        if complaint := difference(got, wanted, WHOLE_NET, infinities=True).complaint:
             raise CaffeError(f"The plain net disagrees with the original: '{name}' {complaint}")
 
 

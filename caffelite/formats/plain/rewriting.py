@@ -26,33 +26,24 @@ def to_plain(definition: NetParameter, *, check: bool = True) -> NetParameter:
     With `check`, both nets run on noise, and must agree. Layers that have no rewrite raise one NotPlainError.
     """
     original = Net(definition)
-    written = {layer.name for layer in definition.layer}
+    written = {layer.name for layer in original.wiring.definition.param.layer}
     net = Builder(definition.name, written, original.blobs)
     values: dict[Version, str] = {}
     refused: dict[Site, str] = {}
-    overwritten = set[str]()
     for site in original.wiring.sites:
         bottoms = [values[bottom] for bottom in site.bottoms]
-        if site.layer.name not in written:  # a Split, which BVLC will insert too
-            tops = bottoms * len(site.tops)
-        else:
-            try:
-                with blaming(f"rewriting layer '{site.layer.name}'"):
-                    tops = _rewrite(net, site, bottoms)
-            except NoRewrite as reason:
-                refused[site] = str(reason)
-                tops = [net.blob(top.name, top.blob.shape) for top in site.tops]
-            if site.overwrites:
-                overwritten.add(tops[0])
+        try:
+            # A layer that was not written is a Split, which BVLC will insert too.
+            tops = _rewrite(net, site, bottoms) if site.layer.name in written else bottoms * len(site.tops)
+        except NoRewrite as reason:
+            refused[site] = str(reason)
+            tops = [net.blob(top.name, top.blob.shape) for top in site.tops]
         values.update(zip(site.tops, tops, strict=True))
     if refused:
         raise refusal(original, refused)
-
-    versions = [top for site in original.wiring.sites if site.layer.name in written for top in site.tops]
-    names = {version.name: values[version] for version in versions}
-    names |= {top.name: values[top] for site in original.wiring.sites if site.is_source for top in site.tops}
-    outputs = {values[version] for version in {v.name: v for v in values}.values() if version.name in original.outputs}
-    restore_names(net.net, names, outputs, overwritten)
+    restore_names(
+        net.net, [site for site in original.wiring.sites if site.layer.name in written], values, original.outputs
+    )
     if check:
         check_equal(original, Net(net.net))
     return net.net
@@ -62,7 +53,8 @@ def _rewrite(net: Builder, site: Site, bottoms: list[str]) -> list[str]:
     """Append the layers that stand for this one, and return their tops."""
     layer, first = site.layer, len(net.net.layer)
     net.origin, net.wanted = layer.name, [blob.shape for blob in site.top]
-    results = RULES[layer.type](net, layer, *bottoms) if layer.type in RULES else None
+    with blaming(f"rewriting layer '{layer.name}'"):
+        results = RULES[layer.type](net, layer, *bottoms) if layer.type in RULES else None
     if results is None:
         _check_readable(layer, site.bottom)
         results = net.append(layer.layer_param, bottoms, net.wanted, weights_of(layer))

@@ -82,8 +82,8 @@ class _Sweep(NamedTuple):
 
     def divisors(self, pad_after: int) -> forms.Weights:
         """An average counts the padding, but not what lies beyond it."""
-        starts = np.array([self.start(number) for number in range(self.outputs)])
-        return np.clip(self.length + pad_after - starts, 1, self.window.size)
+        end = self.length + pad_after
+        return np.array([min(end - self.start(number), self.window.size) for number in range(self.outputs)])
 
     def even_pad(self) -> int:
         """The least pad for both sides with which BVLC's windows include all of these."""
