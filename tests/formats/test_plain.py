@@ -150,6 +150,11 @@ CASES = {
     "prior box": case(
         layer("PriorBox", "prior_box_param { min_size: 2 }", "x z"), "Parameter Silence", z=(2, 3, 12, 16)
     ),
+    "continuation": case(
+        layer("ContinuationIndicator", "continuation_indicator_param { time_step: 3 batch_size: 2 }", "")
+        + layer("TanH", tops="z"),
+        "Parameter TanH",
+    ),
     "eltwise of one": case(layer("Eltwise", "eltwise_param { coeff: 3 }"), "Power"),
     "axpy": case(layer("Axpy", "", "a x z"), "Flatten Scale Eltwise", a=(2, 4, 1, 1), z=IMAGE),
     "gate of channels": case(layer("ScaleChannels", "", "x z"), "Flatten Scale", z=(2, 4, 1, 1)),

@@ -38,7 +38,8 @@ def evaluate(definition: LayerParameter, *inputs: Array) -> Array:
     """The top of a layer without weights."""
     names = [f"x{number}" for number in range(len(inputs))]
     net = NetParameter()
-    net.layer.add(name="x", type="Input", top=names, input_param={"shape": [{"dim": x.shape} for x in inputs]})
+    for name, x in zip(names, inputs, strict=True):
+        net.layer.add(name=name, type="Input", top=[name], input_param={"shape": [{"dim": x.shape}]})
     net.layer.append(definition)
-    net.layer[1].bottom[:], net.layer[1].top[:] = names, ["y"]
+    net.layer[-1].bottom[:], net.layer[-1].top[:] = names, ["y"]
     return Net(net).forward(None, None, None, **dict(zip(names, inputs, strict=True)))["y"]

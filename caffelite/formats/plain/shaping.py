@@ -92,7 +92,7 @@ def reorg(net: Builder, layer: Layer, x: str) -> str:
     return forms.reshaped(net, forms.convolved(net, plane, picks, stride=[side]), net.wanted[0])
 
 
-@rule("PriorBox")
+@rule("PriorBox", "ContinuationIndicator")
 def constant(net: Builder, layer: Layer, *bottoms: str) -> str:
     """For layers that read only their bottoms' shapes."""
     values = evaluate(layer.layer_param, *(np.zeros(net.shapes[bottom], np.float32) for bottom in bottoms))
