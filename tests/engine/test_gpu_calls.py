@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -155,7 +156,7 @@ def test_a_training_step_takes_no_more_calls_than_eager_pytorch_with_its_fused_o
 @pytest.mark.parametrize("kind", ["Nesterov", "AdaDelta", "Adam"])
 def test_other_rules_update_all_weights_at_once_too(batch, kind):
     with on_torch("torch-cpu"):
-        plain, other = (calls_of(lambda solver=new_solver(name): step(solver, batch)) for name in ("SGD", kind))
+        plain, other = (calls_of(partial(step, new_solver(name), batch)) for name in ("SGD", kind))
     assert other.total() < plain.total() + 25
 
 
