@@ -34,6 +34,7 @@ CUTS = {
     "reshape_and_slice_routines": {"shapes": {"input": (1, 4, 2, 3)}},
 }
 """For the nets whose Python layers are not in the corpus, and the one that declares no input."""
+UNREADABLE = {"C3D": "its fork is not supported", "authorship-recognition/lenet.prototxt": "its sizes are left blank"}
 MOST_WEIGHTS = 30_000_000
 
 
@@ -87,8 +88,8 @@ def test_trained(row, corpus):
 
 @pytest.mark.parametrize("row", listed("deploy", "train"))
 def test_random(row, corpus):
-    if "C3D" in row["path"]:
-        pytest.skip("C3D's fork is not supported")
+    for reason in (reason for part, reason in UNREADABLE.items() if part in row["path"]):
+        pytest.skip(reason)
     net = Net(deployed(corpus / row["path"]).net)
     if sum(blob.count for blobs in net.params.values() for blob in blobs) > MOST_WEIGHTS:
         assert net.outputs == sorted(deployed(corpus / row["path"], fold=True).outputs)  # its weights take too long
