@@ -35,6 +35,8 @@ CASES = [
     ("Concat", "axis: 2", [X, "n 4 w w"], 1),
     ("ContrastiveLoss", "", [ROWS, ROWS, "n"], 1),
     ("Convolution", f"num_output: 4 kernel_size: 3 stride: 2 {FILLER}", [X], 1),
+    ("Convolution", f"num_output: 4 kernel_size: 3 dilation: 6 pad: 6 {FILLER}", [X], 1),
+    ("Convolution", f"num_output: 4 kernel_size: 3 group: 2 {FILLER}", [X], 1),
     ("ConvolutionDepthwise", f"num_output: 4 kernel_size: 3 {FILLER}", [X], 1),
     ("Crop", "offset: 1", ["n 4 h+w w+2", X], 1),
     ("CropCenter", "crop_size: [0, 0, 1, 2]", [X], 1),
