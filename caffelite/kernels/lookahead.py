@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from caffelite.ir.sizes import ceil_div
-from caffelite.jit import Index, Int, Var, Vec, View, least, loop
+from caffelite.jit import Index, Int, Var, Vec, View, least, loop, when
 
 CACHE_LINE = 16
 """In floats."""
@@ -35,10 +35,12 @@ def covering(blocks: list[View], rows: int, width: int, depth: int) -> Lookahead
     across, done = ceil_div(width, CACHE_LINE), Var(Int.of(0))
 
     def advance(steps: int) -> None:
-        for _ in range(ceil_div(rows * across * steps, depth + 4)):
-            line = least(done.value, rows * across - 1)
-            for block in blocks:
-                block[line // across, line % across * CACHE_LINE].prefetch()
-            done.value += 1
+        # The branch also keeps these addresses apart from the FMAs, beside which they make LLVM spill vectors.
+        with when(done.value < rows * across):
+            for _ in range(ceil_div(rows * across * steps, depth + 4)):
+                line = least(done.value, rows * across - 1)
+                for block in blocks:
+                    block[line // across, line % across * CACHE_LINE].prefetch()
+                done.value += 1
 
     return advance
