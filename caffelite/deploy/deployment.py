@@ -6,6 +6,7 @@ from pathlib import Path
 
 from caffelite.data.label_map import labels_path
 from caffelite.engine import Array, Shape
+from caffelite.errors import warn
 from caffelite.files import StrPath, as_path, together, write_bytes
 from caffelite.formats.writing import write_net
 from caffelite.proto import write_binary
@@ -50,6 +51,10 @@ class Deployment:
             if self.labels:
                 write_bytes(labels_path(prototxt), "".join(f"{name}\n" for name in self.labels).encode())
             write_net(net, prototxt, caffemodel)
+        if not self.labels and (earlier := labels_path(prototxt)).exists():
+            warn(
+                f"{earlier} was there before, and `predict` will name the classes by it. Delete it if it is stale."
+            )
 
 
 def _mean_proto(mean: Array) -> BlobProto:

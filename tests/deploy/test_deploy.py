@@ -328,3 +328,10 @@ def test_a_layer_keeps_its_weights_when_its_namesake_goes():
 
 def test_a_net_that_silences_all_its_ends():
     assert list(deploy(FC + 'layer { name: "hush" type: "Silence" bottom: "fc" }').outputs) == ["fc"]
+
+
+def test_names_of_classes_that_an_earlier_net_left_are_pointed_out(tmp_path):
+    (tmp_path / "net_labels.txt").write_text("cat\ndog\n")
+    with pytest.warns(CaffeWarning, match=r"net_labels\.txt was there before"):
+        deploy(FC + layer("loss", "SoftmaxWithLoss", "fc label")).save(tmp_path / "net.prototxt")
+    assert (tmp_path / "net_labels.txt").read_text() == "cat\ndog\n"
