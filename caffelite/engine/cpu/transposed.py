@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from math import gcd, prod
 from operator import mul
 
@@ -10,7 +11,7 @@ from caffelite.engine.cpu.planning import Planning
 from caffelite.engine.cpu.primitives import Copy
 from caffelite.ir.lowering import Lowering
 from caffelite.ir.ops.assembly import Range, Ranges, Slice, assemble, pad, whole
-from caffelite.ir.ops.convolution import Convolution, TransposedConvolution
+from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, transposed_in_type_of_input
 from caffelite.ir.sizes import ceil_div, fixed
 from caffelite.ir.tensor import Tensor, plain
 from caffelite.ir.window import Window
@@ -20,6 +21,10 @@ _MOST_PHASES = 9
 
 
 def convolve_transposed(lower: Lowering[Planning], op: TransposedConvolution, x: Tensor, weights: Tensor) -> Tensor:
+    return transposed_in_type_of_input(partial(_phase_by_phase, lower, op), op.groups, x, weights)
+
+
+def _phase_by_phase(lower: Lowering[Planning], op: TransposedConvolution, x: Tensor, weights: Tensor) -> Tensor:
     """Cells that are a whole stride apart meet the same taps. So each such phase is a convolution at stride 1."""
     inputs, columns, *taps = weights.shape
     grouped = weights.reshape(op.groups, inputs // op.groups, columns, *taps)

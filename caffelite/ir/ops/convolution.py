@@ -1,9 +1,9 @@
 """Convolution and its two gradients. Tensors are (batch, channel, *space), with any number of spatial axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 
-from caffelite.ir.ops.narrowing import kept_quantized
+from caffelite.ir.ops.narrowing import Dequantize, in_type_of_input, kept_quantized
 from caffelite.ir.records import record
 from caffelite.ir.tensor import Op, Order, Shape, Tensor, channels_last, plain
 from caffelite.ir.window import Window
@@ -84,6 +84,15 @@ def swapped(weights: Tensor, groups: int) -> Tensor:
     rows, columns, *taps = weights.shape
     by_group = weights.reshape(groups, rows // groups, columns, *taps).transpose(0, 2, 1, *range(3, 3 + len(taps)))
     return by_group.reshape(groups * columns, rows // groups, *taps)
+
+
+def transposed_in_type_of_input(
+    product: Callable[[Tensor, Tensor], Tensor], groups: int, x: Tensor, weights: Tensor
+) -> Tensor:
+    """`in_type_of_input` for a TransposedConvolution, whose weights do not have their output channels first."""
+    if not isinstance(x.op, Dequantize):
+        return in_type_of_input(product, x, weights)
+    return in_type_of_input(lambda x, whole: product(x, swapped(whole, groups)), x, swapped(weights, groups))
 
 
 def linear(x: Tensor, weights: Tensor, *, transposed: bool = False) -> Tensor:

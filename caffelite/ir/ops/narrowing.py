@@ -57,11 +57,16 @@ def widened(x: Tensor) -> Tensor:
 def in_type_of_input(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, weights: Tensor) -> Tensor:
     """The weights are rounded to the type that x comes in: for integers, in steps that suit each output channel."""
     if not isinstance(x.op, Dequantize):
-        return product(x, narrowed(weights, x.dtype))
+        return product(x, narrowed(weights, _dtype_of_weights(x.dtype)))
     integers, step = x.inputs
-    whole, steps = integer_weights(weights, INT8 if integers.dtype.itemsize == 1 else INT16, x.op)
+    whole, steps = integer_weights(weights, _dtype_of_weights(integers.dtype), x.op)
     y = product(integers, whole)
     return affine(y, (steps * step).reshape(steps.count).aligned(1, y.ndim))
+
+
+def _dtype_of_weights(of_input: DType) -> DType:
+    """Integer weights are signed, whatever bytes they meet."""
+    return INT8 if of_input.itemsize == 1 else of_input
 
 
 def integer_weights(weights: Tensor, dtype: DType, scheme: Dequantize) -> tuple[Tensor, Tensor]:
