@@ -8,17 +8,28 @@ import pytest
 import caffelite
 from caffelite.db import BACKENDS
 from caffelite.log import logger
-from caffelite.testing.fixtures import TORCH_DEVICES, check_layer, cpu_target, number_format, on_torch, target  # noqa: F401
+from caffelite.testing.fixtures import (  # noqa: F401
+    GPU_DEVICES,
+    TORCH_DEVICES,
+    check_layer,
+    cpu_target,
+    number_format,
+    on_torch,
+    target,
+)
 
 ON_EVERY_BACK_END = "layers/*", "solvers/*", "engine/test_blob.py", "engine/test_promise.py"
 IN_OTHER_PROCESSES = "test_ranks.py", "test_catalogue.py"
+INTERRUPTED = "test_in_place.py"
+"""Its interruptions would land in the fake CUDA device's own code, so it gets PyTorch's CPU device as it is."""
 
 
 def pytest_generate_tests(metafunc):
     path = metafunc.definition.path
     chosen = any(path.match(f"tests/{pattern}") for pattern in ON_EVERY_BACK_END)
     if chosen and path.name not in IN_OTHER_PROCESSES and "target" not in metafunc.fixturenames:
-        metafunc.parametrize("back_end", ["native", *TORCH_DEVICES], indirect=True)
+        devices = ["torch-cpu", *GPU_DEVICES] if path.name == INTERRUPTED else TORCH_DEVICES
+        metafunc.parametrize("back_end", ["native", *devices], indirect=True)
 
 
 @pytest.fixture(autouse=True)

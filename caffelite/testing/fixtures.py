@@ -11,15 +11,24 @@ from caffelite.device import using_gpu
 from caffelite.jit import Target, available_targets, current_target, using
 from caffelite.testing.layers import FORMATS, Format, check_forward
 
-TORCH_DEVICES = ["torch-cpu", *["torch-cuda"] * bool(shutil.which("nvidia-smi"))]
-"""Where the GPU back end is tested. Asking PyTorch itself would add seconds to every start of pytest."""
+GPU_DEVICES = ["torch-cuda"] if shutil.which("nvidia-smi") else []
+"""Asking PyTorch itself would add seconds to every start of pytest."""
+TORCH_DEVICES = ["torch-fake", *GPU_DEVICES]
+"""Where the GPU back end is tested."""
 
 
-def on_torch(name: str) -> AbstractContextManager[None]:
-    """Run passes on the GPU back end, on one of TORCH_DEVICES, or skip the test."""
+def on_torch(name: str) -> AbstractContextManager[object]:
+    """Run passes on the GPU back end, or skip the test.
+
+    "torch-cpu" is PyTorch's CPU device, "torch-fake" is the same under CUDA's rules, and "torch-cuda" is a GPU.
+    """
     torch = pytest.importorskip("torch", reason="the GPU back end needs PyTorch, from the gpu extra")
     if name == "torch-cuda" and not torch.cuda.is_available():
         pytest.skip("PyTorch finds no GPU")
+    if name == "torch-fake":
+        from caffelite.testing.fake_cuda import fake_cuda  # which imports PyTorch
+
+        return fake_cuda()
     return using_gpu("cuda:0" if name == "torch-cuda" else "cpu")
 
 
@@ -36,7 +45,7 @@ def cpu_target(request: pytest.FixtureRequest) -> Iterator[Target]:
 
 @pytest.fixture(params=[*available_targets(), *TORCH_DEVICES], ids=_name)
 def target(request: pytest.FixtureRequest) -> Iterator[Target]:
-    """As `cpu_target`, and then on the GPU back end: on PyTorch's CPU device, and on a GPU if there is one."""
+    """As `cpu_target`, and then on the GPU back end: on a fake CUDA device, and on a GPU if there is one."""
     with on_torch(request.param) if isinstance(request.param, str) else using(request.param):
         yield current_target()
 

@@ -16,11 +16,11 @@ from caffelite import CaffeError, device, dnn
 from caffelite.cli import main
 from caffelite.engine import Convolution, TransposedConvolution, Window, uniform
 from caffelite.errors import CaffeWarning
-from caffelite.ir.dtypes import BF16, BIASED8, F16, INT16, NARROW_DTYPES
+from caffelite.ir.dtypes import BF16, BIASED8, F16, INT16, NARROW_DTYPES, SKEWED8
 from caffelite.ir.ops import pointwise
 from caffelite.ir.ops.narrowing import narrowed, quantized
 from caffelite.kernels import formula
-from caffelite.testing.fixtures import TORCH_DEVICES, on_torch
+from caffelite.testing.fixtures import GPU_DEVICES, on_torch
 from tests.engine.running import assert_near, evaluate, with_gradients
 from tests.engine.test_promise import NET, new_net
 
@@ -44,7 +44,7 @@ def torch():
     return pytest.importorskip("torch", reason="the GPU back end needs PyTorch, from the gpu extra")
 
 
-@pytest.fixture(params=TORCH_DEVICES)
+@pytest.fixture(params=["torch-cpu", *GPU_DEVICES])
 def gpu(request, monkeypatch):
     """GPUs 0 and 1 are both this device. The mode is still the CPU."""
     with on_torch(request.param):
@@ -301,12 +301,17 @@ class TestAgainstTheCpu:
         x = [np.nan, np.inf, -np.inf, 65520, *np.geomspace(1e-9, 1e6, 999), *np.arange(-300, 300, 0.5)]
         assert_array_equal(*on_both(gpu, lambda x: narrowed(x, dtype) * 2, x))
 
-    @pytest.mark.parametrize("dtype", [BF16, F16, BIASED8, INT16], ids=lambda dtype: dtype.name)
+    @pytest.mark.parametrize("dtype", [BF16, F16, BIASED8, SKEWED8, INT16], ids=lambda dtype: dtype.name)
     @pytest.mark.parametrize(
         ("op", "x", "weights"),
         [
             (Convolution((Window(3, 2, pad=1),) * 2, (3, 3), 2), (2, 4, 5, 5), (6, 2, 3, 3)),
             (TransposedConvolution((Window(3, pad=1),) * 2, (5, 5), 2), (2, 8, 5, 5), (8, 3, 3, 3)),
+            (Convolution((Window(3, 2), Window(2, pad=1)), (3, 2)), (2, 3, 6, 5), (4, 3, 3, 2)),
+            (TransposedConvolution((Window(3, 2, pad=1),) * 2, (5, 5), 2), (2, 8, 3, 3), (8, 3, 3, 3)),
+            (TransposedConvolution((Window(4, 2, pad=1),) * 2, (6, 6), 16), (2, 16, 3, 3), (16, 1, 4, 4)),
+            (TransposedConvolution((Window(8, 4, pad=2),) * 2, (12, 12)), (1, 4, 3, 3), (4, 2, 8, 8)),
+            (TransposedConvolution((Window(1, 2),) * 2, (5, 5)), (1, 4, 3, 3), (4, 2, 1, 1)),
             (TransposedConvolution(), (2, 9), (9, 5)),
         ],
     )

@@ -168,3 +168,29 @@ def test_the_fused_calls_take_the_step_that_the_cpu_does(batch):
     for blobs in zip(*(solver.net.params.values() for solver in solvers), strict=True):
         for expected, actual in zip(*blobs, strict=True):
             assert_near(actual.data, expected.data, 1e-7)
+
+
+def waits_in(log):
+    return [entry for entry in log if entry.startswith("wait")]
+
+
+def test_inference_waits_for_the_device_only_to_read_the_output(batch):
+    with on_torch("torch-fake") as log:
+        net = caffelite.Net(definition(training=False), caffelite.TEST)
+        for _ in range(3):
+            log.clear()
+            net.forward(**batch)
+            assert log.count("convolution") == 53
+            assert waits_in(log) == log[-1:] == ["wait: download"]
+
+
+@pytest.mark.parametrize("kind", ["SGD", "Adam"])
+def test_a_training_step_waits_only_for_its_loss_and_has_queued_all_work_by_then(batch, kind):
+    with on_torch("torch-fake") as log:
+        solver = new_solver(kind)
+        for _ in range(3):
+            log.clear()
+            step(solver, batch)
+            assert set(log[log.index(waits_in(log)[0]) :]) == {"wait: event"}
+            last_event = max(place for place, entry in enumerate(log) if entry == "record")
+            assert log[last_event:].count("convolution_backward") == 53

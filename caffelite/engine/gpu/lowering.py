@@ -9,9 +9,9 @@ from caffelite.ir.autodiff import gradients
 from caffelite.ir.dtypes import BF16, F16, FLOAT
 from caffelite.ir.lowering import Lowering, Rules
 from caffelite.ir.ops.assembly import Assemble, pad
-from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient, swapped
+from caffelite.ir.ops.convolution import Convolution, TransposedConvolution, WeightGradient, transposed_in_type_of_input
 from caffelite.ir.ops.leaves import Placeholder, full
-from caffelite.ir.ops.narrowing import Dequantize, Narrow, in_type_of_input, narrowed
+from caffelite.ir.ops.narrowing import Narrow, in_type_of_input
 from caffelite.ir.ops.normalization import ByBatch, Softmax
 from caffelite.ir.ops.pointwise import FUNCTIONS, Pointwise, apply
 from caffelite.ir.ops.pooling import MaxPoolGradient, Pool, Unpool
@@ -83,9 +83,12 @@ def _max_pool_gradient(lower: Lower, op: MaxPoolGradient, x: Tensor, y: Tensor, 
 
 
 def _unpool(lower: Lower, op: Unpool, values: Tensor, *winners: Tensor) -> Tensor:
+    """The padding is cut off afterwards: CUDA's kernel forgets it in channels last (pytorch/pytorch issue 188344)."""
     if winners or ceil_mode(op.windows, op.space, values.shape[2:]) is None:
         return lower.decomposed(op, values, *winners)
-    return op(_float(values))
+    reaches = tuple(w.reach(outputs) for w, outputs in zip(op.windows, values.shape[2:], strict=True))
+    padded = Unpool(tuple(w._replace(pad=0) for w in op.windows), reaches)(_float(values))
+    return lower.behind(pad(padded, 2, [-w.pad for w in op.windows], op.space), [padded])
 
 
 def _simpler(op: Convolution, x: Tensor, weights: Tensor) -> Tensor | None:
@@ -139,9 +142,7 @@ def _transposed(lower: Lower, op: TransposedConvolution, dy: Tensor, weights: Te
         simpler = _simpler(Convolution(op.windows, dy.shape[2:], op.groups), x, weights)
         return _product(op, dy, weights) if simpler is None else _adjoint(lower, simpler, dy, x, weights)
 
-    if isinstance(dy.op, Dequantize):  # the steps of the weights go by output channel
-        return in_type_of_input(lambda dy, w: product(dy, swapped(w, op.groups)), dy, swapped(weights, op.groups))
-    return product(dy, narrowed(weights, dy.dtype))
+    return transposed_in_type_of_input(product, op.groups, dy, weights)
 
 
 def _weight_gradient(lower: Lower, op: WeightGradient, x: Tensor, dy: Tensor) -> Tensor:

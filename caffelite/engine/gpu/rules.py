@@ -20,8 +20,8 @@ from caffelite.engine.gpu.primitives import (
     Part,
     RectifierGradient,
 )
-from caffelite.engine.gpu.settings import tensor_cores
-from caffelite.engine.gpu.values import Arriving, Place, laid_out
+from caffelite.engine.gpu.settings import tensor_cores, without_atomics
+from caffelite.engine.gpu.values import Arriving, Place, laid_out, upload
 from caffelite.ir.dtypes import BF16, F16, F32, F64
 from caffelite.ir.ops.assembly import Assemble, Ranges, Slice, Slide
 from caffelite.ir.ops.callbacks import Callback, evaluate
@@ -34,7 +34,7 @@ from caffelite.ir.ops.pooling import MaxPoolGradient, Pool, Unpool
 from caffelite.ir.ops.reductions import LARGEST, Reduce
 from caffelite.ir.ops.rows import Gather, ScatterAdd
 from caffelite.ir.ops.views import Broadcast, Reshape, Transpose
-from caffelite.ir.tensor import Op, Tensor
+from caffelite.ir.tensor import Op, Tensor, channels_last
 from caffelite.ir.window import Window
 from caffelite.kernels import noise
 
@@ -85,16 +85,18 @@ def rule(op: Op, y: Tensor, place: Place) -> Function:
 
 @rule.register
 def _literal(op: Literal, y: Tensor, place: Place) -> Function:
-    return lambda: torch.tensor(op.value, dtype=torch.float64, device="cpu").to(*place).expand(op.shape)
+    """By way of a double, since `full` refuses a number that is to round to infinity."""
+    return lambda: torch.full((), op.value, dtype=torch.float64, device=place.device).to(place.floats).expand(op.shape)
 
 
 @rule.register
 def _constant(op: Constant, y: Tensor, place: Place) -> Function:
-    return lambda: torch.from_numpy(op.doubles.copy()).to(*place)
+    return lambda: upload(torch.from_numpy(op.doubles.copy()).to(place.floats), place.device)
 
 
 @rule.register
 def _callback(op: Callback, y: Tensor, place: Place) -> Function:
+    """The only step that waits for the device."""
     return lambda *xs: torch.from_numpy(evaluate(op.function, [x.cpu().numpy() for x in xs], op.count)).to(*place)
 
 
@@ -158,8 +160,11 @@ def _gather(op: Gather, y: Tensor, place: Place) -> Function:
 
 @rule.register
 def _scatter_add(op: ScatterAdd, y: Tensor, place: Place) -> Function:
-    """Not `index_add`, whose sums come in any order on a GPU."""
-    return lambda x, indices: aten.embedding_dense_backward(x, _rows(indices, op.rows), op.rows, -1, False)
+    @without_atomics()  # which CUDA would use for many indices into few rows
+    def scatter_add(x: torch.Tensor, indices: torch.Tensor) -> Any:
+        return aten.embedding_dense_backward(x, _rows(indices, op.rows), op.rows, -1, False)
+
+    return scatter_add
 
 
 @rule.register
@@ -243,7 +248,7 @@ def _max_pool_gradient(op: MaxPoolGradient, y: Tensor, place: Place) -> Function
 
 @rule.register
 def _unpool(op: Unpool, y: Tensor, place: Place) -> Function:
-    settings = *_settings(op.windows)[:3], ceil_mode(op.windows, op.space, y.inputs[0].shape[2:]), True, 1
+    settings = *_settings(op.windows)[:3], False, True, 1
     like = partial(torch.empty_permuted, y.shape, y.order, dtype=place.floats, device=place.device)
     return lambda dy: aten.avg_pool2d_backward(dy, like(), *settings)
 
@@ -277,9 +282,10 @@ def _transposed(op: TransposedConvolution, y: Tensor, place: Place) -> Function:
 def _weight_gradient(op: WeightGradient, y: Tensor, place: Place) -> Function:
     if not op.windows:
         return lambda x, dy: torch.mm(dy.T, x)
-    shape = y.shape
+    # Only its shape counts, but PyTorch would copy one that does not lie as x does.
+    like = partial(torch.empty_permuted, y.shape, channels_last(y.ndim), dtype=place.floats, device=place.device)
     settings = *_settings(op.windows)[1:], False, [0] * len(op.windows), op.groups, (False, True, False)
-    return lambda x, dy: aten.convolution_backward(dy, x, x.new_empty(shape), None, *settings)[1]
+    return lambda x, dy: aten.convolution_backward(dy, x, like(), None, *settings)[1]
 
 
 @rule.register
@@ -334,6 +340,8 @@ def _for_each(op: ForEach, y: Tensor, place: Place) -> Function:
     if op.function in ("subtract", "maximum"):  # these take no tensor for a scalar
         assert isinstance(last, Literal)
         return lambda *xs: function(xs[:count], last.value)
+    if op.function == "add":  # without `alpha` the scalar is taken for a number, and the host waits to read it
+        return lambda *xs: function(xs[:count], xs[count], alpha=1)
     return lambda *xs: function(xs[:count], xs[count])
 
 

@@ -40,6 +40,17 @@ def tensor_cores() -> Iterator[None]:
         torch.backends.cudnn.fp32_precision = "ieee"
 
 
+@contextmanager
+def without_atomics() -> Iterator[None]:
+    """Within `exactly`, for a call that would add in any order. Not for all calls, since it also fills new tensors."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error")  # `use_deterministic_algorithms` would import PyTorch's compiler
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
 def _put_back(precision: str) -> None:
     """If the setting for all devices gives this precision, CUDA's goes back to following that."""
     torch.backends.cudnn.fp32_precision = "none"

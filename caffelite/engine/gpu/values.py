@@ -74,9 +74,7 @@ def fetch(value: Value, source: Tensor, place: Place, *, keep: bool) -> torch.Te
     """
     tensor = value.tensor if isinstance(value, Resident) else _uploads.get(value)
     if tensor is None:
-        host = _on_host(value.memory, place.floats, value.layout)
-        in_every_pass = place.device.type == "cuda" and not source.learned
-        tensor = _upload_aside(host, place.device) if in_every_pass else host.to(place.device, copy=True)
+        tensor = upload(_on_host(value.memory, place.floats, value.layout), place.device, pinned=not source.learned)
         if keep:
             _uploads[value] = tensor
     if tensor.shape != source.shape:
@@ -84,14 +82,17 @@ def fetch(value: Value, source: Tensor, place: Place, *, keep: bool) -> torch.Te
     return laid_out(tensor.to(*place), channels_last(4) if source.ndim == 4 else source.order)
 
 
-def _upload_aside(host: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """On a stream of its own, so that a batch travels while the device is still at the last one's backward pass.
+def upload(host: torch.Tensor, device: torch.device, *, pinned: bool = False) -> torch.Tensor:
+    """A copy, made on a stream of its own. So a batch travels while the device is still at the last one's gradients.
 
-    A plain copy would make the host wait for all of that work.
+    A plain copy would make the host wait for all of that work. If it goes through `pinned` memory, the host does not
+    even wait for the transfer. PyTorch keeps such memory for good, so it is only for what comes in every pass.
     """
+    if device.type != "cuda":
+        return host.to(device, copy=True)
     main, aside = torch.cuda.current_stream(device), _upload_stream(device)
     with torch.cuda.stream(aside):
-        tensor = host.pin_memory().to(device, non_blocking=True)
+        tensor = (host.pin_memory() if pinned else host).to(device, non_blocking=True)
     main.wait_stream(aside)
     tensor.record_stream(main)  # or a later upload could get its memory while the main stream still reads it
     return tensor
