@@ -60,14 +60,15 @@ class TestReorg(Differentiable):
     def reference(self, layer, x):
         n, c, h, w = x.shape
         corners = list(product(range(2), repeat=2))
-        if layer.param.order == ReorgParameter.PIXEL_SHUFFLE:
+        order = ReorgParameter.Order.Name(layer.param.order)
+        if order in ("PIXEL_SHUFFLE", "DEPTH_TO_SPACE"):
             y = np.empty((n, c // 4, 2 * h, 2 * w))
-            for i, j in corners:
-                y[..., i::2, j::2] = x[:, 2 * i + j :: 4]
+            for k, (i, j) in enumerate(corners):
+                y[..., i::2, j::2] = x[:, k::4] if order == "PIXEL_SHUFFLE" else np.split(x, 4, axis=1)[k]
             return y
-        darknet = layer.param.order == ReorgParameter.DARKNET
-        source = x.reshape(n, c // 4, 2 * h, 2 * w) if darknet else x
-        y = np.stack([source[..., i::2, j::2] for i, j in corners], axis=1 if darknet else 2)
+        source = x.reshape(n, c // 4, 2 * h, 2 * w) if order == "DARKNET" else x
+        corner_first = order in ("DARKNET", "SPACE_TO_DEPTH")
+        y = np.stack([source[..., i::2, j::2] for i, j in corners], axis=1 if corner_first else 2)
         return y.reshape(n, 4 * c, h // 2, w // 2)
 
 

@@ -14,7 +14,7 @@ SCORES, LABELS = np.eye(2), np.zeros(2)
     [
         ('"Accuracy" loss_param { ignore_label: 1 }', [SCORES, LABELS], "its loss_param.*go into accuracy_param"),
         ('"EuclideanLoss" loss_param { normalize: true }', [SCORES, SCORES], "ignores its loss_param"),
-        ('"Input" transform_param { scale: 2 } input_param { shape { dim: 1 } }', [], "ignores its transform_param"),
+        ('"Power" transform_param { scale: 2 }', [SCORES], "ignores its transform_param"),
         ('"Eltwise" eltwise_param { operation: MAX coeff: [1, -1] }', [SCORES, SCORES], "ignores its coeff"),
         ('"SigmoidCrossEntropyLoss"', [SCORES, 255 * SCORES], r"targets outside 0\.\.1"),
     ],
