@@ -52,9 +52,7 @@ class Deployment:
                 write_bytes(labels_path(prototxt), "".join(f"{name}\n" for name in self.labels).encode())
             write_net(net, prototxt, caffemodel)
         if not self.labels and (earlier := labels_path(prototxt)).exists():
-            warn(
-                f"{earlier} was there before, and `predict` will name the classes by it. Delete it if it is stale."
-            )
+            warn(f"{earlier} was there before, and `predict` will name the classes by it. Delete it if it is stale.")
 
 
 def _mean_proto(mean: Array) -> BlobProto:
