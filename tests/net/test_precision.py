@@ -93,7 +93,7 @@ def test_any_name_survives_the_file(scales):
         ("in_float = []", 'in_float = "ip"', "a list"),
         ('"data" = [0,', '"data" = [nan,', "range of 'data'"),
         ('"data" = [0,', '"data" = [0,5,', "range of 'data'"),
-        ('"data" = [0,', '"data" = [0;', "line 10"),
+        ('"data" = [0,', '"data" = [0;', "line 11"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(scales, folder, old, new, message):
