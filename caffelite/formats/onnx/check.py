@@ -6,20 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from caffelite.engine import Array, Shape, Tensor, TransposedConvolution
+from caffelite.engine import Array, Shape, Tensor
 from caffelite.errors import CaffeError
 from caffelite.extras import require
 from caffelite.formats.onnx.axes import other_shapes
 from caffelite.formats.onnx.model import Model
 from caffelite.formats.onnx.quantization import rounding_of
-from caffelite.ir.tensor import topological
 from caffelite.net import Net
 from caffelite.testing.comparison import WHOLE_NET, Tolerance, assert_close
 
 _BEHIND_INTEGERS = Tolerance(of_peak=1 / 127)
 """A float that comes of an integer product may be off by what would be a step, had it been rounded."""
-_OTHER_WEIGHTS = Tolerance(of_peak=0.05)
-"""The engine rounds a Deconvolution's weights for each phase of its stride apart, which QDQ cannot express."""
 
 
 class MismatchError(CaffeError):
@@ -98,9 +95,6 @@ def _tolerance(model: Model, x: Tensor) -> Tolerance:
     """QDQ's biases are integers, where the engine's are floats. That can tip a rounding by one step."""
     if not model.rounded:
         return WHOLE_NET
-    for y in topological(x.inputs, stop=model.rounded):
-        if isinstance(y.op, TransposedConvolution) and y.op.windows:
-            return _OTHER_WEIGHTS
     return replace(WHOLE_NET, absolute=rounding.step) if (rounding := rounding_of(x)) else _BEHIND_INTEGERS
 
 
