@@ -183,7 +183,7 @@ def a_segmenter():
 
 @pytest.mark.parametrize("make_net", [a_detector, a_segmenter])
 def test_ranks_augment_their_own_images_and_resume_bit_for_bit(make_net):
-    define("max_iter: 6 snapshot: 3")
+    define("max_iter: 7 snapshot: 3")  # examples 36 to 41 lie within one epoch of either set, so none comes twice
     Path("net.prototxt").write_text(make_net())
     log = script("""
 solver = caffe.get_solver("solver.prototxt")
@@ -192,11 +192,11 @@ if batches := solver.ranks.gather([image.tobytes() for image in solver.net.blobs
     print(len({*batches[0], *batches[1]}), "different images")
 """)
     assert "6 different images" in log
-    expected = saved(6)
+    expected = saved(7)
     assert np.isfinite(expected).all() and (expected != saved(3)).any()
-    Path("solver_iter_6.caffemodel").unlink()
+    Path("solver_iter_7.caffemodel").unlink()
     finish(start(*MPIEXEC, *TRAIN, "-snapshot=solver_iter_3.solverstate"))
-    np.testing.assert_array_equal(saved(6), expected)
+    np.testing.assert_array_equal(saved(7), expected)
 
 
 def test_all_ranks_train_the_blobs_that_only_the_weights_tell_of():
