@@ -253,6 +253,11 @@ def _unpool(op: Unpool, y: Tensor, place: Place) -> Function:
     return lambda dy: aten.avg_pool2d_backward(dy, like(), *settings)
 
 
+def _convolution_settings(windows: Sequence[Window], groups: int) -> tuple[Any, ...]:
+    """What follows the bias in PyTorch's calls for a convolution that is not transposed, and for its gradients."""
+    return *_settings(windows)[1:], False, [0] * len(windows), groups
+
+
 def _product(multiply: Function, y: Tensor, place: Place) -> Function:
     """16-bit operands are widened, since PyTorch would round their product, and even partial sums, to their type."""
     if y.inputs[0].dtype not in (BF16, F16):
@@ -264,7 +269,7 @@ def _product(multiply: Function, y: Tensor, place: Place) -> Function:
 def _convolution(op: Convolution, y: Tensor, place: Place) -> Function:
     if not op.windows:
         return _product(functional.linear, y, place)
-    settings = *_settings(op.windows)[1:], False, [0] * len(op.windows), op.groups
+    settings = _convolution_settings(op.windows, op.groups)
     return _product(lambda x, weights: torch.convolution(x, weights, None, *settings), y, place)
 
 
@@ -284,7 +289,7 @@ def _weight_gradient(op: WeightGradient, y: Tensor, place: Place) -> Function:
         return lambda x, dy: torch.mm(dy.T, x)
     # Only its shape counts, but PyTorch would copy one that does not lie as x does.
     like = partial(torch.empty_permuted, y.shape, channels_last(y.ndim), dtype=place.floats, device=place.device)
-    settings = *_settings(op.windows)[1:], False, [0] * len(op.windows), op.groups, (False, True, False)
+    settings = *_convolution_settings(op.windows, op.groups), (False, True, False)
     return lambda x, dy: aten.convolution_backward(dy, x, like(), None, *settings)[1]
 
 
@@ -293,14 +298,14 @@ def _biased(op: Biased, y: Tensor, place: Place) -> Function:
     windows, groups = op.convolution.windows, op.convolution.groups
     if not windows:
         return lambda x, weights, bias: functional.linear(x, weights, bias.reshape(-1))
-    settings = *_settings(windows)[1:], False, [0] * len(windows), groups
+    settings = _convolution_settings(windows, groups)
     return lambda x, weights, bias: torch.convolution(x, weights, bias.reshape(-1), *settings)
 
 
 @rule.register
 def _convolution_gradients(op: ConvolutionGradients, y: Tensor, place: Place) -> Function:
     windows, groups = op.convolution.windows, op.convolution.groups
-    settings = *_settings(windows)[1:], False, [0] * len(windows), groups, (True, True, False)
+    settings = *_convolution_settings(windows, groups), (True, True, False)
     return lambda dy, x, weights: aten.convolution_backward(dy, x, weights, None, *settings)
 
 
