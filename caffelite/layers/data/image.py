@@ -7,7 +7,6 @@ import numpy as np
 from caffelite import rng
 from caffelite.data import DataTransformer, ListedImage, read_image, read_image_list, resize
 from caffelite.data.datum import Pixels
-from caffelite.data.order import numbered_batches
 from caffelite.data.resizer import Resizer
 from caffelite.data.workers import on_all_cores
 from caffelite.device import Share
@@ -50,11 +49,8 @@ class _ImageFeed(Feed):
         return (entry.name for entry in self._listed)
 
     def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Array]]:
-        param, size = self._param, self._param.batch_size * share.solvers
-        position = keys.skipped(param.rand_skip) + first * size
-        order = numbered_batches(len(self._listed), size, position, keys.order if param.shuffle else None)
-        for number, indices in enumerate(order, first):
-            listed = [self._listed[index] for index in share.of(indices)]
+        for number, indices in enumerate(keys.listed(len(self._listed), self._param, share, first), first):
+            listed = [self._listed[index] for index in indices]
             labels = np.array([entry.labels for entry in listed], np.float32).reshape(self._label_shape)
             random = rng.generator(keys.transform, share.draw(number))
             yield self._transformer(self._read(listed, random), random), labels

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from caffelite import rng
 from caffelite.data import Prefetcher, transformer
+from caffelite.data.order import numbered_batches
 from caffelite.device import Share
 from caffelite.engine import Array, Blob, Shape
 from caffelite.errors import DataError, DefinitionError, FormatError, warn
@@ -22,6 +23,15 @@ class Keys(NamedTuple):
     def skipped(self, rand_skip: int) -> int:
         """How many examples the stream leaves out at its start."""
         return int(rng.generator(self.order).integers(rand_skip or 1))
+
+    def listed(self, length: int, param: Any, share: Share, first: int) -> Iterator[Sequence[int]]:
+        """Which entries of a list are this share's in each batch from number `first` on.
+
+        `param` has a `batch_size`, a `rand_skip` and a `shuffle`.
+        """
+        size = param.batch_size * share.solvers
+        position = self.skipped(param.rand_skip) + first * size
+        return map(share.of, numbered_batches(length, size, position, self.order if param.shuffle else None))
 
 
 class Feed(ABC):

@@ -10,7 +10,6 @@ from caffelite import rng
 from caffelite.data import DataTransformer, read_image_list
 from caffelite.data.images import read_mask
 from caffelite.data.lists import ListedPair, lists_pairs, read_pair_list
-from caffelite.data.order import numbered_batches
 from caffelite.data.pairs import Example, Geometry, MaskReader, read_label_image, read_pair
 from caffelite.data.transformer import crop_of
 from caffelite.data.workers import on_all_cores
@@ -126,12 +125,9 @@ class _PairFeed(Feed):
         return (pair.image for pair in self.pairs)
 
     def batches(self, keys: Keys, share: Share, first: int) -> Iterator[Sequence[Array]]:
-        param, size = self.param, self.param.batch_size * share.solvers
-        position = keys.skipped(param.rand_skip) + first * size
-        order = numbered_batches(len(self.pairs), size, position, keys.order if param.shuffle else None)
-        for number, indices in enumerate(order, first):
-            draws = rng.generator(keys.transform, share.draw(number)).random((param.batch_size, Geometry.DRAWS))
-            yield self._batch([self.pairs[index] for index in share.of(indices)], draws)
+        for number, indices in enumerate(keys.listed(len(self.pairs), self.param, share, first), first):
+            draws = rng.generator(keys.transform, share.draw(number)).random((self.param.batch_size, Geometry.DRAWS))
+            yield self._batch([self.pairs[index] for index in indices], draws)
 
     def _batch(self, pairs: Sequence[ListedPair], draws: np.ndarray) -> Sequence[Array]:
         examples = on_all_cores(lambda job: self._example(*job), list(zip(pairs, draws.tolist(), strict=True)))
