@@ -14,7 +14,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from caffelite import device, plugins
 from caffelite.caching import cached_property
 from caffelite.engine import Blob
-from caffelite.errors import DefinitionError, did_you_mean, warn
+from caffelite.errors import DefinitionError, FormatError, did_you_mean, warn
 from caffelite.layers import discovery
 from caffelite.proto import blocks, caffe_pb2, fork_of, read_layer
 from caffelite.proto.caffe_pb2 import LayerParameter
@@ -168,6 +168,13 @@ def _declared_block(layer: type[Layer], annotation: object) -> FieldDescriptor |
     if annotation.extension is None:
         raise DefinitionError(f'{annotation.__name__} needs name="..._param" in its class line to be a layer\'s block')
     return annotation.extension
+
+
+def saved_count(state: Sequence[int], kind: str) -> int:
+    """For `load_state`, where the state is one counter. `kind` is the layer's type with its article."""
+    if len(state) != 1 or state[0] < 0:
+        raise FormatError(f"the saved state {list(state)} is not that of {kind} layer")
+    return state[0]
 
 
 def layer_type_list() -> list[str]:

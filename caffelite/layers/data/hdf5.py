@@ -28,7 +28,7 @@ from caffelite.errors import (
 )
 from caffelite.extras import require
 from caffelite.files import StrPath, as_path, check_file, describe, replacing
-from caffelite.layers.base import Layer
+from caffelite.layers.base import Layer, saved_count
 from caffelite.layers.data.prefetching import Feed, Keys, PrefetchingLayer
 from caffelite.proto.caffe_pb2 import HDF5DataParameter, HDF5OutputParameter
 from caffelite.proto.hdf5 import H5PY_ERRORS
@@ -154,9 +154,7 @@ class HDF5Output(Layer, type="HDF5Output", bottoms=2, tops=0):
         return [self._rows]
 
     def load_state(self, state: Sequence[int]) -> None:
-        if len(state) != 1 or state[0] < 0:
-            raise FormatError(f"the saved state {list(state)} is not that of an HDF5Output layer")
-        (self._rows,) = state
+        self._rows = saved_count(state, "an HDF5Output")
 
 
 @cache

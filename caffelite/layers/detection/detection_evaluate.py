@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffelite.engine import Array, Blob
-from caffelite.errors import DataError, DefinitionError, FormatError, ShapeError
-from caffelite.layers.base import Layer
+from caffelite.errors import DataError, DefinitionError, ShapeError
+from caffelite.layers.base import Layer, saved_count
 from caffelite.layers.detection.boxes import overlaps
 from caffelite.layers.detection.image_sizes import in_pixels, read_image_sizes
 from caffelite.proto.caffe_pb2 import DetectionEvaluateParameter
@@ -47,9 +47,7 @@ class DetectionEvaluate(Layer, type="DetectionEvaluate", bottoms=2, tops=1):
         return [self._seen]
 
     def load_state(self, state: Sequence[int]) -> None:
-        if len(state) != 1 or state[0] < 0:
-            raise FormatError(f"the saved state {list(state)} is not that of a DetectionEvaluate layer")
-        (self._seen,) = state
+        self._seen = saved_count(state, "a DetectionEvaluate")
 
     def skip(self, passes: int) -> None:
         self._seen = passes * self._batch_size

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from caffelite.data.flows import write_flow
 from caffelite.engine import Blob
-from caffelite.errors import DefinitionError, FormatError, ShapeError
+from caffelite.errors import DefinitionError, ShapeError
 from caffelite.files import as_path, explaining_write
-from caffelite.layers.base import Layer
+from caffelite.layers.base import Layer, saved_count
 from caffelite.proto.caffe_pb2 import WriterParameter
 
 
@@ -48,6 +48,4 @@ class FLOWriter(Layer, type="FLOWriter", bottoms=1, tops=0):
         return [self._passes]
 
     def load_state(self, state: Sequence[int]) -> None:
-        if len(state) != 1 or state[0] < 0:
-            raise FormatError(f"the saved state {list(state)} is not that of a FLOWriter layer")
-        (self._passes,) = state
+        self._passes = saved_count(state, "a FLOWriter")
